@@ -1,0 +1,33 @@
+"""All templates. The first that matches a kernel schedules it."""
+
+from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cpu.contraction import Contraction
+from tvmops.schedules.cpu.convolution import Convolution
+from tvmops.schedules.cpu.elementwise import Elementwise
+from tvmops.schedules.cpu.fallback import Fallback
+from tvmops.schedules.cpu.pooling import Pooling
+from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
+from tvmops.schedules.cpu.rows import Rows
+from tvmops.schedules.cpu.transposition import Transposition
+from tvmops.schedules.template import Machine, Template
+
+TEMPLATES: tuple[type[Template], ...] = (
+    Rows,
+    Convolution,
+    Contraction,
+    Pooling,
+    RowReduction,
+    ColumnReduction,
+    Transposition,
+    Elementwise,
+    Fallback,
+)
+
+
+def template_for(kernel: Kernel, machine: Machine) -> Template:
+    return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))
+
+
+def alternatives(template: Template) -> list[Template]:
+    """What a record may name for the kernel of `template`."""
+    return [template]

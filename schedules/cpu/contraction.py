@@ -1,0 +1,157 @@
+"""Matrix products of any size and layout: which ones match, their knobs, and the defaults."""
+
+import functools
+import math
+from typing import Self
+
+from tvmops.core import dtypes
+from tvmops.ir.kernel import Kernel
+from tvmops.ir.products import is_static
+from tvmops.schedules.cpu.blocked_product import BlockedProduct, Blocking
+from tvmops.schedules.cpu.product import Product, as_product
+from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
+
+_MOST_SCRATCH_BYTES = 8 << 20
+
+
+class Contraction(Template):
+    """Knobs:
+
+    tile: rows x vectors of the register tile.
+    panels: how many tiles wide a cache block is.
+    row_blocks, depth_blocks: into how many blocks the rows and the reduction are cut.
+    order: whether consecutive blocks keep their "rows" or their "columns".
+    pack: the right operand is packed "ahead" for all tasks (once, if it is constant), by each
+        "task" for itself, or not at all ("none").
+    unroll: steps of the reduction in one turn of the inner loop.
+    prefetch: whether the inner loop fetches the next block of the right operand meanwhile.
+    """
+
+    name = "contraction"
+
+    def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
+        super().__init__(kernel, machine)
+        self.product = product
+        self.lanes = machine.lanes(product.rhs.dtype)
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        product = as_product(kernel.stages[-1], machine)
+        return cls(kernel, machine, product) if product else None
+
+    def space(self) -> Space:
+        return self._space
+
+    @functools.cached_property
+    def _space(self) -> Space:
+        product = self.product
+        _, m, n, k = product.sizes
+        packs = ["ahead"]
+        if not is_static(product.rhs):
+            packs += ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
+        cuts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
+        tiles = sorted(self._tiles(), key=self._tile_cycles)
+        return {
+            "tile": [f"{rows}x{vectors}" for rows, vectors in tiles[:10]],
+            "panels": [p for p in (1, 2, 3, 4, 6, 8, 16, 32) if p == 1 or p * self.lanes <= n],
+            "row_blocks": [c for c in cuts if c == 1 or m // c >= 12],
+            "depth_blocks": [
+                c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= 64)
+            ],
+            "order": ("rows", "columns"),
+            "pack": packs,
+            "unroll": (1, 2, 4),
+            "prefetch": (False, True),
+        }
+
+    def _tiles(self) -> list[tuple[int, int]]:
+        """Those that leave registers for the vectors of `rhs`, a broadcast and, without FMA, a product."""
+        target, (_, m, n, _) = self.machine.target, self.product.sizes
+        spare = 1 if target.has_fma and self.product.rhs.dtype in dtypes.FLOATS else 2
+        # Rows that are not evenly spaced take a general register each, and x86 has few.
+        most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
+        return [
+            (rows, vectors)
+            for rows in range(1, min(m, most_rows) + 1)
+            for vectors in range(1, min(-(-n // self.lanes), 8) + 1)
+            if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
+        ]
+
+    def _tile_cycles(self, tile: tuple[int, int]) -> float:
+        """Cycles for one step of the reduction over the whole output, ragged edges included."""
+        _, m, n, _ = self.product.sizes
+        total = 0.0
+        for rows, row_tiles in ((tile[0], m // tile[0]), (m % tile[0], 1)):
+            whole, rest = divmod(-(-n // self.lanes), tile[1])
+            for vectors, panels in ((tile[1], whole), (rest, 1)):
+                if rows and vectors:
+                    # Two FMAs and two loads a cycle, and four cycles until an FMA's result is ready.
+                    bound = max(rows * vectors / 2, (rows + vectors) / 2, 4.5)
+                    total += row_tiles * panels * (bound + 0.12 * rows + 0.2 * vectors)
+        return total
+
+    def default(self) -> Knobs:
+        space, threads = self.space(), self.machine.threads
+        batch, m, n, k = self.product.sizes
+        rows, vectors = map(int, space["tile"][0].split("x"))
+        size, width = dtypes.itemsize(self.product.rhs.dtype), vectors * self.lanes
+        # A block of `rhs` shares the cache with the next one, and with the rows of `lhs`.
+        budget = self.machine.target.l2_bytes // 4
+        if m <= 2 * rows or n * k * size <= 32 << 10:
+            pack = "none" if "none" in space["pack"] else "ahead"
+        else:
+            pack = "task" if "task" in space["pack"] else "ahead"
+
+        def least(knob: str, needed: float) -> int:
+            return int(next((c for c in space[knob] if c >= needed), space[knob][-1]))
+
+        block = max(width, 128 if m * k * size > 2 * budget else 64)
+        panels = least("panels", min(block, n) // width)
+        depth_blocks = least("depth_blocks", k * panels * width * size / budget)
+        column_blocks = batch * math.ceil(n / (panels * width))
+        wanted = self.machine.tasks(self.stage.work // self.lanes, 8)
+        balanced = column_blocks >= wanted or column_blocks % threads == 0
+        row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
+        if depth_blocks > 1:
+            row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
+        keep_rows = pack != "task" and m > n
+        if keep_rows and n > panels * width:
+            row_blocks = max(row_blocks, m * k * size / budget / 2)
+        return {
+            "tile": space["tile"][0],
+            "panels": panels,
+            "row_blocks": least("row_blocks", row_blocks),
+            "depth_blocks": depth_blocks,
+            "order": "rows" if keep_rows else "columns",
+            "pack": pack,
+            "unroll": 2 if rows * vectors > 16 else 4,
+            "prefetch": batch * n * k * size > budget // 2,
+        }
+
+    def accepts(self, knobs: Knobs) -> bool:
+        if not super().accepts(knobs):
+            return False
+        too_large = self._blocking(knobs).scratch_bytes > _MOST_SCRATCH_BYTES
+        return not too_large or knobs == self.default()
+
+    def features(self, knobs: Knobs) -> list[float]:
+        blocking = self._blocking(knobs)
+        rounds = math.ceil(blocking.items / self.machine.threads)
+        return [
+            *super().features(knobs),
+            blocking.rows,
+            blocking.width,
+            self._tile_cycles((blocking.rows, blocking.width // self.lanes)),
+            blocking.block_depth * blocking.block_width,
+            blocking.block_depth * blocking.block_rows,
+            blocking.block_rows * blocking.block_width,
+            blocking.items / (rounds * self.machine.threads),
+        ]
+
+    def phases(self, knobs: Knobs) -> list[Phase]:
+        return BlockedProduct(self.stage, self._blocking(knobs), self.machine).phases()
+
+    def _blocking(self, knobs: Knobs) -> Blocking:
+        rows, vectors = map(int, knobs["tile"].split("x"))
+        rest = {name: value for name, value in knobs.items() if name != "tile"}
+        return Blocking(self.product, rows, vectors * self.lanes, **rest)

@@ -1,0 +1,91 @@
+"""A sum of products seen as a batch of matrix products, whatever its axes are called."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
+from tvmops.ir.kernel import Stage, dominant_load
+from tvmops.ir.products import factors, is_static, slides
+from tvmops.ir.rewrite import find
+from tvmops.schedules.template import Machine
+
+
+def extent_of(axes: Sequence[Expr]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[batch, rows, column] = sum over depth of lhs[batch, rows, depth] * rhs[batch, depth, column].
+
+    Elements of `lhs` are broadcast, so it may lie in any order. Vectors run along `column`.
+    """
+
+    lhs: Expr
+    rhs: Expr
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    column: Expr
+    depth: tuple[Expr, ...]
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, then M, N and K."""
+        m, k = extent_of(self.rows), extent_of(self.depth)
+        return extent_of(self.batch), m, self.column.extent, k
+
+    @property
+    def rhs_in_runs(self) -> bool:
+        loads = find(self.rhs, "load")
+        return all(ix.stride_along(load.args[0], self.column) in (0, 1) for load in loads)
+
+    @property
+    def rhs_is_plain(self) -> bool:
+        """Whether vectors of it can be loaded straight from where it lies."""
+        return self.rhs_in_runs and is_plain(self.rhs, (*self.depth, self.column))
+
+
+def is_plain(expr: Expr, axes: Sequence[Expr]) -> bool:
+    """Whether it is one load, which moves by fixed strides along `axes`."""
+    if expr.op != "load":
+        return False
+    atoms = ix.linear_terms(expr.args[0])[0]
+    return all(atom.op == "axis" or not atom.axes & set(axes) for atom in atoms)
+
+
+def as_product(stage: Stage, machine: Machine) -> Product | None:
+    """The cheaper of the two ways round, if there is a row to share each vector of `rhs`."""
+    pair = factors(stage.reduction)
+    if pair is None or stage.reduction is None:
+        return None
+    options = []
+    for lhs, rhs in (pair, pair[::-1]):
+        columns = [axis for axis in stage.axes if axis in rhs.axes - lhs.axes]
+        if columns:
+            rows = tuple(axis for axis in stage.axes if axis in lhs.axes - rhs.axes)
+            batch = tuple(a for a in stage.axes if a not in rows and a is not columns[-1])
+            product = Product(lhs, rhs, batch, rows, columns[-1], stage.reduction.axes)
+            alone = (is_static(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)
+            if rows or alone:
+                options.append(product)
+    return min(options, key=lambda product: _cycles(product, stage, machine), default=None)
+
+
+def _cycles(product: Product, stage: Stage, machine: Machine) -> float:
+    """Roughly: the multiplications, packing `rhs`, and transposing the result if need be."""
+    batch, m, n, k = product.sizes
+    vectors = -(-n // machine.lanes(product.rhs.dtype))
+    load = dominant_load(product.rhs)
+    if is_static(product.rhs):
+        packing = 0.0
+    elif load is None or product.rhs_in_runs:
+        packing = 0.3
+    else:
+        packing = 1.0 if any(ix.stride_along(load.args[0], a) == 1 for a in product.depth) else 3.0
+    multiplying = m * k * (vectors + 0.5) / 2
+    transposing = 0 if product.column is stage.axes[-1] else m * n
+    return batch * (multiplying + packing * k * n + transposing)

@@ -1,0 +1,123 @@
+"""Elementwise kernels that read across memory: square tiles, transposed in registers."""
+
+import math
+from typing import Self
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Kernel, Stage
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call
+from tvmops.schedules.cpu.elementwise import Elementwise
+from tvmops.schedules.cpu.nest import Point, lanes_for, point_at
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane, shuffle
+from tvmops.schedules.template import (
+    Knobs,
+    Machine,
+    Phase,
+    Space,
+    Template,
+    default_tasks,
+    task_counts,
+    total_tasks,
+)
+
+_MOST_TRANSPOSED_LOADS = 4
+
+
+def crosswise_loads(stage: Stage) -> tuple[Expr, list[Expr]] | None:
+    """Another axis, with the loads that are contiguous along it and scattered along the last."""
+    last = stage.axes[-1]
+    if stage.reduction or last.extent < 4:
+        return None
+    strided = [e for e in stage.loads if ix.stride_along(e.args[0], last) not in (-1, 0, 1, 2)]
+    for axis in reversed(stage.axes[:-1]):
+        loads = [load for load in strided if ix.stride_along(load.args[0], axis) == 1]
+        if axis.extent >= 4 and 0 < len(loads) <= _MOST_TRANSPOSED_LOADS:
+            return axis, loads
+    return None
+
+
+class Transposition(Template):
+    name = "transposition"
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        return cls(kernel, machine) if crosswise_loads(kernel.stages[-1]) else None
+
+    def space(self) -> Space:
+        return {
+            "tile": [n for n in (2, 4, 8, 16) if n <= lanes_for(self.machine, self.stage)],
+            "block": (1, 2, 4, 8, 16),
+            "tasks": task_counts(self.machine),
+        }
+
+    def default(self) -> Knobs:
+        tasks = default_tasks(self.machine, self.stage.work)
+        return {"tile": self.space()["tile"][-1], "block": 4, "tasks": tasks}
+
+    def phases(self, knobs: Knobs) -> list[Phase]:
+        stage, size = self.stage, knobs["tile"]
+        found = crosswise_loads(stage)
+        assert found is not None
+        (down, loads), across = found, stage.axes[-1]
+        others = [axis for axis in stage.axes[:-1] if axis is not down]
+        row_tiles, column_tiles = -(-down.extent // size), -(-across.extent // size)
+        # A block of tiles side by side writes whole runs of lines while its reads stay in cache.
+        blocks = -(-column_tiles // knobs["block"])
+        items = [math.prod(axis.extent for axis in others), blocks, row_tiles]
+        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        with b.share(math.prod(items)) as item:
+            outer, block, row_tile = ix.unflatten(item, items)
+            point, top = point_at(outer, others), b.narrow(row_tile, row_tiles) * size
+            with b.share(column_tiles, block, blocks) as column_tile:
+                tiles = {
+                    load: _transpose(
+                        b, load, point, (down, top), (across, column_tile * size), size
+                    )
+                    for load in loads
+                }
+                for left, width in b.tile(column_tile, across.extent, size):
+                    with b.loop(call("min", down.extent - top, size)) as row:
+                        here = point | {down: top + row, across: left + lane(width)}
+                        held = {
+                            load: tile[row * size + lane(width)] for load, tile in tiles.items()
+                        }
+                        value = substitute(stage.body, here | held)
+                        b.store(stage.out, substitute(stage.position, here), value)
+        return [b.finish(stage.out)]
+
+
+def _transpose(
+    b: Builder,
+    load: Expr,
+    point: Point,
+    down: tuple[Expr, Expr],
+    across: tuple[Expr, Expr],
+    size: int,
+) -> Tensor:
+    """A row-major tile of `load`, from an axis and its start each way. Past an edge it is junk."""
+    slot, tile = lane(size), b.local(size * size, load.dtype)
+    for n in range(size):
+        where = {
+            down[0]: ix.inside(down[1] + slot, down[0].extent),
+            across[0]: ix.inside(across[1] + n, across[0].extent),
+        }
+        b.store(tile, n * size + slot, substitute(load, point | where))
+    # Interleaving the two halves of the rows, log2(size) times over, transposes them.
+    zipped = [n // 2 + n % 2 * size for n in range(size)]
+    for _ in range(size.bit_length() - 1):
+        source, tile = tile, b.local(size * size, load.dtype)
+        for n in range(size):
+            pair = [source[(n // 2 + half) * size + slot] for half in (0, size // 2)]
+            picks = [pick + n % 2 * size // 2 for pick in zipped]
+            b.store(tile, n * size + slot, shuffle(pair, picks))
+    return tile
+
+
+def copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
+    """A helper stage without a reduction, such as packing, under default knobs."""
+    kernel = Kernel((), (stage,))
+    template = Transposition.match(kernel, machine) or Elementwise(kernel, machine)
+    return template.phases(template.default())

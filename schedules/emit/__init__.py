@@ -1,0 +1,1 @@
+"""What templates write their loops with, and its translation to TIR."""

@@ -1,0 +1,159 @@
+"""Writes one phase of a kernel as TIR, statement by statement.
+
+An expression that depends on `lane(n)` is a vector of n lanes. So a template vectorises an axis by
+substituting `start + lane(n)` for it, and a ragged edge is only a narrower vector.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvmops.core import dtypes
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import buffer
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call
+from tvmops.runtime.arrays import ALIGNMENT
+from tvmops.schedules.emit.legalize import legalize
+from tvmops.schedules.emit.memory import Memory, int64
+from tvmops.schedules.emit.translate import Translator, lane_of
+from tvmops.schedules.template import Machine, Phase
+
+
+class Builder:
+    def __init__(self, machine: Machine, tasks: int = 1) -> None:
+        self.machine, self.tasks = machine, tasks
+        self.task = ix.axis("task", tasks)
+        self._parameters = [ir.Var(name, "int64") for name in ("args", "scratch", "task")]
+        self._variables: dict[Expr, Any] = {self.task: self._parameters[2]}
+        self._memory = Memory(self._parameters[0])
+        self._blocks: list[list[Any]] = [[]]
+        self._scratch_bytes = 0
+        self._names = 0
+
+    def finish(self, writes: Tensor) -> Phase:
+        body = _sequence([*self._memory.declarations, *self._blocks[0]])
+        function = tirx.PrimFunc(self._parameters, body)
+        return Phase(
+            function, tuple(self._memory.arguments), writes, self.tasks, self._scratch_bytes
+        )
+
+    def local(self, size: int, dtype: str) -> Tensor:
+        """A small array on the stack. If every index of it is constant, it lives in registers."""
+        made = buffer(self._name("local"), size, dtype)
+        self._memory.allocate(made)
+        return made
+
+    def scratch(self, size: int, dtype: str) -> Tensor:
+        """An array in the thread's part of the arena. It lasts for one task."""
+        made = buffer(self._name("scratch"), size, dtype)
+        self._memory.place(made, tirx.Add(self._parameters[1], int64(self._scratch_bytes)))
+        self._scratch_bytes += -(-size * dtypes.itemsize(dtype) // ALIGNMENT) * ALIGNMENT
+        return made
+
+    @contextmanager
+    def loop(self, count: Expr | int) -> Iterator[Expr]:
+        count = ix.index(count)
+        extent = self._scalar(count)
+        counter, variable = self._axis(count.hi)
+        self._blocks.append([])
+        yield counter
+        body = _sequence(self._blocks.pop())
+        if count.hi > 1:
+            body = tirx.For(variable, int64(0), extent, tirx.ForKind.SERIAL, body)
+        elif count.lo < 1:
+            body = tirx.IfThenElse(tirx.LT(int64(0), extent), body, None)
+        self._blocks[-1].append(body)
+
+    @contextmanager
+    def share(self, total: int, part: Expr | None = None, parts: int = 0) -> Iterator[Expr]:
+        """A loop over one of `parts` even shares of `total` items; by default this task's."""
+        part, parts = (self.task, self.tasks) if part is None else (part, parts)
+        first, last = part * total // parts, (part + 1) * total // parts
+        with self.loop(call("min", last - first, -(-total // parts))) as step:
+            yield self.narrow(first + step, total)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        test = self._scalar(condition)
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self._blocks[-1].append(tirx.IfThenElse(test, body, None))
+
+    def cases(self, condition: Expr) -> Iterator[bool]:
+        """Yields True inside `if condition`, then False inside its `else`, as far as either can be."""
+        if condition.op == "const":
+            yield condition.value
+            return
+        test, bodies = self._scalar(condition), []
+        for holds in (True, False):
+            self._blocks.append([])
+            yield holds
+            bodies.append(_sequence(self._blocks.pop()))
+        self._blocks[-1].append(tirx.IfThenElse(test, *bodies))
+
+    def tile(self, number: Expr, extent: int, step: int) -> Iterator[tuple[Expr, int]]:
+        """The start and size of a tile: once for a full tile, and once for the ragged last one."""
+        full = extent // step
+        for whole in self.cases(ix.index(0) < 1 if extent % step == 0 else number < full):
+            if whole:
+                yield self.narrow(number, full) * step, step
+            else:
+                yield ix.index(full * step), extent % step
+
+    def narrow(self, value: Expr, extent: int) -> Expr:
+        """`value`, which is known here to lie from 0 up to `extent`."""
+        if value.lo >= 0 and value.hi < extent and value.op in ("axis", "const"):
+            return value
+        computed = self._scalar(value)
+        narrowed, variable = self._axis(extent)
+        self._blocks[-1].append(tirx.Bind(variable, computed))
+        return narrowed
+
+    def store(self, target: Tensor, offset: Expr | int, value: Expr) -> None:
+        offset = ix.index(offset)
+        lane = lane_of(offset)
+        assert value.dtype == target.dtype and lane_of(value) in (None, lane)
+        if lane is not None and ix.stride_along(offset, lane) != 1:
+            staged = self.local(lane.extent, value.dtype)
+            self.store(staged, lane, value)
+            for n in range(lane.extent):
+                self.store(target, substitute(offset, {lane: ix.index(n)}), staged[n])
+            return
+        value = legalize(value, self.machine.target)
+        translator = self._translator(value, offset)
+        self._blocks[-1].append(translator.store(target, offset, value))
+
+    def prefetch(self, source: Tensor, offset: Expr) -> None:
+        """Ask for a line in the second-level cache. The offset may be out of range."""
+        pointer = self._memory.pointer(source, self._scalar(offset))
+        request = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, 0, 2, 1)
+        self._blocks[-1].append(tirx.Evaluate(request))
+
+    def _scalar(self, expr: Expr) -> Any:
+        expr = legalize(expr, self.machine.target)
+        return self._translator(expr).value(expr)
+
+    def _translator(self, *roots: Expr) -> Translator:
+        return Translator(roots, self._variables, self._memory, self._blocks[-1])
+
+    def _name(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def _axis(self, extent: int) -> tuple[Expr, Any]:
+        name = self._name("v")
+        axis, variable = ix.axis(name, extent), ir.Var(name, "int64")
+        self._variables[axis] = variable
+        return axis, variable
+
+
+def _sequence(statements: list[Any]) -> Any:
+    flat = [s for statement in statements for s in tirx.stmt_list(statement)]
+    if len(flat) < 2:
+        return flat[0] if flat else tirx.Evaluate(int64(0))
+    return tirx.SeqStmt(flat)

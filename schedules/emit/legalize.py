@@ -1,0 +1,134 @@
+"""Rewrites operations so that no input can trap or reach behaviour that LLVM leaves undefined."""
+
+import functools
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.targets import Target
+from tvmops.ir.expr import INDEX, Expr, node
+from tvmops.ir.rewrite import rewrite
+from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, select
+from tvmops.schedules.emit import vecmath
+
+
+def legalize(expr: Expr, target: Target) -> Expr:
+    """The result uses "raw_" operations where it has made the machine's own ones safe."""
+    return rewrite(expr, functools.partial(_rule, target))
+
+
+def _rule(target: Target, expr: Expr) -> Expr:
+    op, dtype, args = expr.op, expr.dtype, expr.args
+    if op == "cast":
+        return _cast(args[0], dtype)
+    if dtype in dtypes.FLOATS:
+        if op in ("min", "max"):
+            return _extremum(op, *args)
+        if dtype == "float32" and op in vecmath.FUNCTIONS:
+            return vecmath.FUNCTIONS[op](*args)
+        if op == "sigmoid":
+            small = call("exp", -call("fabs", args[0]))
+            return select(args[0] < 0, small, 1) / (small + 1)
+        if op == "gelu":
+            return args[0] * 0.5 * call("erfc", args[0] * -(0.5**0.5))
+    elif dtype in dtypes.INTEGERS:
+        if op in ("div", "mod", "floordiv", "floormod"):
+            return _divide(op, *args)
+        if op in ("shl", "shr"):
+            return _shift(op, *args)
+        if op == "integer_pow":
+            return _power(*args)
+    return expr
+
+
+def _raw(op: str, dtype: str, *args: Expr) -> Expr:
+    return node(f"raw_{op}", dtype, args)
+
+
+def _extremum(op: str, a: Expr, b: Expr) -> Expr:
+    """A comparison with a NaN is false, so the select alone passes on a NaN in `b`."""
+    if b.op == "const":
+        a, b = b, a
+    picked = select(b < a if op == "max" else a < b, a, b)
+    return picked if a.op == "const" and a.value == a.value else select(call("isnan", a), a, picked)
+
+
+def _divide(op: str, a: Expr, b: Expr) -> Expr:
+    """x86 traps on a zero divisor, and on the least integer divided by -1."""
+    signed = a.dtype in dtypes.SIGNED
+    if b.op == "const" and b.value > 0:
+        divisor = b
+        quotient = _raw("div", a.dtype, a, b)
+    else:
+        divisor = select(b.equals(0) | b.equals(-1) if signed else b.equals(0), 1, b)
+        quotient = select(b.equals(0), 0, _raw("div", a.dtype, a, divisor))
+        quotient = select(b.equals(-1), 0 - a, quotient) if signed else quotient
+    remainder = _raw("mod", a.dtype, a, divisor)
+    if signed and op.startswith("floor"):
+        overshot = ~remainder.equals(0) & (call("xor", remainder, b) < 0)
+        quotient = select(overshot, quotient - 1, quotient)
+        remainder = select(overshot, remainder + b, remainder)
+    return quotient if op.endswith("div") else remainder
+
+
+def _shift(op: str, a: Expr, b: Expr) -> Expr:
+    """As in NumPy, a count outside the width shifts every bit out."""
+    bits = 8 * dtypes.itemsize(a.dtype)
+    if b.op == "const" and 0 <= b.value < bits:
+        return _raw(op, a.dtype, a, b)
+    fills = op == "shr" and a.dtype in dtypes.SIGNED
+    emptied = _raw(op, a.dtype, a, const(bits - 1, a.dtype)) if fills else 0
+    return select((b >= 0) & (b < bits), _raw(op, a.dtype, a, b & (bits - 1)), emptied)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """By repeated squaring. A negative power is 0, unless the base is 1 or -1."""
+    known = exponent.op == "const" and exponent.value >= 0
+    result, square = const(1, base.dtype), base
+    for bit in range(exponent.value.bit_length() if known else 8 * dtypes.itemsize(base.dtype)):
+        result = select((exponent & 1 << bit).equals(0), result, result * square)
+        square = square * square
+    return select((exponent < 0) & ~base.equals(1) & ~base.equals(-1), 0, result)
+
+
+def _cast(value: Expr, dtype: str) -> Expr:
+    source = value.dtype
+    if source == "bfloat16":
+        bits = cast(reinterpret(value, "uint16"), "uint32")
+        return _cast(reinterpret(_shift("shl", bits, const(16, "uint32")), "float32"), dtype)
+    if source == dtype:
+        return value
+    if "float32" not in (source, dtype) and (source == "float16" or dtype in dtypes.HALVES):
+        return _cast(_cast(value, "float32"), dtype)
+    if dtype == "bfloat16":
+        return _round_to_bfloat16(value)
+    if dtype == "bool":
+        return ~value.equals(0)
+    if source == "bool":
+        return select(value, const(1, dtype), const(0, dtype))
+    if dtype == INDEX and source in dtypes.FLOATS:
+        return _cast(_cast(value, "int64"), INDEX)
+    if dtype == INDEX and dtypes.itemsize(source) == 8:
+        least = const(-DATA_INDEX_LIMIT if source == "int64" else 0, source)
+        return cast(call("max", call("min", value, DATA_INDEX_LIMIT), least), INDEX)
+    if source in dtypes.FLOATS and dtype in dtypes.INTEGERS:
+        return _saturate(value, dtype)
+    return cast(value, dtype)
+
+
+def _saturate(value: Expr, dtype: str) -> Expr:
+    lo, hi = dtypes.extremes(dtype)
+    above = value >= float(np.float64(hi + 1))
+    fits = (value >= float(lo)) & ~above
+    whole = _raw("cast", dtype, select(fits, value, 0))
+    return select(above, hi, select(value < float(lo), lo, whole))
+
+
+def _round_to_bfloat16(value: Expr) -> Expr:
+    """To nearest, ties to even. Rounding must not carry a NaN into another value."""
+    bits, sixteen = reinterpret(value, "uint32"), const(16, "uint32")
+    high = _shift("shr", bits, sixteen)
+    rounded = _shift("shr", bits + (high & 1) + 0x7FFF, sixteen)
+    return reinterpret(
+        cast(select(call("isnan", value), high | 0x40, rounded), "uint16"), "bfloat16"
+    )

@@ -1,0 +1,251 @@
+"""Translates the legalised expressions of one statement to TIR, with explicit vectors.
+
+Nodes are built directly, and TVM's simplifier never sees them: it would fold `x - x` and `x * 0`.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from tvmops.core import dtypes
+from tvmops.ir import index as ix
+from tvmops.ir.expr import INDEX, Expr, Tensor, node, postorder
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import TRUE
+from tvmops.schedules.emit.memory import STORAGE, Memory, int64
+
+_BINARY = {
+    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "raw_div": tirx.Div,
+    "raw_mod": tirx.Mod, "min": tirx.Min, "max": tirx.Max, "lt": tirx.LT, "le": tirx.LE,
+    "eq": tirx.EQ, "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor,
+    "raw_shl": tirx.LShift, "raw_shr": tirx.RShift,
+}  # fmt: skip
+_LLVM = {
+    "fma": "fmuladd", "popcount": "ctpop", "nearbyint": "nearbyint",
+    **{name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
+}  # fmt: skip
+_WIDEST_STRIDE = 4
+"""Up to this stride, one wide load and a shuffle beat a load for each lane."""
+
+
+def lane(count: int) -> Expr:
+    return ix.axis("lane", count)
+
+
+def lane_of(expr: Expr) -> Expr | None:
+    return next((axis for axis in expr.axes if axis.value[0] == "lane"), None)
+
+
+def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
+    """The lanes `picks` of the concatenation of `vectors`. Nothing may be substituted in it."""
+    made = node("shuffle", vectors[0].dtype, tuple(vectors), tuple(picks))
+    others = frozenset(axis for axis in made.axes if axis.value[0] != "lane")
+    made.axes = others | lane(len(picks)).axes
+    return made
+
+
+def _lanes(expr: Expr) -> int:
+    found = lane_of(expr)
+    return 1 if found is None else found.extent
+
+
+def _type(dtype: str, lanes: int) -> str:
+    name = "int64" if dtype == INDEX else "uint16" if dtype in dtypes.HALVES else dtype
+    return name if lanes == 1 else f"{name}x{lanes}"
+
+
+def _spread(value: Any, lanes: int) -> Any:
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _literal(expr: Expr) -> Any:
+    if expr.dtype in dtypes.HALVES:
+        bits = np.array(expr.value, dtypes.NUMPY[expr.dtype]).view(np.uint16)
+        return tirx.IntImm("uint16", int(bits))
+    if expr.dtype in dtypes.FLOATS:
+        return tirx.FloatImm(expr.dtype, expr.value)
+    if expr.value >= 1 << 63:
+        return tirx.Cast("uint64", int64(expr.value - (1 << 64)))
+    return tirx.IntImm(_type(expr.dtype, 1), int(expr.value))
+
+
+class Translator:
+    """A node that is used twice is bound to a variable, in `block`, before the statement."""
+
+    def __init__(
+        self, roots: Sequence[Expr], variables: Mapping[Expr, Any], memory: Memory, block: list[Any]
+    ) -> None:
+        self.variables, self.memory, self.block = variables, memory, block
+        self.uses = Counter(arg for part in postorder(roots) for arg in part.args)
+        self.done: dict[Expr, Any] = {}
+
+    def store(self, target: Tensor, offset: Expr, value: Expr) -> Any:
+        lanes = _lanes(offset)
+        stored = self.vector(value, lanes)
+        if value.dtype == "bool":
+            one, zero = (_spread(tirx.IntImm("int8", n), lanes) for n in (1, 0))
+            stored = tirx.Select(stored, one, zero)
+        return tirx.BufferStore(self.memory.buffer(target), stored, [self.run(offset, 1, lanes)])
+
+    def vector(self, expr: Expr, lanes: int) -> Any:
+        return self.value(expr) if _lanes(expr) == lanes else _spread(self.value(expr), lanes)
+
+    def value(self, expr: Expr) -> Any:
+        if expr not in self.done:
+            made = self.convert(expr, _lanes(expr))
+            self.done[expr] = self.bind(made) if expr.args and self.uses[expr] > 1 else made
+        return self.done[expr]
+
+    def bind(self, value: Any) -> Any:
+        if isinstance(value, ir.Var):
+            return value
+        variable = ir.Var("x", value.ty)
+        self.block.append(tirx.Bind(variable, value))
+        return variable
+
+    def run(self, offset: Expr, stride: int, lanes: int) -> Any:
+        """The index of `lanes` elements, `stride` apart, from where `offset` starts."""
+        first = self.value(_at_lane(offset, 0))
+        return first if lanes == 1 else tirx.Ramp(first, int64(stride), lanes)
+
+    def convert(self, expr: Expr, lanes: int) -> Any:
+        op, dtype = expr.op, _type(expr.dtype, lanes)
+        match op:
+            case "const":
+                return _literal(expr)
+            case "axis":
+                return self.variables[expr] if lanes == 1 else tirx.Ramp(int64(0), int64(1), lanes)
+            case "linear":
+                return self.linear(expr, lanes)
+            case "load":
+                return self.load(expr, lanes)
+            case "shuffle":
+                return tirx.Shuffle([self.value(arg) for arg in expr.args], list(expr.value))
+            case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
+                return _BINARY[op](ramp, _spread(tirx.IntImm("int32", 0), lanes))
+        args = [self.vector(arg, lanes) for arg in expr.args]
+        match op:
+            case "quotient" | "residue":  # never of a negative number
+                unsigned = _type("uint64", lanes)
+                divisor = _spread(tirx.IntImm("uint64", expr.value), lanes)
+                divide = tirx.Div if op == "quotient" else tirx.Mod
+                return tirx.Cast(dtype, divide(tirx.Cast(unsigned, args[0]), divisor))
+            case "inside":
+                last = _spread(int64(expr.value - 1), lanes)
+                return tirx.Max(tirx.Min(args[0], last), _spread(int64(0), lanes))
+            case "select":
+                return tirx.Select(*args)
+            case "cast" | "raw_cast":
+                return _cast(args[0], expr.args[0].dtype, expr.dtype, lanes)
+            case "reinterpret":
+                return tirx.reinterpret(dtype, args[0])
+            case "isnan":
+                value = self.bind(args[0])
+                return tirx.Not(tirx.EQ(value, value))
+            case "not":
+                return tirx.Not(args[0]) if expr.dtype == "bool" else tirx.BitwiseNot(args[0])
+            case "and" | "or" if expr.dtype == "bool":
+                return (tirx.And if op == "and" else tirx.Or)(*args)
+            case "add" | "sub" | "mul" if expr.dtype in ("int32", "int64", "uint32", "uint64"):
+                # TVM promises LLVM that these never overflow. In twice the width they cannot.
+                signed = "u" if op == "mul" and expr.dtype[0] == "u" else ""
+                wide = _type(f"{signed}int{16 * dtypes.itemsize(expr.dtype)}", lanes)
+                return tirx.Cast(dtype, _BINARY[op](*(tirx.Cast(wide, arg) for arg in args)))
+        if op in _BINARY:
+            return _BINARY[op](*args)
+        if op in _LLVM:
+            return tirx.call_llvm_pure_intrin(dtype, f"llvm.{_LLVM[op]}", *args)
+        return self.libm(op, expr.dtype, [self.bind(arg) for arg in args], lanes)
+
+    def linear(self, expr: Expr, lanes: int) -> Any:
+        terms, constant = ix.linear_terms(expr)
+        varying = {atom: c for atom, c in terms.items() if lane_of(atom) is not None}
+        if lanes > 1:
+            fixed = ix.combine([(a, c) for a, c in terms.items() if a not in varying], constant)
+            total, terms = self.vector(fixed, lanes), varying
+        else:
+            total = None
+        for atom, coefficient in terms.items():
+            term = self.value(atom)
+            term = term if coefficient == 1 else tirx.Mul(term, _spread(int64(coefficient), lanes))
+            total = term if total is None else tirx.Add(total, term)
+        return tirx.Add(total, int64(constant)) if constant and lanes == 1 else total
+
+    def short_ramp(self, expr: Expr) -> Any:
+        """An index that is linear in the lane as 32-bit integers, of which a vector holds more."""
+        found = lane_of(expr)
+        if expr.dtype != INDEX or found is None or max(-expr.lo, expr.hi) >= 1 << 31:
+            return None
+        terms = ix.linear_terms(expr)[0]
+        if any(found in atom.axes and atom is not found for atom in terms):
+            return None
+        first = tirx.Cast("int32", self.value(_at_lane(expr, 0)))
+        return tirx.Ramp(first, tirx.IntImm("int32", terms[found]), found.extent)
+
+    def load(self, expr: Expr, lanes: int) -> Any:
+        tensor, offset = expr.value, expr.args[0]
+        found = lane_of(offset)
+        stride = 1 if found is None else ix.stride_along(offset, found)
+        if not stride or not -1 <= stride <= _WIDEST_STRIDE:
+            offsets = [self.value(_at_lane(offset, n)) for n in range(lanes)]
+            parts = [tirx.BufferLoad(self.memory.buffer(tensor), [at]) for at in offsets]
+            loaded = tirx.Shuffle(parts, list(range(lanes)))
+        else:
+            loaded = self.load_run(tensor, offset, stride, lanes)
+        if expr.dtype == "bool":
+            return tirx.NE(loaded, _spread(tirx.IntImm("int8", 0), lanes))
+        return loaded
+
+    def load_run(self, tensor: Tensor, offset: Expr, stride: int, lanes: int) -> Any:
+        """Loads all from the first lane to the last. Lanes that are out of range are masked off."""
+        valid = TRUE
+        while clamps := [
+            a for a in ix.linear_terms(offset)[0] if a.op == "inside" and _lanes(a) > 1
+        ]:
+            valid &= (clamps[0].args[0] >= 0) & (clamps[0].args[0] < clamps[0].value)
+            offset = substitute(offset, {clamps[0]: clamps[0].args[0]})
+        span = (lanes - 1) * abs(stride) + 1
+        places = [n * stride if stride > 0 else lanes - 1 - n for n in range(lanes)]
+        first = _at_lane(offset, places.index(0))
+        if valid is TRUE:
+            loaded = tirx.BufferLoad(self.memory.buffer(tensor), [self.run(first, 1, span)])
+        else:
+            mask = self.vector(valid, lanes)
+            if stride != 1:
+                span = lanes * abs(stride)
+                picks = [places.index(n) if n in places else lanes for n in range(span)]
+                mask = tirx.Shuffle([mask, _spread(tirx.IntImm("bool", 0), lanes)], picks)
+            stored = STORAGE.get(tensor.dtype, tensor.dtype)
+            pointer = self.memory.pointer(tensor, self.value(first))
+            zeros = _spread(tirx.const(0, stored), span)
+            loaded = tirx.call_llvm_intrin(
+                _type(stored, span), "llvm.masked.load", pointer, mask, zeros
+            )
+        return loaded if stride == 1 else tirx.Shuffle([loaded], places)
+
+    def libm(self, name: str, dtype: str, args: list[Any], lanes: int) -> Any:
+        symbol = f"{name}f" if dtype == "float32" else name
+        if lanes == 1:
+            return tirx.call_pure_extern(dtype, symbol, *args)
+        each = [[tirx.Shuffle([arg], [n]) for arg in args] for n in range(lanes)]
+        parts = [tirx.call_pure_extern(dtype, symbol, *scalars) for scalars in each]
+        return tirx.Shuffle(parts, list(range(lanes)))
+
+
+def _at_lane(expr: Expr, n: int) -> Expr:
+    found = lane_of(expr)
+    return expr if found is None else substitute(expr, {found: ix.index(n)})
+
+
+def _cast(value: Any, source: str, dtype: str, lanes: int) -> Any:
+    half = f"float16x{lanes}" if lanes > 1 else "float16"
+    if source == "float16":
+        value = tirx.reinterpret(half, value)
+    if dtype == "float16":
+        return tirx.reinterpret(_type(dtype, lanes), tirx.Cast(half, value))
+    return tirx.Cast(_type(dtype, lanes), value)

@@ -1,0 +1,162 @@
+"""float32 functions as branch-free polynomials, which vectorise where libm's calls cannot.
+
+The coefficients, lowest power first, are minimax fits of the relative error on the stated range.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvmops.ir.expr import Expr, Operand, node
+from tvmops.ir.scalar import call, cast, const, reinterpret, select
+
+# (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
+_EXP = (0.49999994, 0.16666521, 0.041668262, 0.008368672, 0.0013820966)
+# (2**r - 1) / r, for |r| <= 1/2, as far as erf needs it
+_EXP2 = (0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+# (log(1 + f) - f + f**2 / 2) / f**3, for sqrt(1/2) <= 1 + f <= sqrt(2)
+_LOG = (
+    0.3333333, -0.25000823, 0.2000125, -0.16623317, 0.14201264, -0.1316015, 0.12764874,
+    -0.076385185,
+)  # fmt: skip
+# (tanh(x) / x - 1) / x**2 in powers of x**2, for |x| <= 0.625
+_TANH = (-0.33333284, 0.13331485, -0.05374299, 0.02064901, -0.005715355)
+# erf(x) / x - 1 in powers of x**2, for |x| <= 1
+_ERF = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)
+# log2(erfc(1 + t)), for 0 <= t <= 3
+_ERF_TAIL = (
+    -2.6684167, -3.8072214, -1.2164017, -0.059698768, 0.013946013, -0.0023766845, 0.00019546544,
+)  # fmt: skip
+# (1 + 2x) exp(x**2) erfc(x) - 1 in powers of (x - 2) / (x + 2), for 0 <= x <= 10.2
+_ERFC = (
+    0.2769784, -0.092763856, -0.16603146, 0.16405393, -0.054204803, -0.008055259, 0.008634621,
+    0.0013090082, -0.0012337608, -0.00040081234,
+)  # fmt: skip
+
+# The high part has few enough bits that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+# Adding this rounds to an integer, which then stands in the low bits.
+_ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
+
+
+def _fma(a: Expr, b: Operand, c: Operand) -> Expr:
+    return call("fma", a, b, c)
+
+
+def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = const(coefficients[-1], "float32")
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _shift(op: str, bits: Expr, count: int) -> Expr:
+    return node(f"raw_{op}", "int32", (bits, const(count, "int32")))
+
+
+def _bits(x: Expr) -> Expr:
+    return reinterpret(x, "int32")
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return reinterpret(_shift("shl", n + 127, 23), "float32")
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    """A NaN passes through."""
+    return select(x > limit, limit, x)
+
+
+def _reduce(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
+    """`p` and `n` with exp(x + low) == (1 + p) * 2**n."""
+    shifted = _fma(x if low is None else x + low, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = _fma(n, -_LN2_HIGH, x)
+    r = _fma(n, -_LN2_LOW, r) if low is None else r + _fma(n, -_LN2_LOW, low)
+    return _fma(r * r, _horner(_EXP, r), r), _bits(shifted) - _ROUNDER_BITS
+
+
+def _scale(x: Expr, n: Expr, vanishes: Expr) -> Expr:
+    """x * 2**n, or 0 if it `vanishes`. In two steps, because 2**n alone may not be a float."""
+    half = _shift("shr", n, 1)
+    return x * _power_of_two(half) * select(vanishes, 0, _power_of_two(n - half))
+
+
+def exp(x: Expr) -> Expr:
+    # Reaching 0 by underflow is very slow on x86, and masked softmax rows are full of it.
+    vanishes = x < -104
+    p, n = _reduce(select(vanishes, 0, _at_most(x, 89)))
+    return _scale(p + 1, n, vanishes)
+
+
+def log(x: Expr) -> Expr:
+    subnormal = x < 2.0**-126
+    bits = _bits(select(subnormal, x * 2.0**23, x))
+    exponent = _shift("shr", bits - 0x3F3504F3, 23)  # the bits of sqrt(1/2)
+    f = reinterpret(bits - _shift("shl", exponent, 23), "float32") - 1
+    e = cast(exponent, "float32") - select(subnormal, const(23, "float32"), 0)
+    rest = _fma(f * f, _fma(f, _horner(_LOG, f), -0.5), e * _LN2_LOW)
+    result = _fma(e, _LN2_HIGH, f + rest)
+    special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def tanh(x: Expr) -> Expr:
+    size, square = call("fabs", x), x * x
+    p, n = _reduce(2 * _at_most(size, 10))
+    large = 1 - 2 / _fma(p + 1, _power_of_two(n), 1)
+    small = _fma(size * square, _horner(_TANH, square), size)
+    return call("copysign", select(size >= 0.625, large, small), x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    size = call("fabs", x)
+    vanishes = size > 104
+    p, n = _reduce(-select(vanishes, 0, size))
+    small = _scale(p + 1, n, vanishes)
+    total = 1 + small
+    result = select(x < 0, small, 1) / total
+    # Make up for the rounding of the sum. 1 / total is 1 - result for negative x, else result.
+    lost = small - (total - 1)
+    return _fma(result * lost, select(x < 0, result - 1, -result), result)
+
+
+def erf(x: Expr) -> Expr:
+    size = call("fabs", x)
+    power = _horner(_ERF_TAIL, _at_most(size, 4) - 1)
+    shifted = power + _ROUNDER
+    r = power - (shifted - _ROUNDER)
+    mantissa = _fma(r, _horner(_EXP2, r), 1)
+    tail = reinterpret(_bits(mantissa) + _shift("shl", _bits(shifted), 23), "float32")
+    small = _fma(x, _horner(_ERF, x * x), x)
+    return select(size >= 1, call("copysign", 1 - tail, x), small)
+
+
+def _gaussian_tail(size: Expr, unit: float, numerator: Operand, limit: float) -> Expr:
+    """numerator * erfc(size / unit), where unit**2 is 1 or 2. Past `limit` it is 0."""
+    vanishes = size > limit
+    size = select(vanishes, 0, size)
+    # Rounding the square would cost up to 50 ulp. That of the high half is exact.
+    high = reinterpret(_bits(size) & -4096, "float32")
+    weight = -1 / round(unit * unit)
+    p, n = _reduce(high * weight * high, (size - high) * weight * (size + high))
+    shape = _horner(_ERFC, (size - 2 * unit) / (size + 2 * unit))
+    ratio = select(vanishes, 0, numerator) if isinstance(numerator, Expr) else numerator
+    ratio = ratio / _fma(size, 2 / unit, 1)
+    return _scale(_fma(ratio, _fma(p, shape, p + shape), ratio), n, vanishes)
+
+
+def erfc(x: Expr) -> Expr:
+    tail = _gaussian_tail(call("fabs", x), 1, 1, 10.2)
+    return select(x < 0, 2 - tail, tail)
+
+
+def gelu(x: Expr) -> Expr:
+    """As in PyTorch, and as x * cdf(x) gives, it is NaN at minus infinity."""
+    size = call("fabs", x)
+    tail = _gaussian_tail(size, math.sqrt(2), size * 0.5, 14.42)
+    return select(x < 0, x * 0, x) - tail
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, log, tanh, sigmoid, erf, erfc, gelu)
+}

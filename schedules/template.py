@@ -1,0 +1,105 @@
+"""What a template is."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from tvmops.core import dtypes
+from tvmops.core.targets import Target
+from tvmops.ir.expr import Tensor
+from tvmops.ir.kernel import Kernel
+
+Knobs = dict[str, Any]
+Space = dict[str, Sequence[Any]]
+
+_OPERATIONS_PER_TASK = 1 << 15
+"""Handing a task to another thread costs about as much as this much work."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    threads: int
+
+    def lanes(self, dtype: str) -> int:
+        return self.target.vector_bytes // max(4, dtypes.itemsize(dtype))
+
+    def tasks(self, work: int, per_thread: int = 4) -> int:
+        """Into how many tasks to cut `work` operations. Spare tasks even out unequal cores."""
+        wanted = self.threads * per_thread if self.threads > 1 else 1
+        return max(1, min(wanted, work // _OPERATIONS_PER_TASK))
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A TIR function `(args, scratch, task)`, to be run for each task, that fills `writes`.
+
+    `args` holds the addresses of `buffers`. If `writes` is static, it runs once, when compiling.
+    """
+
+    function: Any
+    buffers: tuple[Tensor, ...]
+    writes: Tensor
+    tasks: int
+    scratch_bytes: int
+
+
+class Template(ABC):
+    """A way to schedule one kernel for one machine.
+
+    Raise `version` when a knob changes its meaning, so that older records are set aside.
+    """
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    depends_on_tvm: ClassVar[bool] = False
+    """Whether TVM makes the schedule, so that its knobs hold for one version of TVM only."""
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self.kernel, self.machine, self.stage = kernel, machine, kernel.stages[-1]
+
+    @classmethod
+    @abstractmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        """The template for this kernel, if its structure fits."""
+
+    @abstractmethod
+    def space(self) -> Space:
+        """The values that each knob can take, in order."""
+
+    @abstractmethod
+    def default(self) -> Knobs:
+        """Good knobs, without measuring."""
+
+    @abstractmethod
+    def phases(self, knobs: Knobs) -> list[Phase]:
+        """The functions that compute the kernel, in order."""
+
+    def accepts(self, knobs: Knobs) -> bool:
+        space = self.space()
+        return knobs.keys() == space.keys() and all(
+            any(type(option) is type(value) and option == value for option in space[name])
+            for name, value in knobs.items()
+        )
+
+    def features(self, knobs: Knobs) -> list[float]:
+        """What the tuner's cost model sees of a candidate."""
+        return [float(options.index(knobs[name])) for name, options in self.space().items()]
+
+
+def task_counts(machine: Machine) -> Sequence[int]:
+    """The values of the knob `tasks`, per thread. With 0 there is one task in all."""
+    return (0, 1, 2, 4, 8) if machine.threads > 1 else (0,)
+
+
+def default_tasks(machine: Machine, work: int) -> int:
+    wanted = math.ceil(machine.tasks(work) / machine.threads) if machine.tasks(work) > 1 else 0
+    return max(count for count in task_counts(machine) if count <= wanted)
+
+
+def total_tasks(machine: Machine, knobs: Knobs) -> int:
+    return int(max(1, knobs["tasks"] * machine.threads))

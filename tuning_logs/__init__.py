@@ -1,0 +1,1 @@
+"""Tuning records that ship with tvmops, in one folder for each target."""

@@ -1,0 +1,75 @@
+"""Write an operator once in TVM TE, or bring an ONNX model, and get tuned native code."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tvmops.core.errors import Error
+from tvmops.graph import routes
+
+if TYPE_CHECKING:
+    from tvmops import ops
+    from tvmops.compiler.jit import jit
+    from tvmops.compiler.pipeline import compile
+    from tvmops.core.spec import Spec
+    from tvmops.frontends.onnx.importer import from_onnx
+    from tvmops.graph.graph import Graph
+    from tvmops.graph.op import Op, op
+    from tvmops.graph.registry import get_op, list_ops
+    from tvmops.graph.samples import Sample
+    from tvmops.graph.tracing import trace
+    from tvmops.runtime.program import Program
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error",
+    "Graph",
+    "Op",
+    "Program",
+    "Sample",
+    "Spec",
+    "compile",
+    "from_onnx",
+    "get_op",
+    "jit",
+    "list_ops",
+    "op",
+    "ops",
+    "trace",
+]
+
+# Importing TVM takes seconds, so each name is loaded when it is first used.
+_HOMES = {
+    "Graph": "graph.graph",
+    "Op": "graph.op",
+    "Program": "runtime.program",
+    "Sample": "graph.samples",
+    "Spec": "core.spec",
+    "compile": "compiler.pipeline",
+    "from_onnx": "frontends.onnx.importer",
+    "get_op": "graph.registry",
+    "jit": "compiler.jit",
+    "list_ops": "graph.registry",
+    "op": "graph.op",
+    "trace": "graph.tracing",
+}
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "tune"):
+        return _module(name)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+routes.load_operators = lambda: _module("ops")
+routes.run_eagerly = lambda *call: _module("compiler.eager").run_eagerly(*call)

@@ -1,0 +1,91 @@
+"""`jit`: a function that traces and compiles itself for each new set of shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvmops.compiler.pipeline import compile
+from tvmops.core.errors import BadType
+from tvmops.graph.graph import Graph, Value
+from tvmops.graph.op import attribute_key
+from tvmops.graph.tracing import example_spec, named_results
+from tvmops.records.log import Logs
+from tvmops.runtime.arrays import is_array
+
+
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: object = "llvm",
+    threads: int | None = None,
+    logs: Logs = None,
+) -> Callable[..., Any]:
+    """Make `function` run as one native program. Use it bare or with the options of `compile`.
+
+    Arrays, also inside tuples, lists and dicts, are the program's inputs. Any other argument is
+    compiled in, so each new value of it compiles anew. Inside a trace, the function is just called.
+    """
+    if function is None:
+        return functools.partial(jit, target=target, threads=threads, logs=logs)
+    if not callable(function):
+        raise BadType(f"jit needs a function, not {type(function).__name__}")
+    programs: dict[Any, Callable[..., Any]] = {}
+
+    def build(args: Any, kwargs: Any) -> Callable[..., Any]:
+        arguments: dict[str, Value] = {}
+
+        def stand_in(array: Any) -> Value:
+            value = Value(example_spec(array, "an argument"))
+            return arguments.setdefault(f"input{len(arguments)}", value)
+
+        result = function(*_map(args, stand_in), **_map(kwargs, stand_in))
+        leaves: list[Any] = []
+        _map(result, leaves.append, everything=True)
+        program = compile(
+            Graph(arguments, named_results(leaves)), target, threads=threads, logs=logs
+        )
+        if isinstance(result, Value):
+            return program
+
+        def run(*arrays: Any) -> Any:
+            outputs = program(*arrays)
+            each = iter(outputs if isinstance(outputs, tuple) else (outputs,))
+            return _map(result, lambda _: next(each), everything=True)
+
+        return run
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arrays: list[Any] = []
+        key = _describe((args, kwargs) if kwargs else args, arrays)
+        if any(isinstance(array, Value) for array in arrays):
+            return function(*args, **kwargs)
+        if key not in programs:
+            programs[key] = build(args, kwargs)
+        return programs[key](*arrays)
+
+    return call
+
+
+def _describe(tree: Any, arrays: list[Any]) -> Any:
+    """What tells one specialisation from another. The arrays are collected on the way."""
+    if isinstance(tree, tuple | list):
+        return type(tree), *[_describe(item, arrays) for item in tree]
+    if isinstance(tree, dict):
+        return dict, *[(name, _describe(item, arrays)) for name, item in tree.items()]
+    if is_array(tree) or isinstance(tree, Value):
+        arrays.append(tree)
+        if hasattr(tree, "shape") and hasattr(tree, "dtype"):
+            return tuple(tree.shape), tree.dtype
+        return example_spec(tree, "an argument")
+    return attribute_key({"argument": tree})
+
+
+def _map(tree: Any, change: Callable[[Any], Any], everything: bool = False) -> Any:
+    if isinstance(tree, tuple | list):
+        items = [_map(item, change, everything) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, dict):
+        return {name: _map(item, change, everything) for name, item in tree.items()}
+    return change(tree) if is_array(tree) or (everything and tree is not None) else tree

@@ -1,0 +1,51 @@
+"""Cuts long reductions in two: partial results over chunks, then a reduction of those.
+
+A float32 sum stops growing at 2**24 terms and drifts well before that. The chunks also give threads
+something to share when there are few outputs.
+"""
+
+import math
+from collections.abc import Iterator
+
+from tvmops.ir import index as ix
+from tvmops.ir.kernel import Stage, buffer, canonical
+from tvmops.ir.products import factors
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import reduce, select
+from tvmops.schedules.cpu.nest import reduces_along_rows
+
+_LONGEST_ROW, _LONGEST_COLUMN, _LONGEST_PRODUCT = 1 << 16, 1 << 12, 1 << 18
+
+
+def split_long_reductions(stage: Stage) -> Iterator[Stage]:
+    reduction = stage.reduction
+    if reduction is None or reduction.kind == "custom" or stage.reduced is None:
+        yield stage
+        return
+    pair = factors(reduction)
+    if pair and all(side.axes - other.axes for side, other in (pair, pair[::-1])):
+        limit = _LONGEST_PRODUCT  # its template adds up blocks of its own
+    else:
+        limit = _LONGEST_ROW if reduces_along_rows(stage) else _LONGEST_COLUMN
+    if reduction.length <= limit:
+        yield stage
+        return
+
+    first, *rest = reduction.axes
+    wanted = max(1, limit // 4 // math.prod(axis.extent for axis in rest))
+    even = next((n for n in range(wanted, wanted // 4, -1) if first.extent % n == 0), None)
+    step = even or wanted
+    chunk, within = ix.axis("chunk", -(-first.extent // step)), ix.axis("within", step)
+    position = chunk * step + within
+    term = substitute(reduction.sources[0], {first: ix.inside(position, first.extent)})
+    term = select(position < first.extent, term, reduction.identities[0])
+    out = stage.out
+    partials = buffer(
+        f"{out.name}_{chunk.extent}_{len(rest)}", out.size * chunk.extent, term.dtype, out.static
+    )
+    body = reduce(reduction.kind, term, [within, *rest])
+    yield from split_long_reductions(canonical(partials, [chunk, *stage.axes], body))
+    total = reduce(reduction.kind, partials[chunk * out.size + stage.position], [chunk])
+    yield from split_long_reductions(
+        canonical(out, stage.axes, substitute(stage.body, {stage.reduced: total}))
+    )

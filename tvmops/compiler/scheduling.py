@@ -1,0 +1,59 @@
+"""Picks each kernel's schedule: the best record that still applies, else the template's default."""
+
+import functools
+import importlib.metadata
+import warnings
+from dataclasses import dataclass
+
+from tvmops.ir.kernel import Kernel
+from tvmops.records.log import Lookup, RecordWarning
+from tvmops.records.record import Record
+from tvmops.schedules.catalogue import alternatives, template_for
+from tvmops.schedules.template import Knobs, Machine, Template
+
+
+@dataclass(frozen=True)
+class Schedule:
+    template: Template
+    knobs: Knobs
+    record: Record | None = None
+
+
+@functools.cache
+def tvm_version() -> str:
+    return importlib.metadata.version("apache-tvm")
+
+
+def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
+    template = template_for(kernel, machine)
+    return Schedule(template, template.default())
+
+
+def choose_schedules(
+    kernels: list[Kernel], machine: Machine, records: Lookup
+) -> dict[Kernel, Schedule]:
+    chosen, stale = {}, []
+    for kernel in dict.fromkeys(kernels):
+        chosen[kernel] = default = default_schedule(kernel, machine)
+        for record in records.find(kernel.key, machine.threads):
+            templates = {t.name: t for t in alternatives(default.template)}
+            if reason := _staleness(record, templates.get(record.template)):
+                stale.append(f"{record.workload}: {reason}")
+            else:
+                chosen[kernel] = Schedule(templates[record.template], record.knobs, record)
+                break
+    if stale:
+        more = f", and {len(stale) - 1} more" if len(stale) > 1 else ""
+        message = f"skipped a stale tuning record ({stale[0]}){more}; tune again to replace it"
+        warnings.warn(message, RecordWarning, 3)
+    return chosen
+
+
+def _staleness(record: Record, template: Template | None) -> str | None:
+    if template is None:
+        return f"template {record.template!r} does not schedule this kernel"
+    if record.template_version != template.version:
+        return f"it is for version {record.template_version} of {template.name}, not {template.version}"
+    if template.depends_on_tvm and record.tvm != tvm_version():
+        return f"it is for TVM {record.tvm}, not {tvm_version()}"
+    return None if template.accepts(record.knobs) else f"{template.name} does not take its knobs"

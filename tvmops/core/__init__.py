@@ -1,0 +1,1 @@
+"""What every layer shares: specs, dtypes, targets, errors, limits and the cache folder."""

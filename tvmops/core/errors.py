@@ -1,0 +1,46 @@
+"""The errors that tvmops raises. Each is also the built-in that a caller would expect."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every error that tvmops raises."""
+
+
+class BadValue(Error, ValueError):
+    """A shape, attribute, name or file is not acceptable."""
+
+
+class BadType(Error, TypeError):
+    """An argument is missing, is of the wrong kind, or has the wrong dtype."""
+
+
+class BadIndex(Error, IndexError):
+    """An index is outside the array that it reads."""
+
+
+class Unsupported(BadValue, NotImplementedError):
+    """The input is valid, but tvmops cannot compile it."""
+
+
+class TooLarge(Error, MemoryError):
+    """The work needs more memory than this machine has."""
+
+
+class Unavailable(Error, RuntimeError):
+    """A tool or a device that the work needs is missing or failed."""
+
+
+class BadFile(Error, OSError):
+    """A file or folder cannot be read or written."""
+
+
+class TuningFailed(Error, RuntimeError):
+    """A tuning run measured nothing."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause that names the nearest of `known`, or nothing when none is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=3, cutoff=0.6)
+    return f"; did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

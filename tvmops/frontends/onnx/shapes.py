@@ -1,0 +1,135 @@
+"""Converters for constants, shape arithmetic and operators that move elements."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tvmops import ops
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue
+from tvmops.core.limits import require_memory
+from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.graph.graph import constant
+from tvmops.ops.arguments import many_axes, one_axis
+from tvmops.ops.broadcasting import broadcast_shape
+
+
+@converts("Constant")
+def _constant(
+    site: Site,
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Any:
+    typed = [(value, None), *((v, "float32") for v in (value_float, value_floats))]
+    typed += [(v, "int64") for v in (value_int, value_ints)]
+    given = [np.asarray(v, dtype) for v, dtype in typed if v is not None]
+    if len(given) != 1:
+        raise BadValue("it must have exactly one value")
+    return constant(given[0])
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
+    fill = np.zeros((), "float32") if value is None else value.reshape(())
+    return ops.broadcast_to(constant(fill), shape=site.integers(0, "shape"))
+
+
+@converts("Range")
+def _range(site: Site) -> Any:
+    start, limit, delta = (np.asarray(site.known(n, "range")).item() for n in range(3))
+    if not delta:
+        raise BadValue("its step is 0")
+    count = max(
+        0,
+        int(-((start - limit) // delta))
+        if isinstance(delta, int)
+        else math.ceil((limit - start) / delta),
+    )
+    require_memory(count * 8, "the range")
+    return constant((start + np.arange(count) * delta).astype(dtypes.NUMPY[site[0].dtype]))
+
+
+@converts("Shape")
+def _shape(site: Site, *, start: int = 0, end: int | None = None) -> Any:
+    return constant(np.array(site[0].shape[start:end], "int64"))
+
+
+@converts("Reshape")
+def _reshape(site: Site, *, allowzero: int = 0) -> Any:
+    x, shape = site[0], site.integers(1, "shape") or ()
+    kept = [
+        x.shape[n] if size == 0 and not allowzero and n < x.ndim else size
+        for n, size in enumerate(shape)
+    ]
+    return x.reshape(kept)
+
+
+@converts("Flatten")
+def _flatten(site: Site, *, axis: int = 1) -> Any:
+    shape = site[0].shape
+    if not -len(shape) <= axis <= len(shape):
+        raise BadValue(f"axis {axis} is out of range for shape {shape}")
+    return site[0].reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))
+
+
+@converts("Unsqueeze")
+def _unsqueeze(site: Site, *, axes: Any = None) -> Any:
+    given = site.integers(1, "axes", axes) or ()
+    rank, sizes = site[0].ndim + len(given), iter(site[0].shape)
+    new = many_axes(given, rank)
+    return site[0].reshape([1 if n in new else next(sizes) for n in range(rank)])
+
+
+@converts("Squeeze")
+def _squeeze(site: Site, *, axes: Any = None) -> Any:
+    shape, given = site[0].shape, site.integers(1, "axes", axes)
+    dropped = (
+        [n for n, size in enumerate(shape) if size == 1]
+        if given is None
+        else many_axes(given, len(shape))
+    )
+    return site[0].reshape([size for n, size in enumerate(shape) if n not in dropped])
+
+
+@converts("Transpose")
+def _transpose(site: Site, *, perm: Any = None) -> Any:
+    return ops.transpose(site[0], axes=perm)
+
+
+@converts("Expand")
+def _expand(site: Site) -> Any:
+    return ops.broadcast_to(
+        site[0], shape=broadcast_shape(site[0].shape, site.integers(1, "shape") or ())
+    )
+
+
+@converts("Concat")
+def _concat(site: Site, *, axis: int) -> Any:
+    return ops.concat(*site.inputs, axis=axis)
+
+
+@converts("Gather")
+def _gather(site: Site, *, axis: int = 0) -> Any:
+    return ops.take(site[0], site[1], axis=axis)
+
+
+@converts("Slice")
+def _slice(site: Site, *, starts: Any = None, ends: Any = None, axes: Any = None) -> Any:
+    x, first = site[0], site.integers(1, "starts", starts) or ()
+    chosen = site.integers(3, "axes", axes) or tuple(range(len(first)))
+    # Going backwards from before the first element, ONNX still takes that one. Python takes none.
+    first = tuple(
+        max(start, -x.shape[one_axis(axis, x.ndim)]) for start, axis in zip(first, chosen)
+    )
+    return ops.slice(
+        x,
+        starts=first,
+        stops=site.integers(2, "ends", ends),
+        steps=site.integers(4, "steps"),
+        axes=chosen,
+    )

@@ -1,0 +1,1 @@
+"""Operators as records, the graphs that they form, and tracing."""

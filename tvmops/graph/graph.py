@@ -1,0 +1,107 @@
+"""Graphs of operators, and the values that flow through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tvmops.core.errors import BadValue
+from tvmops.core.spec import Shape, Spec
+from tvmops.graph.array_methods import ArrayMethods
+from tvmops.ir.expr import topological
+from tvmops.runtime.arrays import Array, frozen_copy, spec_of
+
+if TYPE_CHECKING:
+    from tvmops.graph.op import Definition, Op
+
+
+class Value(ArrayMethods):
+    """An array in a graph: a node's output, a constant, or else an input."""
+
+    def __init__(
+        self, spec: Spec, node: Node | None = None, position: int = 0, array: Array | None = None
+    ) -> None:
+        self.spec, self.node, self.position, self.array = spec, node, position, array
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype
+
+    def __repr__(self) -> str:
+        return f"<traced {self.spec}>"
+
+
+def constant(array: Array) -> Value:
+    """A value that holds a snapshot of `array`."""
+    return Value(spec_of(array), array=frozen_copy(array))
+
+
+class Node:
+    """One use of an operator. An optional input that was left out is None."""
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Value | None, ...],
+        attrs: Mapping[str, Any],
+        definition: Definition,
+    ) -> None:
+        self.op, self.inputs, self.attrs, self.definition = op, inputs, attrs, definition
+        self.outputs = tuple(
+            Value(Spec(tensor.shape, tensor.dtype), self, n)
+            for n, tensor in enumerate(definition.outputs)
+        )
+
+    @property
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
+        """The same computation on other values of the same specs."""
+        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+            return self
+        return Node(self.op, tuple(inputs), self.attrs, self.definition)
+
+
+def nodes_behind(values: Iterable[Value]) -> list[Node]:
+    """The nodes that `values` depend on, in an order in which they can run."""
+
+    def makers(values: Iterable[Value]) -> list[Node]:
+        return [value.node for value in values if value.node]
+
+    return list(topological(makers(values), lambda node: makers(node.operands)))
+
+
+class Graph:
+    """A function of arrays, made by `trace` or `from_onnx`. It is immutable.
+
+    Attributes:
+        inputs, outputs: the `Spec` of each, by name and in order.
+    """
+
+    def __init__(self, arguments: Mapping[str, Value], results: Mapping[str, Value]) -> None:
+        self.arguments, self.results = dict(arguments), dict(results)
+        self.inputs = {name: value.spec for name, value in arguments.items()}
+        self.outputs = {name: value.spec for name, value in results.items()}
+        self.nodes = tuple(nodes_behind(results.values()))
+        own = set(arguments.values())
+        for value in [*results.values(), *(v for node in self.nodes for v in node.operands)]:
+            if value.node is None and value.array is None and value not in own:
+                raise BadValue(f"{value} belongs to another trace; pass it as an argument")
+
+    def rewritten(self, rule: Callable[[Node], Sequence[Value]]) -> Graph:
+        """A graph with each node's outputs replaced by what `rule` gives, first to last."""
+        new: dict[Value | None, Value] = {}
+        for node in self.nodes:
+            moved = node.with_inputs([new.get(value, value) for value in node.inputs])
+            new.update(zip(node.outputs, rule(moved), strict=True))
+        return Graph(self.arguments, {name: new.get(v, v) for name, v in self.results.items()})
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
+        outputs = ", ".join(map(str, self.outputs.values()))
+        return f"<Graph ({inputs}) -> {outputs}, {len(self.nodes)} nodes>"

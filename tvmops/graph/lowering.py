@@ -1,0 +1,70 @@
+"""Joins the definitions of a graph's nodes into one network of tensors."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvmops.graph.graph import Value, nodes_behind
+from tvmops.ir.bounds import Check
+from tvmops.ir.expr import Tensor, producers
+from tvmops.ir.rewrite import rebase
+from tvmops.ir.scalar import const
+from tvmops.runtime.arrays import Array
+
+
+@dataclass
+class Network:
+    """`labels` names the operators that each computed tensor came from, for reports."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor] = field(default_factory=list)
+    constants: dict[Tensor, Array] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    labels: dict[Tensor, tuple[str, ...]] = field(default_factory=dict)
+
+
+def lower(arguments: Iterable[Value], results: Sequence[Value]) -> Network:
+    """Tensors are interned, so nodes that do the same work on the same values become one."""
+    tensors = {v: Tensor.leaf(f"in{n}", v.shape, v.dtype) for n, v in enumerate(arguments)}
+    network = Network(list(tensors.values()))
+    alike: dict[object, list[Tensor]] = {}
+
+    def tensor_of(value: Value) -> Tensor:
+        if value not in tensors:
+            assert value.array is not None
+            tensors[value] = _constant(value.array, network.constants, alike)
+        return tensors[value]
+
+    for node in nodes_behind(results):
+        definition = node.definition
+        leaves = {
+            leaf: tensor_of(value)
+            for leaf, value in zip(definition.inputs, node.inputs)
+            if leaf is not None and value is not None
+        }
+        moved = rebase([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
+        tensors.update(zip(node.outputs, (moved[out] for out in definition.outputs)))
+        network.checks += [Check(moved[c.fault], c.message) for c in definition.checks]
+        for tensor in producers(definition.outputs):
+            if tensor.body is not None:
+                network.labels.setdefault(moved[tensor], (node.op.name,))
+    network.outputs = [tensor_of(value) for value in results]
+    return network
+
+
+def _constant(
+    array: Array, constants: dict[Tensor, Array], alike: dict[object, list[Tensor]]
+) -> Tensor:
+    """One number becomes a literal. Equal arrays share a leaf."""
+    if array.size == 1 and array.item() == array.item():
+        return Tensor.computed(array.shape, const(array.item(), array.dtype.name))
+    content = array.reshape(-1).view(np.uint8)
+    candidates = alike.setdefault((array.shape, array.dtype, content[:256].tobytes()), [])
+    for leaf in candidates:
+        if np.array_equal(constants[leaf].reshape(-1).view(np.uint8), content):
+            return leaf
+    leaf = Tensor.leaf(f"c{len(constants)}", array.shape, array.dtype.name, static=True)
+    constants[leaf] = array
+    candidates.append(leaf)
+    return leaf

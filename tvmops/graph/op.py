@@ -1,0 +1,223 @@
+"""The operator record, and what calling one does."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import marshal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadType, BadValue, Error, Unsupported
+from tvmops.core.spec import Spec
+from tvmops.graph import registry, routes
+from tvmops.graph.graph import Node, Value, constant
+from tvmops.graph.samples import Sample
+from tvmops.graph.signature import Attrs, Signature
+from tvmops.ir.bounds import Check, index_checks
+from tvmops.ir.expr import Tensor
+from tvmops.ir.from_te import read_te
+from tvmops.runtime.arrays import as_numpy
+from tvmops.runtime.program import scalar_array
+
+Specs = tuple[Spec | None, ...]
+_NUMBERS = (bool, int, float)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What an operator computes for given specs and attributes."""
+
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    checks: tuple[Check, ...]
+    returns_tuple: bool
+
+
+class Op:
+    """An operator. Calling it on TE tensors gives TE, on traced values a node, on arrays a result.
+
+    Attributes:
+        name: its name in the registry.
+        reference: the same function in NumPy, or None.
+        samples: example calls, for checks.
+        dtypes: the dtypes in which to check the samples.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        reference: Callable[..., Any] | None = None,
+        samples: Sequence[Sample] = (),
+        dtypes: Sequence[str] = ("float32",),
+        indices: Sequence[str] = (),
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.name, self.reference = name, reference
+        self.samples, self.dtypes = tuple(samples), tuple(dtypes)
+        self.signature = Signature(function, name)
+        self.warm_calls: dict[Any, Callable[..., Any]] = {}
+        self._function, self._indices = function, tuple(indices)
+        self._definitions: dict[Any, Definition] = {}
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self.signature.describe()}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        out = kwargs.pop("out", None)
+        try:
+            key: Any = (
+                *[(a.shape, a.dtype) if type(a) is np.ndarray else _number_key(a) for a in args],
+                marshal.dumps(kwargs, 2) if kwargs else None,  # tells 1 from 1.0 and True
+            )
+        except ValueError:
+            key = None
+        if (warm := self.warm_calls.get(key)) is not None:
+            return warm(args, out)
+
+        req = kwargs.pop("req", "write")
+        tensors, attrs = self.signature.bind(args, kwargs)
+        in_te = any(isinstance(t, te.Tensor) for t in tensors)
+        traced = any(isinstance(t, Value) for t in tensors)
+        if not in_te and not traced:
+            # A repeat may skip all this only if `args` are exactly the tensors.
+            given = [t for t in tensors if t is not None]
+            plain = len(given) == len(args) and all(a is t for a, t in zip(args, given))
+            return routes.run_eagerly(self, tensors, attrs, out, req, key if plain else None)
+        if out is not None or req != "write":
+            raise BadValue(f"{self.name}: out= and req= apply to arrays, not to traced values")
+        if in_te:
+            return self._function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
+        return self.apply(tensors, attrs)
+
+    def apply(self, tensors: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        """Add a node, even if every tensor is a constant."""
+        inputs = tuple(
+            t if t is None or isinstance(t, Value) else constant(t)
+            for t in self.typed_numbers(tensors)
+        )
+        attrs = self.signature.check_attributes(attrs)
+        definition = self.define(tuple(None if v is None else v.spec for v in inputs), attrs)
+        node = Node(self, inputs, attrs, definition)
+        return node.outputs if definition.returns_tuple else node.outputs[0]
+
+    def typed_numbers(self, tensors: Sequence[Any]) -> list[Any]:
+        """Arrays as NumPy views, and Python numbers as arrays of the type that suits the rest."""
+        names = [self.signature.tensor_name(n) for n in range(len(tensors))]
+        typed = [
+            t
+            if t is None or type(t) in _NUMBERS or isinstance(t, Value | te.Tensor)
+            else np.array(t)
+            if name in self._indices and isinstance(t, list | tuple)
+            else as_numpy(t, f"{self.name}: {name!r}")
+            for name, t in zip(names, tensors)
+        ]
+        data = [t for name, t in zip(names, typed) if name not in self._indices]
+        beside = [dtypes.canonical(t.dtype) for t in data if hasattr(t, "dtype")]
+        if not set(beside) - {"bool"} and any(type(t) is float for t in data):
+            beside.append("float32")
+        return [
+            scalar_array(t, dtypes.of_scalar(t, [] if name in self._indices else beside))
+            if type(t) in _NUMBERS
+            else t
+            for name, t in zip(names, typed)
+        ]
+
+    def define(self, specs: Specs, attrs: Attrs) -> Definition:
+        key = (specs, attribute_key(attrs))
+        if key not in self._definitions:
+            try:
+                self._definitions[key] = self._define(specs, attrs)
+            except Error as error:
+                raise type(error)(f"{self.name}: {error}") from error.__cause__
+            except RecursionError:
+                raise Unsupported(f"{self.name}: an expression is nested too deeply") from None
+            except Exception as error:
+                given = ", ".join(str(spec) for spec in specs if spec)
+                kind = BadType if isinstance(error, TypeError) else BadValue
+                cause = str(error).strip().partition("\n")[0]
+                raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error
+        return self._definitions[key]
+
+    def _define(self, specs: Specs, attrs: Attrs) -> Definition:
+        names = [self.signature.tensor_name(n) for n in range(len(specs))]
+        leaves = tuple(s and Tensor.leaf(name, s.shape, s.dtype) for name, s in zip(names, specs))
+        placeholders = [_placeholder(leaf) if leaf else None for leaf in leaves]
+        result = self._function(*placeholders, **attrs)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if not results or not all(isinstance(r, te.Tensor) for r in results):
+            raise BadType(f"an operator must return TE tensors, not {type(result).__name__}")
+        outputs = read_te(results, [(p, leaf) for p, leaf in zip(placeholders, leaves) if leaf])
+        checks = index_checks(outputs, self.name)
+        return Definition(leaves, tuple(outputs), tuple(checks), isinstance(result, tuple | list))
+
+    def _as_te(self, tensor: Any) -> Any:
+        if not isinstance(tensor, np.ndarray):
+            return tensor
+        if tensor.ndim:
+            raise BadType(f"{self.name}: an array cannot be mixed with TE tensors; pass it in")
+        return te.compute((), lambda: tirx.const(tensor.item(), tensor.dtype.name), name="number")
+
+
+def _number_key(value: object) -> type:
+    if type(value) not in _NUMBERS:
+        raise ValueError
+    return type(value)
+
+
+def _placeholder(leaf: Tensor) -> Any:
+    """Past 2**31 elements, arithmetic on 32-bit sizes would overflow."""
+    width = "int64" if leaf.size >= 1 << 31 else "int32"
+    return te.placeholder([tirx.IntImm(width, n) for n in leaf.shape], leaf.dtype, leaf.name)
+
+
+def attribute_key(attrs: Attrs) -> Any:
+    """Equal only for equal attributes. The text tells 1 from 1.0, and 0.0 from -0.0."""
+    try:
+        return repr(attrs), frozenset(attrs.items())
+    except TypeError:
+        raise BadType(f"attributes must be hashable, such as numbers and tuples: {attrs}") from None
+
+
+@overload
+def op(function: Callable[..., Any], /) -> Op: ...
+@overload
+def op(
+    *,
+    name: str | None = ...,
+    reference: Callable[..., Any] | None = ...,
+    samples: Sequence[Sample] = ...,
+    dtypes: Sequence[str] = ...,
+    indices: Sequence[str] = ...,
+) -> Callable[[Callable[..., Any]], Op]: ...
+def op(
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
+) -> Any:
+    """Make an operator of a function from TE tensors to TE tensors, and register it.
+
+    Tensors are positional and attributes keyword-only.
+
+    Args:
+        name: its name in the registry; by default the function's.
+        reference: the same function in NumPy, for checks.
+        samples: example calls, for checks.
+        dtypes: the dtypes in which to check the samples; by default float32.
+        indices: the tensors that hold positions. A Python number given for one stays an integer.
+    """
+    if unknown := set(options) - set(inspect.signature(Op).parameters):
+        raise BadType(f"tvmops.op has no option {', '.join(map(repr, sorted(unknown)))}")
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        if not callable(function):
+            raise BadType(f"tvmops.op decorates a function, not {function!r}")
+        made = Op(function, name or function.__name__, **options)
+        registry.register(made, function.__module__ or "")
+        return made
+
+    return decorate if function is None else decorate(function)

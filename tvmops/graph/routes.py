@@ -1,0 +1,10 @@
+"""What this layer needs from those above it. The package's `__init__` fills it in."""
+
+from collections.abc import Callable
+from typing import Any
+
+run_eagerly: Callable[..., Any]
+"""Compiles a graph of one node, and runs it on arrays."""
+
+load_operators: Callable[[], object]
+"""Makes sure that the built-in operators are registered."""

@@ -1,0 +1,61 @@
+"""Example arguments of an operator, from which checks make their inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.spec import Shape, Spec
+from tvmops.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """An input drawn from `low` up to `high`, for operators with a restricted domain."""
+
+    shape: Shape
+    low: float
+    high: float
+    dtype: str | None = None
+
+
+class Sample:
+    """One call of an operator: its inputs, then its attributes by name.
+
+    An input is a shape (random values of the dtype under test), a `Spec` (random values of its own
+    dtype), a NumPy array (these very values), or None for an optional input that is left out.
+    """
+
+    def __init__(self, /, *inputs: Shape | Spec | Uniform | Array | None, **attrs: Any) -> None:
+        self.inputs, self.attrs = inputs, attrs
+
+    def arrays(self, dtype: str, rng: np.random.Generator) -> list[Array | None]:
+        """Inputs for a check in `dtype`."""
+        return [None if given is None else _draw(given, dtype, rng) for given in self.inputs]
+
+    def __repr__(self) -> str:
+        inputs = [f"array{x.shape}" if isinstance(x, np.ndarray) else repr(x) for x in self.inputs]
+        return f"Sample({', '.join([*inputs, *(f'{k}={v!r}' for k, v in self.attrs.items())])})"
+
+
+def random_array(spec: Spec, rng: np.random.Generator) -> Array:
+    """Normal floats, small integers, or even odds."""
+    if spec.dtype in dtypes.FLOATS:
+        values: Any = rng.standard_normal(spec.shape, dtypes.arithmetic(spec.dtype))  # type: ignore[call-overload]
+    else:
+        low, high = dtypes.extremes(spec.dtype)
+        values = rng.integers(int(max(low, -9)), int(min(high, 9)), spec.shape, endpoint=True)
+    return np.asarray(values).astype(dtypes.NUMPY[spec.dtype], copy=False)
+
+
+def _draw(given: Shape | Spec | Uniform | Array, dtype: str, rng: np.random.Generator) -> Array:
+    if isinstance(given, np.ndarray):
+        return given
+    if isinstance(given, Uniform):
+        dtype = given.dtype or dtype
+        values = rng.uniform(given.low, given.high, given.shape)
+        return np.asarray(values if dtype in dtypes.FLOATS else np.floor(values)).astype(
+            dtypes.NUMPY[dtype]
+        )
+    return random_array(given if isinstance(given, Spec) else Spec(given, dtype), rng)

@@ -1,0 +1,70 @@
+"""Turns a Python function into a graph, by calling it on stand-ins for its arrays."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadType
+from tvmops.core.spec import Spec
+from tvmops.graph.graph import Graph, Value, constant
+from tvmops.graph.op import Op
+from tvmops.runtime.arrays import Array, as_numpy, spec_of
+from tvmops.runtime.program import scalar_array
+
+
+def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Graph:
+    """The graph of `function`, which may be an operator, on inputs like `examples`.
+
+    Each example is a `Spec` or an array, of which only the shape and dtype count. `attrs` are
+    passed on as they are. The function returns one value, a tuple of them, or a dict that names
+    them. Arrays that it reads from elsewhere are copied into the graph as constants.
+    """
+    names = argument_names(function, len(examples))
+    values = [
+        None if example is None else Value(example_spec(example, f"example {name!r}"))
+        for name, example in zip(names, examples)
+    ]
+    arguments = {name: value for name, value in zip(names, values) if value is not None}
+    return Graph(arguments, named_results(function(*values, **attrs)))
+
+
+def example_spec(example: Any, what: str) -> Spec:
+    if isinstance(example, Spec):
+        return example
+    if isinstance(example, tuple | list):
+        raise BadType(f"{what} must be an array or a Spec, such as Spec({example!r})")
+    return spec_of(_array(example, what))
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    if not callable(function):
+        raise BadType(f"a function or an operator is needed, not {type(function).__name__}")
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    many = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
+    if count > len(names) and not many:
+        name = function.name if isinstance(function, Op) else getattr(function, "__name__", "it")
+        raise BadType(f"{name} takes {len(names)} inputs ({', '.join(names)}), not {count}")
+    return (names + [f"{many}{n}" for n in range(count)])[:count]
+
+
+def named_results(result: Any) -> dict[str, Value]:
+    if isinstance(result, tuple | list):
+        result = {f"output{n}": value for n, value in enumerate(result)}
+    elif not isinstance(result, Mapping):
+        result = {"output": result}
+    if not result:
+        raise BadType("a traced function must return at least one value")
+    return {
+        str(name): value
+        if isinstance(value, Value)
+        else constant(_array(value, "what a traced function returns"))
+        for name, value in result.items()
+    }
+
+
+def _array(value: Any, what: str) -> Array:
+    if type(value) in (bool, int, float):
+        return scalar_array(value, dtypes.of_scalar(value, []))
+    return as_numpy(value, what)

@@ -1,0 +1,3 @@
+"""TE in a form that passes can take apart: immutable, interned expressions over tensors."""
+
+import tvmops.ir.expr  # noqa: F401  (it must load first: see its last lines)

@@ -1,0 +1,62 @@
+"""Proves that reads stay in range, and builds a run-time check for each that it cannot prove."""
+
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir import scalar
+from tvmops.ir.expr import INDEX, Expr, Tensor, producers
+from tvmops.ir.rewrite import guarded_loads, substitute
+
+NO_FAULT = -(1 << 63)
+
+
+@dataclass(frozen=True)
+class Check:
+    """`fault` is an int64 scalar: an index that is out of range, or else NO_FAULT."""
+
+    fault: Tensor
+    message: str
+    """What to report, with `{index}` in it."""
+
+
+def index_checks(outputs: list[Tensor], owner: str) -> list[Check]:
+    checks = []
+    for tensor in producers(outputs):
+        if tensor.body is None or not tensor.size:
+            continue
+        for load, guard in guarded_loads(tensor.body):
+            for position, (index, extent) in enumerate(zip(load.args, load.value.shape)):
+                violations = [index < 0, index >= extent]
+                if not all(_excludes(guard, violation) for violation in violations):
+                    where = f"axis {position} of {load.value.name or 'an intermediate tensor'}"
+                    message = f"{owner}: index {{index}} is out of range for {where}"
+                    fault = _fault(guard & (violations[0] | violations[1]), index)
+                    checks.append(Check(fault, f"{message}, of size {extent}"))
+    return checks
+
+
+def _excludes(guard: Expr, violation: Expr) -> bool:
+    """Whether one comparison in `guard` rules out the comparison `violation`."""
+    if violation.op == "const":
+        return not violation.value
+    gap = violation.args[0]
+    pending = [(gap, known) for known in scalar.conjuncts(guard)]
+    # known < 0 holds. If gap + known >= -1 everywhere, then gap >= 0.
+    for gap, known in pending:
+        if known.op == "lt" and known.args[0].dtype == INDEX:
+            if (gap + known.args[0]).lo >= -1:
+                return True
+            terms, constant = ix.linear_terms(gap)
+            for atom, sign in terms.items() if len(terms) == 1 else ():
+                if atom.op == "quotient" and abs(sign) == 1:
+                    # x // d >= -c is x >= -c * d, and x // d <= c is x <= c * d + d - 1.
+                    slack = constant * atom.value + (atom.value - 1 if sign < 0 else 0)
+                    pending.append((atom.args[0] * sign + slack, known))
+    return False
+
+
+def _fault(violated: Expr, index: Expr) -> Tensor:
+    value = scalar.select(violated, scalar.cast(index, "int64"), NO_FAULT)
+    free = sorted(value.axes, key=lambda axis: axis.value)
+    axes = ix.reduce_axes([axis.extent for axis in free])
+    return Tensor.computed((), scalar.reduce("max", substitute(value, dict(zip(free, axes))), axes))

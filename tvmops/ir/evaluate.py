@@ -1,0 +1,180 @@
+"""Evaluates expressions with NumPy, as the oracle for compiled code. It shares no code with it.
+
+Floats are carried in float64 throughout, and rounded only where an expression casts to a half type
+or takes their bits.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
+from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
+
+Array = np.ndarray[Any, Any]
+_GRID_LIMIT = 1 << 22
+
+
+def _truncated(a: Array, b: Array) -> Array:
+    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
+
+
+def _scalar(function: Callable[[float], float]) -> Callable[..., Any]:
+    return np.vectorize(function, otypes=["float64"])
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "sub": np.subtract, "mul": np.multiply, "div": _truncated, "mod": np.fmod,
+    "floordiv": np.floor_divide, "floormod": np.remainder, "min": np.minimum, "max": np.maximum,
+    "lt": np.less, "le": np.less_equal, "eq": np.equal, "and": np.bitwise_and, "or": np.bitwise_or,
+    "xor": np.bitwise_xor, "not": np.invert, "shl": np.left_shift, "shr": np.right_shift,
+    "select": np.where, "nearbyint": np.rint, "popcount": np.bitwise_count,
+    "fma": lambda a, b, c: a * b + c, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "erf": _scalar(math.erf), "erfc": _scalar(math.erfc),
+    "integer_pow": lambda a, b: np.where((b < 0) & (abs(a) != 1), 0, a ** np.where(b < 0, b & 1, b)),
+    "gelu": _scalar(lambda x: x * 0.5 * math.erfc(-x * 0.5**0.5)),
+}  # fmt: skip
+
+
+def evaluate(outputs: Sequence[Tensor], leaves: Mapping[Tensor, Array]) -> list[Array]:
+    """The value of each tensor, from those of the leaves."""
+    arrays = dict(leaves)
+    for tensor in producers(outputs):
+        if tensor.body is not None:
+            arrays[tensor] = evaluate_over(tensor.body, tensor.axes, arrays, tensor.shape)
+    return [arrays[tensor] for tensor in outputs]
+
+
+def evaluate_over(
+    body: Expr, axes: Sequence[Expr], arrays: Mapping[Tensor, Array], shape: Sequence[int]
+) -> Array:
+    """`body` at every point of `axes`, whose extents are `shape`."""
+    result = np.empty(shape, _carrier(body.dtype))
+    variables = [e for e in postorder([body]) if e.op == "axis" and e not in axes]
+    variables = [*axes, *variables]
+    ranges = [np.arange(extent) for extent in [*shape, *(v.extent for v in variables[len(axes) :])]]
+    for block in _blocks(body, variables, ranges, len(axes)) if result.size else ():
+        grid = dict(zip(variables, np.ix_(*block)))
+        with np.errstate(all="ignore"):
+            value = _value(body, {v: g for v, g in grid.items() if v.op == "axis"}, arrays, grid)
+        where = np.ix_(*block[: len(axes)])
+        result[where] = value.reshape(value.shape[: len(axes)])
+    return result
+
+
+def _blocks(body: Expr, variables: list[Expr], ranges: list[Array], outputs: int) -> Any:
+    """Parts of the output that are small enough to evaluate whole."""
+    products = {r.sources[0] for r in _reductions(body) if _is_product(r)}
+    spans = {e.axes for e in postorder([body]) if e not in products}
+    cuts = [1] * len(ranges)
+
+    def size(span: frozenset[Expr]) -> int:
+        return math.prod(-(-len(r) // c) for v, r, c in zip(variables, ranges, cuts) if v in span)
+
+    while size(largest := max(spans, key=size)) > _GRID_LIMIT:
+        free = [n for n in range(outputs) if variables[n] in largest and cuts[n] < len(ranges[n])]
+        if not free:
+            break
+        cuts[free[0]] = min(2 * cuts[free[0]], len(ranges[free[0]]))
+    return itertools.product(*map(np.array_split, ranges, cuts))
+
+
+def _reductions(body: Expr) -> list[Reduction]:
+    return [Reduction.of(e) for e in postorder([body]) if e.op == "reduce"]
+
+
+def _is_product(reduction: Reduction) -> bool:
+    source = reduction.sources[0]
+    covered = set(reduction.axes) <= source.axes
+    return reduction.kind == "add" and source.op == "mul" and covered
+
+
+def _carrier(dtype: str) -> str:
+    return "float64" if dtype in dtypes.FLOATS else "int64" if dtype == INDEX else dtype
+
+
+def _value(
+    expr: Expr, given: Mapping[Expr, Array], arrays: Mapping[Tensor, Array], grid: dict[Expr, Array]
+) -> Array:
+    done = dict(given)
+    for part in topological([expr], lambda e: () if e.op == "reduce" else e.args):
+        if part in done:
+            continue
+        if part.op == "reduce":
+            value = _reduce(Reduction.of(part), given, arrays, grid)
+        else:
+            value = _apply(part, [done[arg] for arg in part.args], arrays)
+        done[part] = np.asarray(value).astype(_carrier(part.dtype), copy=False)
+    return done[expr]
+
+
+def _apply(expr: Expr, args: list[Array], arrays: Mapping[Tensor, Array]) -> Any:
+    match expr.op:
+        case "const":
+            return np.array(expr.value, _carrier(expr.dtype))
+        case "linear":
+            return sum(arg * c for arg, c in zip(args, expr.value[0])) + expr.value[1]
+        case "quotient":
+            return args[0] // expr.value
+        case "residue":
+            return args[0] % expr.value
+        case "inside":
+            return np.clip(args[0], 0, expr.value - 1)
+        case "load":
+            array = arrays[expr.value].reshape(expr.value.shape)
+            where = tuple(np.clip(i, 0, n - 1) for i, n in zip(args, array.shape))
+            return array[where] if array.size else 0
+        case "cast":
+            return _cast(args[0], expr.dtype)
+        case "reinterpret":
+            return args[0].astype(dtypes.NUMPY[expr.args[0].dtype]).view(dtypes.NUMPY[expr.dtype])
+    return (_FUNCTIONS.get(expr.op) or getattr(np, expr.op))(*args)
+
+
+def _cast(value: Array, dtype: str) -> Any:
+    if dtype in dtypes.HALVES:
+        return value.astype(dtypes.NUMPY[dtype])
+    if dtype == INDEX:
+        return np.clip(np.nan_to_num(value.astype("float64")), -DATA_INDEX_LIMIT, DATA_INDEX_LIMIT)
+    if dtype in dtypes.INTEGERS and value.dtype.kind == "f":
+        lo, hi = (np.array(bound, dtype) for bound in dtypes.extremes(dtype))
+        whole = np.where(np.isnan(value), 0, value).astype(dtype)
+        return np.where(value >= hi, hi, np.where(value <= lo, lo, whole))
+    return value
+
+
+def _reduce(
+    reduction: Reduction,
+    given: Mapping[Expr, Array],
+    arrays: Mapping[Tensor, Array],
+    grid: dict[Expr, Array],
+) -> Any:
+    rank = max((g.ndim for g in grid.values()), default=0)
+    places = tuple(int(np.argmax(grid[axis].shape)) for axis in reduction.axes)
+
+    def at(expr: Expr, extra: Mapping[Expr, Array] = {}) -> Array:
+        value = _value(expr, {**given, **extra}, arrays, grid)
+        return value.reshape(value.shape or (1,) * rank)
+
+    if _is_product(reduction):
+        a, b = (at(factor) for factor in reduction.sources[0].args)
+        shape = [1 if n in places else max(p) for n, p in enumerate(zip(a.shape, b.shape))]
+        labels = [[n for n, size in enumerate(s) if size > 1] for s in (a.shape, b.shape, shape)]
+        a, b = a.squeeze(), b.squeeze()
+        return np.einsum(a, labels[0], b, labels[1], labels[2], optimize=True).reshape(shape)
+    if reduction.kind != "custom":
+        source = np.broadcast_arrays(at(reduction.sources[0]), *map(grid.get, reduction.axes))[0]
+        fold: Any = _FUNCTIONS.get(reduction.kind, np.add)
+        return fold.reduce(source, axis=places, keepdims=True, dtype=source.dtype)
+    operands = [e for e in postorder(reduction.combiners) if e.op == "operand"]
+    state = [at(start) for start in reduction.identities]
+    for point in itertools.product(*(range(axis.extent) for axis in reduction.axes)):
+        here = {axis: np.array(n) for axis, n in zip(reduction.axes, point)}
+        sides = {"lhs": state, "rhs": [at(source, here) for source in reduction.sources]}
+        bound = {e: sides[e.value[0]][e.value[1]] for e in operands}
+        state = [at(combiner, bound) for combiner in reduction.combiners]
+    return state[reduction.which]

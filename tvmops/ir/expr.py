@@ -1,0 +1,241 @@
+"""Scalar expressions and the tensors that they define.
+
+Both are interned: equal structure means the same object, so `is` compares them, duplicate work
+vanishes as it is built, and `digest` is a key that is stable across processes.
+
+| op | args | value |
+|---|---|---|
+| const | | the number |
+| axis | | name, extent |
+| linear | index atoms | coefficients, constant |
+| quotient, residue | an index | the positive divisor; both round down |
+| inside | an index | an extent: the index where it is in range, else any index that is |
+| load | indices | the tensor |
+| reduce | axes, sources, identities, combiners | kind, count of axes, which result |
+| operand | | "lhs" or "rhs", and which: an argument of a custom reduction's combiner |
+| shuffle | vectors | the lanes picked from them |
+| any other | operands | None: select, cast, or a function that `scalar.call` takes |
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from tvmops.core import dtypes
+
+INDEX = "index"
+"""The type of exact integer arithmetic on positions. It never wraps."""
+
+_expressions: weakref.WeakValueDictionary[bytes, Expr] = weakref.WeakValueDictionary()
+_tensors: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+_Node = TypeVar("_Node")
+
+
+class Expr:
+    """One node. `axes` are its free axes; an index lies within `lo` and `hi`, both included."""
+
+    __slots__ = ("__weakref__", "args", "axes", "digest", "dtype", "hi", "lo", "op", "value")
+
+    op: str
+    dtype: str
+    args: tuple[Expr, ...]
+    value: Any
+    digest: bytes
+    axes: frozenset[Expr]
+    lo: int
+    hi: int
+
+    @property
+    def extent(self) -> int:
+        """How many values an axis takes."""
+        return self.hi + 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return node, (self.op, self.dtype, self.args, self.value, self.lo, self.hi)
+
+    def __repr__(self) -> str:
+        return _printing.show(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value")
+
+    def __add__(self, other: Operand) -> Expr:
+        return _scalar.call("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return _scalar.call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return _scalar.call("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return _scalar.call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return _scalar.call("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return _scalar.call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return _scalar.call("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return _scalar.call("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return _scalar.call("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return _scalar.call("floormod", self, other)
+
+    def __neg__(self) -> Expr:
+        return _scalar.call("mul", self, -1)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return _scalar.call("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return _scalar.call("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return _scalar.call("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return _scalar.call("le", other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return _scalar.call("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return _scalar.call("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return _scalar.call("not", self)
+
+    def equals(self, other: Operand) -> Expr:
+        return _scalar.call("eq", self, other)
+
+
+Operand = Expr | int | float
+
+
+def node(
+    op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None, lo: int = 0, hi: int = 0
+) -> Expr:
+    """The interned node, as given. `scalar` and `index` have the constructors that simplify."""
+    head = f"{op} {dtype} {value.digest.hex() if op == 'load' else value!r}".encode()
+    digest = hashlib.blake2b(b"".join([head, *(a.digest for a in args)]), digest_size=16).digest()
+    if (known := _expressions.get(digest)) is not None:
+        return known
+    new = Expr()
+    new.op, new.dtype, new.args, new.value, new.digest = op, dtype, args, value, digest
+    new.lo, new.hi = lo, hi
+    new.axes = frozenset([new]) if op == "axis" else frozenset().union(*(a.axes for a in args))
+    if op == "reduce":
+        new.axes -= frozenset(args[: value[1]])
+    return _expressions.setdefault(digest, new)
+
+
+class Tensor:
+    """An array: computed from `body` over the axes `i0`, `i1`, ..., or else a named leaf.
+
+    A static tensor is known when the program is compiled.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    body: Expr | None
+    name: str
+    static: bool
+    sources: tuple[Tensor, ...]
+    digest: bytes
+
+    @staticmethod
+    def leaf(name: str, shape: tuple[int, ...], dtype: str, static: bool = False) -> Tensor:
+        return _tensor(shape, dtype, None, name, static)
+
+    @staticmethod
+    def computed(shape: tuple[int, ...], body: Expr) -> Tensor:
+        return _tensor(shape, body.dtype, body, "", False)
+
+    @staticmethod
+    def compute(shape: tuple[int, ...], element: Callable[..., Expr]) -> Tensor:
+        return Tensor.computed(shape, element(*_index.output_axes(shape)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+    @functools.cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return _index.output_axes(self.shape)
+
+    def __getitem__(self, indices: Expr | int | tuple[Expr | int, ...]) -> Expr:
+        return _scalar.load(self, indices if isinstance(indices, tuple) else (indices,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tensor, (self.shape, self.dtype, self.body, self.name, self.static)
+
+    def __repr__(self) -> str:
+        return self.name or f"t{self.digest.hex()[:4]}"
+
+
+def _tensor(
+    shape: tuple[int, ...], dtype: str, body: Expr | None, name: str, static: bool
+) -> Tensor:
+    content = (name, static) if body is None else body.digest
+    digest = hashlib.blake2b(repr((shape, dtype, content)).encode(), digest_size=16).digest()
+    if (known := _tensors.get(digest)) is not None:
+        return known
+    new = Tensor()
+    new.shape, new.dtype, new.body, new.name, new.digest = shape, dtype, body, name, digest
+    nodes = () if body is None else postorder([body])
+    new.sources = tuple(dict.fromkeys(e.value for e in nodes if e.op == "load"))
+    new.static = static if body is None else all(source.static for source in new.sources)
+    return _tensors.setdefault(digest, new)
+
+
+def postorder(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Each distinct node under `roots`, operands first."""
+    return topological(roots, lambda expr: expr.args)
+
+
+def topological(
+    roots: Iterable[_Node], children: Callable[[_Node], Iterable[_Node]]
+) -> Iterator[_Node]:
+    """Each node reachable from `roots`, after its children. Depth costs no stack."""
+    seen: set[_Node] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(children(root)))]
+        while stack:
+            for child in stack[-1][1]:
+                if child not in seen:
+                    seen.add(child)
+                    stack.append((child, iter(children(child))))
+                    break
+            else:
+                yield stack.pop()[0]
+
+
+def producers(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """`outputs` and all that they are computed from, sources first."""
+    return list(topological(outputs, lambda tensor: tensor.sources))
+
+
+# The operators above need the simplifying constructors, which in turn build on this module.
+import tvmops.ir.index as _index  # noqa: E402
+import tvmops.ir.printing as _printing  # noqa: E402
+import tvmops.ir.scalar as _scalar  # noqa: E402

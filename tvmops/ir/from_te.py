@@ -1,0 +1,234 @@
+"""Reads TE tensors into our expressions, giving them the meaning of the numerical contract.
+
+Half types are widened to float32 inside an operator, `te.max` and `te.min` propagate NaN and start
+from an infinity, and `!=` is true for a NaN.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.errors import Unsupported
+from tvmops.core.spec import as_shape
+from tvmops.ir import index as ix
+from tvmops.ir import scalar
+from tvmops.ir.expr import INDEX, Expr, Tensor, topological
+from tvmops.ir.rewrite import find
+from tvmops.ir.scalar import call, cast, const
+
+BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Mod": "mod", "Min": "min",
+    "Max": "max", "FloorDiv": "floordiv", "FloorMod": "floormod", "And": "and", "Or": "or",
+    "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "LShift": "shl", "RShift": "shr",
+    "LT": "lt", "LE": "le", "EQ": "eq",
+}  # fmt: skip
+FUNCTIONS = (
+    "exp", "exp2", "log", "log2", "log10", "log1p", "sigmoid", "erf", "sqrt", "pow", "fmod",
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh",
+    "atanh", "hypot", "copysign", "nextafter", "fabs", "floor", "ceil", "trunc", "nearbyint",
+    "isnan", "popcount",
+)  # fmt: skip
+EXTERNAL = ("expm1", "erfc", "cbrt", "gelu", "integer_pow")
+"""Functions that TE lacks, which `tirx.call_pure_extern(dtype, name, x)` names."""
+
+
+def read_te(outputs: Sequence[Any], inputs: Sequence[tuple[Any, Tensor]]) -> list[Tensor]:
+    """The tensors for TE `outputs`, computed from the given stand-ins for its placeholders."""
+    tensors = {_key(tensor): leaf for tensor, leaf in inputs}
+    operations = topological(
+        [tensor.op for tensor in outputs], lambda op: [source.op for source in op.input_tensors]
+    )
+    for operation in operations:
+        if (operation, 0) in tensors:
+            continue
+        if not isinstance(operation, te.ComputeOp):
+            raise Unsupported(
+                f"tensor {operation.name!r} is neither an argument nor made by te.compute"
+            )
+        for n in range(operation.num_outputs):
+            tensors[operation, n] = _Reader(tensors).stage(operation, n)
+    return [_stored_as(tensors[_key(out)], dtypes.canonical(out.dtype)) for out in outputs]
+
+
+def _key(tensor: Any) -> tuple[Any, int]:
+    return tensor.op, int(tensor.value_index)
+
+
+def _stored_as(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return Tensor.computed(tensor.shape, cast(tensor[tensor.axes], dtype))
+
+
+def _widen(value: Expr) -> Expr:
+    return cast(value, dtypes.arithmetic(value.dtype))
+
+
+def _static(value: Any, what: str) -> int:
+    if not isinstance(value, tirx.IntImm):
+        raise Unsupported(f"{what} is not a constant; sizes must be known when compiling")
+    return int(value)
+
+
+class _Reader:
+    """Reads one stage. Integers that depend on axes alone, and fit their type, become indices."""
+
+    def __init__(self, tensors: Mapping[tuple[Any, int], Tensor]) -> None:
+        self.tensors = tensors
+        self.known: dict[Any, Expr] = {}
+
+    def stage(self, operation: Any, n: int) -> Tensor:
+        what = f"a size of tensor {operation.name!r}"
+        shape = as_shape(_static(axis.dom.extent, what) for axis in operation.axis)
+        self.known.update(zip((axis.var for axis in operation.axis), ix.output_axes(shape)))
+        body = operation.body[n]
+        value = self.reduction(body) if isinstance(body, tirx.Reduce) else self.data(body)
+        return Tensor.computed(shape, value)
+
+    def reduction(self, expr: Any) -> Expr:
+        extents = [max(0, _static(a.dom.extent, "a reduction's length")) for a in expr.axis]
+        axes = ix.reduce_axes(extents)
+        for given, axis in zip(expr.axis, axes):
+            self.known[given.var] = axis + self.index(given.dom.min)
+        sources = [self.data(source) for source in expr.source]
+        reducer, which = expr.combiner, int(expr.value_index)
+        for side, variables in (("lhs", reducer.lhs), ("rhs", reducer.rhs)):
+            for n, variable in enumerate(variables):
+                self.known[variable] = scalar.operand(side, n, sources[n].dtype)
+        combiners = [self.data(result) for result in reducer.result]
+        starts = [cast(self.data(e), s.dtype) for e, s in zip(reducer.identity_element, sources)]
+        kind = _kind(combiners, starts, dtypes.canonical(expr.ty.dtype))
+        if kind != "custom":
+            starts = [scalar.identity(kind, sources[0].dtype)]
+        condition = self.data(expr.condition)
+        sources = [scalar.select(condition, s, start) for s, start in zip(sources, starts)]
+        initial = [self.data(value) for value in expr.init]
+        if 0 in extents:
+            return (initial or starts)[which]
+        if kind == "custom":
+            parts = tuple(sources), tuple(initial or starts), tuple(combiners)
+            return scalar.Reduction(kind, axes, *parts, which).build()
+        folded = scalar.reduce(kind, sources[0], axes)
+        return call(kind, initial[0], folded) if initial else folded
+
+    def data(self, expr: Any) -> Expr:
+        return cast(self.read(expr), dtypes.arithmetic(dtypes.canonical(expr.ty.dtype)))
+
+    def index(self, expr: Any) -> Expr:
+        """A subscript. An offset added to an index from data stays apart, so loads vectorise."""
+        if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+            a, b = self.index(expr.a), self.index(expr.b)
+            if not (find(a, "load") and find(b, "load")):
+                return call(BINARY[type(expr).__name__], a, b)
+        return cast(self.read(expr), INDEX)
+
+    def read(self, expr: Any) -> Expr:
+        if expr not in self.known:
+            value = self.convert(expr)
+            if value.dtype == INDEX:
+                dtype = dtypes.canonical(expr.ty.dtype)
+                lo, hi = dtypes.extremes(dtype)
+                if value.lo < lo or value.hi > hi:
+                    value = cast(value, dtype)
+            self.known[expr] = value
+        return self.known[expr]
+
+    def alike(self, *exprs: Any) -> list[Expr]:
+        values = [self.read(expr) for expr in exprs]
+        if all(value.dtype == INDEX for value in values):
+            return values
+        dtype = dtypes.arithmetic(dtypes.canonical(exprs[0].ty.dtype))
+        return [cast(value, dtype) for value in values]
+
+    def convert(self, expr: Any) -> Expr:
+        kind, dtype = type(expr).__name__, dtypes.canonical(expr.ty.dtype)
+        if kind in BINARY:
+            a, b = self.alike(expr.a, expr.b)
+            if a.dtype == INDEX and BINARY[kind] in ("and", "or", "xor", "shl", "shr"):
+                a, b = cast(a, dtype), cast(b, dtype)
+            return call(BINARY[kind], a, b)
+        match kind:
+            case "IntImm":
+                small = dtype in dtypes.INTEGERS and abs(expr.value) < scalar.DATA_INDEX_LIMIT
+                return const(expr.value, INDEX if small else dtype)
+            case "FloatImm":
+                return const(expr.value, dtypes.arithmetic(dtype))
+            case "GT" | "GE":
+                return call("lt" if kind == "GT" else "le", *self.alike(expr.b, expr.a))
+            case "NE":
+                return ~call("eq", *self.alike(expr.a, expr.b))
+            case "Not" | "BitwiseNot":
+                return ~self.data(expr.a)
+            case "Select":
+                return self.select(expr.condition, expr.true_value, expr.false_value)
+            case "Cast":
+                value = self.read(expr.value)
+                if value.dtype == INDEX and dtype in dtypes.INTEGERS:
+                    return value
+                return _widen(cast(value, dtype))
+            case "Let":
+                self.known[expr.var] = self.read(expr.value)
+                return self.read(expr.body)
+            case "Call" if isinstance(expr.op, tvm.ir.Op):
+                return self.intrinsic(expr.op.name.rpartition(".")[2], list(expr.args), dtype)
+            case "Var":
+                raise Unsupported(f"variable {expr.name!r} is not an axis of its te.compute")
+        raise Unsupported(f"TE expressions of kind {kind} are not supported")
+
+    def select(self, condition: Any, if_true: Any, if_false: Any) -> Expr:
+        test, (a, b) = self.data(condition), self.alike(if_true, if_false)
+        return scalar.select(cast(test, "bool"), a, b)
+
+    def intrinsic(self, name: str, args: list[Any], dtype: str) -> Expr:
+        match name:
+            case "tensor_load":
+                tensor = self.tensors[_key(args[0])]
+                return _widen(scalar.load(tensor, [self.index(arg) for arg in args[1:]]))
+            case "if_then_else":
+                return self.select(*args)
+            case "likely":
+                return self.read(args[0])
+            case "reinterpret":
+                stored = cast(self.read(args[0]), dtypes.canonical(args[0].ty.dtype))
+                return _widen(scalar.reinterpret(stored, dtype))
+            case "call_pure_extern":
+                name, args = args[0].value, args[1:]
+                if name not in EXTERNAL:
+                    raise Unsupported(f"the external function {name!r} is not supported")
+        values = [self.data(arg) for arg in args]
+        x = values[0] if values else const(0, dtype)
+        if name in FUNCTIONS or name in EXTERNAL:
+            if x.dtype not in dtypes.FLOATS and name not in ("popcount", "isnan", "integer_pow"):
+                raise Unsupported(f"te.{name} needs floats, not {x.dtype}; cast with astype")
+            return call(name, *(cast(value, x.dtype) for value in values))
+        match name:
+            case "round":
+                return call("nearbyint", x)
+            case "rsqrt":
+                return 1 / call("sqrt", x)
+            case "exp10":
+                return call("pow", 10, x)
+            case "ldexp":
+                return x * call("exp2", cast(values[1], x.dtype))
+            case "fma":
+                return call("fma", *values)
+        raise Unsupported(f"the intrinsic {name!r} is not supported")
+
+
+def _kind(combiners: list[Expr], starts: list[Expr], declared: str) -> str:
+    """Which standard reduction this is, if any."""
+    combiner, start = combiners[0], starts[0]
+    kind = (
+        {"and": "min", "or": "max"}.get(combiner.op, "") if start.dtype == "bool" else combiner.op
+    )
+    plain = len({arg for arg in combiner.args if arg.op == "operand"}) == 2
+    if len(combiners) > 1 or not plain or kind not in ("add", "mul", "min", "max"):
+        return "custom"
+    expected = [scalar.identity(kind, start.dtype)]
+    if kind in ("min", "max") and declared in dtypes.FLOATS:
+        finite = tirx.max_value(declared) if kind == "min" else tirx.min_value(declared)
+        expected.append(const(finite.value, start.dtype))
+    return kind if start in expected else "custom"

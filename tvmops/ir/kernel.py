@@ -1,0 +1,221 @@
+"""A kernel: stages that read and write flat buffers, in a canonical form for templates to match."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvmops.core.cache import digest
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
+from tvmops.ir.scalar import Reduction
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Fills the buffer `out` with `body` over `shape`, in row-major order.
+
+    A buffer is a leaf of rank 1, and every load of one is in range, whatever the data.
+    """
+
+    out: Tensor
+    shape: tuple[int, ...]
+    body: Expr
+    placement: Expr | None = None
+    """Where each element goes instead, in a stage that a template has made for itself."""
+
+    @functools.cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return ix.output_axes(self.shape)
+
+    @functools.cached_property
+    def position(self) -> Expr:
+        return ix.flatten(self.axes, self.shape) if self.placement is None else self.placement
+
+    @functools.cached_property
+    def loads(self) -> list[Expr]:
+        return find(self.body, "load")
+
+    @functools.cached_property
+    def reduced(self) -> Expr | None:
+        """The reduce node. What `body` does with it is the epilogue."""
+        return reduction_in(self.body)
+
+    @functools.cached_property
+    def reduction(self) -> Reduction | None:
+        return None if self.reduced is None else Reduction.of(self.reduced)
+
+    @functools.cached_property
+    def work(self) -> int:
+        """About how many operations it takes."""
+        length = self.reduction.length if self.reduction else 0
+        costs = [20 if e.op in _SLOW else 1 for e in postorder([self.body]) if e.dtype != "index"]
+        return self.out.size * (2 * length + sum(costs))
+
+
+_SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "erfc", "gelu", "pow", "sin", "cos", "log1p")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The last stage is the result. Any others are private to the kernel.
+
+    With several stages, each has the same first axis, and reads only its own row of the others.
+    """
+
+    inputs: tuple[Tensor, ...]
+    stages: tuple[Stage, ...]
+    label: str = field(default="", compare=False)
+
+    @property
+    def output(self) -> Tensor:
+        return self.stages[-1].out
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for kernels that compute the same thing on buffers of the same sizes."""
+        stages = [(stage.shape, stage.body.digest) for stage in self.stages]
+        return digest([buffer.digest for buffer in self.inputs], stages)[:20]
+
+    @property
+    def flops(self) -> int:
+        """Two for each term of a sum of products, and one for each other step on data."""
+        total = 0
+        for stage in self.stages:
+            steps = [e for e in postorder([stage.body]) if e.args and e.dtype != "index"]
+            inner = set(stage.reduction.axes) if stage.reduction else set()
+            length = stage.reduction.length if stage.reduction else 1
+            for step in steps:
+                if step.op not in ("load", "select", "cast") and step.dtype != "bool":
+                    repeats = step.op == "reduce" or step.axes & inner
+                    total += stage.out.size * (length if repeats else 1)
+        return total
+
+    def describe(self) -> str:
+        """Such as `matmul+add float32[128x384] over 1536`."""
+        last = self.stages[-1]
+        text = f"{self.label or 'copy'} {last.out.dtype}[{'x'.join(map(str, last.shape))}]"
+        if last.reduction:
+            text += f" over {'x'.join(str(axis.extent) for axis in last.reduction.axes)}"
+        return text
+
+
+def buffer(name: str, size: int, dtype: str, static: bool = False) -> Tensor:
+    return Tensor.leaf(name, (size,), dtype, static)
+
+
+def remap(body: Expr, mapping: Mapping[Expr, Expr], reduce_axes: Sequence[Expr]) -> Expr:
+    """Substitute axes, among them those of the reduction, which then runs over `reduce_axes`."""
+    reduced = reduction_in(body)
+    if reduced is None:
+        return substitute(body, mapping)
+    old = Reduction.of(reduced)
+    sources = tuple(substitute(source, mapping) for source in old.sources)
+    identities = tuple(substitute(start, mapping) for start in old.identities)
+    new = old._replace(axes=tuple(reduce_axes), sources=sources, identities=identities)
+    return substitute(body, {**mapping, reduced: new.build()})
+
+
+def canonical(out: Tensor, axes: Sequence[Expr], body: Expr, fixed: int = 0) -> Stage:
+    """The stage that writes `body` in the order of `axes`, with as few divisions and axes as can be.
+
+    The first `fixed` axes are kept as they are.
+    """
+    nest = _Nest([a for n, a in enumerate(axes) if n < fixed or a.op == "axis"], body, fixed)
+    while nest.split_one():
+        pass
+    nest.sort_reduction()
+    nest.merge_neighbours(nest.outer, fixed)
+    nest.merge_neighbours(nest.inner, 0)
+    shape = tuple(axis.extent for axis in nest.outer) or (1,)
+    inner = ix.reduce_axes([axis.extent for axis in nest.inner])
+    names = dict(zip([*nest.inner, *nest.outer], [*inner, *ix.output_axes(shape)]))
+    return Stage(out, shape, remap(nest.body, names, inner))
+
+
+def dominant_load(expr: Expr) -> Expr | None:
+    """The load that brings in the most data, as far as it is not known when compiling."""
+
+    def weight(load: Expr) -> tuple[bool, int]:
+        return not load.value.static, min(load.value.size, math.prod(a.extent for a in load.axes))
+
+    return max(find(expr, "load"), key=weight, default=None)
+
+
+def by_stride(axes: Sequence[Expr], expr: Expr) -> list[Expr]:
+    """`axes` in the order in which the dominant load of `expr` lies in memory."""
+    load = dominant_load(expr)
+    if load is None:
+        return list(axes)
+
+    def distance(axis: Expr) -> float:
+        stride = ix.stride_along(load.args[0], axis)
+        return abs(stride) if stride else math.inf
+
+    return sorted(axes, key=distance, reverse=True)
+
+
+def with_loads(body: Expr, replace: Callable[[Expr], Expr]) -> Expr:
+    return rewrite(body, lambda part: replace(part) if part.op == "load" else part)
+
+
+def _divisions(body: Expr) -> list[Expr]:
+    return find(body, "quotient", "residue")
+
+
+class _Nest:
+    """The axes of a stage while they are being split and merged."""
+
+    def __init__(self, outer: list[Expr], body: Expr, fixed: int) -> None:
+        reduced = reduction_in(body)
+        self.outer, self.body, self.fixed = outer, body, set(outer[:fixed])
+        self.inner = list(Reduction.of(reduced).axes) if reduced is not None else []
+        self.ordered = reduced is not None and reduced.value[0] == "custom"
+        self.count = 0
+
+    def fresh(self, extent: int) -> Expr:
+        self.count += 1
+        return ix.axis(f"nest{self.count}", extent)
+
+    def attempt(
+        self, axes: list[Expr], at: slice, new: list[Expr], mapping: dict[Expr, Expr], slack: int
+    ) -> bool:
+        """Replace some axes, if that leaves fewer than `slack` more divisions."""
+        changed = [*axes[: at.start], *new, *axes[at.stop :]]
+        body = remap(self.body, mapping, changed if axes is self.inner else self.inner)
+        if len(_divisions(body)) >= len(_divisions(self.body)) + slack or (
+            slack and any(new[0] in division.axes for division in _divisions(body))
+        ):
+            return False
+        axes[:], self.body = changed, body
+        return True
+
+    def split_one(self) -> bool:
+        for division in _divisions(self.body):
+            for axis, coefficient in ix.linear_terms(division.args[0])[0].items():
+                factor = division.value // math.gcd(division.value, coefficient)
+                if axis.op != "axis" or axis in self.fixed:
+                    continue
+                if not 1 < factor < axis.extent or axis.extent % factor:
+                    continue
+                axes = self.inner if axis in self.inner else self.outer
+                n, new = axes.index(axis), [self.fresh(axis.extent // factor), self.fresh(factor)]
+                if self.attempt(axes, slice(n, n + 1), new, {axis: new[0] * factor + new[1]}, 0):
+                    return True
+        return False
+
+    def sort_reduction(self) -> None:
+        reduced = reduction_in(self.body)
+        if reduced is not None and not self.ordered:
+            self.inner = by_stride(self.inner, reduced)
+            self.body = remap(self.body, {}, self.inner)
+
+    def merge_neighbours(self, axes: list[Expr], first: int) -> None:
+        for n in reversed(range(first, len(axes) - 1)):
+            high, low = axes[n : n + 2]
+            both = self.fresh(high.extent * low.extent)
+            mapping = {high: both // low.extent, low: both % low.extent}
+            self.attempt(axes, slice(n, n + 2), [both], mapping, 1)

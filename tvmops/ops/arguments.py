@@ -1,0 +1,74 @@
+"""Checks and normalises what operators are given."""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadType, BadValue
+from tvmops.core.spec import Shape, show_shape
+
+Axes = int | tuple[int, ...] | None
+Sizes = int | tuple[int, ...]
+
+
+def shape_of(x: te.Tensor) -> Shape:
+    return tuple(map(int, x.shape))
+
+
+def dtype_of(x: Any) -> str:
+    """Of a TE tensor or expression."""
+    return str(x.dtype if isinstance(x, te.Tensor) else x.ty.dtype)
+
+
+def shown(x: te.Tensor) -> str:
+    return show_shape(shape_of(x))
+
+
+def one_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise BadValue(f"axis {axis} is out of range for an array of rank {rank}")
+    return axis % rank
+
+
+def many_axes(axes: Axes, rank: int) -> tuple[int, ...]:
+    """In the given order. None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(one_axis(axis, rank) for axis in ((axes,) if isinstance(axes, int) else axes))
+    if len(set(found)) != len(found):
+        raise BadValue(f"axes {axes} name one axis twice")
+    return found
+
+
+def per_axis(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else value
+    values = values * count if len(values) == 1 else values
+    if len(values) != count or builtins.min(values) < least:
+        raise BadValue(f"{name} must be one or {count} numbers of at least {least}, not {value}")
+    return values
+
+
+def require_rank(name: str, x: te.Tensor, rank: int, layout: str) -> None:
+    if x.ndim != rank:
+        raise BadValue(f"{name} must have {rank} axes ({layout}), but has shape {shown(x)}")
+
+
+def require_shape(name: str, x: te.Tensor | None, shape: Sequence[int]) -> None:
+    if x is not None and shape_of(x) != tuple(shape):
+        raise BadValue(f"{name} must have shape {show_shape(shape)}, not {shown(x)}")
+
+
+def require_dtype(name: str, x: te.Tensor, allowed: Sequence[str], kind: str) -> None:
+    if dtype_of(x) not in allowed:
+        raise BadType(f"{name} must hold {kind}, not {dtype_of(x)}; convert it with cast")
+
+
+def common_float(*tensors: te.Tensor | None) -> str:
+    """The one float type of a layer's tensors. As in PyTorch, a mixture is refused."""
+    found = list(dict.fromkeys(dtype_of(x) for x in tensors if x is not None))
+    if len(found) > 1 or found[0] not in dtypes.FLOATS:
+        raise BadType(f"its tensors must have one float dtype, not {' and '.join(found)}")
+    return found[0]

@@ -1,0 +1,60 @@
+"""Elementwise TE with NumPy's broadcasting and type promotion."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue
+from tvmops.core.spec import Shape, show_shape
+from tvmops.graph.samples import Sample
+from tvmops.ops.arguments import dtype_of, shape_of
+
+UNARY_SAMPLES = (Sample((3, 37)), Sample(()), Sample((0, 3)))
+BINARY_SAMPLES = (Sample((3, 37), (3, 37)), Sample((2, 1, 19), (4, 1)), Sample((5,), ()))
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(show_shape, shapes))
+        raise BadValue(f"shapes {listed} cannot be broadcast together") from None
+
+
+def broadcast_indices(shape: Shape, indices: Sequence[Any]) -> list[Any]:
+    """The indices into `shape` of an element of a result that it is broadcast to."""
+    return [0 if n == 1 else i for n, i in zip(shape, indices[len(indices) - len(shape) :])]
+
+
+def elementwise(function: Callable[..., Any], *tensors: te.Tensor, dtype: str = "") -> te.Tensor:
+    """`function` of the elements, which are first cast to `dtype`, if one is given."""
+    shapes = [shape_of(x) for x in tensors]
+
+    def element(*indices: Any) -> Any:
+        values = [x(*broadcast_indices(shape, indices)) for x, shape in zip(tensors, shapes)]
+        return function(*(value.astype(dtype) if dtype else value for value in values))
+
+    return te.compute(broadcast_shape(*shapes), element)
+
+
+def promoted(*tensors: te.Tensor) -> str:
+    return dtypes.promote(*map(dtype_of, tensors))
+
+
+def inexact(*tensors: te.Tensor) -> str:
+    """The float type in which NumPy would evaluate a function such as exp."""
+    common = promoted(*tensors)
+    return common if common in dtypes.FLOATS else dtypes.promote(common, "float16")
+
+
+def like(value: Any, number: float) -> Any:
+    """`number` in the type of `value`. A bare Python float would make TVM switch to float32."""
+    return tirx.const(number, dtype_of(value))
+
+
+def external(name: str, *values: Any) -> Any:
+    """A function that TE lacks and tvmops has: see `from_te.EXTERNAL`."""
+    return tirx.call_pure_extern(dtype_of(values[0]), name, *values)

@@ -1,0 +1,117 @@
+"""Comparisons, bitwise operators, selection and casts."""
+
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.dtypes import ALL, INTEGERS
+from tvmops.core.errors import BadType
+from tvmops.core.spec import Spec
+from tvmops.graph.op import op
+from tvmops.graph.samples import Sample, Uniform
+from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, elementwise, promoted
+
+_BITS = (*INTEGERS, "bool")
+
+
+@op(reference=np.equal, samples=BINARY_SAMPLES, dtypes=ALL)
+def equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a == b."""
+    return elementwise(tirx.EQ, a, b, dtype=promoted(a, b))
+
+
+@op(reference=np.not_equal, samples=BINARY_SAMPLES, dtypes=ALL)
+def not_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a != b, which is true for a NaN."""
+    return elementwise(tirx.NE, a, b, dtype=promoted(a, b))
+
+
+@op(reference=np.less, samples=BINARY_SAMPLES, dtypes=ALL)
+def less(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a < b."""
+    return elementwise(tirx.LT, a, b, dtype=promoted(a, b))
+
+
+@op(reference=np.less_equal, samples=BINARY_SAMPLES, dtypes=ALL)
+def less_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a <= b."""
+    return elementwise(tirx.LE, a, b, dtype=promoted(a, b))
+
+
+@op(reference=np.greater, samples=BINARY_SAMPLES, dtypes=ALL)
+def greater(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a > b."""
+    return less(b, a)
+
+
+@op(reference=np.greater_equal, samples=BINARY_SAMPLES, dtypes=ALL)
+def greater_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a >= b."""
+    return less_equal(b, a)
+
+
+def _bits(*tensors: te.Tensor) -> str:
+    dtype = promoted(*tensors)
+    if dtype not in _BITS:
+        raise BadType(f"it needs integers or bools, not {dtype}")
+    return dtype
+
+
+@op(reference=np.bitwise_and, samples=BINARY_SAMPLES, dtypes=_BITS)
+def bitwise_and(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a & b."""
+    return elementwise(tirx.BitwiseAnd, a, b, dtype=_bits(a, b))
+
+
+@op(reference=np.bitwise_or, samples=BINARY_SAMPLES, dtypes=_BITS)
+def bitwise_or(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a | b."""
+    return elementwise(tirx.BitwiseOr, a, b, dtype=_bits(a, b))
+
+
+@op(reference=np.bitwise_xor, samples=BINARY_SAMPLES, dtypes=_BITS)
+def bitwise_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a ^ b."""
+    return elementwise(tirx.BitwiseXor, a, b, dtype=_bits(a, b))
+
+
+@op(reference=np.invert, samples=UNARY_SAMPLES, dtypes=_BITS)
+def invert(x: te.Tensor) -> te.Tensor:
+    """~x."""
+    return elementwise(tirx.Not if _bits(x) == "bool" else tirx.BitwiseNot, x)
+
+
+@op(
+    reference=np.where,
+    samples=[Sample(Spec((3, 21), "bool"), (3, 21), (21,)), Sample(Spec((4, 1), "bool"), (), (5,))],
+    dtypes=ALL,
+    indices=["condition"],
+)
+def where(condition: te.Tensor, a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a where the condition is not zero, and b elsewhere."""
+    dtype = promoted(a, b)
+
+    def element(test: Any, x: Any, y: Any) -> Any:
+        return tirx.Select(test.astype("bool"), x.astype(dtype), y.astype(dtype))
+
+    return elementwise(element, condition, a, b)
+
+
+@op(
+    reference=lambda x, dtype: x.astype(dtypes.NUMPY[dtype]),
+    samples=[
+        Sample(Uniform((3, 21), 0, 100), dtype=dtype) for dtype in ("float32", "int32", "bool")
+    ],
+    dtypes=ALL,
+)
+def cast(x: te.Tensor, *, dtype: str) -> te.Tensor:
+    """x as another dtype. A float beyond an integer type's range saturates, and a NaN becomes 0."""
+    return elementwise(lambda v: v.astype(dtypes.canonical(dtype)), x)
+
+
+@op(reference=np.copy, samples=UNARY_SAMPLES, dtypes=ALL)
+def copy(x: te.Tensor) -> te.Tensor:
+    """x, bit for bit."""
+    return x

@@ -1,0 +1,139 @@
+"""Softmax and normalisation layers, as in `torch.nn.functional`."""
+
+from typing import Any
+
+import numpy as np
+from tvm import te
+
+from tvmops.core.dtypes import FLOATS
+from tvmops.core.errors import BadValue
+from tvmops.graph.op import op
+from tvmops.graph.samples import Sample, Uniform
+from tvmops.ops.arguments import Sizes, common_float, one_axis, require_shape, shape_of, shown
+from tvmops.ops.arithmetic import add, multiply, subtract
+from tvmops.ops.broadcasting import elementwise, like
+from tvmops.ops.functions import exp
+from tvmops.ops.movement import reshape
+from tvmops.ops.reductions import greatest, mean, reduce, sum
+
+SOFTMAX_SAMPLES = (Sample((5, 70)), Sample((2, 9, 19), axis=1), Sample((3,), axis=0))
+
+
+def scale_and_shift(x: te.Tensor, weight: te.Tensor | None, bias: te.Tensor | None) -> te.Tensor:
+    x = x if weight is None else multiply(x, weight)
+    return x if bias is None else add(x, bias)
+
+
+def inverse_deviation(variance: te.Tensor, eps: float) -> te.Tensor:
+    return elementwise(lambda v: te.rsqrt(v + like(v, eps)), variance)
+
+
+def numpy_softmax(x: Any, axis: int = -1, dim: int | None = None) -> Any:
+    axis = axis if dim is None else dim
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+@op(reference=numpy_softmax, samples=SOFTMAX_SAMPLES, dtypes=FLOATS)
+def softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tensor:
+    """exp(x), scaled to sum to 1 along `axis`, which PyTorch calls `dim`."""
+    common_float(x)
+    along = one_axis(axis if dim is None else dim, x.ndim)
+    powers = exp(subtract(x, reduce(greatest, x, along, keepdims=True)))
+    return multiply(
+        powers, elementwise(lambda v: like(v, 1) / v, sum(powers, axis=along, keepdims=True))
+    )
+
+
+def _trailing(
+    shape: tuple[int, ...], normalized_shape: Sizes | None, *parameters: Any
+) -> tuple[int, ...]:
+    given = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
+    present = [tuple(map(int, p.shape)) for p in parameters if p is not None]
+    return given or (present[0] if present else shape[-1:])
+
+
+def _layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, normalized_shape: Any = None, eps: float = 1e-5
+) -> Any:
+    axes = tuple(range(-len(_trailing(x.shape, normalized_shape, weight, bias)), 0))
+    y = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps)
+    return y * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+@op(
+    reference=_layer_norm,
+    samples=[
+        Sample((5, 70), (70,), (70,)),
+        Sample((2, 3, 4, 5), normalized_shape=(4, 5), eps=1e-3),
+    ],
+    dtypes=FLOATS,
+)
+def layer_norm(
+    x: te.Tensor,
+    weight: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    *,
+    normalized_shape: Sizes | None = None,
+    eps: float = 1e-5,
+) -> te.Tensor:
+    """Zero mean and unit variance over the last axes: those of the weight, or else the last one."""
+    common_float(x, weight, bias)
+    trailing = _trailing(shape_of(x), normalized_shape, weight, bias)
+    if not trailing or shape_of(x)[-len(trailing) :] != trailing:
+        raise BadValue(f"the shape of x must end in {trailing}, but is {shown(x)}")
+    require_shape("the weight", weight, trailing)
+    require_shape("the bias", bias, trailing)
+    axes = tuple(range(-len(trailing), 0))
+    centred = subtract(x, mean(x, axis=axes, keepdims=True))
+    variance = mean(multiply(centred, centred), axis=axes, keepdims=True)
+    return scale_and_shift(multiply(centred, inverse_deviation(variance, eps)), weight, bias)
+
+
+def _batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Any:
+    y = (np.moveaxis(x, 1, -1) - running_mean) / np.sqrt(running_var + eps)
+    return np.moveaxis(y * (1 if weight is None else weight) + (0 if bias is None else bias), -1, 1)
+
+
+@op(
+    reference=_batch_norm,
+    samples=[
+        Sample((2, 3, 4, 9), (3,), Uniform((3,), 0.5, 2), (3,), (3,)),
+        Sample((4, 19), (19,), Uniform((19,), 0.5, 2), eps=0.1),
+    ],
+    dtypes=FLOATS,
+)
+def batch_norm(
+    x: te.Tensor,
+    running_mean: te.Tensor,
+    running_var: te.Tensor,
+    weight: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+) -> te.Tensor:
+    """Normalises each channel, which is axis 1, with the given statistics."""
+    common_float(x, running_mean, running_var, weight, bias)
+    if x.ndim < 2:
+        raise BadValue(f"x must have a batch axis and channels, but has shape {shown(x)}")
+    given = {
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+    }
+    for name, parameter in given.items():
+        require_shape(name, parameter, shape_of(x)[1:2])
+    per_channel = (shape_of(x)[1], *[1] * (x.ndim - 2))
+    centre, variance, gain, shift = (
+        p if p is None else reshape(p, shape=per_channel) for p in given.values()
+    )
+    scale = scale_and_shift(inverse_deviation(variance, eps), gain, None)
+    return scale_and_shift(subtract(x, centre), scale, shift)

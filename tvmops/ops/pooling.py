@@ -1,0 +1,143 @@
+"""Pooling, as in `torch.nn.functional`. The stride is the kernel size unless given."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.dtypes import FLOATS, NUMBERS
+from tvmops.graph.op import op
+from tvmops.graph.samples import Sample
+from tvmops.ops.arguments import Sizes, common_float, dtype_of, shape_of
+from tvmops.ops.reductions import greatest
+from tvmops.ops.windows import Padding, Sliding, sliding, spatial_sizes
+
+
+def max_pool(x: te.Tensor, window: Sliding) -> te.Tensor:
+    rank, taps = len(window.sizes), window.taps()
+    fill = tirx.const(dtypes.extremes(dtype_of(x))[0], dtype_of(x))
+    return te.compute(
+        (*shape_of(x)[:-rank], *window.outputs),
+        lambda *i: greatest(
+            window.read(x, i[:-rank], window.positions(i[-rank:], taps), fill), axis=taps
+        ),
+    )
+
+
+def average_pool(x: te.Tensor, window: Sliding, count_include_pad: bool) -> te.Tensor:
+    rank, taps, dtype = len(window.sizes), window.taps(), common_float(x)
+    zero, shape = tirx.const(0, dtype), (*shape_of(x)[:-rank], *window.outputs)
+    sums = te.compute(
+        shape,
+        lambda *i: te.sum(
+            window.read(x, i[:-rank], window.positions(i[-rank:], taps), zero), axis=taps
+        ),
+    )
+
+    def counted(n: int, output: Any) -> Any:
+        """How many taps of a window fall inside what counts."""
+        before, after = window.pads[n] if count_include_pad else (0, 0)
+        start, step = output * window.strides[n] - window.pads[n][0], window.dilations[n]
+        first = te.max(0, (step - 1 - before - start) // step)
+        return (
+            te.min(window.kernel[n], (window.sizes[n] + after - start + step - 1) // step) - first
+        )
+
+    def average(*i: Any) -> Any:
+        count = math.prod(counted(n, output) for n, output in enumerate(i[-rank:]))
+        wide = dtypes.arithmetic(dtype)
+        return (sums(*i).astype(wide) / count.astype(wide)).astype(dtype)
+
+    return te.compute(shape, average)
+
+
+def numpy_max_pool(
+    rank: int,
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    window = sliding(
+        x.shape[-rank:], kernel_size, stride or kernel_size, padding, dilation, ceil_mode
+    )
+    fill = dtypes.extremes(x.dtype.name)[0]
+    return functools.reduce(np.maximum, (seen for _, seen in window.numpy_taps(x, fill)))
+
+
+def numpy_average_pool(
+    rank: int,
+    x: Any,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: Sizes = 1,
+) -> Any:
+    steps = stride or kernel_size
+    window = sliding(x.shape[-rank:], kernel_size, steps, padding, dilation, ceil_mode)
+    counts = np.pad(np.ones(window.sizes), window.pads, constant_values=count_include_pad)
+    unpadded = Sliding(
+        counts.shape,
+        window.kernel,
+        window.strides,
+        window.dilations,
+        ((0, 0),) * rank,
+        window.outputs,
+    )
+    total = sum(seen for _, seen in window.numpy_taps(x, 0))
+    return total / sum(seen for _, seen in unpadded.numpy_taps(counts, 0))
+
+
+@op(
+    reference=functools.partial(numpy_max_pool, 2),
+    samples=[
+        Sample((2, 3, 9, 37), kernel_size=3, stride=2, padding=1),
+        Sample((3, 10, 11), kernel_size=(2, 3), dilation=(2, 1), ceil_mode=True),
+    ],
+    dtypes=NUMBERS,
+)
+def max_pool2d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """The greatest element of each window, or NaN if there is one."""
+    steps = kernel_size if stride is None else stride
+    return max_pool(
+        x, sliding(spatial_sizes(x, 2), kernel_size, steps, padding, dilation, ceil_mode)
+    )
+
+
+@op(
+    reference=functools.partial(numpy_average_pool, 2),
+    samples=[
+        Sample((2, 3, 8, 37), kernel_size=3, stride=2, padding=1, ceil_mode=True),
+        Sample((3, 9, 11), kernel_size=(2, 3), padding=1, count_include_pad=False, dilation=(1, 2)),
+    ],
+    dtypes=FLOATS,
+)
+def avg_pool2d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: Sizes = 1,
+) -> te.Tensor:
+    """The average of each window."""
+    steps = kernel_size if stride is None else stride
+    window = sliding(spatial_sizes(x, 2), kernel_size, steps, padding, dilation, ceil_mode)
+    return average_pool(x, window, count_include_pad)

@@ -1,0 +1,1 @@
+"""The tuning log: what was measured to be fastest, for which kernel on which machine."""

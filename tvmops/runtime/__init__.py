@@ -1,0 +1,1 @@
+"""Runs compiled programs on arrays. It never imports the compiler."""

@@ -1,0 +1,106 @@
+"""Arrays in and out. Whatever the caller's library, a program sees NumPy views of its memory."""
+
+import math
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadType, BadValue
+from tvmops.core.spec import Spec
+
+Array = np.ndarray[Any, Any]
+ALIGNMENT = 64
+_DLPACK_CPU = 1
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or isinstance(value, np.generic)
+
+
+def as_numpy(value: Any, what: str) -> Array:
+    """A view of any DLPack array in host memory."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadType(f"{what} is a masked array, and its mask would be ignored; use filled()")
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if not is_array(value):
+        raise BadType(
+            f"{what} must be an array (NumPy, PyTorch, DLPack), not {type(value).__name__}"
+        )
+    try:
+        if _is_torch(value):
+            return _from_torch(value, what)
+        if value.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise BadValue(f"{what} is not in the CPU's memory; copy it there first")
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise BadType(f"{what} cannot be read through DLPack: {error}") from error
+
+
+def spec_of(array: Array) -> Spec:
+    return Spec(array.shape, array.dtype)
+
+
+def wrapper_for(values: Any) -> Callable[[Array], Any] | None:
+    """What turns a result into the kind of array that came in; None for NumPy."""
+    for value in values:
+        if _is_torch(value):
+            return _to_torch
+        if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array_namespace__"):
+            return value.__array_namespace__().from_dlpack  # type: ignore[no-any-return]
+    return None
+
+
+def exportable(array: Array) -> Array:
+    """The elements of `array` in row-major order, as something that DLPack accepts.
+
+    It copies only if they are not contiguous. NumPy will not export read-only memory, dtypes
+    that it does not know, or strides that are not whole elements, so this is a view of bytes.
+    """
+    array = np.ascontiguousarray(array)
+    interface = {"data": (array.ctypes.data, False), "shape": (array.nbytes,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An array that starts on a cache line, so that no vector straddles two."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+
+
+def frozen_copy(array: Array) -> Array:
+    """A contiguous, read-only snapshot."""
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    copy.flags.writeable = False
+    return copy
+
+
+def _is_torch(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _from_torch(tensor: Any, what: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise BadValue(f"{what} requires a gradient, which this call would lose; pass it detached")
+    if tensor.device.type != "cpu":
+        raise BadValue(f"{what} is on device {tensor.device}; copy it to the CPU first")
+    # DLPack ignores the bit by which PyTorch marks a view as negated.
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype == torch.bfloat16:
+        return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.NUMPY["bfloat16"])
+    return np.from_dlpack(tensor)
+
+
+def _to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == dtypes.NUMPY["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,93 @@
+"""One entry of a compiled library, with the memory that it runs in."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmops.core.cache import cached, source_digest
+from tvmops.core.errors import BadIndex, Unavailable
+from tvmops.core.toolchain import link_library
+from tvmops.runtime.arrays import Array, aligned_empty, exportable
+
+SOURCES = Path(__file__).parent
+_NOT_CONTIGUOUS = -1
+
+
+class _Context(ctypes.Structure):
+    """`tvmops_context` of runtime.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("entry", "constants", "arena", "scratch")),
+        *((name, ctypes.c_int64) for name in ("scratch_bytes", "threads", "fault")),
+        ("launch", ctypes.c_void_p),
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function of a library. Check number n reports `faults[n - 1]`."""
+
+    symbol: str
+    arena_bytes: int
+    scratch_bytes: int
+    faults: tuple[str, ...]
+
+
+@functools.cache
+def _bridge() -> Callable[..., int]:
+    import tvm_ffi
+    from tvm_ffi import libinfo
+
+    def build(path: Path) -> None:
+        includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
+        sources = [SOURCES / "pool.c", SOURCES / "bridge.c"]
+        link_library(path, sources, ["-O2", "-std=c11", "-pthread", *includes])
+
+    path = cached(f"runtime/{source_digest('runtime')}.so", build)
+    run: Callable[..., int] = tvm_ffi.load_module(str(path))["run"]
+    return run
+
+
+class NativeFunction:
+    """Calls from several threads are safe: each takes a context of its own."""
+
+    def __init__(self, library: Path, entry: Entry, constants: Sequence[Array], threads: int):
+        try:
+            self._library = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise Unavailable(f"cannot load compiled code ({error}); delete that file") from error
+        self._entry, self._threads, self._run = entry, threads, _bridge()
+        self._constants = list(constants)
+        self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
+        self._idle: list[tuple[int, _Context, Array]] = []
+
+    def __call__(self, *arrays: Array) -> None:
+        """Run on the inputs, then the outputs, which must be contiguous and not overlap them."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            status = self._run(context[0], *arrays)
+        except BufferError:
+            status = _NOT_CONTIGUOUS
+        if status == _NOT_CONTIGUOUS:
+            status = self._run(context[0], *map(exportable, arrays))
+        if status:
+            raise BadIndex(self._entry.faults[status - 1].replace("{index}", str(context[1].fault)))
+        self._idle.append(context)
+
+    def _new_context(self) -> tuple[int, _Context, Array]:
+        entry = self._entry
+        memory = aligned_empty((entry.arena_bytes + entry.scratch_bytes * self._threads,), "uint8")
+        context = _Context(
+            entry=ctypes.cast(self._library[entry.symbol], ctypes.c_void_p),
+            constants=ctypes.addressof(self._table),
+            arena=memory.ctypes.data,
+            scratch=memory.ctypes.data + entry.arena_bytes,
+            scratch_bytes=entry.scratch_bytes,
+            threads=self._threads,
+        )
+        return ctypes.addressof(context), context, memory

@@ -1,0 +1,30 @@
+/* The contract between compiled programs and the runtime that runs them. */
+#ifndef TVMOPS_RUNTIME_H
+#define TVMOPS_RUNTIME_H
+
+#include <stdint.h>
+
+/* Does one of a kernel's independent tasks. `scratch` belongs to the calling thread. */
+typedef void (*tvmops_kernel)(void *const *args, void *scratch, int64_t task);
+
+typedef struct tvmops_context tvmops_context;
+
+/* Runs a whole graph on its inputs, then outputs. Returns 0, or the number of a failed check. */
+typedef int32_t (*tvmops_entry)(tvmops_context *, void *const *io);
+
+/* What one run needs. Runs that overlap in time need a context each. */
+struct tvmops_context {
+  tvmops_entry entry;
+  void *const *constants;
+  char *arena;
+  char *scratch; /* `threads` blocks of `scratch_bytes` */
+  int64_t scratch_bytes;
+  int64_t threads;
+  int64_t fault; /* the index that failed a check */
+  void (*launch)(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
+};
+
+/* Runs every task once, on up to `threads` threads, and returns when all are done. */
+void tvmops_launch(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
+
+#endif

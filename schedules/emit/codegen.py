@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from tvmops.core.targets import Target
 
@@ -20,4 +19,4 @@ def generate(functions: Mapping[str, Any], target: Target) -> Any:
     module = tvm.IRModule(
         {name: f.with_attr({**attributes, "global_symbol": name}) for name, f in functions.items()}
     )
-    return tvm.target.codegen.build_module(tirx.transform.LowerIntrin()(module), llvm)
+    return tvm.target.codegen.build_module(module, llvm)

@@ -45,6 +45,12 @@ class Memory:
         self._buffers[tensor] = declare(tensor.name, tensor.size, dtype, "local")
         self.declarations.append(tirx.AllocBuffer(self._buffers[tensor]))
 
+    def cell(self, dtype: str) -> Any:
+        """Room on the stack for one scalar or vector."""
+        made = declare("cell", 1, dtype, "local")
+        self.declarations.append(tirx.AllocBuffer(made))
+        return made
+
     def place(self, tensor: Tensor, address: Any) -> None:
         dtype = STORAGE.get(tensor.dtype, tensor.dtype)
         variable = self._addresses[tensor] = ir.Var(f"{tensor.name}_address", "int64")

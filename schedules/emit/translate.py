@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
@@ -42,10 +42,7 @@ def lane_of(expr: Expr) -> Expr | None:
 
 def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
     """The lanes `picks` of the concatenation of `vectors`. Nothing may be substituted in it."""
-    made = node("shuffle", vectors[0].dtype, tuple(vectors), tuple(picks))
-    others = frozenset(axis for axis in made.axes if axis.value[0] != "lane")
-    made.axes = others | lane(len(picks)).axes
-    return made
+    return node("shuffle", vectors[0].dtype, (*vectors, lane(len(picks))), tuple(picks))
 
 
 def _lanes(expr: Expr) -> int:
@@ -75,7 +72,7 @@ def _literal(expr: Expr) -> Any:
 
 
 class Translator:
-    """A node that is used twice is bound to a variable, in `block`, before the statement."""
+    """A node that is used twice is computed once, in `block`, before the statement."""
 
     def __init__(
         self, roots: Sequence[Expr], variables: Mapping[Expr, Any], memory: Memory, block: list[Any]
@@ -87,9 +84,7 @@ class Translator:
     def store(self, target: Tensor, offset: Expr, value: Expr) -> Any:
         lanes = _lanes(offset)
         stored = self.vector(value, lanes)
-        if value.dtype == "bool":
-            one, zero = (_spread(tirx.IntImm("int8", n), lanes) for n in (1, 0))
-            stored = tirx.Select(stored, one, zero)
+        stored = _to_bytes(stored) if value.dtype == "bool" else stored
         return tirx.BufferStore(self.memory.buffer(target), stored, [self.run(offset, 1, lanes)])
 
     def vector(self, expr: Expr, lanes: int) -> Any:
@@ -102,11 +97,14 @@ class Translator:
         return self.done[expr]
 
     def bind(self, value: Any) -> Any:
-        if isinstance(value, ir.Var):
-            return value
-        variable = ir.Var("x", value.ty)
-        self.block.append(tirx.Bind(variable, value))
-        return variable
+        """Through the stack, which LLVM undoes. TVM expands a `Bind` at each use to analyse it,
+        which takes exponential time on a chain such as repeated squaring."""
+        dtype = str(value.ty.dtype)
+        if dtype.startswith("bool"):
+            return _from_bytes(self.bind(_to_bytes(value)))
+        cell = self.memory.cell(dtype)
+        self.block.append(tirx.BufferStore(cell, value, [int64(0)]))
+        return tirx.BufferLoad(cell, [int64(0)])
 
     def run(self, offset: Expr, stride: int, lanes: int) -> Any:
         """The index of `lanes` elements, `stride` apart, from where `offset` starts."""
@@ -125,7 +123,7 @@ class Translator:
             case "load":
                 return self.load(expr, lanes)
             case "shuffle":
-                return tirx.Shuffle([self.value(arg) for arg in expr.args], list(expr.value))
+                return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
                 return _BINARY[op](ramp, _spread(tirx.IntImm("int32", 0), lanes))
         args = [self.vector(arg, lanes) for arg in expr.args]
@@ -197,9 +195,7 @@ class Translator:
             loaded = tirx.Shuffle(parts, list(range(lanes)))
         else:
             loaded = self.load_run(tensor, offset, stride, lanes)
-        if expr.dtype == "bool":
-            return tirx.NE(loaded, _spread(tirx.IntImm("int8", 0), lanes))
-        return loaded
+        return _from_bytes(loaded) if expr.dtype == "bool" else loaded
 
     def load_run(self, tensor: Tensor, offset: Expr, stride: int, lanes: int) -> Any:
         """Loads all from the first lane to the last. Lanes that are out of range are masked off."""
@@ -219,7 +215,7 @@ class Translator:
             if stride != 1:
                 span = lanes * abs(stride)
                 picks = [places.index(n) if n in places else lanes for n in range(span)]
-                mask = tirx.Shuffle([mask, _spread(tirx.IntImm("bool", 0), lanes)], picks)
+                mask = tirx.Shuffle([mask, *[_spread(tirx.IntImm("bool", 0), lanes)] * abs(stride)], picks)
             stored = STORAGE.get(tensor.dtype, tensor.dtype)
             pointer = self.memory.pointer(tensor, self.value(first))
             zeros = _spread(tirx.const(0, stored), span)
@@ -235,6 +231,14 @@ class Translator:
         each = [[tirx.Shuffle([arg], [n]) for arg in args] for n in range(lanes)]
         parts = [tirx.call_pure_extern(dtype, symbol, *scalars) for scalars in each]
         return tirx.Shuffle(parts, list(range(lanes)))
+
+
+def _to_bytes(test: Any) -> Any:
+    return tirx.Select(test, *(_spread(tirx.IntImm("int8", n), test.ty.dtype.lanes) for n in (1, 0)))
+
+
+def _from_bytes(stored: Any) -> Any:
+    return tirx.NE(stored, _spread(tirx.IntImm("int8", 0), stored.ty.dtype.lanes))
 
 
 def _at_lane(expr: Expr, n: int) -> Expr:

@@ -13,7 +13,7 @@ vanishes as it is built, and `digest` is a key that is stable across processes.
 | load | indices | the tensor |
 | reduce | axes, sources, identities, combiners | kind, count of axes, which result |
 | operand | | "lhs" or "rhs", and which: an argument of a custom reduction's combiner |
-| shuffle | vectors | the lanes picked from them |
+| shuffle | vectors, and the result's lane | the lanes picked from them |
 | any other | operands | None: select, cast, or a function that `scalar.call` takes |
 """
 
@@ -139,6 +139,8 @@ def node(
     new.axes = frozenset([new]) if op == "axis" else frozenset().union(*(a.axes for a in args))
     if op == "reduce":
         new.axes -= frozenset(args[: value[1]])
+    elif op == "shuffle":
+        new.axes = frozenset(a for a in new.axes if a.value[0] != "lane") | args[-1].axes
     return _expressions.setdefault(digest, new)
 
 

@@ -28,7 +28,7 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
             return scalar.select(*args)
         case "cast":
             return scalar.cast(args[0], expr.dtype)
-        case op if op in ("load", "reduce", "reinterpret") or op.startswith("raw_"):
+        case op if op in ("load", "reduce", "reinterpret", "shuffle") or op.startswith("raw_"):
             return node(expr.op, expr.dtype, args, expr.value)
     return scalar.call(expr.op, *args)
 

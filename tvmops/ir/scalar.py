@@ -132,6 +132,8 @@ def _call_on_conditions(op: str, args: tuple[Expr, ...]) -> Expr | None:
             fixed, other = (a, b) if a.op == "const" else (b, a)
             return other if fixed is neutral else fixed
         return node(op, "bool", args)
+    if op == "eq":
+        return ~call("xor", a, b)
     if op in ("lt", "le"):
         return ~a & b if op == "lt" else ~a | b
     return None

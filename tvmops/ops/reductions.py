@@ -23,8 +23,8 @@ REDUCTION_SAMPLES = (
     Sample((6, 7)),
 )
 _ARG_SAMPLES = tuple(s for s in REDUCTION_SAMPLES if not isinstance(s.attrs.get("axis"), tuple))
-least = te.comm_reducer(tirx.Min, lambda dtype: _bound(dtype, 1), name="least")
-greatest = te.comm_reducer(tirx.Max, lambda dtype: _bound(dtype, 0), name="greatest")
+least = te.comm_reducer(lambda a, b: tirx.Min(a, b), lambda dtype: _bound(dtype, 1), name="least")
+greatest = te.comm_reducer(lambda a, b: tirx.Max(a, b), lambda dtype: _bound(dtype, 0), name="greatest")
 
 
 def _bound(dtype: Any, side: int) -> Any:

@@ -1,88 +1,27 @@
 """The loops of a matrix product: cache blocks, packed panels, and a register tile."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const, select
+from tvmops.schedules.cpu.blocking import Blocking
 from tvmops.schedules.cpu.nest import Point, finish, fold, loops, point_at, vectors
 from tvmops.schedules.cpu.operands import materialize_lhs, pack_rhs
-from tvmops.schedules.cpu.product import Product, extent_of, is_plain
+from tvmops.schedules.cpu.prefetch import Fetch, Rows, fetch_rows, fetch_run
+from tvmops.schedules.cpu.product import is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import Machine, Phase
 
-_LINE_BYTES = 64
 _SHORT_AXIS = 7
-"""An innermost axis of the reduction up to this length, such as a filter's row, is unrolled whole."""
+"""An innermost axis of the reduction up to this length, such as a filter's row, is not unrolled.
 
-
-@dataclass(frozen=True)
-class Blocking:
-    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width` elements."""
-
-    product: Product
-    rows: int
-    width: int
-    panels: int
-    row_blocks: int
-    depth_blocks: int
-    order: str
-    pack: str
-    unroll: int
-    prefetch: bool
-
-    @property
-    def row_tiles(self) -> int:
-        return -(-extent_of(self.product.rows) // self.rows)
-
-    @property
-    def all_panels(self) -> int:
-        return -(-self.product.column.extent // self.width)
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        """How many blocks there are along the batch, the rows and the columns."""
-        rows, columns = min(self.row_blocks, self.row_tiles), -(-self.all_panels // self.panels)
-        return extent_of(self.product.batch), rows, columns
-
-    @property
-    def items(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def block_rows(self) -> int:
-        return -(-self.row_tiles // self.grid[1]) * self.rows
-
-    @property
-    def block_width(self) -> int:
-        return min(self.panels, self.all_panels) * self.width
-
-    @property
-    def depth_step(self) -> int:
-        """How far a block reaches along the outermost axis of the reduction."""
-        extent = self.product.depth[0].extent
-        unit = self.unroll if len(self.product.depth) == 1 else 1
-        return min(extent, -(-extent // (self.depth_blocks * unit)) * unit)
-
-    @property
-    def depth_steps(self) -> int:
-        return -(-self.product.depth[0].extent // self.depth_step)
-
-    @property
-    def block_depth(self) -> int:
-        return self.depth_step * extent_of(self.product.depth[1:])
-
-    @property
-    def scratch_bytes(self) -> int:
-        rows = (self.pack == "task") * self.block_depth + (self.depth_steps > 1) * self.block_rows
-        return rows * self.block_width * dtypes.itemsize(self.product.rhs.dtype)
+Neighbouring rows would share loads, and LLVM would spill accumulators to keep those."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +100,7 @@ class BlockedProduct:
         with b.share(plan.row_tiles, block.row_block, plan.grid[1]) as row_tile:
             nth = b.narrow(row_tile - first_tile, plan.block_rows // plan.rows)
             with b.loop(panels) as panel:
-                fetch = self.prefetcher(b, following, nth * panels + panel)
+                fetch = self.prefetcher(b, following, nth, panel)
                 corner = nth * plan.rows * plan.block_width + panel * plan.width
                 for top, rows in b.tile(row_tile, m, plan.rows):
                     for left, width in b.tile(block.first_panel + panel, n, plan.width):
@@ -179,7 +118,7 @@ class BlockedProduct:
         count = call("min", first.extent - start, self.plan.depth_step)
         counts = [count, *(ix.index(axis.extent) for axis in rest)]
         last = counts[-1]
-        unroll = last.value if rest and last.value <= _SHORT_AXIS else min(unroll, last.hi)
+        unroll = 1 if last.hi <= _SHORT_AXIS else unroll
         even = self.product.depth[-1].extent % unroll == 0 and last.hi % unroll == 0
 
         def step(outer: list[Expr], position: Expr, turn: int) -> tuple[Point, Expr, int]:
@@ -225,7 +164,7 @@ class BlockedProduct:
         panel: Expr,
         rows: tuple[Expr, int],
         columns: tuple[Expr, int],
-        fetch: Callable[[Expr, int], None],
+        fetch: Fetch,
     ) -> list[Tensor]:
         """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
         plan, product, (left, width) = self.plan, self.product, columns
@@ -314,43 +253,21 @@ class BlockedProduct:
         steps = {part.op for part in postorder([epilogue]) if part.dtype != "index"}
         return len(self.stage.loads) <= 3 and steps <= {"const", "load", "add", "mul", "max", "min"}
 
-    def prefetcher(self, b: Builder, block: _Block, tile: Expr) -> Callable[[Expr, int], None]:
-        """Spreads requests for `block` of `rhs` evenly over the tiles of the one before it."""
+    def prefetcher(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> Fetch:
+        """Requests this panel of `block`, spread evenly over the tiles of the block before it."""
         plan, product = self.plan, self.product
-        line = _LINE_BYTES // dtypes.itemsize(self.dtype)
-        if plan.pack == "ahead":
-            source, run = self.packed, -(-plan.block_depth * plan.width // line)
-            first, pitch = (
-                self.packed_offset(block, ix.index(0), ix.index(0)),
-                product.sizes[3] * plan.width,
-            )
-            runs = plan.block_width // plan.width
-            run, runs = (run * runs, 1) if plan.depth_steps == 1 else (run, runs)
-        elif product.rhs_is_plain and len(product.depth) == 1:
-            start = {
+        tiles = plan.row_tiles // plan.grid[1]
+        if plan.prefetch and plan.pack == "ahead":
+            pace = -(-plan.width // tiles)
+            start = self.packed_offset(block, panel, ix.index(0)) + nth * (pace * plan.block_depth)
+            return fetch_run(b, self.packed, start, pace)
+        if plan.prefetch and product.rhs_is_plain and len(product.depth) == 1:
+            corner = {
                 product.depth[0]: block.depth * plan.depth_step,
-                product.column: block.first_panel * plan.width,
+                product.column: (block.first_panel + panel) * plan.width,
             }
-            source, first = product.rhs.value, substitute(product.rhs.args[0], block.batch | start)
+            start = substitute(product.rhs.args[0], block.batch | corner)
             pitch = ix.stride_along(product.rhs.args[0], product.depth[0]) or 0
-            # The caller's rows need not start on a line.
-            run, runs = -(-plan.block_width // line) + 1, plan.block_depth
-        else:
-            return lambda step, turn: None
-        if not plan.prefetch:
-            return lambda step, turn: None
-        origin = b.narrow(first, source.size)
-        steps = plan.row_tiles // plan.grid[1] * plan.block_width // plan.width * plan.block_depth
-        rate = -(-run * runs * 64 // steps)  # in 64ths of a line for each step
-        done = b.narrow(tile * plan.block_depth, 2 * steps + plan.block_depth)
-
-        def fetch(step: Expr, turn: int) -> None:
-            for n in range(min(-(-rate * turn // 64), 8 * turn)):
-                if runs == 1:
-                    offset = (done + step) * -(-rate * line // 64) + n * line
-                else:
-                    number = (done + step) * rate // 64 + n
-                    offset = number // run * pitch + number % run * line
-                b.prefetch(source, origin + offset)
-
-        return fetch
+            rows = Rows(product.rhs.value, start, plan.block_depth, plan.width, pitch)
+            return fetch_rows(b, rows, nth, tiles)
+        return lambda step, count: None

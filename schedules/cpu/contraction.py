@@ -7,7 +7,8 @@ from typing import Self
 from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_static
-from tvmops.schedules.cpu.blocked_product import BlockedProduct, Blocking
+from tvmops.schedules.cpu.blocked_product import BlockedProduct
+from tvmops.schedules.cpu.blocking import Blocking
 from tvmops.schedules.cpu.product import Product, as_product
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 

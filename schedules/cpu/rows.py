@@ -2,10 +2,8 @@
 
 from typing import Self
 
-from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, Stage, canonical, remap, with_loads
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.kernel import Kernel, Stage, remap, with_loads
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.nest import (
     Point,

@@ -8,7 +8,12 @@ import tvm
 from tvmops.core.targets import Target
 
 # LLVM would unroll and vectorise what the templates have left alone on purpose, at twice the cost.
-_LLVM_OPTIONS = ["-unroll-runtime=0", "-unroll-allow-partial=0", "-vectorize-loops=0"]
+_LLVM_OPTIONS = [
+    "-unroll-runtime=0",
+    "-unroll-allow-partial=0",
+    "-unroll-full-max-count=0",
+    "-vectorize-loops=0",
+]
 
 
 def generate(functions: Mapping[str, Any], target: Target) -> Any:

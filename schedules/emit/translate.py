@@ -215,7 +215,9 @@ class Translator:
             if stride != 1:
                 span = lanes * abs(stride)
                 picks = [places.index(n) if n in places else lanes for n in range(span)]
-                mask = tirx.Shuffle([mask, *[_spread(tirx.IntImm("bool", 0), lanes)] * abs(stride)], picks)
+                mask = tirx.Shuffle(
+                    [mask, *[_spread(tirx.IntImm("bool", 0), lanes)] * abs(stride)], picks
+                )
             stored = STORAGE.get(tensor.dtype, tensor.dtype)
             pointer = self.memory.pointer(tensor, self.value(first))
             zeros = _spread(tirx.const(0, stored), span)
@@ -234,7 +236,9 @@ class Translator:
 
 
 def _to_bytes(test: Any) -> Any:
-    return tirx.Select(test, *(_spread(tirx.IntImm("int8", n), test.ty.dtype.lanes) for n in (1, 0)))
+    return tirx.Select(
+        test, *(_spread(tirx.IntImm("int8", n), test.ty.dtype.lanes) for n in (1, 0))
+    )
 
 
 def _from_bytes(stored: Any) -> Any:

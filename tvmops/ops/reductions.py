@@ -24,7 +24,9 @@ REDUCTION_SAMPLES = (
 )
 _ARG_SAMPLES = tuple(s for s in REDUCTION_SAMPLES if not isinstance(s.attrs.get("axis"), tuple))
 least = te.comm_reducer(lambda a, b: tirx.Min(a, b), lambda dtype: _bound(dtype, 1), name="least")
-greatest = te.comm_reducer(lambda a, b: tirx.Max(a, b), lambda dtype: _bound(dtype, 0), name="greatest")
+greatest = te.comm_reducer(
+    lambda a, b: tirx.Max(a, b), lambda dtype: _bound(dtype, 0), name="greatest"
+)
 
 
 def _bound(dtype: Any, side: int) -> Any:

@@ -1,0 +1,57 @@
+"""Prefetches from inside an inner loop, at an even pace and for almost no instructions.
+
+Weights come from memory once and are then used from cache many times. Without this, the first use
+waits for all of them while memory idles during the rest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvmops.core import dtypes
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.schedules.emit.builder import Builder
+
+_LINE_BYTES = 64
+
+Fetch = Callable[[Expr, int], None]
+"""Emits the requests for some steps of the loop, given the first one's number and their count."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`count` runs of `width` elements, `pitch` apart. The loop has as many steps."""
+
+    source: Tensor
+    start: Expr
+    count: int
+    width: int
+    pitch: int
+
+
+def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
+    """`pace` more elements for each step."""
+    origin, line = b.narrow(start, source.size), _LINE_BYTES // dtypes.itemsize(source.dtype)
+
+    def fetch(step: Expr, count: int) -> None:
+        for offset in range(0, pace * count, line):
+            b.prefetch(source, origin + step * pace + offset)
+
+    return fetch
+
+
+def fetch_rows(b: Builder, rows: Rows, nth: Expr, loops: int) -> Fetch:
+    """The share of the `nth` of several loops: some lines of each row, or one line of some rows."""
+    line = _LINE_BYTES // dtypes.itemsize(rows.source.dtype)
+    lines = -(-rows.width // line) + 1  # the caller's rows need not start on a line
+    each, shares = -(-lines // loops), 1 << max(1, loops // lines).bit_length() - 1
+    groups = -(-lines // each)
+    first_row = nth // groups % shares * -(-rows.count // shares)
+    start = rows.start + nth % groups * (each * line) + first_row * rows.pitch
+    origin = b.narrow(start, rows.source.size)
+
+    def fetch(step: Expr, count: int) -> None:
+        for row in range(-(-count // shares)):
+            for n in range(each):
+                b.prefetch(rows.source, origin + (step // shares + row) * rows.pitch + n * line)
+
+    return fetch

@@ -5,6 +5,7 @@ from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.convolution import Convolution
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
+from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.cpu.pooling import Pooling
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rows import Rows
@@ -30,4 +31,5 @@ def template_for(kernel: Kernel, machine: Machine) -> Template:
 
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`."""
-    return [template]
+    generated = type(template) is Fallback and Generated.match(template.kernel, template.machine)
+    return [template, generated] if generated else [template]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,6 +86,19 @@ class Template(ABC):
             any(type(option) is type(value) and option == value for option in space[name])
             for name, value in knobs.items()
         )
+
+    def sample(self, rng: random.Random) -> Knobs:
+        """Knobs at random. Like those of `mutate`, they may not be accepted."""
+        return {name: rng.choice(options) for name, options in self.space().items()}
+
+    def mutate(self, knobs: Knobs, rng: random.Random) -> Knobs:
+        space = self.space()
+        free = [name for name, options in space.items() if len(options) > 1]
+        changed = rng.sample(free, min(len(free), rng.choice((1, 1, 2))))
+        return knobs | {name: rng.choice(space[name]) for name in changed}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).match, (self.kernel, self.machine)
 
     def features(self, knobs: Knobs) -> list[float]:
         """What the tuner's cost model sees of a candidate."""

@@ -8,10 +8,14 @@ from tvmops.graph import routes
 
 if TYPE_CHECKING:
     from tvmops import ops
+    from tvmops.autodiff.splitting import split_vjp
+    from tvmops.autodiff.vjp import vjp
     from tvmops.compiler.jit import jit
     from tvmops.compiler.pipeline import compile
+    from tvmops.compiler.training import value_and_grad
     from tvmops.core.spec import Spec
     from tvmops.frontends.onnx.importer import from_onnx
+    from tvmops.frontends.pytorch import to_torch
     from tvmops.graph.graph import Graph
     from tvmops.graph.op import Op, op
     from tvmops.graph.registry import get_op, list_ops
@@ -34,7 +38,11 @@ __all__ = [
     "list_ops",
     "op",
     "ops",
+    "split_vjp",
+    "to_torch",
     "trace",
+    "value_and_grad",
+    "vjp",
 ]
 
 # Importing TVM takes seconds, so each name is loaded when it is first used.
@@ -50,7 +58,11 @@ _HOMES = {
     "jit": "compiler.jit",
     "list_ops": "graph.registry",
     "op": "graph.op",
+    "split_vjp": "autodiff.splitting",
+    "to_torch": "frontends.pytorch",
     "trace": "graph.tracing",
+    "value_and_grad": "compiler.training",
+    "vjp": "autodiff.vjp",
 }
 
 

@@ -84,7 +84,7 @@ class Translator:
     def store(self, target: Tensor, offset: Expr, value: Expr) -> Any:
         lanes = _lanes(offset)
         stored = self.vector(value, lanes)
-        stored = _to_bytes(stored) if value.dtype == "bool" else stored
+        stored = to_bytes(stored) if value.dtype == "bool" else stored
         return tirx.BufferStore(self.memory.buffer(target), stored, [self.run(offset, 1, lanes)])
 
     def vector(self, expr: Expr, lanes: int) -> Any:
@@ -101,7 +101,7 @@ class Translator:
         which takes exponential time on a chain such as repeated squaring."""
         dtype = str(value.ty.dtype)
         if dtype.startswith("bool"):
-            return _from_bytes(self.bind(_to_bytes(value)))
+            return from_bytes(self.bind(to_bytes(value)))
         cell = self.memory.cell(dtype)
         self.block.append(tirx.BufferStore(cell, value, [int64(0)]))
         return tirx.BufferLoad(cell, [int64(0)])
@@ -195,7 +195,7 @@ class Translator:
             loaded = tirx.Shuffle(parts, list(range(lanes)))
         else:
             loaded = self.load_run(tensor, offset, stride, lanes)
-        return _from_bytes(loaded) if expr.dtype == "bool" else loaded
+        return from_bytes(loaded) if expr.dtype == "bool" else loaded
 
     def load_run(self, tensor: Tensor, offset: Expr, stride: int, lanes: int) -> Any:
         """Loads all from the first lane to the last. Lanes that are out of range are masked off."""
@@ -235,13 +235,13 @@ class Translator:
         return tirx.Shuffle(parts, list(range(lanes)))
 
 
-def _to_bytes(test: Any) -> Any:
+def to_bytes(test: Any) -> Any:
     return tirx.Select(
         test, *(_spread(tirx.IntImm("int8", n), test.ty.dtype.lanes) for n in (1, 0))
     )
 
 
-def _from_bytes(stored: Any) -> Any:
+def from_bytes(stored: Any) -> Any:
     return tirx.NE(stored, _spread(tirx.IntImm("int8", 0), stored.ty.dtype.lanes))
 
 

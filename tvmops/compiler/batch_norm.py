@@ -10,12 +10,16 @@ from tvmops.graph.graph import Graph, Node, Value
 
 def fold_batch_norm(graph: Graph) -> Graph:
     """The new weights are written as operators on constants, which are folded like any others."""
-    uses = Counter([*graph.results.values(), *(v for n in graph.nodes for v in n.operands)])
+    uses = Counter([*graph.ends, *(v for n in graph.nodes for v in n.operands)])
     originals = iter(graph.nodes)
 
     def rule(node: Node) -> Sequence[Value]:
         original = next(originals)
-        if node.op is not ops.batch_norm or uses[original.operands[0]] > 1:
+        if (
+            node.op is not ops.batch_norm
+            or node.attrs["training"]
+            or uses[original.operands[0]] > 1
+        ):
             return node.outputs
         return _folded(node) or node.outputs
 

@@ -28,7 +28,7 @@ class Plan:
 
 def plan(graph: Graph) -> Plan:
     graph = fold_batch_norm(graph)
-    network = lower(graph.arguments.values(), list(graph.results.values()))
+    network = lower(graph.arguments.values(), graph.ends)
     results = [_before_reshapes(tensor) for tensor in network.outputs]
     faults = [check.fault for check in network.checks]
     stored = inline([tensor for tensor in [*faults, *results] if tensor.size])

@@ -6,9 +6,9 @@ from typing import Any
 
 from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import BadType
-from tvmops.graph.graph import Graph, Value
+from tvmops.graph.graph import Value
 from tvmops.graph.op import attribute_key
-from tvmops.graph.tracing import example_spec, named_results
+from tvmops.graph.tracing import example_spec, record
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import is_array
 
@@ -39,19 +39,24 @@ def jit(
             value = Value(example_spec(array, "an argument"))
             return arguments.setdefault(f"input{len(arguments)}", value)
 
-        result = function(*_map(args, stand_in), **_map(kwargs, stand_in))
-        leaves: list[Any] = []
-        _map(result, leaves.append, everything=True)
-        program = compile(
-            Graph(arguments, named_results(leaves)), target, threads=threads, logs=logs
-        )
+        traced_args, traced_kwargs = map_arrays((args, kwargs), stand_in)
+        returned: list[Any] = []
+
+        def flat_results() -> list[Any]:
+            leaves: list[Any] = []
+            returned.append(function(*traced_args, **traced_kwargs))
+            map_arrays(returned[0], leaves.append, everything=True)
+            return leaves
+
+        program = compile(record(arguments, flat_results), target, threads=threads, logs=logs)
+        (result,) = returned
         if isinstance(result, Value):
             return program
 
         def run(*arrays: Any) -> Any:
             outputs = program(*arrays)
             each = iter(outputs if isinstance(outputs, tuple) else (outputs,))
-            return _map(result, lambda _: next(each), everything=True)
+            return map_arrays(result, lambda _: next(each), everything=True)
 
         return run
 
@@ -82,10 +87,14 @@ def _describe(tree: Any, arrays: list[Any]) -> Any:
     return attribute_key({"argument": tree})
 
 
-def _map(tree: Any, change: Callable[[Any], Any], everything: bool = False) -> Any:
+def map_arrays(tree: Any, change: Callable[[Any], Any], everything: bool = False) -> Any:
     if isinstance(tree, tuple | list):
-        items = [_map(item, change, everything) for item in tree]
+        items = [map_arrays(item, change, everything) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
-        return {name: _map(item, change, everything) for name, item in tree.items()}
-    return change(tree) if is_array(tree) or (everything and tree is not None) else tree
+        return {name: map_arrays(item, change, everything) for name, item in tree.items()}
+    return (
+        change(tree)
+        if is_array(tree) or isinstance(tree, Value) or (everything and tree is not None)
+        else tree
+    )

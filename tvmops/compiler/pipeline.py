@@ -1,16 +1,19 @@
 """`compile`: a graph goes in, and a program comes out."""
 
+import functools
 from collections import Counter
 
-from tvmops.compiler.fusion import plan
+from tvmops import ops
+from tvmops.compiler.fusion import Plan, plan
 from tvmops.compiler.link import assemble, load
 from tvmops.compiler.objects import cached_object
-from tvmops.compiler.scheduling import choose_schedules
-from tvmops.core.errors import BadType
+from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.limits import require_memory, resolve_threads
 from tvmops.core.targets import require_runnable, resolve_target
-from tvmops.graph.graph import Graph
+from tvmops.graph.graph import Graph, Value, require_graph
+from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
+from tvmops.runtime.native import NativeFunction
 from tvmops.runtime.program import KernelInfo, Program
 from tvmops.schedules.template import Machine
 
@@ -27,27 +30,42 @@ def compile(
             `$TVMOPS_LOGS`, else `./tuning_logs`.
     """
     machine = machine_for(graph, target, threads)
-    planned = plan(graph)
-    kernels = [call.kernel for call in planned.calls]
-    schedules = choose_schedules(kernels, machine, Lookup(logs, machine.target.name))
-    library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-    function = load(planned, library, library.cached(), machine.threads)
+    records = Lookup(logs, machine.target.name)
+
+    def build(graph: Graph) -> tuple[NativeFunction, Plan, dict[Kernel, Schedule]]:
+        planned = plan(graph)
+        schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
+        library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
+        return load(planned, library, library.cached(), machine.threads), planned, schedules
+
+    function, planned, schedules = build(graph)
     calls = Counter(call.kernel for call in planned.calls if not call.output.static)
-    summary = [
+    kernels = [
         KernelInfo(k.describe(), schedules[k].template.name, schedules[k].record is not None, count)
         for k, count in calls.items()
     ]
-    return Program(
-        function, graph.inputs, graph.outputs, machine.target.name, machine.threads, summary
-    )
+    variant = functools.cache(lambda requests: build(_with_requests(graph, requests))[0])
+    about = machine.target.name, machine.threads, kernels
+    return Program(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
 
 
 def machine_for(graph: Graph, target: object, threads: int | None) -> Machine:
     """The machine to build for, once it is clear that the graph can run on it here."""
-    if not isinstance(graph, Graph):
-        raise BadType(f"a Graph from trace() or from_onnx() is needed, not {type(graph).__name__}")
+    require_graph(graph)
     machine = Machine(resolve_target(target), resolve_threads(threads))
     require_runnable(machine.target)
     specs = [*graph.inputs.values(), *graph.outputs.values()]
     require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")
     return machine
+
+
+def _with_requests(graph: Graph, requests: tuple[str, ...]) -> Graph:
+    """Without the outputs that are "null", and with a last input for each that is added to."""
+    arguments, results = dict(graph.arguments), {}
+    for (name, value), request in zip(graph.results.items(), requests):
+        if request == "add":
+            old = arguments[f"\0{name}"] = Value(value.spec)
+            results[name] = ops.add(old, value)
+        elif request == "write":
+            results[name] = value
+    return Graph(arguments, results, graph.updates)

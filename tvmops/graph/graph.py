@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.array_methods import ArrayMethods
 from tvmops.ir.expr import topological
@@ -83,25 +83,45 @@ class Graph:
         inputs, outputs: the `Spec` of each, by name and in order.
     """
 
-    def __init__(self, arguments: Mapping[str, Value], results: Mapping[str, Value]) -> None:
-        self.arguments, self.results = dict(arguments), dict(results)
+    def __init__(
+        self,
+        arguments: Mapping[str, Value],
+        results: Mapping[str, Value],
+        updates: Mapping[str, Value] | None = None,
+    ) -> None:
+        """`updates` are the values with which a run overwrites some arguments, by their names."""
+        self.arguments, self.results, self.updates = (
+            dict(arguments),
+            dict(results),
+            dict(updates or {}),
+        )
         self.inputs = {name: value.spec for name, value in arguments.items()}
         self.outputs = {name: value.spec for name, value in results.items()}
-        self.nodes = tuple(nodes_behind(results.values()))
+        self.ends = [*results.values(), *self.updates.values()]
+        self.nodes = tuple(nodes_behind(self.ends))
         own = set(arguments.values())
-        for value in [*results.values(), *(v for node in self.nodes for v in node.operands)]:
+        for value in [*self.ends, *(v for node in self.nodes for v in node.operands)]:
             if value.node is None and value.array is None and value not in own:
                 raise BadValue(f"{value} belongs to another trace; pass it as an argument")
 
     def rewritten(self, rule: Callable[[Node], Sequence[Value]]) -> Graph:
         """A graph with each node's outputs replaced by what `rule` gives, first to last."""
-        new: dict[Value | None, Value] = {}
+        new: dict[Any, Any] = {}
         for node in self.nodes:
             moved = node.with_inputs([new.get(value, value) for value in node.inputs])
             new.update(zip(node.outputs, rule(moved), strict=True))
-        return Graph(self.arguments, {name: new.get(v, v) for name, v in self.results.items()})
+        ends = (
+            {name: new.get(v, v) for name, v in part.items()}
+            for part in (self.results, self.updates)
+        )
+        return Graph(self.arguments, *ends)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         outputs = ", ".join(map(str, self.outputs.values()))
         return f"<Graph ({inputs}) -> {outputs}, {len(self.nodes)} nodes>"
+
+
+def require_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise BadType(f"a Graph from trace() or from_onnx() is needed, not {type(graph).__name__}")

@@ -6,6 +6,7 @@ import functools
 import inspect
 import marshal
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -15,7 +16,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported
 from tvmops.core.spec import Spec
-from tvmops.graph import registry, routes
+from tvmops.graph import registry, routes, state
 from tvmops.graph.graph import Node, Value, constant
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs, Signature
@@ -29,14 +30,23 @@ Specs = tuple[Spec | None, ...]
 _NUMBERS = (bool, int, float)
 
 
-@dataclass(frozen=True)
+_overridden: ContextVar[list[str] | None] = ContextVar("overridden", default=None)
+
+
+@dataclass(frozen=True, eq=False)
 class Definition:
-    """What an operator computes for given specs and attributes."""
+    """What an operator computes for given specs and attributes.
+
+    The last outputs are the new values of the inputs at the positions `updates`. `overridden` names
+    the operators that it calls whose gradients are not to be derived.
+    """
 
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
     checks: tuple[Check, ...]
     returns_tuple: bool
+    updates: tuple[int, ...] = ()
+    overridden: tuple[str, ...] = ()
 
 
 class Op:
@@ -57,14 +67,32 @@ class Op:
         samples: Sequence[Sample] = (),
         dtypes: Sequence[str] = ("float32",),
         indices: Sequence[str] = (),
+        differentiable: bool = True,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.name, self.reference = name, reference
         self.samples, self.dtypes = tuple(samples), tuple(dtypes)
         self.signature = Signature(function, name)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
-        self._function, self._indices = function, tuple(indices)
+        self._function, self.indices = function, tuple(indices)
         self._definitions: dict[Any, Definition] = {}
+        self.differentiable = differentiable
+        self.gradient_rule: Callable[..., Any] | None = None
+
+    @staticmethod
+    @functools.cache
+    def internal(name: str) -> Op:
+        """Names a node that is made from its definition, and never called."""
+        return Op(lambda: None, name)
+
+    def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates `rule(grad, out, *inputs, **attrs)`, to be used instead of the derived gradient.
+
+        It is written with `tvmops.ops`, and returns one entry for each input: a gradient, or None.
+        If the operator returns a tuple, `grad` and `out` are tuples.
+        """
+        self.gradient_rule = rule
+        return rule
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.signature.describe()}>"
@@ -79,7 +107,7 @@ class Op:
         except ValueError:
             key = None
         if (warm := self.warm_calls.get(key)) is not None:
-            return warm(args, out)
+            return warm(*args, out=out)
 
         req = kwargs.pop("req", "write")
         tensors, attrs = self.signature.bind(args, kwargs)
@@ -93,19 +121,33 @@ class Op:
         if out is not None or req != "write":
             raise BadValue(f"{self.name}: out= and req= apply to arrays, not to traced values")
         if in_te:
-            return self._function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
+            return self._call_in_te(tensors, attrs)
         return self.apply(tensors, attrs)
 
     def apply(self, tensors: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Add a node, even if every tensor is a constant."""
-        inputs = tuple(
+        given = [
             t if t is None or isinstance(t, Value) else constant(t)
             for t in self.typed_numbers(tensors)
-        )
+        ]
+        inputs = tuple(None if value is None else state.current(value) for value in given)
         attrs = self.signature.check_attributes(attrs)
         definition = self.define(tuple(None if v is None else v.spec for v in inputs), attrs)
-        node = Node(self, inputs, attrs, definition)
-        return node.outputs if definition.returns_tuple else node.outputs[0]
+        outputs = Node(self, inputs, attrs, definition).outputs
+        visible = len(outputs) - len(definition.updates)
+        for n, new in zip(definition.updates, outputs[visible:]):
+            state.write(given[n], new, f"{self.name}: {self.signature.tensor_name(n)!r}")
+        return outputs[:visible] if definition.returns_tuple else outputs[0]
+
+    def _call_in_te(self, tensors: Sequence[Any], attrs: Attrs) -> Any:
+        if (self.gradient_rule or not self.differentiable) and (
+            seen := _overridden.get()
+        ) is not None:
+            seen.append(self.name)
+        result = self._function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
+        if isinstance(result, state.Updating):
+            raise Unsupported(f"{self.name} cannot update state from inside another operator")
+        return result
 
     def typed_numbers(self, tensors: Sequence[Any]) -> list[Any]:
         """Arrays as NumPy views, and Python numbers as arrays of the type that suits the rest."""
@@ -114,16 +156,16 @@ class Op:
             t
             if t is None or type(t) in _NUMBERS or isinstance(t, Value | te.Tensor)
             else np.array(t)
-            if name in self._indices and isinstance(t, list | tuple)
+            if name in self.indices and isinstance(t, list | tuple)
             else as_numpy(t, f"{self.name}: {name!r}")
             for name, t in zip(names, tensors)
         ]
-        data = [t for name, t in zip(names, typed) if name not in self._indices]
+        data = [t for name, t in zip(names, typed) if name not in self.indices]
         beside = [dtypes.canonical(t.dtype) for t in data if hasattr(t, "dtype")]
         if not set(beside) - {"bool"} and any(type(t) is float for t in data):
             beside.append("float32")
         return [
-            scalar_array(t, dtypes.of_scalar(t, [] if name in self._indices else beside))
+            scalar_array(t, dtypes.of_scalar(t, [] if name in self.indices else beside))
             if type(t) in _NUMBERS
             else t
             for name, t in zip(names, typed)
@@ -149,13 +191,24 @@ class Op:
         names = [self.signature.tensor_name(n) for n in range(len(specs))]
         leaves = tuple(s and Tensor.leaf(name, s.shape, s.dtype) for name, s in zip(names, specs))
         placeholders = [_placeholder(leaf) if leaf else None for leaf in leaves]
-        result = self._function(*placeholders, **attrs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        overridden: list[str] = []
+        token = _overridden.set(overridden)
+        try:
+            result = self._function(*placeholders, **attrs)
+        finally:
+            _overridden.reset(token)
+        result, new = (
+            (result.result, result.state) if isinstance(result, state.Updating) else (result, {})
+        )
+        many = isinstance(result, tuple | list)
+        results = [*(result if many else [result]), *new.values()]
         if not results or not all(isinstance(r, te.Tensor) for r in results):
             raise BadType(f"an operator must return TE tensors, not {type(result).__name__}")
         outputs = read_te(results, [(p, leaf) for p, leaf in zip(placeholders, leaves) if leaf])
-        checks = index_checks(outputs, self.name)
-        return Definition(leaves, tuple(outputs), tuple(checks), isinstance(result, tuple | list))
+        checks, updates = index_checks(outputs, self.name), map(names.index, new)
+        return Definition(
+            leaves, tuple(outputs), tuple(checks), many, tuple(updates), tuple(overridden)
+        )
 
     def _as_te(self, tensor: Any) -> Any:
         if not isinstance(tensor, np.ndarray):
@@ -195,6 +248,7 @@ def op(
     samples: Sequence[Sample] = ...,
     dtypes: Sequence[str] = ...,
     indices: Sequence[str] = ...,
+    differentiable: bool = ...,
 ) -> Callable[[Callable[..., Any]], Op]: ...
 def op(
     function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
@@ -209,6 +263,7 @@ def op(
         samples: example calls, for checks.
         dtypes: the dtypes in which to check the samples; by default float32.
         indices: the tensors that hold positions. A Python number given for one stays an integer.
+        differentiable: False makes it an error to ask for its gradient.
     """
     if unknown := set(options) - set(inspect.signature(Op).parameters):
         raise BadType(f"tvmops.op has no option {', '.join(map(repr, sorted(unknown)))}")

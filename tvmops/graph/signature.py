@@ -44,6 +44,8 @@ class Signature:
         """
         fixed, named = len(self.tensors), dict(kwargs)
         first = len(self.required)
+        if args and isinstance(args[0], str) and self.attributes:  # as in einsum("ij,jk", a, b)
+            named, args = {next(iter(self.attributes)): args[0], **named}, args[1:]
         if first < min(fixed, len(args)) and isinstance(args[first], tuple | list):
             # PyTorch puts sizes before the optional tensors, as in layer_norm(x, (768,), weight).
             optional = (*args[first + 1 : fixed + 1], *[None] * fixed)[: fixed - first]

@@ -7,6 +7,7 @@ from typing import Any
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
+from tvmops.graph import state
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
 from tvmops.runtime.arrays import Array, as_numpy, spec_of
@@ -26,7 +27,16 @@ def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Grap
         for name, example in zip(names, examples)
     ]
     arguments = {name: value for name, value in zip(names, values) if value is not None}
-    return Graph(arguments, named_results(function(*values, **attrs)))
+    return record(arguments, lambda: function(*values, **attrs))
+
+
+def record(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:
+    """The graph of what `run` returns, and of the state that it updates on the way."""
+    with state.recording() as latest:
+        results = {name: state.current(value) for name, value in named_results(run()).items()}
+    return Graph(
+        arguments, results, {name: latest[v] for name, v in arguments.items() if v in latest}
+    )
 
 
 def example_spec(example: Any, what: str) -> Spec:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
-from tvmops.ir.expr import Expr, Tensor, node, postorder, producers, topological
+from tvmops.ir.expr import Expr, Tensor, node, postorder, topological
 
 
 def find(expr: Expr, *ops: str) -> list[Expr]:
@@ -70,10 +70,10 @@ def redirect(expr: Expr, tensors: Mapping[Tensor, Tensor]) -> Expr:
 def rebase(outputs: Iterable[Tensor], leaves: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
     """Each tensor behind `outputs`, as computed from other tensors in place of `leaves`."""
     done = dict(leaves)
-    for tensor in producers(outputs):
+    for tensor in topological(outputs, lambda t: () if t in leaves else t.sources):
         if tensor.body is None:
             done.setdefault(tensor, tensor)
-        else:
+        elif tensor not in leaves:
             done[tensor] = Tensor.computed(tensor.shape, redirect(tensor.body, done))
     return done
 

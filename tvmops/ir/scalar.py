@@ -4,8 +4,10 @@ They simplify indices and conditions. They never apply algebra to floats, becaus
 `x * 0` are not 0 for a NaN or an infinity.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +139,10 @@ def _call_on_conditions(op: str, args: tuple[Expr, ...]) -> Expr | None:
     if op in ("lt", "le"):
         return ~a & b if op == "lt" else ~a | b
     return None
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.and_, conditions, TRUE)
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -18,8 +18,10 @@ from tvmops.ops.arithmetic import (
     subtract,
     trunc_divide,
 )
+from tvmops.ops.batch_norm import batch_norm
 from tvmops.ops.convolution import conv2d
 from tvmops.ops.functions import erf, exp, log, sqrt, tanh
+from tvmops.ops.gradient_control import stop_gradient
 from tvmops.ops.indexing import take
 from tvmops.ops.linalg import linear, matmul
 from tvmops.ops.logic import (
@@ -38,7 +40,7 @@ from tvmops.ops.logic import (
     where,
 )
 from tvmops.ops.movement import broadcast_to, concat, flip, reshape, slice, transpose
-from tvmops.ops.normalization import batch_norm, layer_norm, softmax
+from tvmops.ops.normalization import layer_norm, softmax
 from tvmops.ops.pooling import avg_pool2d, max_pool2d
 from tvmops.ops.reductions import argmax, argmin, max, mean, min, sum
 
@@ -93,6 +95,7 @@ __all__ = [
     "slice",
     "softmax",
     "sqrt",
+    "stop_gradient",
     "subtract",
     "sum",
     "take",

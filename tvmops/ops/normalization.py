@@ -8,12 +8,11 @@ from tvm import te
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.op import op
-from tvmops.graph.samples import Sample, Uniform
+from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, one_axis, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import add, multiply, subtract
 from tvmops.ops.broadcasting import elementwise, like
 from tvmops.ops.functions import exp
-from tvmops.ops.movement import reshape
 from tvmops.ops.reductions import greatest, mean, reduce, sum
 
 SOFTMAX_SAMPLES = (Sample((5, 70)), Sample((2, 9, 19), axis=1), Sample((3,), axis=0))
@@ -88,52 +87,3 @@ def layer_norm(
     centred = subtract(x, mean(x, axis=axes, keepdims=True))
     variance = mean(multiply(centred, centred), axis=axes, keepdims=True)
     return scale_and_shift(multiply(centred, inverse_deviation(variance, eps)), weight, bias)
-
-
-def _batch_norm(
-    x: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-) -> Any:
-    y = (np.moveaxis(x, 1, -1) - running_mean) / np.sqrt(running_var + eps)
-    return np.moveaxis(y * (1 if weight is None else weight) + (0 if bias is None else bias), -1, 1)
-
-
-@op(
-    reference=_batch_norm,
-    samples=[
-        Sample((2, 3, 4, 9), (3,), Uniform((3,), 0.5, 2), (3,), (3,)),
-        Sample((4, 19), (19,), Uniform((19,), 0.5, 2), eps=0.1),
-    ],
-    dtypes=FLOATS,
-)
-def batch_norm(
-    x: te.Tensor,
-    running_mean: te.Tensor,
-    running_var: te.Tensor,
-    weight: te.Tensor | None = None,
-    bias: te.Tensor | None = None,
-    *,
-    eps: float = 1e-5,
-) -> te.Tensor:
-    """Normalises each channel, which is axis 1, with the given statistics."""
-    common_float(x, running_mean, running_var, weight, bias)
-    if x.ndim < 2:
-        raise BadValue(f"x must have a batch axis and channels, but has shape {shown(x)}")
-    given = {
-        "running_mean": running_mean,
-        "running_var": running_var,
-        "weight": weight,
-        "bias": bias,
-    }
-    for name, parameter in given.items():
-        require_shape(name, parameter, shape_of(x)[1:2])
-    per_channel = (shape_of(x)[1], *[1] * (x.ndim - 2))
-    centre, variance, gain, shift = (
-        p if p is None else reshape(p, shape=per_channel) for p in given.values()
-    )
-    scale = scale_and_shift(inverse_deviation(variance, eps), gain, None)
-    return scale_and_shift(subtract(x, centre), scale, shift)

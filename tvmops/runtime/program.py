@@ -1,6 +1,6 @@
 """A compiled graph as a Python callable."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec, show_shape
 from tvmops.runtime.arrays import Array, aligned_empty, as_numpy, wrapper_for
+from tvmops.runtime.destinations import require_apart, require_writable, write_requests
 from tvmops.runtime.native import NativeFunction
 
 _WORTH_ALIGNING = 1 << 16
@@ -29,7 +30,9 @@ class Program:
     """A compiled graph. Call it with arrays, by position or by name.
 
     One output comes back as an array and several as a tuple, of the same library as the inputs.
-    `out=` takes arrays to write them into. Calls from several threads, and after a fork, are safe.
+    `out=` takes arrays to write them into, which may overlap the inputs. `req=` says for all outputs,
+    or for each, whether to "write" it, "add" it to `out`, or skip it ("null"); a new combination is
+    compiled at its first use. Calls from several threads, and after a fork, are safe.
 
     Attributes:
         inputs, outputs: the `Spec` of each, by name and in order.
@@ -41,15 +44,18 @@ class Program:
     def __init__(
         self,
         function: NativeFunction,
+        variant: Callable[[tuple[str, ...]], NativeFunction],
         inputs: Mapping[str, Spec],
         outputs: Mapping[str, Spec],
+        state: Sequence[str],
         target: str,
         threads: int,
         kernels: Sequence[KernelInfo],
     ) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self.target, self.threads, self.kernels = target, threads, tuple(kernels)
-        self._function = function
+        self._function, self._variant = function, variant
+        self._state = [list(inputs).index(name) for name in state]
         self._expected = [(np.ndarray, s.shape, dtypes.NUMPY[s.dtype]) for s in inputs.values()]
         self._results = [
             (
@@ -60,52 +66,59 @@ class Program:
             for s in outputs.values()
         ]
 
-    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *args: Any, out: Any = None, req: Any = "write", **named: Any) -> Any:
         if named or len(args) != len(self._expected):
             args = self._bind(args, named)
-        kinds = [(type(a), getattr(a, "shape", None), getattr(a, "dtype", None)) for a in args]
-        if kinds == self._expected:
-            return self.run_unchecked(args) if out is None else self._run_into(args, out)
-        arrays = [_checked(f"input {n!r}", a, s) for a, (n, s) in zip(args, self.inputs.items())]
-        if out is not None:
-            return self._run_into(arrays, out)
-        results = self.run_unchecked(arrays)
-        if wrap := wrapper_for(args):
-            return tuple(map(wrap, results)) if isinstance(results, tuple) else wrap(results)
-        return results
+        kinds = [(np.ndarray, a.shape, a.dtype) for a in args if type(a) is np.ndarray]
+        plain = kinds == self._expected
+        if plain and out is None and req == "write" and not self._state:
+            results = [allocate(shape, dtype) for allocate, shape, dtype in self._results]
+            self._function(*args, *results)
+        else:
+            results = self._run(args, plain, out, req)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         return f"<Program ({inputs}) -> {', '.join(map(str, self.outputs.values()))}>"
 
-    def run_unchecked(self, arrays: Sequence[Array]) -> Any:
-        """Run on NumPy arrays that are known to have the right shapes and dtypes."""
-        results = [allocate(shape, dtype) for allocate, shape, dtype in self._results]
-        self._function(*arrays, *results)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def accumulate(
-        self, arrays: Sequence[Array], olds: Sequence[Array], targets: Sequence[Array]
-    ) -> None:
-        """Run into `targets`. The last inputs, `olds`, are those of them that are added to.
-
-        Only the store of an element reads its old value, so that much may overlap. Otherwise a
-        kernel could write an element before all that depends on it has been read.
-        """
-        direct = [
-            target.flags.c_contiguous and not any(np.may_share_memory(target, a) for a in arrays)
-            for target in targets
-        ]
-        results = [t if ok else np.empty(t.shape, t.dtype) for t, ok in zip(targets, direct)]
-        self._function(*arrays, *olds, *results)
-        for target, result in zip(targets, results):
-            if target is not result:
-                target[...] = result
-
-    def _run_into(self, arrays: Sequence[Array], out: Any) -> Any:
-        given = tuple(out) if isinstance(out, tuple | list) else (out,)
-        self.accumulate(arrays, (), destinations(given, list(self.outputs.values())))
-        return given[0] if len(given) == 1 else given
+    def _run(self, args: Sequence[Any], plain: bool, out: Any, req: Any) -> list[Any]:
+        specs, count = self.inputs.items(), len(self.outputs)
+        arrays = (
+            args if plain else [_checked(f"input {n!r}", a, s) for a, (n, s) in zip(args, specs)]
+        )
+        requests = write_requests(req, count)
+        results = (
+            [None] * count if out is None else list(out) if isinstance(out, tuple | list) else [out]
+        )
+        if len(results) != count:
+            raise BadValue(f"out has {len(results)} arrays, but there are {count} outputs")
+        wrap, targets, olds = None if plain else wrapper_for(args), [], []
+        for n, (spec, request) in enumerate(zip(self.outputs.values(), requests)):
+            if request == "null":
+                continue
+            if results[n] is not None:
+                targets.append(_checked("out", results[n], spec))
+                require_writable("out", results[n], targets[-1])
+                olds += targets[-1:] if request == "add" else []
+            elif request == "add":
+                raise BadValue("req='add' needs out=, the array to add to")
+            else:
+                allocate, shape, dtype = self._results[n]
+                targets.append(allocate(shape, dtype))
+        for n in self._state:
+            require_writable(
+                f"input {list(self.inputs)[n]!r}, which is updated,", args[n], arrays[n]
+            )
+        written = targets + [arrays[n] for n in self._state]
+        require_apart(written)
+        if written:
+            function = self._function if set(requests) == {"write"} else self._variant(requests)
+            _run_into(function, arrays, olds, written)
+        for n, target in zip((n for n in range(count) if requests[n] != "null"), targets):
+            if results[n] is None:
+                results[n] = wrap(target) if wrap else target
+        return results
 
     def _bind(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = list(self.inputs)
@@ -122,25 +135,24 @@ class Program:
         return (*args, *(named[name] for name in names[len(args) :]))
 
 
-def destinations(given: Sequence[Any], specs: Sequence[Spec]) -> list[Array]:
-    """Writable views of the arrays given as `out`."""
-    if len(given) != len(specs):
-        raise BadValue(f"out has {len(given)} arrays, but there are {len(specs)} outputs")
-    targets = [_checked("out", array, spec) for array, spec in zip(given, specs)]
-    for n, (array, target) in enumerate(zip(given, targets)):
-        if isinstance(array, np.generic) or not target.flags.writeable:
-            raise BadValue("out is read-only")
-        # Reading these made a copy, which the caller would never see.
-        swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
-        if swapped or (hasattr(array, "is_neg") and array.is_neg()):
-            raise BadValue("out is a byte-swapped or negated view, which cannot be written")
-        if any(np.shares_memory(target, other) for other in targets[:n]):
-            raise BadValue("two arrays of out overlap")
-    return targets
+def _run_into(
+    function: NativeFunction, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
+) -> None:
+    """A target that overlaps an input goes through a copy: a kernel may write an element before
+    all that depends on it has been read. `olds` may overlap, as only the store reads each."""
+    direct = [
+        target.flags.c_contiguous and not any(np.may_share_memory(target, a) for a in arrays)
+        for target in targets
+    ]
+    results = [t if ok else np.empty(t.shape, t.dtype) for t, ok in zip(targets, direct)]
+    function(*arrays, *olds, *results)
+    for target, result in zip(targets, results):
+        if target is not result:
+            target[...] = result
 
 
 def _checked(what: str, value: Any, spec: Spec) -> Array:
-    if type(value) in (bool, int, float) and not spec.shape and what != "out":
+    if type(value) in (bool, int, float) and not spec.shape:
         value = scalar_array(value, dtypes.of_scalar(value, [spec.dtype]))
     array = as_numpy(value, what)
     if array.dtype != dtypes.NUMPY[spec.dtype]:

@@ -1,0 +1,46 @@
+"""The gradient of every built-in operator, on its own samples."""
+
+import numpy as np
+import pytest
+from differencing import assert_gradient_matches_differences
+
+import tvmops
+from tvmops.graph.registry import built_in
+
+DIFFERENTIABLE = [
+    op
+    for name, op in sorted(built_in().items())
+    if "float64" in op.dtypes and op.differentiable and name != "stop_gradient"
+]
+
+
+def float_cases(op, rng):
+    for sample in op.samples:
+        arrays = sample.arrays("float64", rng)
+        graph = tvmops.trace(op, *arrays, **sample.attrs)
+        sides = graph.inputs.values(), graph.outputs.values()
+        if all(any(spec.dtype == "float64" for spec in side) for side in sides):
+            yield graph, [array for array in arrays if array is not None]
+
+
+def has_float_case(op):
+    return any(float_cases(op, np.random.default_rng(0)))
+
+
+WITH_FLOATS = list(filter(has_float_case, DIFFERENTIABLE))
+
+
+@pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
+def test_gradient_matches_finite_differences(op, rng):
+    for graph, arrays in float_cases(op, rng):
+        assert_gradient_matches_differences(graph, arrays, rng)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
+def test_second_derivative_matches_finite_differences(op, rng):
+    for graph, arrays in float_cases(op, rng):
+        backward = tvmops.vjp(graph)
+        seeds = list(backward.inputs.values())[len(arrays) :]
+        upstream = [np.array(rng.standard_normal(spec.shape)) for spec in seeds]
+        assert_gradient_matches_differences(backward, [*arrays, *upstream], rng, directions=1)

@@ -1,0 +1,1 @@
+"""Reverse-mode derivatives: of an expression, of an operator, and of a graph."""

@@ -1,0 +1,150 @@
+"""Solves a load's indices for its variables: which steps of a loop nest read a given element?"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, postorder
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import FALSE, TRUE
+
+
+@dataclass
+class Solution:
+    """The steps are those values of `free` for which `guard` holds; `solved` gives the rest.
+
+    `scatters` says that an equation could not be solved and stands in the guard. `skips` says that
+    the guard tests for divisibility, so that a share of the steps is wasted.
+    """
+
+    free: list[Expr]
+    solved: dict[Expr, Expr] = field(default_factory=dict)
+    guard: Expr = TRUE
+    scatters: bool = False
+    skips: bool = False
+
+
+def invert(indices: Sequence[Expr], targets: Sequence[Expr], variables: Sequence[Expr]) -> Solution:
+    solver = _Solver([index - target for index, target in zip(indices, targets)], variables)
+    solver.name_divisions(indices, targets)
+    while solver.equations and solver.solution.guard is not FALSE:
+        solver.solve_simplest()
+    return solver.solution
+
+
+class _Solver:
+    """Each equation is an index that must be 0."""
+
+    def __init__(self, equations: list[Expr], variables: Sequence[Expr]) -> None:
+        self.equations = equations
+        self.solution = Solution([variable for variable in variables if variable.op == "axis"])
+        self.names = itertools.count()
+
+    def unknown(self, extent: int) -> Expr:
+        made = ix.axis(f"unknown{next(self.names)}", extent)
+        self.solution.free += [made] if extent > 1 else []
+        return made
+
+    def name_divisions(self, indices: Sequence[Expr], targets: Sequence[Expr]) -> None:
+        """For x // d and x % d, takes unknowns q and r and the linear equation x == q * d + r."""
+        pairs: dict[tuple[Expr, int], tuple[Expr, Expr]] = {}
+        names: dict[Expr, Expr] = {}
+        for n, (index, target) in enumerate(zip(indices, targets)):
+            parts = list(postorder([index]))
+            if any(p.op not in ("axis", "const", "linear", "quotient", "residue") for p in parts):
+                continue
+            for part in (part for part in parts if part.op in ("quotient", "residue")):
+                whole, divisor = part.args[0], part.value
+                if (whole, divisor) not in pairs:
+                    q, r = pairs[whole, divisor] = (
+                        self.unknown(whole.hi // divisor + 1),
+                        self.unknown(divisor),
+                    )
+                    self.equations.append(substitute(whole, names) - q * divisor - r)
+                names[part] = pairs[whole, divisor][part.op == "residue"]
+            self.equations[n] = substitute(index, names) - target
+
+    def solve_simplest(self) -> None:
+        solution, free = self.solution, set(self.solution.free)
+
+        def difficulty(equation: Expr) -> tuple[bool, int]:
+            atoms = ix.linear_terms(equation)[0]
+            return any(a.op != "axis" and a.axes & free for a in atoms), len(equation.axes & free)
+
+        equation = min(self.equations, key=difficulty)
+        nonlinear, count = difficulty(equation)
+        if nonlinear or not count:
+            self.equations.remove(equation)
+            solution.guard &= equation.equals(0)
+            solution.scatters |= nonlinear
+            return
+        terms = {v: c for v, c in ix.linear_terms(equation)[0].items() if v in free}
+        digits = _digits(terms)
+        if not self.step_through_multiples(equation, terms, digits):
+            self.equations.remove(equation)
+            self.read_digits(equation, digits)
+
+    def step_through_multiples(
+        self, equation: Expr, terms: dict[Expr, int], digits: dict[Expr, int]
+    ) -> bool:
+        """In 2 * o + k == 2 * y + 1, only odd k can occur. So write k as 2 * t + 1."""
+        base = math.gcd(*digits.values())
+        uneven = [v for v, coefficient in terms.items() if coefficient % base]
+        if len(uneven) != 1:
+            return False
+        variable, coefficient = uneven[0], terms[uneven[0]]
+        rest = (equation - variable * coefficient) % base
+        if rest.op != "const":
+            return False
+        period = base // math.gcd(base, coefficient)
+        fitting = (
+            n
+            for n in range(min(period, variable.extent))
+            if (n * coefficient + rest.value) % base == 0
+        )
+        if (first := next(fitting, None)) is None:
+            self.solution.guard = FALSE
+        else:
+            steps = self.unknown(len(range(first, variable.extent, period)))
+            self.assign({variable: steps * period + first})
+        return True
+
+    def read_digits(self, equation: Expr, digits: dict[Expr, int]) -> None:
+        """The unknowns in `digits` are read off what is left, as those of a number are."""
+        rest = ix.combine([*digits.items(), (equation, -1)])
+        rest -= sum(c * variable.hi for variable, c in digits.items() if c < 0)
+        values = {}
+        for variable, coefficient in sorted(digits.items(), key=lambda term: -abs(term[1])):
+            digit, rest = rest // abs(coefficient), rest % abs(coefficient)
+            values[variable] = digit if coefficient > 0 else variable.hi - digit
+            self.solution.guard &= (digit >= 0) & (digit < variable.extent)
+        self.solution.guard &= rest.equals(0)
+        self.solution.skips |= rest.op != "const"
+        self.assign(values)
+
+    def assign(self, values: dict[Expr, Expr]) -> None:
+        """A value may leave its variable's range, but only where the guard is false.
+
+        There it does not matter that expressions were simplified with that range in mind.
+        """
+        solution = self.solution
+        solution.free = [variable for variable in solution.free if variable not in values]
+        solution.solved = {v: substitute(e, values) for v, e in solution.solved.items()} | values
+        solution.guard = substitute(solution.guard, values)
+        self.equations = [substitute(equation, values) for equation in self.equations]
+
+
+def _digits(terms: dict[Expr, int]) -> dict[Expr, int]:
+    """Unknowns, the longest first, whose weighted sum is different for all their values."""
+    chosen: dict[Expr, int] = {}
+    for variable in sorted(terms, key=lambda v: (-v.extent, -abs(terms[v]), v.value)):
+        trial, reach = chosen | {variable: terms[variable]}, 0
+        for each, coefficient in sorted(trial.items(), key=lambda term: abs(term[1])):
+            if abs(coefficient) <= reach:
+                break
+            reach += abs(coefficient) * each.hi
+        else:
+            chosen = trial
+    return chosen

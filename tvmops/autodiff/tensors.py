@@ -1,0 +1,98 @@
+"""The gradients of a network of tensors, as more tensors."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tvmops.autodiff.expression import Flow, pull_back
+from tvmops.autodiff.gathering import collect
+from tvmops.core import dtypes
+from tvmops.core.errors import Unsupported
+from tvmops.ir.expr import Expr, Tensor, producers
+from tvmops.ir.rewrite import reduction_in, substitute
+from tvmops.ir.scalar import TRUE, Reduction, call, cast, const, reduce, select
+
+
+def gradients(seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor]) -> list[Tensor]:
+    """For each of `wrt`, given pairs of an output and its gradient. Half types sum in float32."""
+    order = producers(output for output, _ in seeds)
+    active = set(wrt)
+    for tensor in order:
+        if not active.isdisjoint(tensor.sources):
+            active.add(tensor)
+    shares: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for output, seed in seeds:
+        shares[output].append(_as(seed, dtypes.arithmetic(seed.dtype)))
+    for tensor in reversed(order):
+        if tensor.body is not None and tensor in active and shares[tensor] and tensor.size:
+            for source, share in _through(tensor, _add(shares[tensor]), active):
+                shares[source].append(share)
+    return [
+        _as(_add(shares[leaf]), leaf.dtype)
+        if shares[leaf]
+        else Tensor.computed(leaf.shape, const(0, leaf.dtype))
+        for leaf in wrt
+    ]
+
+
+def _as(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return Tensor.computed(tensor.shape, cast(tensor[tensor.axes], dtype))
+
+
+def _add(shares: list[Tensor]) -> Tensor:
+    if len(shares) == 1:
+        return shares[0]
+    a, b = _add(shares[: len(shares) // 2]), _add(shares[len(shares) // 2 :])
+    return Tensor.computed(a.shape, a[a.axes] + b[a.axes])
+
+
+def _through(
+    tensor: Tensor, gradient: Tensor, active: Collection[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """What each source of `tensor` receives of its gradient."""
+    body, axes = tensor.body, tensor.axes
+    assert body is not None
+    seed, reduced = Flow(TRUE, gradient[axes]), reduction_in(body)
+    if reduced is not None and reduced is not body:
+        inner = Tensor.computed(tensor.shape, reduced)
+        outer = Tensor.computed(tensor.shape, substitute(body, {reduced: inner[axes]}))
+        for source, share in _through(outer, gradient, {*active, inner}):
+            yield from _through(inner, share, active) if source is inner else [(source, share)]
+        return
+    stored: Mapping[Expr, Expr] = {body: tensor[axes]}
+    if reduced is not None:
+        reduction = Reduction.of(reduced)
+        body, seed, stored = reduction.sources[0], _spread(tensor, reduction, gradient), {}
+        axes += reduction.axes
+    for load, flow in pull_back(body, seed, active, stored):
+        if load.value.size:
+            yield load.value, collect(load, flow, axes)
+
+
+def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor) -> Flow:
+    """What each term of a reduction receives."""
+    term, axes, kind = reduction.sources[0], tensor.axes, reduction.kind
+    one = const(1, term.dtype)
+
+    def folded(kind: str, each: Expr) -> Expr:
+        return Tensor.computed(tensor.shape, reduce(kind, each, reduction.axes))[axes]
+
+    if kind == "add":
+        return Flow(TRUE, gradient[axes])
+    if kind in ("max", "min"):
+        hit = term.equals(tensor[axes]) | call("isnan", term)
+        even_share = gradient[axes] / folded("add", select(hit, one, 0))
+        return Flow(hit, Tensor.computed(tensor.shape, even_share)[axes])
+    if kind == "mul":
+        # The product of the other terms, without dividing by a zero. The sum of the zeros is 0,
+        # but its derivative is not, which a second derivative needs.
+        zero = term.equals(0)
+        others = folded("add", select(zero, one, 0)) - select(zero, one, 0)
+        vanishing = folded("add", select(zero, term, 0)) - select(zero, term, 0)
+        rest = folded("mul", select(zero, 1, term)) / select(zero, 1, term)
+        return Flow(others < 2, gradient[axes] * select(others.equals(0), rest, rest * vanishing))
+    raise Unsupported(
+        f"{tensor.body} has no derivative: its combiner, {reduction.combiners[reduction.which]}, "
+        "is not a sum, a product, a maximum or a minimum"
+    )

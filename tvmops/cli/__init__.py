@@ -1,0 +1,1 @@
+"""The `tvmops` command, with one file for each subcommand."""

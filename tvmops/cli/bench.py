@@ -1,0 +1,87 @@
+"""`tvmops bench`."""
+
+import statistics
+import sys
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from tvmops.cli import options
+from tvmops.cli.output import duration, print_json, print_table
+from tvmops.core.timing import in_turns, ratio
+
+_TURN_SECONDS = 0.03
+_PAUSE_SECONDS = 0.15
+"""Long enough for the threads of ONNX Runtime and of OpenBLAS to stop spinning."""
+
+
+def bench(
+    name: options.Name,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    attr: options.Attrs = None,
+    backward: options.Backward = False,
+    inputs: options.Inputs = None,
+    vs: Annotated[
+        str | None, Option(help="A peer: onnxruntime for a model, numpy for an operator.")
+    ] = None,
+    rounds: Annotated[int, Option(min=2, help="How many turns each contender gets.")] = 15,
+    target: options.Target = "llvm",
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Time the compiled program, alone or in turns with a peer whose outputs must agree."""
+    from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.peers import agreement, start_peer
+    from tvmops.cli.work import load_work
+    from tvmops.compiler.pipeline import compile
+
+    given = read_inputs(inputs)
+    work = load_work(name, shape, dtype, attr, backward, given)
+    program = compile(work.graph, target, threads=threads, logs=logs)
+    feed = complete_inputs(work.graph, given, seed)
+    arrays, peer = list(feed.values()), (vs or "").strip().lower()
+    contenders = {"tvmops": lambda: program(*arrays)}
+    ours = contenders["tvmops"]()
+    report: dict[str, Any] = {
+        "target": program.target,
+        "threads": program.threads,
+        "kernels": len(program.kernels),
+        "tuned": sum(kernel.tuned for kernel in program.kernels),
+    }
+    if peer:
+        contenders[peer] = start_peer(peer, work, feed, program.threads)
+        report["error"], report["tolerance"] = agreement(ours, contenders[peer]())
+    pause = _PAUSE_SECONDS if peer and program.threads > 1 else 0
+    times = in_turns(list(contenders.values()), rounds, _TURN_SECONDS, pause)
+    report["microseconds"] = {
+        key: dict(
+            zip(
+                ("lower_quartile", "median", "upper_quartile"),
+                statistics.quantiles([t * 1e6 for t in own], method="inclusive"),
+            )
+        )
+        for key, own in zip(contenders, times)
+    }
+    if peer:
+        report["speedup"] = ratio(times[1], times[0])
+    (print_json if json else _print_report)(report)
+    if peer and not report["error"] <= report["tolerance"]:
+        print(
+            f"tvmops: the outputs differ from {peer}'s by {report['error']:.1e} of the largest",
+            file=sys.stderr,
+        )
+        raise Exit(1)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    rows = [[name, *map(duration, own.values())] for name, own in report["microseconds"].items()]
+    print_table(["", "lower quartile", "median", "upper quartile"], rows)
+    print("{target}, threads={threads}, {tuned} of {kernels} kernels tuned.".format(**report))
+    if "speedup" in report:
+        print(
+            f"tvmops runs at {report['speedup']:.2f}x the speed of {rows[1][0]}. "
+            f"The outputs differ by {report['error']:.1e} of the largest."
+        )

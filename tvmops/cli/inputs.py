@@ -1,0 +1,47 @@
+"""A command's input arrays: from .npy and .npz files, or random."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from tvmops.cli.work import by_name
+from tvmops.core import dtypes
+from tvmops.core.errors import BadFile, BadValue
+from tvmops.graph.graph import Graph
+from tvmops.graph.samples import random_array
+from tvmops.runtime.arrays import Array, as_numpy
+
+
+def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
+    """Each array with its name, or with "" if it goes by its position."""
+    arrays = []
+    for text in texts or ():
+        name, _, file = ("", "", text) if Path(text).exists() else text.rpartition("=")
+        try:
+            content = np.load(Path(file).expanduser(), allow_pickle=False)
+            found = {name: content} if isinstance(content, np.ndarray) else dict(content)
+        except OSError as error:
+            raise BadFile(f"{file}: cannot be read: {error.strerror or error}") from error
+        except (EOFError, ValueError, zipfile.BadZipFile):
+            raise BadValue(f"{file}: not a whole .npy or .npz file of numbers") from None
+        for key, array in found.items():
+            # np.savez calls the arrays that it was given without names arr_0, arr_1 and so on.
+            arrays.append((name or ("" if key.startswith("arr_") else key), as_numpy(array, file)))
+    return arrays
+
+
+def complete_inputs(graph: Graph, given: list[tuple[str, Array]], seed: int) -> dict[str, Array]:
+    """Random integers are 0 or 1, which suits any index, mask or token type."""
+    if given:
+        named = by_name(given, list(graph.inputs))
+        if missing := [name for name in graph.inputs if name not in named]:
+            raise BadValue(f"input {', '.join(map(repr, missing))} is missing; give all or none")
+        return {name: named[name] for name in graph.inputs}
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.asarray(rng.integers(0, 2, spec.shape), spec.dtype)
+        if spec.dtype in dtypes.INTEGERS
+        else random_array(spec, rng)
+        for name, spec in graph.inputs.items()
+    }

@@ -1,0 +1,55 @@
+"""Dispatches to a subcommand, and turns errors into one line and an exit status.
+
+Subcommands import TVM only when they run, so that `--help` answers at once.
+"""
+
+import sys
+import warnings
+from typing import Annotated, NoReturn
+
+import typer
+
+import tvmops
+from tvmops.cli.bench import bench
+from tvmops.cli.operators import operators
+from tvmops.cli.run import run
+from tvmops.cli.tune import tune
+from tvmops.core.errors import Error, TuningFailed
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _command in (tune, run, bench):
+    app.command()(_command)
+app.command("ops")(operators)
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Tune and run TE operators and ONNX models as native code."""
+    if version or context.invoked_subcommand is None:
+        print(f"tvmops {tvmops.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> NoReturn:
+    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    try:
+        status = app(prog_name="tvmops", standalone_mode=False) or 0
+    except Error as error:
+        status = 1 if isinstance(error, TuningFailed) else 2
+        _say(f"error: {error}")
+    except MemoryError:
+        status = 2
+        _say("error: the work does not fit into this machine's free memory; use smaller shapes")
+    except typer.TyperException as error:
+        status = 2
+        _say(f"error: {error.format_message()}")
+    except typer.Abort:
+        status = 130
+    sys.exit(status)
+
+
+def _say(message: str) -> None:
+    print("tvmops:", " ".join(message.split("\n")), file=sys.stderr)

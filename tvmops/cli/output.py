@@ -1,0 +1,33 @@
+"""Tables and JSON on standard output."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def print_json(document: Any) -> None:
+    """A number that is not finite becomes null."""
+    import msgspec
+
+    print(msgspec.json.format(msgspec.json.encode(document)).decode())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """The first `left` columns are text and the rest numbers. No cell is read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for n, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if n < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 400
+    console.print(table)
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"

@@ -1,0 +1,116 @@
+"""`tvmops tune`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+from typer import Option
+
+from tvmops.cli import options
+from tvmops.cli.output import duration, print_json, print_table
+from tvmops.tune.results import Progress, TuneResult
+
+
+def tune(
+    name: options.Name,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    attr: options.Attrs = None,
+    backward: options.Backward = False,
+    trials: Annotated[int | None, Option(help="Candidates to try, over all kernels.")] = None,
+    seconds: Annotated[float | None, Option(help="About how long to tune.")] = None,
+    target: options.Target = "llvm",
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Search for faster schedules, and store them in the tuning log."""
+    from tvmops.cli.work import load_work
+    from tvmops.tune import api
+
+    graph = load_work(name, shape, dtype, attr, backward).graph
+    with _live_progress() as progress:
+        result = api.tune(
+            graph,
+            target=target,
+            threads=threads,
+            trials=trials,
+            seconds=seconds,
+            logs=logs,
+            seed=seed,
+            progress=progress,
+        )
+    if json:
+        print_json(result)
+    else:
+        _print_result(result)
+
+
+@contextlib.contextmanager
+def _live_progress() -> Iterator[Callable[[Progress], None]]:
+    """A bar on a terminal, and otherwise a line for each tenth of the budget."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console, printed = Console(stderr=True), -1
+    columns = (
+        bars.BarColumn(20),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    # It is redrawn only between trials: a thread of its own would disturb the timing.
+    with bars.Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=1)
+
+        def show(now: Progress) -> None:
+            nonlocal printed
+            text = f"{now.trials} trials, {duration(now.before)} -> {duration(now.best)}: " * bool(
+                now.trials
+            )
+            bar.update(task, completed=now.done, description=text + now.activity, refresh=True)
+            if not console.is_terminal and int(now.done * 10) > printed:
+                printed = int(now.done * 10)
+                print(f"{now.done:4.0%} {text}{now.activity}", file=sys.stderr, flush=True)
+
+        yield show
+
+
+def _print_result(result: TuneResult) -> None:
+    kernels = sorted(result.kernels, key=lambda k: -(k.before or 0) * k.calls)
+    rows = [
+        [
+            k.workload,
+            k.template,
+            k.outcome,
+            str(k.calls),
+            str(k.trials),
+            duration(k.before),
+            duration(k.after),
+            "-" if k.gflops is None else f"{k.gflops:.1f}",
+        ]
+        for k in kernels
+    ]
+    totals = [
+        sum(k.calls * (time or 0) for k, time in zip(kernels, times))
+        for times in ([k.before for k in kernels], [k.after for k in kernels])
+    ]
+    rows.append(["total", "", "", "", str(result.trials), *map(duration, totals), ""])
+    print_table(
+        ["kernel", "template", "outcome", "calls", "trials", "before", "after", "GFLOP/s"],
+        rows,
+        left=3,
+    )
+    for kernel in kernels:
+        if kernel.outcome == "failed":
+            print(f"{kernel.workload}: {kernel.problem}")
+    failures = "".join(f", {count} {cause}" for cause, count in result.failures.items())
+    print(f"{result.trials} trials in {result.seconds:.0f} s{failures}.")
+    print(f"Records for {result.target} with threads={result.threads} are in {result.log}")

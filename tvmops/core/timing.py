@@ -1,0 +1,36 @@
+"""Times contenders in turns, so that a machine whose speed drifts treats them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+
+def in_turns(
+    contenders: Sequence[Callable[[], object]],
+    rounds: int,
+    turn_seconds: float = 0.002,
+    pause_seconds: float = 0.0,
+) -> list[list[float]]:
+    """Seconds for one call of each contender, in each round.
+
+    A pause before each turn lets the last contender's threads stop spinning. Every turn starts
+    with an untimed call, which warms the caches and wakes the threads.
+    """
+    times: list[list[float]] = [[] for _ in contenders]
+    for number in range(rounds):
+        order = list(zip(contenders, times))
+        for contender, own in order[::-1] if number % 2 else order:
+            if pause_seconds:
+                time.sleep(pause_seconds)
+            contender()
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < turn_seconds:
+                contender()
+                calls += 1
+            own.append(elapsed / max(1, calls))
+    return times
+
+
+def ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
+    """The median of `times` over `baseline`, round by round."""
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))

@@ -1,0 +1,92 @@
+"""Inputs for a kernel, what it must make of them, and how far a result is from that."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.spec import Spec
+from tvmops.graph.samples import random_array
+from tvmops.ir.evaluate import evaluate_over
+from tvmops.ir.expr import INDEX, Tensor, postorder
+from tvmops.ir.kernel import Kernel
+from tvmops.ir.rewrite import find
+from tvmops.runtime.arrays import Array, frozen_copy
+
+_ROUNDINGS = 168
+"""2e-5 in float32, the bound of the numerical contract for a reordered sum."""
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: dict[Tensor, Array]
+    expected: Array
+
+
+def cases(kernel: Kernel) -> list[Case]:
+    """Ordinary values, then the same with a NaN and both infinities planted in each input."""
+    rng = np.random.default_rng(0)
+    bodies = [stage.body for stage in kernel.stages]
+    positions = {
+        load.value
+        for part in postorder(bodies)
+        if part.op == "cast" and part.dtype == INDEX
+        for load in find(part, "load")
+    }
+    inputs = {
+        t: rng.integers(0, 2, t.shape).astype(dtypes.NUMPY[t.dtype])
+        if t in positions
+        else random_array(Spec(t.shape, t.dtype), rng)
+        for t in kernel.inputs
+    }
+    floats = [t for t in kernel.inputs if t.dtype in dtypes.FLOATS and t not in positions]
+    plain = _case(kernel, inputs)
+    if np.isfinite(plain.expected).mean() < 0.9:
+        # A logarithm or a root of negative numbers would leave little to compare.
+        inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
+        plain = _case(kernel, inputs)
+    planted = {t: inputs[t].copy() for t in floats if not t.static}
+    for array in planted.values():
+        array[rng.integers(array.size, size=3)] = np.nan, np.inf, -np.inf
+    return [plain, _case(kernel, inputs | planted)] if planted else [plain]
+
+
+def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> Case:
+    arrays = dict(inputs)
+    for stage in kernel.stages:
+        arrays[stage.out] = evaluate_over(stage.body, stage.axes, arrays, stage.shape).reshape(-1)
+    return Case({t: frozen_copy(array) for t, array in inputs.items()}, arrays[kernel.output])
+
+
+def tolerance(kernel: Kernel) -> float:
+    """By the coarsest float type that the kernel rounds to. Integers must be equal."""
+    parts = [e for e in postorder(stage.body for stage in kernel.stages) if e.op != "load"]
+    bounds = [
+        float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).eps)
+        * (2 if dtype in dtypes.HALVES else _ROUNDINGS)
+        for dtype in {part.dtype for part in parts} & set(dtypes.FLOATS)
+    ]
+    return max(bounds, default=0.0) if kernel.output.dtype in dtypes.FLOATS else 0.0
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference, as a share of the largest finite expected value.
+
+    It is infinite if the two disagree on an integer, a NaN or an infinity.
+    """
+    if actual.shape != expected.shape:
+        return math.inf
+    if actual.dtype.name not in dtypes.FLOATS:
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    with np.errstate(over="ignore"):
+        rounded = expected.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    if not finite.all():
+        if not np.array_equal(actual[~finite], rounded[~finite], equal_nan=True):
+            return math.inf
+        actual, expected = actual[finite], expected[finite]
+    expected = expected.astype("float64", copy=False)
+    worst = float(np.abs(actual.astype("float64") - expected).max(initial=0))
+    return math.inf if math.isnan(worst) else worst / float(np.abs(expected).max(initial=0) or 1)

@@ -1,0 +1,48 @@
+"""What a tuning run reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """Times are microseconds for one call: of the default schedule, and of the one that won.
+
+    `outcome` is "tuned", "default", "kept" (the existing record won), "untried" or "failed".
+    """
+
+    workload: str
+    template: str
+    calls: int
+    trials: int
+    before: float | None = None
+    after: float | None = None
+    gflops: float | None = None
+    outcome: str = "failed"
+    knobs: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """`failures` counts the trials that gave no time, by cause. `log` is the file written."""
+
+    target: str
+    threads: int
+    kernels: tuple[KernelResult, ...]
+    trials: int
+    failures: dict[str, int]
+    seconds: float
+    seconds_per_trial: float
+    log: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` runs from 0 to 1. The times are of the whole graph, as far as they are known."""
+
+    done: float
+    trials: int
+    activity: str
+    before: float
+    best: float

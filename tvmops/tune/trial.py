@@ -1,0 +1,120 @@
+"""What a worker does with a candidate: build it, check it, and time it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tvmops.compiler.fusion import Plan
+from tvmops.compiler.grouping import Call
+from tvmops.compiler.link import Library, assemble, load
+from tvmops.compiler.objects import build_object
+from tvmops.compiler.scheduling import Schedule
+from tvmops.core import dtypes
+from tvmops.core.timing import in_turns, ratio
+from tvmops.ir.expr import Tensor
+from tvmops.ir.kernel import Kernel, buffer
+from tvmops.runtime.arrays import Array, aligned_empty, exportable
+from tvmops.tune import oracle
+
+_HOPELESS = 1.5
+"""A candidate that is this much slower than the first contender needs no more rounds."""
+
+
+class WrongOutput(Exception):
+    """A candidate's result is not the reference's."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A library that calls the kernel on `copies` sets of weights in turn.
+
+    In a model, other layers push a kernel's weights out of the cache between its calls. With
+    enough copies the same happens here.
+    """
+
+    kernel: Kernel
+    copies: int
+    threads: int
+    library: Library
+    path: Path
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: list[float]
+    error: float
+
+
+def build(schedule: Schedule, copies: int, path: Path) -> Built:
+    kernel = schedule.template.kernel
+    plan = _plan(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
+    library = assemble(plan, {kernel: build_object(schedule)})
+    library.write(path)
+    return Built(kernel, copies, schedule.template.machine.threads, library, path)
+
+
+def prepare(kernel: Kernel) -> None:
+    _cases(kernel)
+
+
+def race(contenders: list[Built], rounds: int) -> list[Timed]:
+    """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
+    runs, errors = zip(*map(_checked, contenders))
+    times = in_turns(runs, 1)
+    if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
+        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1))]
+    return [
+        Timed([seconds / built.copies for seconds in own], error)
+        for built, own, error in zip(contenders, times, errors)
+    ]
+
+
+def _plan(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
+    calls, constants = [], {}
+    for n in range(copies):
+        own = {t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.static}
+        constants |= {copy: arrays[tensor] for tensor, copy in own.items()}
+        output = buffer(f"out{n}", kernel.output.size, kernel.output.dtype)
+        calls.append(Call(kernel, tuple(own.get(t, t) for t in kernel.inputs), output))
+    inputs = [tensor for tensor in kernel.inputs if not tensor.static]
+    return Plan(inputs, [calls[-1].output], constants, calls, {})
+
+
+_cases = functools.lru_cache(maxsize=32)(oracle.cases)
+
+
+@functools.lru_cache(maxsize=32)
+def _output(kernel: Kernel) -> Array:
+    return aligned_empty(kernel.output.shape, dtypes.NUMPY[kernel.output.dtype])
+
+
+_loaded: dict[Path, tuple[Callable[[], None], float]] = {}
+
+
+def _checked(built: Built) -> tuple[Callable[[], None], float]:
+    """The few most recently used stay loaded, among them the one that the others race against."""
+    if built.path not in _loaded:
+        _loaded[built.path] = _load_and_check(built)
+    _loaded[built.path] = _loaded.pop(built.path)
+    while len(_loaded) > 4:
+        del _loaded[next(iter(_loaded))]
+    return _loaded[built.path]
+
+
+def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
+    kernel, errors, runs = built.kernel, [], []
+    cases, output = _cases(kernel), _output(kernel)
+    plan = _plan(kernel, built.copies, cases[0].inputs)
+    function = load(plan, built.library, built.path, built.threads)
+    for case in cases:
+        arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), output)]
+        runs.append(functools.partial(function, *arrays))
+        arrays[-1][:] = 0x7F  # an element that is never written must not pass
+        runs[-1]()
+        errors.append(oracle.relative_error(output, case.expected))
+        if errors[-1] > oracle.tolerance(kernel):
+            raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
+    return runs[0], errors[0]

@@ -4,7 +4,8 @@ import builtins
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import te
+import numpy as np
+from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
@@ -72,3 +73,15 @@ def common_float(*tensors: te.Tensor | None) -> str:
     if len(found) > 1 or found[0] not in dtypes.FLOATS:
         raise BadType(f"its tensors must have one float dtype, not {' and '.join(found)}")
     return found[0]
+
+
+def literal(name: str, value: float, dtype: str) -> Any:
+    """An attribute as a TE constant, converted as NumPy does when storing it into an array."""
+    try:
+        with np.errstate(over="ignore"):
+            stored = np.array(
+                float(value) if dtype in dtypes.FLOATS else value, dtypes.NUMPY[dtype]
+            )
+    except (OverflowError, ValueError):
+        raise BadValue(f"{name}={value} cannot be stored as {dtype}") from None
+    return tirx.const(stored.item(), dtype)

@@ -135,3 +135,53 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
 
     shape = (*shape_of(xs[0])[:along], starts[-1], *shape_of(xs[0])[along + 1 :])
     return te.compute(shape, lambda *indices: pick(indices, 0, len(parts)))
+
+
+@op(
+    reference=lambda *xs, axis=0: np.concatenate(xs, axis),
+    samples=[Sample((2, 19), (3, 19)), Sample((3, 5), (7,), axis=None)],
+    dtypes=ALL,
+)
+def concatenate(*xs: te.Tensor, axis: int | None = 0) -> te.Tensor:
+    """NumPy's name for `concat`. With `axis=None` the inputs are flattened first."""
+    if not xs:
+        raise BadValue("it needs at least one input")
+    if axis is None:
+        return concat(*(reshape(x, shape=(-1,)) for x in xs))
+    return concat(*xs, axis=axis)
+
+
+@op(
+    reference=lambda *xs, axis=0: np.stack(xs, axis),
+    samples=[Sample((2, 19), (2, 19), (2, 19)), Sample((3, 5), (3, 5), axis=-1), Sample((), ())],
+    dtypes=ALL,
+)
+def stack(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
+    """The inputs, which have one shape, side by side along a new axis."""
+    if not xs:
+        raise BadValue("it needs at least one input")
+    if len(set(map(shape_of, xs))) > 1:
+        raise BadValue(f"the inputs must have one shape, not {', '.join(map(shown, xs))}")
+    shape, along = shape_of(xs[0]), one_axis(axis, xs[0].ndim + 1)
+    return concat(*(reshape(x, shape=(*shape[:along], 1, *shape[along:])) for x in xs), axis=along)
+
+
+@op(
+    reference=np.split,
+    samples=[
+        Sample((6, 19), indices_or_sections=3),
+        Sample((3, 25), indices_or_sections=(2, -4, 30), axis=-1),
+    ],
+    dtypes=ALL,
+)
+def split(x: te.Tensor, *, indices_or_sections: Sizes, axis: int = 0) -> tuple[te.Tensor, ...]:
+    """A tuple of the pieces of x: so many equal ones, or those between the given positions."""
+    size, cuts = shape_of(x)[one_axis(axis, x.ndim)], indices_or_sections
+    if isinstance(cuts, int):
+        if cuts < 1 or size % cuts:
+            raise BadValue(f"axis {axis} of shape {shown(x)} has no {cuts} equal sections")
+        cuts = tuple(size // cuts * n for n in range(1, cuts))
+    return tuple(
+        slice(x, starts=(start,), stops=(stop,), axes=axis)
+        for start, stop in itertools.pairwise((0, *cuts, size))
+    )

@@ -1,18 +1,19 @@
 """Matrix products."""
 
+import math
 from typing import Any
 
 import numpy as np
 from tvm import te
 
-from tvmops.core.dtypes import FLOATS
+from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadType, BadValue
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import common_float, require_rank, require_shape, shape_of, shown
-from tvmops.ops.arithmetic import add
+from tvmops.ops.arithmetic import add, multiply
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, promoted
-from tvmops.ops.movement import transpose
+from tvmops.ops.movement import reshape, transpose
 
 
 @op(
@@ -63,8 +64,16 @@ def linear(x: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> te
     outputs, inputs = shape_of(weight)
     if shape_of(x)[-1:] != (inputs,):
         raise BadValue(
-            f"the weight expects {inputs} features (shape {shown(weight)}), but x has shape {shown(x)}"
+            f"the weight expects {inputs} features (shape {shown(weight)}), "
+            f"but x has shape {shown(x)}"
         )
     require_shape("bias", bias, (outputs,))
     product = matmul(x, transpose(weight))
     return product if bias is None else add(product, bias)
+
+
+@op(reference=np.outer, samples=[Sample((5,), (19,)), Sample((2, 3), ())], dtypes=ALL)
+def outer(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The matrix of every element of a times every element of b. Both are flattened first."""
+    rows, columns = math.prod(shape_of(a)), math.prod(shape_of(b))
+    return multiply(reshape(a, shape=(rows, 1)), reshape(b, shape=(columns,)))

@@ -1,0 +1,191 @@
+"""Resampling, as in `torch.nn.functional.interpolate`, one axis at a time.
+
+A source position is a ratio of integers, so no rounding error can pick the wrong neighbour.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.dtypes import FLOATS
+from tvmops.core.errors import BadValue
+from tvmops.core.spec import Shape, as_shape
+from tvmops.graph.op import op
+from tvmops.graph.samples import Sample
+from tvmops.ops.arguments import Sizes, common_float, dtype_of, per_axis, shape_of, shown
+from tvmops.ops.broadcasting import elementwise, like
+
+Scales = float | tuple[float, ...]
+_MODES = ("nearest", "nearest-exact", "linear", "cubic")
+_SPELLINGS = {"bilinear": ("linear", 2), "trilinear": ("linear", 3), "bicubic": ("cubic", 2)}
+_CUBIC = -0.75
+"""The slope of Keys' kernel at distance 1, as PyTorch and OpenCV choose it."""
+_LARGEST_DENOMINATOR = 1 << 26
+"""Recovers 17/10 from 1.7, and comes within about one float64 rounding of any other scale."""
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Output n of `count` lies at (n * step + start) / denominator in the input."""
+
+    count: int
+    step: int
+    start: int
+    denominator: int
+
+    def numerator(self, output: Any) -> Any:
+        return output.astype("int64") * self.step + self.start
+
+
+def positions(size: int, count: int, scale: Fraction, mode: str, align_corners: bool) -> Positions:
+    outputs, inputs = scale.as_integer_ratio()
+    if align_corners:
+        return Positions(count, size - 1, 0, max(1, count - 1))
+    start = {"nearest": 0, "nearest-exact": inputs}.get(mode, inputs - outputs)
+    return Positions(count, 2 * inputs, start, 2 * outputs)
+
+
+def neighbour_weights(mode: str, t: Any) -> list[Any]:
+    """For a position that is `t` past an element: of that one and the next, or of four about it."""
+    one = like(t, 1)
+    if mode == "linear":
+        return [one - t, t]
+    a, s = like(t, _CUBIC), one - t
+    near = [one + ((a + like(t, 2)) * d - (a + like(t, 3))) * d * d for d in (t, s)]
+    return [a * t * s * s, *near, a * s * t * t]
+
+
+def resample(x: te.Tensor, axis: int, where: Positions, mode: str) -> te.Tensor:
+    """Interpolation gives the type of arithmetic, so that half types are rounded only once."""
+    shape, wide = shape_of(x), dtypes.arithmetic(dtype_of(x))
+    result = as_shape((*shape[:axis], where.count, *shape[axis + 1 :]))
+
+    def numerator(output: Any) -> Any:
+        return te.max(where.numerator(output), 0) if mode == "linear" else where.numerator(output)
+
+    def neighbour(i: tuple[Any, ...], offset: int) -> Any:
+        position = numerator(i[axis]) // where.denominator + offset
+        return x(*i[:axis], te.max(0, te.min(position, shape[axis] - 1)), *i[axis + 1 :])
+
+    def past(output: Any) -> Any:
+        remainder = (numerator(output) % where.denominator).astype(wide)
+        return remainder / like(remainder, where.denominator)
+
+    def weight(tap: int) -> te.Tensor:
+        return te.compute((where.count,), lambda n: neighbour_weights(mode, past(n))[tap])
+
+    if mode.startswith("nearest"):
+        return te.compute(result, lambda *i: neighbour(i, 0))
+    offsets = (0, 1) if mode == "linear" else (-1, 0, 1, 2)
+    weights = [weight(tap) for tap in range(len(offsets))]
+
+    def element(*i: Any) -> Any:
+        terms = [neighbour(i, n).astype(wide) * w(i[axis]) for n, w in zip(offsets, weights)]
+        return functools.reduce(tirx.Add, terms)
+
+    return te.compute(result, element)
+
+
+def _targets(sizes: Shape, size: Sizes | None, factor: Scales | None) -> list[tuple[int, Fraction]]:
+    """For each axis, its new size and the scale by which positions are mapped."""
+    if size is not None and factor is None:
+        return [(m, Fraction(m, n)) for n, m in zip(sizes, per_axis("size", size, len(sizes)))]
+    if size is not None or factor is None:
+        raise BadValue("give either size or scale_factor")
+    scales = factor if isinstance(factor, tuple) else (factor,) * len(sizes)
+    if len(scales) != len(sizes) or not all(1 <= n * s < math.inf for n, s in zip(sizes, scales)):
+        raise BadValue(
+            f"scale_factor must be one or {len(sizes)} numbers that leave each axis at least one "
+            f"element, not {factor}"
+        )
+    return [
+        (math.floor(n * s), Fraction(s).limit_denominator(_LARGEST_DENOMINATOR))
+        for n, s in zip(sizes, scales)
+    ]
+
+
+def _numpy_kernel(distance: Any, mode: str) -> Any:
+    if mode.endswith("linear"):
+        return 1 - distance
+    near = np.polyval([_CUBIC + 2, -_CUBIC - 3, 0, 1], distance)
+    return np.where(distance <= 1, near, _CUBIC * np.polyval([1, -5, 8, -4], distance))
+
+
+def numpy_resize(
+    x: Any,
+    size: Sizes | None = None,
+    scale_factor: Scales | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = False,
+) -> Any:
+    given = np.broadcast_to(np.array(scale_factor if size is None else size), x.ndim - 2)
+    for axis in reversed(range(2, x.ndim)):
+        n = x.shape[axis]
+        extent = given[axis - 2] * (n if size is None else 1)
+        outputs = np.arange(int(extent))
+        centres = (outputs + 0.5 * (mode != "nearest")) * n / extent
+        if len(outputs) == n and (extent == n or align_corners or mode.endswith("linear")):
+            continue
+        if mode.startswith("nearest"):
+            x = x.take(centres.astype(int), axis, mode="clip")
+            continue
+        source = outputs * (n - 1) / max(1, len(outputs) - 1) if align_corners else centres - 0.5
+        source = np.maximum(source, 0) if mode.endswith("linear") else source
+        taps = np.floor(source)[:, None] + ((0, 1) if mode.endswith("linear") else (-1, 0, 1, 2))
+        seen = np.moveaxis(x, axis, -1).take(taps.astype(int), -1, mode="clip")
+        x = np.moveaxis((seen * _numpy_kernel(abs(taps - source[:, None]), mode)).sum(-1), -1, axis)
+    return x
+
+
+@op(
+    reference=numpy_resize,
+    samples=[
+        Sample((2, 3, 4, 9), scale_factor=2),
+        Sample((1, 2, 19), size=7, mode="nearest-exact"),
+        Sample((1, 3, 5, 7), size=(3, 19), mode="bilinear"),
+        Sample((2, 2, 11), scale_factor=1.7, mode="linear"),
+        Sample((1, 2, 3, 4, 5), size=(4, 1, 9), mode="trilinear", align_corners=True),
+        Sample((1, 2, 7, 6), scale_factor=(0.75, 2.5), mode="bicubic"),
+    ],
+    dtypes=FLOATS,
+)
+def resize(
+    x: te.Tensor,
+    *,
+    size: Sizes | None = None,
+    scale_factor: Scales | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = False,
+) -> te.Tensor:
+    """x resampled along the axes after the first two, to `size` or by `scale_factor`.
+
+    The modes are "nearest" and "nearest-exact", for any dtype, and "linear" and "cubic", which may
+    be spelt "bilinear", "trilinear" and "bicubic". `align_corners` maps the centres of the first
+    and last elements onto each other, rather than their outer edges. There is no antialiasing.
+    """
+    sizes = shape_of(x)[2:]
+    if not sizes or 0 in sizes:
+        raise BadValue(
+            f"x must have a batch axis, channels and more axes that are not empty, not {shown(x)}"
+        )
+    kind, rank = _SPELLINGS.get(mode, (mode, len(sizes)))
+    if kind not in _MODES:
+        raise BadValue(f"mode must be one of {', '.join((*_MODES, *_SPELLINGS))}, not {mode!r}")
+    if rank != len(sizes):
+        raise BadValue(f"mode {mode!r} needs {rank + 2} axes, but x has shape {shown(x)}")
+    if kind.startswith("nearest") and align_corners:
+        raise BadValue(f"align_corners applies to linear and cubic modes, not to {mode!r}")
+    dtype = dtype_of(x) if kind.startswith("nearest") else common_float(x)
+    for n, (count, scale) in reversed(list(enumerate(_targets(sizes, size, scale_factor)))):
+        # PyTorch's linear modes copy an axis that keeps its size, whatever the scale.
+        if count != sizes[n] or (kind != "linear" and scale != 1 and not align_corners):
+            x = resample(
+                x, n + 2, positions(sizes[n], count, scale, kind, bool(align_corners)), kind
+            )
+    return x if dtype_of(x) == dtype else elementwise(lambda v: v.astype(dtype), x)

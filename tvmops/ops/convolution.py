@@ -79,6 +79,29 @@ def numpy_convolve(
 @op(
     reference=numpy_convolve,
     samples=[
+        Sample((2, 3, 21), (19, 3, 3), (19,), padding=1),
+        Sample((1, 4, 23), (6, 2, 4), stride=2, padding=((3, 0),), dilation=2, groups=2),
+        Sample((5, 18), (5, 1, 4), (5,), padding="same", groups=5),
+    ],
+    dtypes=FLOATS,
+)
+def conv1d(
+    x: te.Tensor,
+    weight: te.Tensor,
+    bias: te.Tensor | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> te.Tensor:
+    """Cross-correlation of x (NCW) with filters (OIW). Padding may be (before, after) pairs."""
+    return convolve(1, x, weight, bias, stride, padding, dilation, groups)
+
+
+@op(
+    reference=numpy_convolve,
+    samples=[
         Sample((2, 3, 9, 8), (20, 3, 3, 3), (20,), padding=1),
         Sample(
             (1, 4, 11, 10),
@@ -105,3 +128,32 @@ def conv2d(
 ) -> te.Tensor:
     """Cross-correlation of x (NCHW) with filters (OIHW). Padding may be (before, after) pairs."""
     return convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+@op(
+    reference=numpy_convolve,
+    samples=[
+        Sample((2, 2, 3, 4, 5), (7, 2, 2, 3, 3), (7,), padding=1),
+        Sample(
+            (4, 5, 4, 7),
+            (6, 2, 2, 1, 3),
+            stride=(2, 1, 2),
+            padding=((1, 0), 0, (2, 1)),
+            dilation=(1, 1, 2),
+            groups=2,
+        ),
+    ],
+    dtypes=FLOATS,
+)
+def conv3d(
+    x: te.Tensor,
+    weight: te.Tensor,
+    bias: te.Tensor | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> te.Tensor:
+    """Cross-correlation of x (NCDHW) with filters (OIDHW). Padding may be (before, after) pairs."""
+    return convolve(3, x, weight, bias, stride, padding, dilation, groups)

@@ -45,7 +45,7 @@ class Sliding:
         spare = [
             (before, after + stride) for (before, after), stride in zip(self.pads, self.strides)
         ]
-        padded = np.pad(x, [(0, 0)] * (x.ndim - len(spare)) + spare, constant_values=fill)
+        padded: Any = np.pad(x, [(0, 0)] * (x.ndim - len(spare)) + spare, constant_values=fill)
         for tap in np.ndindex(*self.kernel):
             parts = zip(tap, self.dilations, self.strides, self.outputs)
             yield tap, padded[..., *(slice(t * d, t * d + s * n, s) for t, d, s, n in parts)]
@@ -71,7 +71,8 @@ def sliding(
         outputs.append(count - (ceil_mode and (count - 1) * step >= size + before))
     if min(outputs) < 1:
         raise BadValue(
-            f"a window of {show_shape(spans)} does not fit into {show_shape(sizes)} with padding {padding}"
+            f"a window of {show_shape(spans)} does not fit into {show_shape(sizes)} "
+            f"with padding {padding}"
         )
     return Sliding(sizes, kernel, strides, dilations, pads, tuple(outputs))
 

@@ -42,12 +42,11 @@ def average_pool(x: te.Tensor, window: Sliding, count_include_pad: bool) -> te.T
         before, after = window.pads[n] if count_include_pad else (0, 0)
         start, step = output * window.strides[n] - window.pads[n][0], window.dilations[n]
         first = te.max(0, (step - 1 - before - start) // step)
-        return (
-            te.min(window.kernel[n], (window.sizes[n] + after - start + step - 1) // step) - first
-        )
+        stop = te.min(window.kernel[n], (window.sizes[n] + after - start + step - 1) // step)
+        return te.max(0, stop - first)
 
     def average(*i: Any) -> Any:
-        count = math.prod(counted(n, output) for n, output in enumerate(i[-rank:]))
+        count: Any = math.prod(counted(n, output) for n, output in enumerate(i[-rank:]))
         wide = dtypes.arithmetic(dtype)
         return (sums(*i).astype(wide) / count.astype(wide)).astype(dtype)
 
@@ -96,6 +95,30 @@ def numpy_average_pool(
 
 
 @op(
+    reference=functools.partial(numpy_max_pool, 1),
+    samples=[
+        Sample((2, 3, 37), kernel_size=3, stride=2, padding=1),
+        Sample((3, 22), kernel_size=3, dilation=2, ceil_mode=True),
+    ],
+    dtypes=NUMBERS,
+)
+def max_pool1d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """The greatest element of each window, or NaN if there is one."""
+    steps = kernel_size if stride is None else stride
+    return max_pool(
+        x, sliding(spatial_sizes(x, 1), kernel_size, steps, padding, dilation, ceil_mode)
+    )
+
+
+@op(
     reference=functools.partial(numpy_max_pool, 2),
     samples=[
         Sample((2, 3, 9, 37), kernel_size=3, stride=2, padding=1),
@@ -120,6 +143,55 @@ def max_pool2d(
 
 
 @op(
+    reference=functools.partial(numpy_max_pool, 3),
+    samples=[
+        Sample((2, 2, 4, 5, 7), kernel_size=3, stride=2, padding=1),
+        Sample((2, 5, 6, 7), kernel_size=(2, 2, 3), dilation=(1, 2, 1), ceil_mode=True),
+    ],
+    dtypes=NUMBERS,
+)
+def max_pool3d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> te.Tensor:
+    """The greatest element of each window, or NaN if there is one."""
+    steps = kernel_size if stride is None else stride
+    return max_pool(
+        x, sliding(spatial_sizes(x, 3), kernel_size, steps, padding, dilation, ceil_mode)
+    )
+
+
+@op(
+    reference=functools.partial(numpy_average_pool, 1),
+    samples=[
+        Sample((2, 3, 38), kernel_size=3, stride=2, padding=1, ceil_mode=True),
+        Sample((3, 21), kernel_size=4, padding=2, count_include_pad=False),
+        Sample((3, 19), kernel_size=3, stride=1, padding=((2, 1),), dilation=2),
+    ],
+    dtypes=FLOATS,
+)
+def avg_pool1d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: Sizes = 1,
+) -> te.Tensor:
+    """The average of each window."""
+    steps = kernel_size if stride is None else stride
+    window = sliding(spatial_sizes(x, 1), kernel_size, steps, padding, dilation, ceil_mode)
+    return average_pool(x, window, count_include_pad)
+
+
+@op(
     reference=functools.partial(numpy_average_pool, 2),
     samples=[
         Sample((2, 3, 8, 37), kernel_size=3, stride=2, padding=1, ceil_mode=True),
@@ -140,4 +212,28 @@ def avg_pool2d(
     """The average of each window."""
     steps = kernel_size if stride is None else stride
     window = sliding(spatial_sizes(x, 2), kernel_size, steps, padding, dilation, ceil_mode)
+    return average_pool(x, window, count_include_pad)
+
+
+@op(
+    reference=functools.partial(numpy_average_pool, 3),
+    samples=[
+        Sample((2, 2, 4, 5, 6), kernel_size=3, stride=2, padding=1, ceil_mode=True),
+        Sample((2, 5, 4, 7), kernel_size=(2, 2, 3), padding=1, count_include_pad=False),
+    ],
+    dtypes=FLOATS,
+)
+def avg_pool3d(
+    x: te.Tensor,
+    *,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: Sizes = 1,
+) -> te.Tensor:
+    """The average of each window."""
+    steps = kernel_size if stride is None else stride
+    window = sliding(spatial_sizes(x, 3), kernel_size, steps, padding, dilation, ceil_mode)
     return average_pool(x, window, count_include_pad)

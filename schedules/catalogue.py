@@ -6,13 +6,19 @@ from tvmops.schedules.cpu.convolution import Convolution
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.pooling import Pooling
+from tvmops.schedules.cpu.ranking import RadixRanking
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rows import Rows
+from tvmops.schedules.cpu.scan import Scanning
+from tvmops.schedules.cpu.scatter import Scattering
 from tvmops.schedules.cpu.transposition import Transposition
 from tvmops.schedules.template import Machine, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
     Rows,
+    Scattering,
+    Scanning,
+    RadixRanking,
     Convolution,
     Contraction,
     Pooling,

@@ -78,7 +78,7 @@ def _is_row_pass(stage: Stage) -> bool:
         return all(ix.stride_along(load.args[0], last) in (-1, 0, 1) for load in stage.loads)
     pair = factors(stage.reduction)
     matrices = pair is not None and all(a.axes - b.axes for a, b in (pair, pair[::-1]))
-    return reduces_along_rows(stage) and not matrices
+    return reduces_along_rows(stage) and not matrices and not stage.shortcut
 
 
 def _by_rows(stage: Stage, rows: int) -> Stage:

@@ -1,6 +1,5 @@
 """Decides which tensors are stored. Every other one is computed where it is used."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
 from tvmops.ir.scalar import const
+from tvmops.ir.scatters import with_gathers
+from tvmops.ir.shortcuts import needs_whole_axes, terms_visited
 
 _LARGEST_VIEW = 48
 _LARGEST_BODY = 256
@@ -71,7 +72,7 @@ def _without_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
 
     for tensor in producers(outputs):
         if tensor.body is not None and tensor.size:
-            bodies[tensor] = rewrite(tensor.body, through)
+            bodies[tensor] = with_gathers(rewrite(tensor.body, through))
             if _is_view(bodies[tensor]):
                 views.add(tensor)
     return bodies
@@ -97,11 +98,7 @@ def _merge(tensor: Tensor, body: Expr, user: Tensor, user_body: Expr) -> Expr | 
         return None
     (load,), outer = loads, reduction_in(user_body)
     in_reduction = outer is not None and load in find(outer, "load")
-    visits = user.size * (
-        math.prod(a.extent for a in outer.args[: outer.value[1]])
-        if outer is not None and in_reduction
-        else 1
-    )
+    visits = terms_visited(outer, user.size) if outer is not None and in_reduction else user.size
     if visits > tensor.size or _size(body) + _size(user_body) > _LARGEST_BODY:
         return None
     if reduction_in(body) is not None:
@@ -109,6 +106,10 @@ def _merge(tensor: Tensor, body: Expr, user: Tensor, user_body: Expr) -> Expr | 
         plain = all(atom.op == "axis" for index in load.args for atom in ix.linear_terms(index)[0])
         in_range = all(i.lo >= 0 and i.hi < n for i, n in zip(load.args, tensor.shape))
         if outer is not None or not plain or not in_range or load.axes != _free_axes(user):
+            return None
+        if needs_whole_axes(reduction_in(body)) and not all(
+            index.op != "linear" and index.extent == n for index, n in zip(load.args, tensor.shape)
+        ):
             return None
     return substitute(user_body, {load: _at(tensor, body, load)})
 

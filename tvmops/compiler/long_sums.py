@@ -19,7 +19,7 @@ _LONGEST_ROW, _LONGEST_COLUMN, _LONGEST_PRODUCT = 1 << 16, 1 << 12, 1 << 18
 
 def split_long_reductions(stage: Stage) -> Iterator[Stage]:
     reduction = stage.reduction
-    if reduction is None or reduction.kind == "custom" or stage.reduced is None:
+    if reduction is None or reduction.kind == "custom" or stage.reduced is None or stage.shortcut:
         yield stage
         return
     pair = factors(reduction)

@@ -12,6 +12,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
 from tvmops.ir.scalar import Reduction
+from tvmops.ir.shortcuts import Shortcut, needs_whole_axes, shortcut_for, terms_visited
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,19 @@ class Stage:
         return None if self.reduced is None else Reduction.of(self.reduced)
 
     @functools.cached_property
+    def shortcut(self) -> Shortcut | None:
+        return shortcut_for(self.reduced)
+
+    @functools.cached_property
+    def terms(self) -> int:
+        """How many terms of the reduction it computes in all."""
+        return 0 if self.reduced is None else terms_visited(self.reduced, self.out.size)
+
+    @functools.cached_property
     def work(self) -> int:
         """About how many operations it takes."""
-        length = self.reduction.length if self.reduction else 0
         costs = [20 if e.op in _SLOW else 1 for e in postorder([self.body]) if e.dtype != "index"]
-        return self.out.size * (2 * length + sum(costs))
+        return 2 * self.terms + self.out.size * sum(costs)
 
 
 _SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "erfc", "gelu", "pow", "sin", "cos", "log1p")
@@ -87,11 +96,10 @@ class Kernel:
         for stage in self.stages:
             steps = [e for e in postorder([stage.body]) if e.args and e.dtype != "index"]
             inner = set(stage.reduction.axes) if stage.reduction else set()
-            length = stage.reduction.length if stage.reduction else 1
             for step in steps:
                 if step.op not in ("load", "select", "cast") and step.dtype != "bool":
                     repeats = step.op == "reduce" or step.axes & inner
-                    total += stage.out.size * (length if repeats else 1)
+                    total += stage.terms if repeats else stage.out.size
         return total
 
     def describe(self) -> str:
@@ -125,7 +133,8 @@ def canonical(out: Tensor, axes: Sequence[Expr], body: Expr, fixed: int = 0) -> 
     The first `fixed` axes are kept as they are.
     """
     nest = _Nest([a for n, a in enumerate(axes) if n < fixed or a.op == "axis"], body, fixed)
-    while nest.split_one():
+    whole = needs_whole_axes(reduction_in(body))
+    while not whole and nest.split_one():
         pass
     nest.sort_reduction()
     nest.merge_neighbours(nest.outer, fixed)

@@ -1,0 +1,141 @@
+"""Scatters: fill the output with the identity, then fold each update into its target, in order.
+
+A task owns a contiguous part of the output, so the bits do not depend on the number of threads.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import Self
+
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Kernel, buffer, canonical
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call, cast, identity, select
+from tvmops.ir.scatters import Scatter, all_of
+from tvmops.schedules.cpu.nest import Point, loops, point_at, sweep, vectors
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane
+from tvmops.schedules.template import (
+    Knobs,
+    Machine,
+    Phase,
+    Space,
+    Template,
+    default_tasks,
+    task_counts,
+    total_tasks,
+)
+
+_MOST_FLOAT32_TERMS = 32
+"""With more updates than this for each output on average, they add up in float64."""
+
+
+class Scattering(Template):
+    """The output is slabs, one for each point of the axes before the first pinned one.
+
+    With too few slabs for the tasks, each is cut into bands along that axis. Every band then looks
+    at all the targets, and keeps its own.
+    """
+
+    name = "scatter"
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__(kernel, machine)
+        stage = self.stage
+        assert isinstance(stage.shortcut, Scatter) and stage.reduction is not None
+        self.scatter, self.reduction = stage.shortcut, stage.reduction
+        targets, last = self.scatter.targets, stage.axes[-1]
+        first = min(stage.axes.index(axis) for axis in targets)
+        self.leading, self.banded = stage.axes[:first], stage.axes[first]
+        self.slabs = math.prod(stage.shape[:first])
+        in_runs = last not in targets and all(last not in t.axes for t in targets.values())
+        self.column = last if in_runs else None
+        self.trailing = [a for a in stage.axes[first:] if a not in targets and a is not self.column]
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        return cls(kernel, machine) if isinstance(kernel.stages[-1].shortcut, Scatter) else None
+
+    def space(self) -> Space:
+        counts = (1,) if self.column is None else (1, 2, 4)
+        return {"vectors": counts, "tasks": task_counts(self.machine)}
+
+    def default(self) -> Knobs:
+        # For single elements, finding the target is all the work, and bands would each repeat it.
+        shared = self.slabs > 1 or self.column is not None
+        return {
+            "vectors": 1 if self.column is None else 2,
+            "tasks": default_tasks(self.machine, self.stage.work) if shared else 0,
+        }
+
+    def phases(self, knobs: Knobs) -> list[Phase]:
+        stage, tasks, dtype = self.stage, total_tasks(self.machine, knobs), self.scatter.value.dtype
+        crowded = self.reduction.length > _MOST_FLOAT32_TERMS * self.scatter.saving
+        if crowded and dtype == "float32" and self.reduction.kind == "add":
+            dtype = "float64"
+        if stage.body is stage.reduced and dtype == stage.out.dtype:
+            return [self.accumulate(stage.out, tasks, knobs["vectors"])]
+        totals = buffer("totals", stage.out.size, dtype)
+        return [self.accumulate(totals, tasks, knobs["vectors"]), self.epilogue(totals)]
+
+    def accumulate(self, totals: Tensor, tasks: int, count: int) -> Phase:
+        extent = self.banded.extent
+        few = self.slabs < min(tasks, self.machine.threads)
+        bands = min(extent, -(-self.machine.threads // self.slabs)) if few else 1
+        b = Builder(self.machine, min(tasks, self.slabs * bands))
+        with b.share(self.slabs * bands) as item:
+            slab, band = item // bands, item % bands
+            first, stop = band * extent // bands, (band + 1) * extent // bands
+            row = totals.size // self.slabs // extent
+            self.fill(b, totals, (slab * extent + first) * row, (stop - first) * row)
+            with loops(b, [*self.reduction.axes, *self.trailing]) as point, ExitStack() as tests:
+                point |= point_at(slab, self.leading)
+                for axis, target in self.scatter.targets.items():
+                    low, high = (first, stop) if axis is self.banded else (0, axis.extent)
+                    place = substitute(target, point)
+                    tests.enter_context(b.when((place >= low) & (place < high)))
+                    point[axis] = b.narrow(place, axis.extent)
+                self.update(b, totals, point, count)
+        return b.finish(totals)
+
+    def fill(self, b: Builder, totals: Tensor, start: Expr, size: Expr) -> None:
+        lanes, value = self.machine.lanes(totals.dtype), identity(self.reduction.kind, totals.dtype)
+        with b.loop(size // lanes) as n:
+            b.store(totals, start + n * lanes + lane(lanes), value)
+        with b.loop(size % lanes) as n:
+            b.store(totals, start + size - 1 - n, value)
+
+    def update(self, b: Builder, totals: Tensor, point: Point, count: int) -> None:
+        """Fold in one element, or one row if the last axis is free."""
+        column, reduction = self.column, self.reduction
+        by_lane = [test for test in self.scatter.conditions if column in test.axes]
+        by_row = [test for test in self.scatter.conditions if test not in by_lane]
+        value = cast(
+            select(all_of(by_lane), self.scatter.value, reduction.identities[0]), totals.dtype
+        )
+
+        def fold_at(where: Point) -> None:
+            place = substitute(self.stage.position, where)
+            b.store(totals, place, call(reduction.kind, totals[place], substitute(value, where)))
+
+        with b.when(substitute(all_of(by_row), point)):
+            if column is None:
+                fold_at(point)
+                return
+            lanes = self.machine.lanes(totals.dtype)
+            full, rest = divmod(column.extent, count * lanes)
+            if full:
+                with b.loop(full) as n:
+                    for run in vectors(n * count * lanes, count * lanes, lanes):
+                        fold_at(point | {column: run})
+            for run in vectors((column.extent - rest), rest, lanes):
+                fold_at(point | {column: run})
+
+    def epilogue(self, totals: Tensor) -> Phase:
+        stage = self.stage
+        assert stage.reduced is not None
+        total = cast(totals[stage.position], stage.reduced.dtype)
+        rest = canonical(stage.out, stage.axes, substitute(stage.body, {stage.reduced: total}))
+        b = Builder(self.machine, self.machine.tasks(rest.work))
+        sweep(b, rest, 1)
+        return b.finish(stage.out)

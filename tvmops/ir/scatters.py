@@ -1,0 +1,131 @@
+"""Recognises reductions in which an equality says where each term goes, or which term counts."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvmops.core import dtypes
+from tvmops.ir import index as ix
+from tvmops.ir.expr import INDEX, Expr
+from tvmops.ir.rewrite import find, reduction_in, substitute
+from tvmops.ir.scalar import TRUE, Reduction, cast, conjuncts, select
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Where `conditions` hold, `value` goes to the output whose pinned axes are at `targets`.
+
+    A target may be out of range, and may depend on the pinned axes that come before it.
+    """
+
+    targets: dict[Expr, Expr]
+    conditions: tuple[Expr, ...]
+    value: Expr
+
+    @property
+    def saving(self) -> int:
+        return math.prod(axis.extent for axis in self.targets)
+
+
+def guarded_term(reduction: Reduction) -> tuple[list[Expr], Expr]:
+    """The conditions without which a term is the identity, and the term where they hold."""
+    conditions, term = [], reduction.sources[0]
+    while term.op == "select" and reduction.identities[0] in term.args[1:]:
+        test, if_true, if_false = term.args
+        if if_false is not reduction.identities[0]:
+            test, if_true = test.args[0] if test.op == "not" else ~test, if_false
+        conditions += conjuncts(test)
+        term = if_true
+    return conditions, term
+
+
+def all_of(conditions: Sequence[Expr]) -> Expr:
+    return math.prod(conditions, start=TRUE)
+
+
+def as_scatter(reduced: Expr) -> Scatter | None:
+    reduction = Reduction.of(reduced)
+    conditions, value = guarded_term(reduction)
+    targets, rest = _solve(conditions, reduced.axes, frozenset(reduction.axes))
+    return Scatter(targets, tuple(rest), value) if targets else None
+
+
+def with_gathers(body: Expr) -> Expr:
+    """`body`, reading one term where data picks it out of a reduction.
+
+    The gradient of a scatter has this form: the sum over r of `g[r]` where `r == indices[i]`.
+    """
+    reduced = reduction_in(body)
+    if reduced is None or reduced.value[0] == "custom":
+        return body
+    reduction = Reduction.of(reduced)
+    conditions, value = guarded_term(reduction)
+    from_data = [test for test in conditions if find(test, "load")]
+    picks, rest = _solve(from_data, frozenset(reduction.axes), None)
+    if not picks:
+        return body
+    rest += [test for test in conditions if test not in from_data]
+    known: dict[Expr, Expr] = {}
+    tests = []
+    for axis, pick in picks.items():
+        position = substitute(pick, known)
+        tests += [position >= 0, position < axis.extent]
+        known[axis] = ix.inside(position, axis.extent)
+    tests += [substitute(test, known) for test in rest]
+    term = select(all_of(tests), substitute(value, known), reduction.identities[0])
+    axes = tuple(axis for axis in reduction.axes if axis not in picks)
+    return substitute(body, {reduced: reduction._replace(axes=axes, sources=(term,)).build()})
+
+
+def _gap(test: Expr) -> Expr | None:
+    """For an equality of integers, the index that it says is 0."""
+    if test.op != "eq" or test.args[0].dtype not in (INDEX, *dtypes.INTEGERS):
+        return None
+    a, b = (cast(side, INDEX) for side in test.args)
+    # Data saturates as it becomes an index, which two sides from data could both do.
+    if test.args[0].dtype != INDEX and find(a, "load") and find(b, "load"):
+        return None
+    return a - b
+
+
+def _solve(
+    conditions: Sequence[Expr], unknowns: frozenset[Expr], drivers: frozenset[Expr] | None
+) -> tuple[dict[Expr, Expr], list[Expr]]:
+    """The unknowns that equalities fix, in order of evaluation, and the conditions that remain.
+
+    With `drivers`, only equalities that depend on one of those axes are used.
+    """
+    gaps = {test: gap for test in conditions if (gap := _gap(test)) is not None}
+    solved: dict[Expr, Expr] = {}
+    rest = list(conditions)
+    for test, gap in sorted(gaps.items(), key=lambda item: len(item[1].axes & unknowns)):
+        if drivers is not None and not gap.axes & (drivers | set(solved)):
+            continue
+        digits = _digits(gap, unknowns)
+        if not digits:
+            continue
+        # With each digit counted from the end that makes it positive, they add up to `total`.
+        upward = {axis: axis if c > 0 else axis.hi - axis for axis, c in digits.items()}
+        total = ix.combine((upward[axis], abs(c)) for axis, c in digits.items()) - gap
+        for axis, coefficient in digits.items():
+            digit = total // abs(coefficient)
+            solved[axis] = digit if coefficient > 0 else axis.hi - digit
+            total -= upward[axis] * abs(coefficient)
+        unknowns -= gap.axes
+        if min(map(abs, digits.values())) == 1:
+            rest.remove(test)
+    return solved, rest
+
+
+def _digits(gap: Expr, unknowns: frozenset[Expr]) -> dict[Expr, int]:
+    """Axes of `gap` that its value determines, with their coefficients, the greatest first."""
+    terms = ix.linear_terms(gap)[0]
+    nested = frozenset().union(*(atom.axes for atom in terms if atom.op != "axis"))
+    chosen: list[Expr] = []
+    for axis in sorted(terms.keys() & unknowns - nested, key=lambda a: (-a.extent, a.value)):
+        trial = sorted([*chosen, axis], key=lambda a: abs(terms[a]))
+        spans = itertools.accumulate(abs(terms[a]) * a.hi for a in trial)
+        if all(span < abs(terms[above]) for span, above in zip(spans, trial[1:])):
+            chosen = trial
+    return {axis: terms[axis] for axis in reversed(chosen)}

@@ -1,0 +1,30 @@
+"""Reductions that a template runs without visiting every pair of an output and a term.
+
+Passes must keep their form, or they would take quadratic time. Each has a `saving`: the factor by
+which it takes fewer steps than there are such pairs.
+"""
+
+from tvmops.ir.expr import Expr
+from tvmops.ir.rankings import Ranking, as_ranking
+from tvmops.ir.scalar import Reduction
+from tvmops.ir.scans import Scan, as_scan
+from tvmops.ir.scatters import Scatter, as_scatter
+
+Shortcut = Scatter | Scan | Ranking
+
+
+def shortcut_for(reduced: Expr | None) -> Shortcut | None:
+    if reduced is None or reduced.value[0] == "custom":
+        return None
+    return as_scatter(reduced) or as_scan(reduced) or as_ranking(reduced)
+
+
+def needs_whole_axes(reduced: Expr | None) -> bool:
+    """Whether it runs in order along an axis, which must then not be split, sliced or flipped."""
+    return isinstance(shortcut_for(reduced), Scan | Ranking)
+
+
+def terms_visited(reduced: Expr, outputs: int) -> int:
+    """How many terms are computed for that many results of the reduction."""
+    shortcut = shortcut_for(reduced)
+    return outputs * Reduction.of(reduced).length // (shortcut.saving if shortcut else 1)

@@ -1,0 +1,119 @@
+"""Stable sorts, in which a NaN is the greatest value.
+
+An element's rank is the count of those that come before it. A scatter of the positions to their
+ranks gives the order, and a gather gives the values.
+"""
+
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvmops.core import dtypes
+from tvmops.core.dtypes import ALL, FLOATS
+from tvmops.core.errors import BadValue
+from tvmops.graph.op import op
+from tvmops.graph.samples import Sample
+from tvmops.ops.arguments import dtype_of, one_axis, shape_of, shown
+from tvmops.ops.broadcasting import elementwise, like
+from tvmops.ops.movement import reshape
+from tvmops.ops.scattering import replaced
+
+_SAMPLES = (
+    Sample((3, 13)),
+    Sample((7, 2, 5), axis=0),
+    Sample((67,), axis=0),
+    Sample((3, 4), axis=None),
+    Sample((2, 0)),
+)
+
+
+def _key(value: Any) -> Any:
+    """An integer that orders as `value` does. Both zeros give the same one, and so do all NaNs."""
+    if dtype_of(value) not in FLOATS:
+        return value.astype("uint8") if dtype_of(value) == "bool" else value
+    value = value.astype(dtypes.arithmetic(dtype_of(value)))
+    dtype = dtype_of(value).replace("float", "int")
+    bits, most = tirx.reinterpret(dtype, value), tirx.max_value(dtype)
+    magnitude = bits & most
+    signed = tirx.Select(bits < like(bits, 0), like(bits, 0) - magnitude, magnitude)
+    return tirx.Select(tirx.NE(value, value), most, signed)
+
+
+def _order(x: te.Tensor, along: int, count: int, descending: bool = False) -> te.Tensor:
+    """The positions of the first `count` elements in sorted order."""
+    keys = elementwise(lambda v: tirx.bitwise_not(_key(v)) if descending else _key(v), x)
+    length = shape_of(x)[along]
+    dtype = "int32" if length < 1 << 31 else "int64"
+    other, source = te.reduce_axis((0, length)), te.reduce_axis((0, length))
+
+    def rank(*i: Any) -> Any:
+        mine, theirs = keys(*i), keys(*replaced(i, along, other))
+        before = te.any(theirs < mine, te.all(tirx.EQ(theirs, mine), other.var < i[along]))
+        return te.sum(tirx.Select(before, tirx.const(1, dtype), tirx.const(0, dtype)), axis=other)
+
+    ranks = te.compute(shape_of(x), rank)
+
+    def position(*i: Any) -> Any:
+        hit = tirx.EQ(ranks(*replaced(i, along, source)), i[along].astype(dtype))
+        found = source.var.astype("int64")
+        return te.sum(tirx.Select(hit, found, like(found, 0)), axis=source)
+
+    return te.compute(replaced(shape_of(x), along, count), position)
+
+
+def _gather(x: te.Tensor, order: te.Tensor, along: int) -> te.Tensor:
+    return te.compute(shape_of(order), lambda *i: x(*replaced(i, along, order(*i))))
+
+
+def _with_axis(x: te.Tensor, axis: int | None) -> tuple[te.Tensor, int]:
+    return (reshape(x, shape=(-1,)), 0) if axis is None else (x, one_axis(axis, x.ndim))
+
+
+@op(reference=lambda x, axis=-1: np.sort(x, axis, kind="stable"), samples=_SAMPLES, dtypes=ALL)
+def sort(x: te.Tensor, *, axis: int | None = -1) -> te.Tensor:
+    """x in ascending order along `axis`, or flattened if that is None. NaNs come last."""
+    x, along = _with_axis(x, axis)
+    return _gather(x, _order(x, along, shape_of(x)[along]), along)
+
+
+@op(reference=lambda x, axis=-1: np.argsort(x, axis, kind="stable"), samples=_SAMPLES, dtypes=ALL)
+def argsort(x: te.Tensor, *, axis: int | None = -1) -> te.Tensor:
+    """The positions that sort x along `axis`. Equal elements keep their order; NaNs come last."""
+    x, along = _with_axis(x, axis)
+    return _order(x, along, shape_of(x)[along])
+
+
+def _topk(x: Any, k: int, axis: int = -1, largest: bool = True, dim: int | None = None) -> Any:
+    axis = axis if dim is None else dim
+    order = np.argsort(np.flip(x, axis) if largest else x, axis, kind="stable")
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(order, axis)
+    order = np.take(order, np.arange(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+@op(
+    reference=_topk,
+    samples=[
+        Sample((3, 13), k=4),
+        Sample((7, 5), k=2, dim=0, largest=False),
+        Sample((67,), k=1, axis=0),
+        Sample((2, 3), k=0),
+    ],
+    dtypes=ALL,
+)
+def topk(
+    x: te.Tensor, *, k: int, axis: int = -1, largest: bool = True, dim: int | None = None
+) -> tuple[te.Tensor, te.Tensor]:
+    """The k greatest or least elements along `axis` (PyTorch's `dim`), and their positions.
+
+    The most extreme comes first, and of equal ones the earlier. A NaN counts as the greatest.
+    """
+    along = one_axis(axis if dim is None else dim, x.ndim)
+    if not 0 <= k <= shape_of(x)[along]:
+        raise BadValue(
+            f"k must be from 0 to {shape_of(x)[along]} (axis {along} of shape {shown(x)}), not {k}"
+        )
+    order = _order(x, along, k, descending=largest)
+    return _gather(x, order, along), order

@@ -30,14 +30,21 @@ class Scatter:
 
 def guarded_term(reduction: Reduction) -> tuple[list[Expr], Expr]:
     """The conditions without which a term is the identity, and the term where they hold."""
-    conditions, term = [], reduction.sources[0]
+    conditions, term = [], _select_first(reduction.sources[0])
     while term.op == "select" and reduction.identities[0] in term.args[1:]:
         test, if_true, if_false = term.args
         if if_false is not reduction.identities[0]:
             test, if_true = test.args[0] if test.op == "not" else ~test, if_false
         conditions += conjuncts(test)
-        term = if_true
+        term = _select_first(if_true)
     return conditions, term
+
+
+def _select_first(term: Expr) -> Expr:
+    """Moves casts into a select. One between small integers is made on indices, and then cast."""
+    if term.op != "cast" or (inner := _select_first(term.args[0])).op != "select":
+        return term
+    return select(inner.args[0], *(cast(side, term.dtype) for side in inner.args[1:]))
 
 
 def all_of(conditions: Sequence[Expr]) -> Expr:
@@ -62,7 +69,7 @@ def with_gathers(body: Expr) -> Expr:
     reduction = Reduction.of(reduced)
     conditions, value = guarded_term(reduction)
     from_data = [test for test in conditions if find(test, "load")]
-    picks, rest = _solve(from_data, frozenset(reduction.axes), None)
+    picks, rest = _solve(from_data, frozenset(reduction.axes), frozenset())
     if not picks:
         return body
     rest += [test for test in conditions if test not in from_data]
@@ -90,17 +97,17 @@ def _gap(test: Expr) -> Expr | None:
 
 
 def _solve(
-    conditions: Sequence[Expr], unknowns: frozenset[Expr], drivers: frozenset[Expr] | None
+    conditions: Sequence[Expr], unknowns: frozenset[Expr], drivers: frozenset[Expr]
 ) -> tuple[dict[Expr, Expr], list[Expr]]:
     """The unknowns that equalities fix, in order of evaluation, and the conditions that remain.
 
-    With `drivers`, only equalities that depend on one of those axes are used.
+    Only equalities that depend on data, or on one of the axes `drivers`, are used.
     """
     gaps = {test: gap for test in conditions if (gap := _gap(test)) is not None}
     solved: dict[Expr, Expr] = {}
     rest = list(conditions)
     for test, gap in sorted(gaps.items(), key=lambda item: len(item[1].axes & unknowns)):
-        if drivers is not None and not gap.axes & (drivers | set(solved)):
+        if not find(gap, "load") and not gap.axes & (drivers | set(solved)):
             continue
         digits = _digits(gap, unknowns)
         if not digits:

@@ -19,6 +19,7 @@ from tvmops.graph import registry, routes
 from tvmops.graph.graph import Node, Value, constant
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs, Signature
+from tvmops.graph.sparse import call_with_sparse, is_sparse
 from tvmops.ir.bounds import Check, index_checks
 from tvmops.ir.expr import Tensor
 from tvmops.ir.from_te import read_te
@@ -83,6 +84,8 @@ class Op:
 
         req = kwargs.pop("req", "write")
         tensors, attrs = self.signature.bind(args, kwargs)
+        if any(map(is_sparse, tensors)):
+            return call_with_sparse(self, tensors, out=out, req=req)
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) for t in tensors)
         if not in_te and not traced:

@@ -1,0 +1,52 @@
+"""Turns a call on a SciPy sparse matrix into one on the three arrays of its CSR form."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tvmops.core.errors import BadType, BadValue
+from tvmops.graph.registry import built_in
+from tvmops.runtime.arrays import Array
+
+
+def is_sparse(value: object) -> bool:
+    """A caller who holds such a matrix has imported SciPy, so tvmops need not."""
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    return scipy_sparse is not None and bool(scipy_sparse.issparse(value))
+
+
+def call_with_sparse(op: Any, tensors: Sequence[Any], **options: Any) -> Any:
+    """Inside a trace, the matrix becomes a constant. `options` are `out` and `req`."""
+    operators = built_in()
+    matrix, *more = filter(is_sparse, tensors)
+    if op is not operators["matmul"] and op is not operators["to_dense"]:
+        raise BadType(
+            f"{op.name}: only matmul takes a sparse matrix; convert it with ops.to_dense first"
+        )
+    if more:
+        raise BadType(f"{op.name}: only one side may be sparse; convert one with ops.to_dense")
+    arrays = _csr_arrays(op.name, matrix)
+    options["columns"] = matrix.shape[1]
+    if op is operators["to_dense"]:
+        return operators["csr_to_dense"](*arrays, **options)
+    if matrix is tensors[0]:
+        return operators["csr_matmul"](*arrays, tensors[1], **options)
+    return operators["matmul_csr"](tensors[0], *arrays, **options)
+
+
+def _csr_arrays(owner: str, matrix: Any) -> tuple[Array, Array, Array]:
+    if matrix.format != "csr":
+        raise BadType(
+            f"{owner}: a sparse matrix must be in CSR form, not {matrix.format.upper()}; "
+            "convert it with .tocsr()"
+        )
+    if matrix.ndim != 2:
+        raise BadValue(f"{owner}: a sparse matrix must have two axes; use .reshape(1, -1).tocsr()")
+    rows, indptr = matrix.shape[0], matrix.indptr
+    if indptr.shape != (rows + 1,) or not 0 <= indptr[-1] <= len(matrix.data):
+        raise BadValue(
+            f"{owner}: the sparse matrix is malformed; its indptr must hold {rows + 1} numbers "
+            f"and end at {len(matrix.data)} or less"
+        )
+    # SciPy allows spare room after the last entry.
+    return matrix.data[: indptr[-1]], matrix.indices[: indptr[-1]], indptr

@@ -159,7 +159,7 @@ def scatter_add(
 
 def _index_add(x: Any, indices: Any, updates: Any, axis: Any = None, dim: Any = None) -> Any:
     along, result = (axis if dim is None else dim) % x.ndim, x.copy()
-    np.add.at(result, (*[slice(None)] * along, indices.reshape(-1)), updates)
+    np.add.at(np.moveaxis(result, along, 0), indices.reshape(-1), np.moveaxis(updates, along, 0))
     return result
 
 

@@ -4,12 +4,13 @@ The knobs are a sketch's number and the decisions taken in it. The sketches are 
 time, so a record holds numbers only, and never instructions to replay.
 """
 
+import contextlib
 import functools
 import random
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any, Self
-from unittest import mock
 
 import numpy as np
 import tvm
@@ -18,10 +19,11 @@ from tvm import ir, s_tir, tirx
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.emit.memory import as_pointer, declare, int64
-from tvmops.schedules.emit.to_te import survives_tvm, to_prim_func
+from tvmops.schedules.emit.to_te import survives_tvm, to_prim_func, tree_size
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
+_MOST_UNROLLED_NODES = 16000
 
 
 class Generated(Template):
@@ -41,18 +43,23 @@ class Generated(Template):
     def _context(self) -> Any:
         from tvm.s_tir import meta_schedule as ms
 
+        # TVM counts statements when it unrolls, however long each is, and then compiles for minutes.
+        size = tree_size(self.kernel, self.machine.target)
+        steps = [n for n in (0, 16, 64, 512) if n * size <= _MOST_UNROLLED_NODES]
+        unrolling = ms.schedule_rule.ParallelizeVectorizeUnroll
+        rules = [
+            unrolling(16, 64, steps, True) if isinstance(rule, unrolling) else rule
+            for rule in ms.ScheduleRule.create("llvm")
+        ]
         generator = ms.space_generator.PostOrderApply(
-            sch_rules=ms.ScheduleRule.create("llvm"),
+            sch_rules=rules,
             postprocs=ms.Postproc.create("llvm"),
             mutator_probs={},
         )
         options = {**self.machine.target.to_tvm().export(), "num-cores": self.machine.threads}
         module = tvm.IRModule({"main": to_prim_func(self.kernel, self.machine.target)})
         # A context imports every tensor intrinsic, which takes a minute. These rules use none.
-        with mock.patch.dict(
-            sys.modules,
-            {_INTRINSICS: sys.modules.get(_INTRINSICS) or types.ModuleType(_INTRINSICS)},
-        ):
+        with _stubbed(_INTRINSICS):
             return ms.TuneContext(
                 module,
                 target=tvm.target.Target(options),
@@ -119,7 +126,7 @@ class Generated(Template):
         return [knobs["sketch"], *stores.numpy().max(axis=0, initial=0)]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        function = self._finished(knobs).mod["main"]
+        function = self._finished(knobs).mod["main"].without_attr("global_symbol")
         # Callers' arrays are aligned to their elements only.
         buffers = {
             p: tirx.decl_buffer(
@@ -130,10 +137,24 @@ class Generated(Template):
         function = tvm_ffi.structural_map(function, (ir.Var, lambda v: buffers.get(v, v)))
         target = self._context.target.with_host(self._context.target)
         lower, finalize, _ = tirx.get_tir_pipeline("s_tir")
-        module = lower(tirx.transform.BindTarget(target)(tvm.IRModule({"main": function})))
+        # These two want TVM's calling convention, and would find nothing to do.
+        skipped = ["tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
+        with tvm.transform.PassContext(disabled_pass=skipped):
+            module = lower(tirx.transform.BindTarget(target)(tvm.IRModule({"main": function})))
         module["main"] = _with_our_convention(module["main"]).with_attr("target", target)
         buffers_in_order = (*self.kernel.inputs, self.kernel.output)
         return [Phase(finalize()(module)["main"], buffers_in_order, self.kernel.output, 1, 0)]
+
+
+@contextlib.contextmanager
+def _stubbed(module: str) -> Iterator[None]:
+    stub = types.ModuleType(module)
+    sys.modules.setdefault(module, stub)
+    try:
+        yield
+    finally:
+        if sys.modules[module] is stub:
+            del sys.modules[module]
 
 
 def _with_our_convention(function: Any) -> Any:

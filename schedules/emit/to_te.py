@@ -22,9 +22,7 @@ def survives_tvm(kernel: Kernel, target: Target) -> bool:
 
     Its simplifier folds `x - x`, `x * 0`, `x == x` and `not x < y`, and walks expressions as trees.
     """
-    sizes: dict[Expr, int] = {}
     for part in postorder([legalize(kernel.stages[-1].body, target)]):
-        sizes[part] = 1 + sum(sizes[arg] for arg in part.args)
         floats = [arg for arg in part.args if arg.dtype in dtypes.FLOATS]
         if part.op in ("sub", "div", "eq", "lt", "le") and len(floats) == 2 > len(set(floats)):
             return False
@@ -34,7 +32,15 @@ def survives_tvm(kernel: Kernel, target: Target) -> bool:
             e.op in ("lt", "le") and e.args[0].dtype in dtypes.FLOATS for e in postorder(part.args)
         ):
             return False
-    return len(kernel.stages) == 1 and max(sizes.values()) <= _LARGEST_TREE
+    return len(kernel.stages) == 1 and tree_size(kernel, target) <= _LARGEST_TREE
+
+
+def tree_size(kernel: Kernel, target: Target) -> int:
+    """How many nodes the kernel's expression has when none is shared."""
+    sizes: dict[Expr, int] = {}
+    for part in postorder([legalize(kernel.stages[-1].body, target)]):
+        sizes[part] = 1 + sum(sizes[arg] for arg in part.args)
+    return max(sizes.values())
 
 
 def to_prim_func(kernel: Kernel, target: Target) -> Any:

@@ -1,6 +1,7 @@
 """The built-in operators. Each has NumPy's name and meaning, or else `torch.nn.functional`'s."""
 
 from tvmops.ops.activations import gelu, relu, sigmoid
+from tvmops.ops.adaptive_pooling import adaptive_avg_pool2d, global_avg_pool, global_max_pool
 from tvmops.ops.arithmetic import (
     abs,
     add,
@@ -18,12 +19,19 @@ from tvmops.ops.arithmetic import (
     subtract,
     trunc_divide,
 )
+from tvmops.ops.attention import scaled_dot_product_attention
+from tvmops.ops.axes import expand_dims, moveaxis, squeeze, swapaxes
 from tvmops.ops.batch_norm import batch_norm
-from tvmops.ops.convolution import conv2d
+from tvmops.ops.contraction import einsum
+from tvmops.ops.convolution import conv1d, conv2d, conv3d
+from tvmops.ops.csr import csr_matmul, csr_to_dense, matmul_csr, to_dense
+from tvmops.ops.cumulative import cumsum
+from tvmops.ops.diagonals import diagonal, tril, triu
+from tvmops.ops.filling import full_like, ones_like, zeros_like
 from tvmops.ops.functions import erf, exp, log, sqrt, tanh
 from tvmops.ops.gradient_control import stop_gradient
-from tvmops.ops.indexing import take
-from tvmops.ops.linalg import linear, matmul
+from tvmops.ops.indexing import embedding, gather, one_hot, take, take_along_axis
+from tvmops.ops.linalg import linear, matmul, outer
 from tvmops.ops.logic import (
     bitwise_and,
     bitwise_or,
@@ -39,17 +47,43 @@ from tvmops.ops.logic import (
     not_equal,
     where,
 )
-from tvmops.ops.movement import broadcast_to, concat, flip, reshape, slice, transpose
+from tvmops.ops.movement import (
+    broadcast_to,
+    concat,
+    concatenate,
+    flip,
+    reshape,
+    slice,
+    split,
+    stack,
+    transpose,
+)
 from tvmops.ops.normalization import layer_norm, softmax
-from tvmops.ops.pooling import avg_pool2d, max_pool2d
+from tvmops.ops.padding import pad, repeat, roll, tile
+from tvmops.ops.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from tvmops.ops.reductions import argmax, argmin, max, mean, min, sum
+from tvmops.ops.resizing import resize
+from tvmops.ops.scattering import index_add, scatter, scatter_add
+from tvmops.ops.sorting import argsort, sort, topk
+from tvmops.ops.transposed_convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 
 __all__ = [
     "abs",
+    "adaptive_avg_pool2d",
     "add",
     "argmax",
     "argmin",
+    "argsort",
+    "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "bitwise_and",
     "bitwise_or",
@@ -58,17 +92,35 @@ __all__ = [
     "cast",
     "clip",
     "concat",
+    "concatenate",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "copy",
+    "csr_matmul",
+    "csr_to_dense",
+    "cumsum",
+    "diagonal",
     "divide",
+    "einsum",
+    "embedding",
     "equal",
     "erf",
     "exp",
+    "expand_dims",
     "flip",
     "floor_divide",
+    "full_like",
+    "gather",
     "gelu",
+    "global_avg_pool",
+    "global_max_pool",
     "greater",
     "greater_equal",
+    "index_add",
     "invert",
     "layer_norm",
     "less",
@@ -76,31 +128,57 @@ __all__ = [
     "linear",
     "log",
     "matmul",
+    "matmul_csr",
     "max",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "min",
     "minimum",
+    "moveaxis",
     "multiply",
     "negative",
     "not_equal",
+    "one_hot",
+    "ones_like",
+    "outer",
+    "pad",
     "power",
     "relu",
     "remainder",
+    "repeat",
     "reshape",
+    "resize",
+    "roll",
     "round",
+    "scaled_dot_product_attention",
+    "scatter",
+    "scatter_add",
     "sigmoid",
     "sign",
     "slice",
     "softmax",
+    "sort",
+    "split",
     "sqrt",
+    "squeeze",
+    "stack",
     "stop_gradient",
     "subtract",
     "sum",
+    "swapaxes",
     "take",
+    "take_along_axis",
     "tanh",
+    "tile",
+    "to_dense",
+    "topk",
     "transpose",
+    "tril",
+    "triu",
     "trunc_divide",
     "where",
+    "zeros_like",
 ]

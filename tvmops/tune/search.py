@@ -2,6 +2,8 @@
 
 import math
 import random
+import time
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -9,7 +11,7 @@ import xgboost
 from tvmops.schedules.template import Knobs, Template
 
 _WARM_UP = 8
-_POOL = 96
+_POOL, _POOL_SECONDS = 96, 1.0
 _PARENTS = 4
 _FAILED = math.log(4)
 _MODEL = {"max_depth": 4, "eta": 0.25, "min_child_weight": 1, "nthread": 1, "verbosity": 0}
@@ -33,34 +35,31 @@ class Search:
         """Up to `count` new candidates. None at all means that the space is used up."""
         template, rng = self.template, self._rng
         parents = [knobs for _, knobs, _ in sorted(self._history, key=lambda h: h[0])[:_PARENTS]]
-        pool: dict[str, Knobs] = {}
+        pool: dict[str, tuple[Knobs, list[float]]] = {}
+        wanted = _POOL if len(self._history) >= _WARM_UP else count
+        deadline = time.monotonic() + _POOL_SECONDS
         for attempt in range(8 * _POOL):
             near = parents and attempt % 4
             knobs = template.mutate(rng.choice(parents), rng) if near else template.sample(rng)
             key = _key(knobs)
             if key not in self._seen and key not in pool and template.accepts(knobs):
-                pool[key] = knobs
-            if len(pool) == (_POOL if len(self._history) >= _WARM_UP else count):
+                pool[key] = knobs, template.features(knobs)
+            if len(pool) == wanted or (len(pool) >= count and time.monotonic() > deadline):
                 break
-        candidates = list(pool.values())
-        if len(candidates) > count:
-            ranked = self._ranked(candidates)
+        chosen = list(pool)
+        if len(chosen) > count:
+            costs = self._predict([features for _, features in pool.values()])
+            ranked = [chosen[n] for n in np.argsort(costs, kind="stable")]
             # One from further down keeps the model from only confirming itself.
-            candidates = (
-                ranked[:count]
-                if count < 3
-                else [*ranked[: count - 1], rng.choice(ranked[count - 1 :])]
-            )
-        self._seen.update(map(_key, candidates))
-        return candidates
+            last = ranked[count - 1] if count < 3 else rng.choice(ranked[count - 1 :])
+            chosen = [*ranked[: count - 1], last]
+        self._seen.update(chosen)
+        return [pool[key][0] for key in chosen]
 
-    def _ranked(self, candidates: list[Knobs]) -> list[Knobs]:
+    def _predict(self, rows: list[list[float]]) -> Any:
         costs, _, features = zip(*self._history)
-        model = xgboost.train(
-            _MODEL, xgboost.DMatrix(np.array(features), label=costs, nthread=1), 30
-        )
-        rows = np.array([self.template.features(knobs) for knobs in candidates])
-        return [candidates[n] for n in np.argsort(model.inplace_predict(rows), kind="stable")]
+        known = xgboost.DMatrix(np.array(features), label=costs, nthread=1)
+        return xgboost.train(_MODEL, known, 30).inplace_predict(np.array(rows))
 
 
 def _key(knobs: Knobs) -> str:

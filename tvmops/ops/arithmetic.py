@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, SIGNED, UNSIGNED
+from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, NUMPY, SIGNED, UNSIGNED
 from tvmops.core.errors import BadType
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
@@ -15,6 +15,9 @@ from tvmops.ops.broadcasting import (
     UNARY_SAMPLES,
     elementwise,
     external,
+    in_floats,
+    intrinsic,
+    is_finite,
     like,
     promoted,
 )
@@ -118,9 +121,7 @@ def power(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a ** b. An integer to a negative power is rounded towards zero."""
     dtype = _numeric(a, b)
     if dtype in FLOATS:
-        return elementwise(
-            lambda x, y: tirx.call_intrin(dtype, "tirx.pow", x, y), a, b, dtype=dtype
-        )
+        return elementwise(lambda x, y: intrinsic("pow", x, y), a, b, dtype=dtype)
     return elementwise(lambda x, y: external("integer_pow", x, y), a, b, dtype=dtype)
 
 
@@ -143,8 +144,16 @@ def minimum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
 )
 def clip(x: te.Tensor, min: te.Tensor | None = None, max: te.Tensor | None = None) -> te.Tensor:
     """x limited to the range from `min` to `max`. Either may be left out."""
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+
+    def limit(x: te.Tensor, bound: te.Tensor, beyond: Any) -> te.Tensor:
+        # At a tie, `maximum` would give x half of the gradient. PyTorch gives it all.
+        def element(v: Any, edge: Any) -> Any:
+            return tirx.Select(tirx.Or(beyond(v, edge), tirx.NE(edge, edge)), edge, v)
+
+        return elementwise(element, x, bound, dtype=promoted(x, bound))
+
+    x = x if min is None else limit(x, min, tirx.LT)
+    return x if max is None else limit(x, max, tirx.GT)
 
 
 @op(reference=np.negative, samples=UNARY_SAMPLES, dtypes=NUMBERS)
@@ -159,7 +168,7 @@ def negative(x: te.Tensor) -> te.Tensor:
 def abs(x: te.Tensor) -> te.Tensor:
     """|x|."""
     if dtype_of(x) in FLOATS:
-        return elementwise(lambda v: tirx.call_intrin(dtype_of(v), "tirx.fabs", v), x)
+        return elementwise(lambda v: intrinsic("fabs", v), x)
     return elementwise(te.abs, x) if dtype_of(x) in SIGNED else x
 
 
@@ -181,3 +190,73 @@ def sign(x: te.Tensor) -> te.Tensor:
 def round(x: te.Tensor) -> te.Tensor:
     """The nearest whole number, and the even one at a tie."""
     return elementwise(tirx.nearbyint, x) if dtype_of(x) in FLOATS else x
+
+
+@op(reference=np.floor, samples=UNARY_SAMPLES, dtypes=NUMBERS)
+def floor(x: te.Tensor) -> te.Tensor:
+    """The greatest whole number that is not above x."""
+    return elementwise(te.floor, x) if dtype_of(x) in FLOATS else x
+
+
+@op(reference=np.ceil, samples=UNARY_SAMPLES, dtypes=NUMBERS)
+def ceil(x: te.Tensor) -> te.Tensor:
+    """The least whole number that is not below x."""
+    return elementwise(te.ceil, x) if dtype_of(x) in FLOATS else x
+
+
+@op(reference=np.trunc, samples=UNARY_SAMPLES, dtypes=NUMBERS)
+def trunc(x: te.Tensor) -> te.Tensor:
+    """x without its fraction."""
+    return elementwise(te.trunc, x) if dtype_of(x) in FLOATS else x
+
+
+@op(reference=np.fmod, samples=_DIVISION_SAMPLES, dtypes=NUMBERS)
+def fmod(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The remainder of a / b with the sign of a, as in C. That of an integer by zero is 0."""
+    dtype = _numeric(a, b)
+    return elementwise(te.fmod if dtype in FLOATS else tirx.Mod, a, b, dtype=dtype)
+
+
+@op(reference=np.square, samples=UNARY_SAMPLES, dtypes=NUMBERS)
+def square(x: te.Tensor) -> te.Tensor:
+    """x * x."""
+    return elementwise(lambda v: tirx.Mul(v, v), x, dtype=_numeric(x))
+
+
+@op(
+    reference=np.reciprocal,
+    samples=[Sample(Uniform((3, 37), 1, 4)), Sample(Uniform((5,), -3, -0.5))],
+    dtypes=(*FLOATS, *SIGNED),
+)
+def reciprocal(x: te.Tensor) -> te.Tensor:
+    """1 / x. As in NumPy, integers stay integers, so only 1 and -1 give anything but 0."""
+    return elementwise(lambda v: tirx.Div(like(v, 1), v), x, dtype=_numeric(x))
+
+
+@op(reference=np.copysign, samples=BINARY_SAMPLES, dtypes=FLOATS)
+def copysign(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """The magnitude of a, with the sign bit of b."""
+    return in_floats(tirx.copysign, a, b)
+
+
+@op(
+    reference=np.nan_to_num,
+    samples=[Sample((3, 37), posinf=9.0, neginf=-7.0), Sample((), nan=2.0, posinf=1.0, neginf=0.0)],
+    dtypes=ALL,
+)
+def nan_to_num(
+    x: te.Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> te.Tensor:
+    """x with NaN and the infinities replaced; the latter by default with the dtype's extremes."""
+    if dtype_of(x) not in FLOATS:
+        return x
+    ends = np.array([np.inf, 0], NUMPY[dtype_of(x)])  # np.finfo does not know bfloat16
+    largest = float(np.nextafter(ends[0], ends[1]))
+
+    def element(v: Any) -> Any:
+        above = like(v, largest if posinf is None else posinf)
+        below = like(v, -largest if neginf is None else neginf)
+        other = tirx.Select(tirx.NE(v, v), like(v, nan), tirx.Select(v > like(v, 0), above, below))
+        return tirx.Select(is_finite(v), v, other)
+
+    return in_floats(element, x)

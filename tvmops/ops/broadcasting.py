@@ -58,3 +58,28 @@ def like(value: Any, number: float) -> Any:
 def external(name: str, *values: Any) -> Any:
     """A function that TE lacks and tvmops has: see `from_te.EXTERNAL`."""
     return tirx.call_pure_extern(dtype_of(values[0]), name, *values)
+
+
+def intrinsic(name: str, *values: Any) -> Any:
+    """One of `from_te.FUNCTIONS`. TVM's own wrappers fold constants, and some refuse bfloat16."""
+    return tirx.call_intrin(dtype_of(values[0]), f"tirx.{name}", *values)
+
+
+def is_finite(value: Any) -> Any:
+    return tirx.LT(intrinsic("fabs", value), like(value, np.inf))
+
+
+def as_dtype(x: te.Tensor, dtype: str) -> te.Tensor:
+    return x if dtype_of(x) == dtype else elementwise(lambda v: v, x, dtype=dtype)
+
+
+def widened(x: te.Tensor) -> te.Tensor:
+    """A half type as float32, so that constants beside it have range and `mean` does not round."""
+    return as_dtype(x, dtypes.arithmetic(dtype_of(x)))
+
+
+def in_floats(function: Callable[..., Any], *tensors: te.Tensor) -> te.Tensor:
+    """`function` of the elements as float32 or float64, rounded once to their `inexact` type."""
+    dtype = inexact(*tensors)
+    wide = dtypes.arithmetic(dtype)
+    return elementwise(lambda *values: function(*values).astype(dtype), *tensors, dtype=wide)

@@ -1,4 +1,4 @@
-"""Comparisons, bitwise operators, selection and casts."""
+"""Comparisons, logical and bitwise operators, selection and casts."""
 
 from typing import Any
 
@@ -6,14 +6,16 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.dtypes import ALL, INTEGERS
+from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
-from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, elementwise, promoted
+from tvmops.ops.arguments import dtype_of
+from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, elementwise, is_finite, promoted
 
 _BITS = (*INTEGERS, "bool")
+_SHIFT_SAMPLES = (*BINARY_SAMPLES, Sample((3, 21), Uniform((21,), 0, 70)))
 
 
 @op(reference=np.equal, samples=BINARY_SAMPLES, dtypes=ALL)
@@ -81,6 +83,67 @@ def bitwise_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
 def invert(x: te.Tensor) -> te.Tensor:
     """~x."""
     return elementwise(tirx.Not if _bits(x) == "bool" else tirx.BitwiseNot, x)
+
+
+def _integers(*tensors: te.Tensor) -> str:
+    dtype = promoted(*tensors)
+    if dtype not in INTEGERS:
+        raise BadType(f"it needs integers, not {dtype}; convert them with cast")
+    return dtype
+
+
+@op(reference=np.left_shift, samples=_SHIFT_SAMPLES, dtypes=INTEGERS)
+def left_shift(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a << b. A count that is negative, or the width or more, gives 0."""
+    return elementwise(tirx.LShift, a, b, dtype=_integers(a, b))
+
+
+@op(reference=np.right_shift, samples=_SHIFT_SAMPLES, dtypes=INTEGERS)
+def right_shift(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """a >> b, keeping the sign. A count that is negative, or the width or more, gives 0 or -1."""
+    return elementwise(tirx.RShift, a, b, dtype=_integers(a, b))
+
+
+@op(reference=np.logical_and, samples=BINARY_SAMPLES, dtypes=ALL)
+def logical_and(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """Whether neither is zero."""
+    return elementwise(tirx.And, a, b, dtype="bool")
+
+
+@op(reference=np.logical_or, samples=BINARY_SAMPLES, dtypes=ALL)
+def logical_or(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """Whether either is not zero."""
+    return elementwise(tirx.Or, a, b, dtype="bool")
+
+
+@op(reference=np.logical_xor, samples=BINARY_SAMPLES, dtypes=ALL)
+def logical_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """Whether exactly one is zero."""
+    return elementwise(tirx.NE, a, b, dtype="bool")
+
+
+@op(reference=np.logical_not, samples=UNARY_SAMPLES, dtypes=ALL)
+def logical_not(x: te.Tensor) -> te.Tensor:
+    """Whether x is zero."""
+    return elementwise(tirx.Not, x, dtype="bool")
+
+
+@op(reference=np.isnan, samples=UNARY_SAMPLES, dtypes=ALL)
+def isnan(x: te.Tensor) -> te.Tensor:
+    """Whether x is a NaN."""
+    return not_equal(x, x)
+
+
+@op(reference=np.isfinite, samples=UNARY_SAMPLES, dtypes=ALL)
+def isfinite(x: te.Tensor) -> te.Tensor:
+    """Whether x is neither infinite nor a NaN."""
+    return elementwise(is_finite if dtype_of(x) in FLOATS else lambda _: tirx.const(True), x)
+
+
+@op(reference=np.isinf, samples=UNARY_SAMPLES, dtypes=ALL)
+def isinf(x: te.Tensor) -> te.Tensor:
+    """Whether x is an infinity of either sign."""
+    return logical_not(logical_or(isfinite(x), isnan(x)))
 
 
 @op(

@@ -31,6 +31,11 @@ _ERFC = (
     0.2769784, -0.092763856, -0.16603146, 0.16405393, -0.054204803, -0.008055259, 0.008634621,
     0.0013090082, -0.0012337608, -0.00040081234,
 )  # fmt: skip
+# (1 + x) exp(x**2 / 2) erfc(x / sqrt(2)) - 1 in powers of (x - 4) / (x + 4), for 0 <= x <= 14.45
+_GELU = (
+    -0.055893566, -0.19340679, 0.027997391, 0.057195272, -0.06437065, 0.03592961,
+    -0.010101791, -0.000815721, 0.0014511773, 0.00018016866,
+)  # fmt: skip
 
 # The high part has few enough bits that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
@@ -88,16 +93,45 @@ def exp(x: Expr) -> Expr:
     return _scale(p + 1, n, vanishes)
 
 
-def log(x: Expr) -> Expr:
-    subnormal = x < 2.0**-126
-    bits = _bits(select(subnormal, x * 2.0**23, x))
+def expm1(x: Expr) -> Expr:
+    clamped = select(x < -18, -18, _at_most(x, 89))
+    shifted = _fma(clamped, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    # The reduced argument stays in two parts: subtracting 1 would magnify its rounding.
+    high, low = _fma(n, -_LN2_HIGH, clamped), n * -_LN2_LOW
+    r = high + low
+    rest = _fma(r * r, _horner(_EXP, r), low)
+    half = _power_of_two(_bits(shifted) - (_ROUNDER_BITS + 1))  # 2**n itself may not be a float
+    result = _fma(half, rest, _fma(half, high, half - 0.5)) * 2
+    return select(call("fabs", x) < 2.0**-24, x, result)
+
+
+def _log(x: Expr, doublings: Expr | None = None, addend: Expr | None = None) -> Expr:
+    """log(x / 2**doublings) + addend, for a positive normal x and a tiny addend."""
+    bits = _bits(x)
     exponent = _shift("shr", bits - 0x3F3504F3, 23)  # the bits of sqrt(1/2)
     f = reinterpret(bits - _shift("shl", exponent, 23), "float32") - 1
-    e = cast(exponent, "float32") - select(subnormal, const(23, "float32"), 0)
-    rest = _fma(f * f, _fma(f, _horner(_LOG, f), -0.5), e * _LN2_LOW)
-    result = _fma(e, _LN2_HIGH, f + rest)
+    e = cast(exponent, "float32") if doublings is None else cast(exponent, "float32") - doublings
+    low = e * _LN2_LOW if addend is None else _fma(e, _LN2_LOW, addend)
+    rest = _fma(f * f, _fma(f, _horner(_LOG, f), -0.5), low)
+    return _fma(e, _LN2_HIGH, f + rest)
+
+
+def _in_log_domain(x: Expr, result: Expr) -> Expr:
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special)
+
+
+def log(x: Expr) -> Expr:
+    subnormal = x < 2.0**-126
+    doublings = select(subnormal, const(23, "float32"), 0)
+    return _in_log_domain(x, _log(select(subnormal, x * 2.0**23, x), doublings))
+
+
+def log1p(x: Expr) -> Expr:
+    total = 1 + x
+    lost = x - (total - 1)
+    return select(x.equals(0), x, _in_log_domain(total, _log(total, addend=lost / total)))
 
 
 def tanh(x: Expr) -> Expr:
@@ -131,32 +165,36 @@ def erf(x: Expr) -> Expr:
     return select(size >= 1, call("copysign", 1 - tail, x), small)
 
 
-def _gaussian_tail(size: Expr, unit: float, numerator: Operand, limit: float) -> Expr:
-    """numerator * erfc(size / unit), where unit**2 is 1 or 2. Past `limit` it is 0."""
-    vanishes = size > limit
-    size = select(vanishes, 0, size)
+def _tail_shape(coefficients: Sequence[float], size: Expr, pivot: float) -> Expr:
+    # As (size - pivot) / (size + pivot), the argument would round thrice where the fit is steepest.
+    return _horner(coefficients, _fma(size / (size + pivot), 2, -1))
+
+
+def _gaussian_tail(size: Expr, weight: float, ratio: Expr, shape: Expr, vanishes: Expr) -> Expr:
+    """exp(weight * size**2) * ratio * (1 + shape), where the weight is -1 or -1/2."""
     # Rounding the square would cost up to 50 ulp. That of the high half is exact.
     high = reinterpret(_bits(size) & -4096, "float32")
-    weight = -1 / round(unit * unit)
     p, n = _reduce(high * weight * high, (size - high) * weight * (size + high))
-    shape = _horner(_ERFC, (size - 2 * unit) / (size + 2 * unit))
-    ratio = select(vanishes, 0, numerator) if isinstance(numerator, Expr) else numerator
-    ratio = ratio / _fma(size, 2 / unit, 1)
     return _scale(_fma(ratio, _fma(p, shape, p + shape), ratio), n, vanishes)
 
 
 def erfc(x: Expr) -> Expr:
-    tail = _gaussian_tail(call("fabs", x), 1, 1, 10.2)
+    vanishes = call("fabs", x) > 10.2
+    size = select(vanishes, 0, call("fabs", x))
+    tail = _gaussian_tail(size, -1, 1 / _fma(size, 2, 1), _tail_shape(_ERFC, size, 2), vanishes)
     return select(x < 0, 2 - tail, tail)
 
 
 def gelu(x: Expr) -> Expr:
     """As in PyTorch, and as x * cdf(x) gives, it is NaN at minus infinity."""
-    size = call("fabs", x)
-    tail = _gaussian_tail(size, math.sqrt(2), size * 0.5, 14.42)
+    vanishes = call("fabs", x) > 14.42
+    size = select(vanishes, 0, call("fabs", x))
+    ratio = size / _fma(size, 2, 2)
+    tail = _gaussian_tail(size, -0.5, ratio, _tail_shape(_GELU, size, 4), vanishes)
     return select(x < 0, x * 0, x) - tail
 
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, log, tanh, sigmoid, erf, erfc, gelu)
+    function.__name__: function
+    for function in (exp, expm1, log, log1p, tanh, sigmoid, erf, erfc, gelu)
 }

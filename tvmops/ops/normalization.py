@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from tvm import te
 
-from tvmops.core.dtypes import FLOATS
+from tvmops.core.dtypes import FLOATS, arithmetic
 from tvmops.core.errors import BadValue
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import Sizes, common_float, one_axis, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import add, multiply, subtract
-from tvmops.ops.broadcasting import elementwise, like
-from tvmops.ops.functions import exp
+from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened
+from tvmops.ops.functions import exp, log
 from tvmops.ops.movement import reshape
 from tvmops.ops.reductions import greatest, mean, reduce, sum
 
@@ -26,6 +26,14 @@ def scale_and_shift(x: te.Tensor, weight: te.Tensor | None, bias: te.Tensor | No
 
 def inverse_deviation(variance: te.Tensor, eps: float) -> te.Tensor:
     return elementwise(lambda v: te.rsqrt(v + like(v, eps)), variance)
+
+
+def standardize(x: te.Tensor, axes: tuple[int, ...], eps: float) -> te.Tensor:
+    """Zero mean and unit variance over `axes`, in at least float32."""
+    x = widened(x)
+    centred = subtract(x, mean(x, axis=axes, keepdims=True))
+    variance = mean(multiply(centred, centred), axis=axes, keepdims=True)
+    return multiply(centred, inverse_deviation(variance, eps))
 
 
 def numpy_softmax(x: Any, axis: int = -1, dim: int | None = None) -> Any:
@@ -45,12 +53,73 @@ def softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tenso
     )
 
 
+def numpy_log_softmax(x: Any, axis: int = -1, dim: int | None = None) -> Any:
+    axis = axis if dim is None else dim
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.logaddexp.reduce(shifted, axis, keepdims=True)
+
+
+def log_normalizer(x: te.Tensor, axis: int) -> tuple[te.Tensor, te.Tensor]:
+    """The two terms of logsumexp. Subtracting them in turn keeps small results of large inputs."""
+    peak = reduce(greatest, x, axis, keepdims=True)
+    return peak, log(sum(exp(subtract(x, peak)), axis=axis, keepdims=True))
+
+
+@op(reference=numpy_log_softmax, samples=SOFTMAX_SAMPLES, dtypes=FLOATS)
+def log_softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tensor:
+    """log(softmax(x)) along `axis`, which PyTorch calls `dim`, without underflow on the way."""
+    common_float(x)
+    peak, rest = log_normalizer(x, one_axis(axis if dim is None else dim, x.ndim))
+    return subtract(subtract(x, peak), rest)
+
+
 def _trailing(
     shape: tuple[int, ...], normalized_shape: Sizes | None, *parameters: Any
 ) -> tuple[int, ...]:
     given = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     present = [tuple(map(int, p.shape)) for p in parameters if p is not None]
     return given or (present[0] if present else shape[-1:])
+
+
+def _trailing_axes(
+    x: te.Tensor, normalized_shape: Sizes | None, weight: te.Tensor | None, bias: te.Tensor | None
+) -> tuple[int, ...]:
+    trailing = _trailing(shape_of(x), normalized_shape, weight, bias)
+    if not trailing or shape_of(x)[-len(trailing) :] != trailing:
+        raise BadValue(f"the shape of x must end in {trailing}, but is {shown(x)}")
+    require_shape("the weight", weight, trailing)
+    require_shape("the bias", bias, trailing)
+    return tuple(range(-len(trailing), 0))
+
+
+def _rms_norm(x: Any, weight: Any = None, normalized_shape: Any = None, eps: Any = None) -> Any:
+    axes = tuple(range(-len(_trailing(x.shape, normalized_shape, weight)), 0))
+    eps = np.finfo(x.dtype).eps if eps is None else eps
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + eps) * (1 if weight is None else weight)
+
+
+@op(
+    reference=_rms_norm,
+    samples=[Sample((5, 70), (70,)), Sample((2, 3, 4, 5), normalized_shape=(4, 5), eps=1e-3)],
+    dtypes=FLOATS,
+)
+def rms_norm(
+    x: te.Tensor,
+    weight: te.Tensor | None = None,
+    *,
+    normalized_shape: Sizes | None = None,
+    eps: float | None = None,
+) -> te.Tensor:
+    """Unit mean square over the last axes: those of the weight, or else the last one.
+
+    `eps` is by default the machine epsilon of float32, or of float64 for that type.
+    """
+    dtype = common_float(x, weight)
+    axes = _trailing_axes(x, normalized_shape, weight, None)
+    eps = float(np.finfo(arithmetic(dtype)).eps) if eps is None else eps
+    x = widened(x)
+    scale = inverse_deviation(mean(multiply(x, x), axis=axes, keepdims=True), eps)
+    return as_dtype(scale_and_shift(multiply(x, scale), weight, None), dtype)
 
 
 def _layer_norm(
@@ -78,16 +147,9 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> te.Tensor:
     """Zero mean and unit variance over the last axes: those of the weight, or else the last one."""
-    common_float(x, weight, bias)
-    trailing = _trailing(shape_of(x), normalized_shape, weight, bias)
-    if not trailing or shape_of(x)[-len(trailing) :] != trailing:
-        raise BadValue(f"the shape of x must end in {trailing}, but is {shown(x)}")
-    require_shape("the weight", weight, trailing)
-    require_shape("the bias", bias, trailing)
-    axes = tuple(range(-len(trailing), 0))
-    centred = subtract(x, mean(x, axis=axes, keepdims=True))
-    variance = mean(multiply(centred, centred), axis=axes, keepdims=True)
-    return scale_and_shift(multiply(centred, inverse_deviation(variance, eps)), weight, bias)
+    dtype = common_float(x, weight, bias)
+    axes = _trailing_axes(x, normalized_shape, weight, bias)
+    return as_dtype(scale_and_shift(standardize(x, axes, eps), weight, bias), dtype)
 
 
 def _batch_norm(

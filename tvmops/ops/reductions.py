@@ -11,7 +11,7 @@ from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, UNSIGNED
 from tvmops.core.errors import BadValue
 from tvmops.graph.op import op
-from tvmops.graph.samples import Sample
+from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import Axes, dtype_of, many_axes, one_axis, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like
 from tvmops.ops.movement import reshape
@@ -23,9 +23,13 @@ REDUCTION_SAMPLES = (
     Sample((6, 7)),
 )
 _ARG_SAMPLES = tuple(s for s in REDUCTION_SAMPLES if not isinstance(s.attrs.get("axis"), tuple))
+_TRUTH_SAMPLES = (*REDUCTION_SAMPLES, Sample((37, 2), axis=1), Sample((3, 0), axis=1))
 least = te.comm_reducer(lambda a, b: tirx.Min(a, b), lambda dtype: _bound(dtype, 1), name="least")
 greatest = te.comm_reducer(
     lambda a, b: tirx.Max(a, b), lambda dtype: _bound(dtype, 0), name="greatest"
+)
+product = te.comm_reducer(
+    lambda a, b: tirx.Mul(a, b), lambda dtype: tirx.const(1, str(dtype)), name="product"
 )
 
 
@@ -75,6 +79,34 @@ def _require_elements(x: te.Tensor, axis: Axes) -> None:
 def sum(x: te.Tensor, *, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
     """The sum. Integers and bools give 64-bit integers."""
     return reduce(te.sum, x, axis, keepdims, lambda value, _: value.astype(accumulator(x)))
+
+
+@op(
+    reference=np.prod,
+    samples=[
+        Sample(Uniform((5, 19), 0.8, 1.3), axis=-1),
+        Sample((3, 2, 35), axis=0, keepdims=True),
+        Sample((2, 4, 3), axis=(0, 2)),
+        Sample((2, 3)),
+        Sample((3, 0), axis=1),
+    ],
+    dtypes=ALL,
+)
+def prod(x: te.Tensor, *, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
+    """The product. Integers and bools give 64-bit integers."""
+    return reduce(product, x, axis, keepdims, lambda value, _: value.astype(accumulator(x)))
+
+
+@op(reference=np.any, samples=_TRUTH_SAMPLES, dtypes=ALL)
+def any(x: te.Tensor, *, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
+    """Whether some element is not zero. False if there are none."""
+    return reduce(greatest, x, axis, keepdims, lambda value, _: value.astype("bool"))
+
+
+@op(reference=np.all, samples=_TRUTH_SAMPLES, dtypes=ALL)
+def all(x: te.Tensor, *, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
+    """Whether no element is zero. True if there are none."""
+    return reduce(least, x, axis, keepdims, lambda value, _: value.astype("bool"))
 
 
 @op(reference=np.mean, samples=REDUCTION_SAMPLES, dtypes=NUMBERS)

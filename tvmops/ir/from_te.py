@@ -16,6 +16,7 @@ from tvmops.core.spec import as_shape
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
+from tvmops.ir.philox import philox
 from tvmops.ir.rewrite import find
 from tvmops.ir.scalar import call, cast, const
 
@@ -196,6 +197,9 @@ class _Reader:
                 return _widen(scalar.reinterpret(stored, dtype))
             case "call_pure_extern":
                 name, args = args[0].value, args[1:]
+                if name == "philox":  # four counter words, two key words, and which result
+                    words = [cast(self.data(arg), "uint32") for arg in args[:6]]
+                    return philox(words[:4], words[4:])[_static(args[6], "philox's word")]
                 if name not in EXTERNAL:
                     raise Unsupported(f"the external function {name!r} is not supported")
         values = [self.data(arg) for arg in args]

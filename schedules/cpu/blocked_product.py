@@ -68,7 +68,7 @@ class BlockedProduct:
         return [*copies[0], b.finish(self.stage.out), *copies[1]]
 
     def defer_epilogue(self) -> Stage:
-        """Store bare sums with the columns last, and return a stage that transposes and finishes."""
+        """Store bare sums with the columns last. The stage returned transposes and finishes."""
         stage, column = self.stage, self.product.column
         assert stage.reduced is not None
         sums = buffer("sums", stage.out.size, self.dtype)
@@ -206,12 +206,13 @@ class BlockedProduct:
     def row_load(self, b: Builder, point: Point) -> Expr:
         """The load of `lhs` for one row, with all that does not change worked out beforehand."""
         load = substitute(self.product.lhs, point)
-        terms, constant = ix.linear_terms(load.args[0])
+        source: Tensor = load.value
+        terms = ix.linear_terms(load.args[0])[0]
         if all(atom.op == "axis" for atom in terms):
             return load
         moving = ix.combine((a, c) for a, c in terms.items() if a in self.product.depth)
-        fixed = b.narrow(load.args[0] - moving + moving.lo, load.value.size)
-        return load.value[fixed + moving - moving.lo]
+        fixed = b.narrow(load.args[0] - moving + moving.lo, source.size)
+        return source[fixed + moving - moving.lo]
 
     def store_tile(
         self,

@@ -9,7 +9,7 @@ from tvmops.schedules.cpu.product import Product, extent_of
 
 @dataclass(frozen=True)
 class Blocking:
-    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width` elements."""
+    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width`."""
 
     product: Product
     rows: int

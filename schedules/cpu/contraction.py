@@ -66,7 +66,7 @@ class Contraction(Template):
         }
 
     def _tiles(self) -> list[tuple[int, int]]:
-        """Those that leave registers for the vectors of `rhs`, a broadcast and, without FMA, a product."""
+        """Those that leave registers for `rhs`, a broadcast and, without FMA, a product."""
         target, (_, m, n, _) = self.machine.target, self.product.sizes
         spare = 1 if target.has_fma and self.product.rhs.dtype in dtypes.FLOATS else 2
         # Rows that are not evenly spaced take a general register each, and x86 has few.
@@ -86,7 +86,7 @@ class Contraction(Template):
             whole, rest = divmod(-(-n // self.lanes), tile[1])
             for vectors, panels in ((tile[1], whole), (rest, 1)):
                 if rows and vectors:
-                    # Two FMAs and two loads a cycle, and four cycles until an FMA's result is ready.
+                    # Two FMAs and two loads a cycle, and four cycles for an FMA's result.
                     bound = max(rows * vectors / 2, (rows + vectors) / 2, 4.5)
                     total += row_tiles * panels * (bound + 0.12 * rows + 0.2 * vectors)
         return total

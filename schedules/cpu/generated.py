@@ -43,7 +43,7 @@ class Generated(Template):
     def _context(self) -> Any:
         from tvm.s_tir import meta_schedule as ms
 
-        # TVM counts statements when it unrolls, however long each is, and then compiles for minutes.
+        # TVM unrolls by counting statements, however long, and would compile for minutes.
         size = tree_size(self.kernel, self.machine.target)
         steps = [n for n in (0, 16, 64, 512) if n * size <= _MOST_UNROLLED_NODES]
         unrolling = ms.schedule_rule.ParallelizeVectorizeUnroll

@@ -20,7 +20,7 @@ def extent_of(axes: Sequence[Expr]) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """out[batch, rows, column] = sum over depth of lhs[batch, rows, depth] * rhs[batch, depth, column].
+    """The sum over depth of lhs[batch, rows, depth] * rhs[batch, depth, column].
 
     Elements of `lhs` are broadcast, so it may lie in any order. Vectors run along `column`.
     """

@@ -29,7 +29,7 @@ _FIRST_LEVEL_BYTES = 16 << 10
 
 
 class Rows(Template):
-    """Each pass takes a block of rows, so that the latency of one row's tree hides behind others."""
+    """Each pass takes a block of rows, so that one row's latency hides behind the others."""
 
     name = "rows"
 

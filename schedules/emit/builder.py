@@ -85,7 +85,7 @@ class Builder:
         self._blocks[-1].append(tirx.IfThenElse(test, body, None))
 
     def cases(self, condition: Expr) -> Iterator[bool]:
-        """Yields True inside `if condition`, then False inside its `else`, as far as either can be."""
+        """Yields True inside `if condition`, then False inside `else`, if each can occur."""
         if condition.op == "const":
             yield condition.value
             return

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
-from tvmops.ir.expr import INDEX, Expr, Tensor, node, postorder
+from tvmops.ir.expr import INDEX, Expr, Tensor, node, postorder, topological
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE
 from tvmops.schedules.emit.memory import STORAGE, Memory, int64
@@ -91,9 +91,14 @@ class Translator:
         return self.value(expr) if _lanes(expr) == lanes else _spread(self.value(expr), lanes)
 
     def value(self, expr: Expr) -> Any:
-        if expr not in self.done:
-            made = self.convert(expr, _lanes(expr))
-            self.done[expr] = self.bind(made) if expr.args and self.uses[expr] > 1 else made
+        def pending(part: Expr) -> list[Expr]:
+            """Operands first, so that a long chain costs no stack. Indices take many forms."""
+            return [arg for arg in part.args if arg.dtype != INDEX and arg not in self.done]
+
+        for part in topological([expr], pending) if expr not in self.done else ():
+            if part not in self.done:
+                made = self.convert(part, _lanes(part))
+                self.done[part] = self.bind(made) if part.args and self.uses[part] > 1 else made
         return self.done[expr]
 
     def bind(self, value: Any) -> Any:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tvmops.cli.work import Work
@@ -30,7 +29,7 @@ def agreement(ours: Any, theirs: Any) -> tuple[float, float]:
     """The worst difference as a share of the largest output, and how much is allowed."""
     pairs = list(zip(*(r if isinstance(r, tuple | list) else (r,) for r in (ours, theirs))))
     halves = [a.dtype for a, _ in pairs if a.dtype.name in dtypes.HALVES]
-    tolerance = max([_TOLERANCE, *(8 * float(ml_dtypes.finfo(dtype).eps) for dtype in halves)])
+    tolerance = max([_TOLERANCE, *(8 * dtypes.epsilon(dtype.name) for dtype in halves)])
     return max(relative_error(a, np.asarray(b)) for a, b in pairs), tolerance
 
 

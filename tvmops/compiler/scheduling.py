@@ -53,7 +53,7 @@ def _staleness(record: Record, template: Template | None) -> str | None:
     if template is None:
         return f"template {record.template!r} does not schedule this kernel"
     if record.template_version != template.version:
-        return f"it is for version {record.template_version} of {template.name}, not {template.version}"
+        return f"it is for {template.name} {record.template_version}, not {template.version}"
     if template.depends_on_tvm and record.tvm != tvm_version():
         return f"it is for TVM {record.tvm}, not {tvm_version()}"
     return None if template.accepts(record.knobs) else f"{template.name} does not take its knobs"

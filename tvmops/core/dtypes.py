@@ -66,3 +66,8 @@ def of_scalar(value: bool | int | float, beside: list[str]) -> str:
         return "int64" if isinstance(value, int) else "float32"
     common = promote(*numbers)
     return common if isinstance(value, int) or common in FLOATS else "float64"
+
+
+def epsilon(dtype: str) -> float:
+    """The gap between 1 and the next float."""
+    return 2.0**-7 if dtype == "bfloat16" else float(np.finfo(dtype).eps)

@@ -95,7 +95,8 @@ class _Bridge:
                 results = method(*self.describe(args, attrs))
                 if self.single and len(results) != 1:
                     raise Unsupported(
-                        f"{signature.name} returns {len(results)} tensors; pass outputs={len(results)} to to_torch"
+                        f"{signature.name} returns {len(results)} tensors; "
+                        f"pass outputs={len(results)} to to_torch"
                     )
                 return results[0] if self.single else results
 
@@ -145,7 +146,8 @@ class _Bridge:
         graph = trace(self.function, *(next(each) if given else None for given in present), **attrs)
         if graph.updates:
             raise Unsupported(
-                f"{self.signature.name} updates {', '.join(graph.updates)} in place, which a custom operator with autograd may not"
+                f"{self.signature.name} updates {', '.join(graph.updates)} in place, "
+                "which a custom operator with autograd may not"
             )
         return functools.reduce(vjp, derivatives, graph)
 

@@ -104,7 +104,7 @@ class ArrayMethods:
             if isinstance(entry, slice):
                 spans.append(whole[entry])
                 shape.append(len(spans[-1]))
-            elif isinstance(entry, list | ArrayMethods) or getattr(entry, "ndim", 0):
+            elif isinstance(entry, list | ArrayMethods) or getattr(entry, "ndim", 0) > 0:
                 picks.append((entry, len(shape)))
                 spans.append(whole)
                 shape.append(len(whole))

@@ -87,7 +87,7 @@ class Op:
         return Op(lambda: None, name)
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorates `rule(grad, out, *inputs, **attrs)`, to be used instead of the derived gradient.
+        """Decorates `rule(grad, out, *inputs, **attrs)`, to replace the derived gradient.
 
         It is written with `tvmops.ops`, and returns one entry for each input: a gradient, or None.
         If the operator returns a tuple, `grad` and `out` are tuples.
@@ -139,7 +139,8 @@ class Op:
         outputs = Node(self, inputs, attrs, definition).outputs
         visible = len(outputs) - len(definition.updates)
         for n, new in zip(definition.updates, outputs[visible:]):
-            state.write(given[n], new, f"{self.name}: {self.signature.tensor_name(n)!r}")
+            if (old := given[n]) is not None:
+                state.write(old, new, f"{self.name}: {self.signature.tensor_name(n)!r}")
         return outputs[:visible] if definition.returns_tuple else outputs[0]
 
     def _call_in_te(self, tensors: Sequence[Any], attrs: Attrs) -> Any:
@@ -155,7 +156,7 @@ class Op:
     def typed_numbers(self, tensors: Sequence[Any]) -> list[Any]:
         """Arrays as NumPy views, and Python numbers as arrays of the type that suits the rest."""
         names = [self.signature.tensor_name(n) for n in range(len(tensors))]
-        typed = [
+        typed: list[Any] = [
             t
             if t is None or type(t) in _NUMBERS or isinstance(t, Value | te.Tensor)
             else np.array(t)
@@ -192,7 +193,9 @@ class Op:
 
     def _define(self, specs: Specs, attrs: Attrs) -> Definition:
         names = [self.signature.tensor_name(n) for n in range(len(specs))]
-        leaves = tuple(s and Tensor.leaf(name, s.shape, s.dtype) for name, s in zip(names, specs))
+        leaves = tuple(
+            Tensor.leaf(name, s.shape, s.dtype) if s else None for name, s in zip(names, specs)
+        )
         placeholders = [_placeholder(leaf) if leaf else None for leaf in leaves]
         overridden: list[str] = []
         token = _overridden.set(overridden)

@@ -48,7 +48,7 @@ class Signature:
             named, args = {next(iter(self.attributes)): args[0], **named}, args[1:]
         if first < min(fixed, len(args)) and isinstance(args[first], tuple | list):
             # PyTorch puts sizes before the optional tensors, as in layer_norm(x, (768,), weight).
-            optional = (*args[first + 1 : fixed + 1], *[None] * fixed)[: fixed - first]
+            optional = [*args[first + 1 : fixed + 1], *[None] * fixed][: fixed - first]
             optional = [
                 named.pop(k, t) if t is None else t for k, t in zip(self.tensors[first:], optional)
             ]

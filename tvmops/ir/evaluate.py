@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": np.where, "nearbyint": np.rint, "popcount": np.bitwise_count,
     "fma": lambda a, b, c: a * b + c, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "erf": _scalar(math.erf), "erfc": _scalar(math.erfc),
-    "integer_pow": lambda a, b: np.where((b < 0) & (abs(a) != 1), 0, a ** np.where(b < 0, b & 1, b)),
+    "integer_pow": lambda a, b: a ** np.where(b < 0, b & 1, b) * ((b >= 0) | (abs(a) == 1)),
     "gelu": _scalar(lambda x: x * 0.5 * math.erfc(-x * 0.5**0.5)),
 }  # fmt: skip
 
@@ -167,7 +167,9 @@ def _reduce(
         a, b = a.squeeze(), b.squeeze()
         return np.einsum(a, labels[0], b, labels[1], labels[2], optimize=True).reshape(shape)
     if reduction.kind != "custom":
-        source = np.broadcast_arrays(at(reduction.sources[0]), *map(grid.get, reduction.axes))[0]
+        source = np.broadcast_arrays(at(reduction.sources[0]), *(grid[a] for a in reduction.axes))[
+            0
+        ]
         fold: Any = _FUNCTIONS.get(reduction.kind, np.add)
         return fold.reduce(source, axis=places, keepdims=True, dtype=source.dtype)
     operands = [e for e in postorder(reduction.combiners) if e.op == "operand"]

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tvmops.core.cache import digest
 from tvmops.ir import index as ix
@@ -79,6 +80,11 @@ class Kernel:
     stages: tuple[Stage, ...]
     label: str = field(default="", compare=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With every node pickled before its users, a deep expression costs no stack."""
+        nodes = list(postorder(stage.body for stage in self.stages))
+        return _unpickle, (nodes, self.inputs, self.stages, self.label)
+
     @property
     def output(self) -> Tensor:
         return self.stages[-1].out
@@ -111,6 +117,10 @@ class Kernel:
         return text
 
 
+def _unpickle(_nodes: list[Expr], *fields: Any) -> Kernel:
+    return Kernel(*fields)
+
+
 def buffer(name: str, size: int, dtype: str, static: bool = False) -> Tensor:
     return Tensor.leaf(name, (size,), dtype, static)
 
@@ -128,7 +138,7 @@ def remap(body: Expr, mapping: Mapping[Expr, Expr], reduce_axes: Sequence[Expr])
 
 
 def canonical(out: Tensor, axes: Sequence[Expr], body: Expr, fixed: int = 0) -> Stage:
-    """The stage that writes `body` in the order of `axes`, with as few divisions and axes as can be.
+    """The stage that writes `body` in the order of `axes`, with the fewest divisions and axes.
 
     The first `fixed` axes are kept as they are.
     """

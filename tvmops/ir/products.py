@@ -11,7 +11,7 @@ from tvmops.ir.scalar import Reduction
 
 
 def factors(reduction: Reduction | None) -> tuple[Expr, Expr] | None:
-    """The two sides of a sum of products, one of which varies along an axis that the other lacks."""
+    """The two sides of a sum of products, if one varies along an axis that the other lacks."""
     if reduction is None or reduction.kind != "add" or reduction.sources[0].dtype == "bool":
         return None
     terms = _multiplicands(reduction.sources[0])

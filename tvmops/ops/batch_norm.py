@@ -12,7 +12,7 @@ from tvmops.graph.samples import Sample, Uniform
 from tvmops.graph.state import Updating
 from tvmops.ops.arguments import common_float, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import multiply, subtract
-from tvmops.ops.broadcasting import elementwise, like
+from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened
 from tvmops.ops.movement import reshape
 from tvmops.ops.normalization import inverse_deviation, scale_and_shift
 from tvmops.ops.reductions import count, mean
@@ -59,7 +59,7 @@ def batch_norm(
 
     In training it uses the batch's own, and moves the running ones, in place, towards them.
     """
-    common_float(x, running_mean, running_var, weight, bias)
+    dtype = common_float(x, running_mean, running_var, weight, bias)
     if x.ndim < 2:
         raise BadValue(f"x must have a batch axis and channels, but has shape {shown(x)}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
@@ -82,18 +82,19 @@ def batch_norm(
         shape = (shape_of(x)[1], *[1] * (x.ndim - 2))
         return None if per_channel is None else reshape(per_channel, shape=shape)
 
-    centre = mean(x, axis=others) if training else running_mean
+    centre = mean(widened(x), axis=others) if training else running_mean
     centred = subtract(x, spread(centre))
     variance = mean(multiply(centred, centred), axis=others) if training else running_var
     scale = scale_and_shift(inverse_deviation(variance, eps), weight, None)
-    result = scale_and_shift(centred, spread(scale), spread(bias))
+    result = as_dtype(scale_and_shift(centred, spread(scale), spread(bias)), dtype)
     if not training or running_mean is None:
         return result
 
     def moved(old: te.Tensor, new: te.Tensor, factor: float) -> te.Tensor:
-        return elementwise(
-            lambda a, b: a * like(a, 1 - momentum) + b * like(b, momentum * factor), old, new
-        )
+        def mix(a: Any, b: Any) -> Any:
+            return (a * like(a, 1 - momentum) + b * like(b, momentum * factor)).astype(dtype)
+
+        return elementwise(mix, widened(old), new)
 
     unbiased = count(x, others) / (count(x, others) - 1)
     new = {

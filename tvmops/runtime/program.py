@@ -30,9 +30,9 @@ class Program:
     """A compiled graph. Call it with arrays, by position or by name.
 
     One output comes back as an array and several as a tuple, of the same library as the inputs.
-    `out=` takes arrays to write them into, which may overlap the inputs. `req=` says for all outputs,
-    or for each, whether to "write" it, "add" it to `out`, or skip it ("null"); a new combination is
-    compiled at its first use. Calls from several threads, and after a fork, are safe.
+    `out=` takes arrays to write them into, which may overlap the inputs. `req=` says for all
+    outputs, or for each, whether to "write" it, "add" it to `out`, or skip it ("null"); a new
+    combination is compiled at its first use. Calls from several threads or a fork are safe.
 
     Attributes:
         inputs, outputs: the `Spec` of each, by name and in order.

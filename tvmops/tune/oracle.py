@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tvmops.core import dtypes
@@ -64,8 +63,7 @@ def tolerance(kernel: Kernel) -> float:
     """By the coarsest float type that the kernel rounds to. Integers must be equal."""
     parts = [e for e in postorder(stage.body for stage in kernel.stages) if e.op != "load"]
     bounds = [
-        float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).eps)
-        * (2 if dtype in dtypes.HALVES else _ROUNDINGS)
+        dtypes.epsilon(dtype) * (2 if dtype in dtypes.HALVES else _ROUNDINGS)
         for dtype in {part.dtype for part in parts} & set(dtypes.FLOATS)
     ]
     return max(bounds, default=0.0) if kernel.output.dtype in dtypes.FLOATS else 0.0

@@ -73,7 +73,7 @@ def race(contenders: list[Built], rounds: int) -> list[Timed]:
 
 
 def _plan(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
-    calls, constants = [], {}
+    calls, constants = [], dict[Tensor, Array]()
     for n in range(copies):
         own = {t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.static}
         constants |= {copy: arrays[tensor] for tensor, copy in own.items()}

@@ -31,6 +31,9 @@ class CallFailed(Exception):
 class Worker:
     """It starts at once, and again at the first call after it was lost."""
 
+    _process: subprocess.Popen[bytes]
+    _ready: bool
+
     def __init__(self) -> None:
         self._retired = False
         self._start()

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, helper
 
 from tvmops.core.errors import BadValue, Error, Unsupported
-from tvmops.frontends.onnx import elementwise, layers, shapes  # noqa: F401  (they register converters)
+from tvmops.frontends.onnx import elementwise, layers, movement  # noqa: F401  (they register)
 from tvmops.frontends.onnx.converters import CONVERTERS, Site
 from tvmops.frontends.onnx.reading import Source, input_specs, read_model, read_tensor
 from tvmops.graph.graph import Graph, Value, constant

@@ -79,13 +79,13 @@ def input_specs(graph: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, 
         if dimensions is not None and (
             len(dimensions) != len(shape) or any(d != n for d, n in fixed)
         ):
-            raise BadValue(
-                f"input {name!r} has shape ({', '.join(map(str, dimensions))}), not {show_shape(shape)}"
-            )
+            expected = ", ".join(map(str, dimensions))
+            raise BadValue(f"input {name!r} has shape ({expected}), not {show_shape(shape)}")
         named |= {d: n for d, n in zip(dimensions or (), shape) if isinstance(d, str) and d != "?"}
         declared[name] = list(shape)
 
-    specs, still_open = {}, []
+    specs = {}
+    still_open: list[tuple[str, list[int | str]]] = []
     for name, dimensions in declared.items():
         sizes = [named.get(d, d) if isinstance(d, str) else d for d in dimensions or ()]
         if dimensions is None or any(isinstance(size, str) for size in sizes):
@@ -115,7 +115,5 @@ def _open_sizes(inputs: list[tuple[str, list[int | str]]]) -> str:
     name, sizes = inputs[0]
     example = [_EXAMPLE_SIZES[min(n, 3)] if isinstance(s, str) else s for n, s in enumerate(sizes)]
     subject = "input {} has" if len(inputs) == 1 else "inputs {} have"
-    return (
-        f"{subject.format(listed)} open sizes; give them with --shape {name}={show_shape(example)}, "
-        "or with shapes= in Python"
-    )
+    flag = f"--shape {name}={show_shape(example)}"
+    return f"{subject.format(listed)} open sizes; give them with {flag}, or with shapes= in Python"

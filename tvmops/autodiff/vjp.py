@@ -107,7 +107,7 @@ def _node_gradients(
         return [written[n] for n in wanted]
     if not op.differentiable:
         raise Unsupported(
-            f"{op.name} declares that it has no gradient; put ops.stop_gradient before it"
+            f"{op.name} declares that it has no gradient; put ops.stop_gradient after it"
         )
     if inner := node.definition.overridden:
         raise Unsupported(

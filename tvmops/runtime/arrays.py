@@ -89,7 +89,9 @@ def _is_torch(value: object) -> bool:
 def _from_torch(tensor: Any, what: str) -> Array:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise BadValue(f"{what} requires a gradient, which this call would lose; pass it detached")
+        raise BadValue(
+            f"{what} requires a gradient, which would be lost; detach it or use to_torch"
+        )
     if tensor.device.type != "cpu":
         raise BadValue(f"{what} is on device {tensor.device}; copy it to the CPU first")
     # DLPack ignores the bit by which PyTorch marks a view as negated.

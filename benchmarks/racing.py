@@ -1,0 +1,49 @@
+"""What the benchmarks share: programs with and without records, races, and a Markdown table."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tvmops
+from tvmops.core.timing import in_turns, ratio
+from tvmops.records import log
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+THREADS = (1, 2)
+
+
+def untuned(graph, threads):
+    with tempfile.TemporaryDirectory() as empty, mock.patch.object(log, "SHIPPED", Path(empty)):
+        return tvmops.compile(graph, threads=threads, logs=empty)
+
+
+def tuned(graph, threads):
+    program = tvmops.compile(graph, threads=threads)
+    if not any(kernel.tuned for kernel in program.kernels):
+        sys.exit(f"no records for {program.target}: run benchmarks/make_records.py first")
+    return program
+
+
+def require_close(actual, expected, tolerance):
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    if not error <= tolerance:
+        sys.exit(f"the outputs differ by {error:.1e} of the largest")
+    return error
+
+
+def race(contenders, threads, rounds):
+    """Each one's median seconds, and the first one's time over its own."""
+    pause = 0.15 if threads > 1 else 0  # the peers' threads spin after a call
+    times = in_turns(contenders, rounds, 0.02, pause)
+    return [statistics.median(own) for own in times], [ratio(times[0], own) for own in times]
+
+
+def print_row(*cells, heading=False):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if heading:
+        print("|" + "---|" * len(cells))

@@ -128,7 +128,7 @@ class BlockedProduct:
 
         with b.loop(counts[0] if rest else 1) as lead, loops(b, rest[:-1]) as middle:
             outer = [lead, *middle.values()] if rest else []
-            with b.loop(last // unroll) as turn:
+            with b.loop(last // unroll, rolled=last.hi <= _SHORT_AXIS) as turn:
                 for n in range(unroll):
                     yield step(outer, turn * unroll + n, 0 if n else unroll)
             if not even:

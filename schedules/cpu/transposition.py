@@ -1,7 +1,7 @@
 """Elementwise kernels that read across memory: square tiles, transposed in registers."""
 
 import math
-from typing import Self
+from typing import NamedTuple, Self
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
@@ -26,16 +26,33 @@ from tvmops.schedules.template import (
 _MOST_TRANSPOSED_LOADS = 4
 
 
-def crosswise_loads(stage: Stage) -> tuple[Expr, list[Expr]] | None:
-    """Another axis, with the loads that are contiguous along it and scattered along the last."""
+class Crosswise(NamedTuple):
+    """The `parts` of the stage's body are contiguous along `down`, and scattered along its rows."""
+
+    stage: Stage
+    down: Expr
+    parts: list[Expr]
+
+
+def crosswise(stage: Stage) -> Crosswise | None:
     last = stage.axes[-1]
-    if stage.reduction or last.extent < 4:
+    if stage.reduction:
         return None
     strided = [e for e in stage.loads if ix.stride_along(e.args[0], last) not in (-1, 0, 1, 2)]
-    for axis in reversed(stage.axes[:-1]):
-        loads = [load for load in strided if ix.stride_along(load.args[0], axis) == 1]
-        if axis.extent >= 4 and 0 < len(loads) <= _MOST_TRANSPOSED_LOADS:
-            return axis, loads
+    for n, axis in reversed(list(enumerate(stage.axes[:-1]))):
+        strides = {load: ix.stride_along(load.args[0], axis) for load in stage.loads}
+        row = math.prod(stage.shape[n + 1 :])
+        if axis.extent < 4 or row < 4:
+            continue
+        if last.extent < 4 and {1} <= set(strides.values()) <= {0, 1}:
+            # Too short to fill a vector, as when phases are interleaved: take all axes after this.
+            shape = (*stage.shape[: n + 1], row)
+            joined = point_at(ix.output_axes(shape)[-1], stage.axes[n + 1 :])
+            whole = Stage(stage.out, shape, substitute(stage.body, joined))
+            return Crosswise(whole, axis, [whole.body])
+        loads = [load for load in strided if strides[load] == 1]
+        if last.extent >= 4 and 0 < len(loads) <= _MOST_TRANSPOSED_LOADS:
+            return Crosswise(stage, axis, loads)
     return None
 
 
@@ -44,7 +61,7 @@ class Transposition(Template):
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
-        return cls(kernel, machine) if crosswise_loads(kernel.stages[-1]) else None
+        return cls(kernel, machine) if crosswise(kernel.stages[-1]) else None
 
     def space(self) -> Space:
         return {
@@ -58,10 +75,9 @@ class Transposition(Template):
         return {"tile": self.space()["tile"][-1], "block": 4, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, size = self.stage, knobs["tile"]
-        found = crosswise_loads(stage)
+        found, size = crosswise(self.stage), knobs["tile"]
         assert found is not None
-        (down, loads), across = found, stage.axes[-1]
+        (stage, down, loads), across = found, found.stage.axes[-1]
         others = [axis for axis in stage.axes[:-1] if axis is not down]
         row_tiles, column_tiles = -(-down.extent // size), -(-across.extent // size)
         # A block of tiles side by side writes whole runs of lines while its reads stay in cache.

@@ -55,9 +55,12 @@ class Builder:
         return made
 
     @contextmanager
-    def loop(self, count: Expr | int) -> Iterator[Expr]:
+    def loop(self, count: Expr | int, rolled: bool = False) -> Iterator[Expr]:
+        """`rolled` hides the count from LLVM, which would unroll a short loop."""
         count = ix.index(count)
         extent = self._scalar(count)
+        if rolled:
+            extent = tirx.Add(extent, tirx.RShift(self._parameters[2], int64(48)))  # adds 0
         counter, variable = self._axis(count.hi)
         self._blocks.append([])
         yield counter

@@ -49,7 +49,10 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
     if reduced is not None and (pair := factors(Reduction.of(reduced))):
         taps = Reduction.of(reduced).axes
         for weights, data in (pair[::-1], pair):
-            if not is_static(data) and (is_static(weights) or slides(data, taps)):
+            # A 1x1 convolution: one axis of filters, before all those of an image.
+            own, positions = weights.axes - data.axes, data.axes - weights.axes
+            pointwise = len(own) == 1 and len(axes) > 2 and set(axes[-2:]) <= positions
+            if not is_static(data) and (is_static(weights) or pointwise or slides(data, taps)):
                 return next((axis for axis in reversed(axes) if axis in weights.axes), None)
         return None
     load = dominant_load(body if reduced is None else reduced)

@@ -125,7 +125,8 @@ class Contraction(Template):
             "depth_blocks": depth_blocks,
             "order": "rows" if keep_rows else "columns",
             "pack": pack,
-            "unroll": 2 if rows * vectors > 16 else 4,
+            # LLVM overlaps unrolled steps, and spills a tile that leaves it no registers for that.
+            "unroll": 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1,
             "prefetch": batch * n * k * size > budget // 2,
         }
 

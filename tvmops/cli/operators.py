@@ -27,7 +27,7 @@ def operators(
     """List the operators, or describe one."""
     from tvmops.graph.registry import get_op, list_ops
 
-    entries = [_entry(get_op(each)) for each in ([name] if name else list_ops())]
+    entries = [describe(get_op(each)) for each in ([name] if name else list_ops())]
     if json:
         print_json(entries[0] if name else entries)
     elif markdown:
@@ -40,7 +40,7 @@ def operators(
         print_table(["operator", "family", "what it computes"], rows, left=3)
 
 
-def _entry(op: Any) -> dict[str, Any]:
+def describe(op: Any) -> dict[str, Any]:
     return {
         "name": op.name,
         "family": op.__module__.rpartition(".")[2],

@@ -101,10 +101,7 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out", None)
         try:
-            key: Any = (
-                *[(a.shape, a.dtype) if type(a) is np.ndarray else _number_key(a) for a in args],
-                marshal.dumps(kwargs, 2) if kwargs else None,  # tells 1 from 1.0 and True
-            )
+            key = _call_key(args, len(self.signature.tensors), kwargs)
         except ValueError:
             key = None
         if (warm := self.warm_calls.get(key)) is not None:
@@ -117,10 +114,12 @@ class Op:
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) for t in tensors)
         if not in_te and not traced:
-            # A repeat may skip all this only if `args` are exactly the tensors.
+            # A repeat may skip all this only if `args` start with exactly the tensors.
             given = [t for t in tensors if t is not None]
-            plain = len(given) == len(args) and all(a is t for a, t in zip(args, given))
-            return routes.run_eagerly(self, tensors, attrs, out, req, key if plain else None)
+            plain = len(given) <= len(args) and all(a is t for a, t in zip(args, given))
+            return routes.run_eagerly(
+                self, tensors, attrs, out, req, key if plain else None, len(args)
+            )
         if out is not None or req != "write":
             raise BadValue(f"{self.name}: out= and req= apply to arrays, not to traced values")
         if in_te:
@@ -224,10 +223,26 @@ class Op:
         return te.compute((), lambda: tirx.const(tensor.item(), tensor.dtype.name), name="number")
 
 
-def _number_key(value: object) -> type:
-    if type(value) not in _NUMBERS:
-        raise ValueError
-    return type(value)
+def _call_key(args: tuple[Any, ...], tensors: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for calls that need the same program. Raises ValueError if that is hard to tell.
+
+    A number among the first `tensors` arguments is an input, so only its type counts. `marshal`
+    tells 1 from 1.0 and True, and is several times faster than `repr`.
+    """
+    key: list[Any] = [marshal.dumps(kwargs, 2)] if kwargs else []
+    for n, arg in enumerate(args):
+        kind = type(arg)
+        if kind is np.ndarray:
+            key.append((arg.shape, arg.dtype))
+        elif kind in _NUMBERS and n < tensors:
+            key.append(kind)
+        elif kind.__module__ == "torch" and kind.__name__ == "Tensor":
+            key.append((kind, arg.shape, arg.dtype))
+        elif kind in _NUMBERS or (kind is tuple and all(type(item) is int for item in arg)):
+            key.append((marshal.dumps(arg, 2),))
+        else:
+            raise ValueError
+    return tuple(key)
 
 
 def _placeholder(leaf: Tensor) -> Any:

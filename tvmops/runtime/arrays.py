@@ -23,6 +23,11 @@ def is_array(value: object) -> bool:
 
 def as_numpy(value: Any, what: str) -> Array:
     """A view of any DLPack array in host memory."""
+    if _is_torch(value):
+        try:
+            return value.numpy()  # type: ignore[no-any-return]
+        except (RuntimeError, TypeError):
+            pass  # what needs care is dealt with below
     if isinstance(value, np.ma.MaskedArray):
         raise BadType(f"{what} is a masked array, and its mask would be ignored; use filled()")
     if isinstance(value, np.ndarray | np.generic):

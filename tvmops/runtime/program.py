@@ -14,6 +14,7 @@ from tvmops.runtime.destinations import require_apart, require_writable, write_r
 from tvmops.runtime.native import NativeFunction
 
 _WORTH_ALIGNING = 1 << 16
+_HALF_MAX = 65504
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,13 @@ class Program:
             args = self._bind(args, named)
         kinds = [(np.ndarray, a.shape, a.dtype) for a in args if type(a) is np.ndarray]
         plain = kinds == self._expected
-        if plain and out is None and req == "write" and not self._state:
+        simple = plain and req == "write" and not self._state
+        if simple and out is None:
             results = [allocate(shape, dtype) for allocate, shape, dtype in self._results]
             self._function(*args, *results)
+        elif simple and self._takes_directly(out, args):
+            results = [out]
+            self._function(*args, out)
         else:
             results = self._run(args, plain, out, req)
         return results[0] if len(results) == 1 else tuple(results)
@@ -81,6 +86,12 @@ class Program:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         return f"<Program ({inputs}) -> {', '.join(map(str, self.outputs.values()))}>"
+
+    def _takes_directly(self, out: Any, arrays: Sequence[Array]) -> bool:
+        if type(out) is not np.ndarray or len(self._results) != 1 or not out.flags.carray:
+            return False
+        fits = (out.shape, out.dtype) == self._results[0][1:]
+        return fits and not any(np.may_share_memory(out, array) for array in arrays)
 
     def _run(self, args: Sequence[Any], plain: bool, out: Any, req: Any) -> list[Any]:
         specs, count = self.inputs.items(), len(self.outputs)
@@ -165,6 +176,8 @@ def _checked(what: str, value: Any, spec: Spec) -> Array:
 
 def scalar_array(value: float, dtype: str) -> Array:
     try:
+        if -_HALF_MAX <= value <= _HALF_MAX:  # no float overflows, and errstate is slow
+            return np.array(value, dtypes.NUMPY[dtype])
         with np.errstate(over="ignore"):
             return np.array(value, dtypes.NUMPY[dtype])
     except OverflowError:

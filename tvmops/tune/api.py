@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from tvmops.compiler.eager import forget_programs
 from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
@@ -81,6 +82,7 @@ def tune(
         searching = time.monotonic() - searching
         session.require_a_measurement()
         results = tuple(session.settle(task, logs) for task in tasks)
+    forget_programs()
     return TuneResult(
         machine.target.name,
         machine.threads,

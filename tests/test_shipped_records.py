@@ -1,0 +1,53 @@
+"""The shipped records stay readable, and keep applying to the graphs that they were tuned for."""
+
+import pytest
+from custom_operators import dense_swish
+
+import tvmops
+from tvmops import Spec, ops
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.scheduling import choose_schedules
+from tvmops.core.targets import resolve_target
+from tvmops.records.log import SHIPPED, Lookup, log_file
+from tvmops.records.record import parse
+from tvmops.schedules.template import Machine
+
+TARGET = "llvm:icelake-server"
+
+
+def tuned_share(graph, threads, logs):
+    """Of the graph's arithmetic, how much is in kernels that have a record."""
+    kernels = [call.kernel for call in plan(graph).calls if not call.output.static]
+    chosen = choose_schedules(
+        kernels, Machine(resolve_target(TARGET), threads), Lookup(logs, TARGET)
+    )
+    return sum(k.flops for k in kernels if chosen[k].record) / sum(k.flops for k in kernels)
+
+
+def test_every_line_is_a_record_in_its_target_s_folder():
+    files = list(SHIPPED.glob("*/*.jsonl"))
+    assert files
+    for file in files:
+        records = [parse(line) for line in file.read_bytes().splitlines()]
+        assert {log_file(SHIPPED, record.target) for record in records} == {file}
+        assert len({record.slot for record in records}) == len(records)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_products_have_records(threads, tmp_path):
+    a, b = Spec((128, 768)), Spec((768, 3072))
+    for graph in (tvmops.trace(ops.matmul, a, b), tvmops.trace(dense_swish, a, b, Spec(3072))):
+        assert tuned_share(graph, threads, tmp_path) == 1
+
+
+@pytest.mark.full
+def test_the_models_have_records(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    from fetch_models import fetch
+
+    minilm, resnet = fetch(tmp_path)
+    for graph in (
+        tvmops.from_onnx(minilm, shapes={"input_ids": (1, 128)}),
+        tvmops.from_onnx(resnet),
+    ):
+        assert min(tuned_share(graph, threads, tmp_path) for threads in (1, 2)) > 0.98

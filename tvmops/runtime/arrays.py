@@ -83,7 +83,8 @@ def frozen_copy(array: Array) -> Array:
 
 
 def _is_torch(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _from_torch(tensor: Any, what: str) -> Array:

@@ -55,10 +55,14 @@ def store(record: Record, logs: Logs) -> Path:
     file = log_file(logs_folder(logs), record.target)
     try:
         with _lock(file):
-            lines = [line for _, line in _lines(file) if _slot(line) != record.slot]
+            old = [line for _, line in _lines(file)]
+            slots = list(map(_slot, old))
+            lines = [line for line, slot in zip(old, slots) if slot != record.slot]
+            # Where the old record stood, so that a diff shows what changed.
+            lines.insert([*slots, record.slot].index(record.slot), record.to_line())
             draft = file.with_suffix(".draft")
             with draft.open("wb") as stream:
-                stream.writelines(line + b"\n" for line in [*lines, record.to_line()])
+                stream.writelines(line + b"\n" for line in lines)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(file)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from onnx import AttributeProto, helper
 from tvmops.core.errors import BadValue, Error, Unsupported
 from tvmops.frontends.onnx import elementwise, layers, movement  # noqa: F401  (they register)
 from tvmops.frontends.onnx.converters import CONVERTERS, Site
-from tvmops.frontends.onnx.reading import Source, input_specs, read_model, read_tensor
+from tvmops.frontends.onnx.reading import Source, input_specs, naming, read_model, read_tensor
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.ir.expr import topological
 
@@ -27,12 +26,8 @@ def from_onnx(model: Source, *, shapes: Mapping[str, Any] | None = None) -> Grap
     `shapes` gives the shapes of inputs that have open sizes. A size for a named dimension holds
     for every input that shares the name. Whatever is not supported is refused, never skipped.
     """
-    try:
+    with naming(model):
         return _convert(read_model(model), shapes or {})
-    except Error as error:
-        if not isinstance(model, str | os.PathLike):
-            raise
-        raise type(error)(f"{os.fspath(model)}: {error}") from error.__cause__
 
 
 def _convert(model: onnx.ModelProto, shapes: Mapping[str, Any]) -> Graph:
@@ -63,9 +58,8 @@ def _convert(model: onnx.ModelProto, shapes: Mapping[str, Any]) -> Graph:
         return values[name]
 
     for node in nodes:
-        site = Site(
-            [value_of(name) if name else None for name in node.input], opset, len(node.output)
-        )
+        inputs = [value_of(name) if name else None for name in node.input]
+        site = Site(inputs, opset, sum(map(bool, node.output)))
         results = _convert_node(node, site)
         values.update(zip(node.output, results if isinstance(results, tuple) else (results,)))
     return Graph(arguments, {value.name: value_of(value.name) for value in graph.output})

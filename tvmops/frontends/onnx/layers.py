@@ -24,6 +24,8 @@ def _matmul(site: Site) -> Any:
 def _gemm(
     site: Site, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Any:
+    if not site[0].ndim == site[1].ndim == 2:
+        raise BadValue(f"it multiplies matrices, not {site[0].spec} and {site[1].spec}")
     a, b, c = site[0].T if transA else site[0], site[1], site[2]
     if (
         transB
@@ -171,7 +173,8 @@ def _batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Any:
-    if training_mode or not spatial:
+    # Before opset 14, a node says that it trains by having more outputs.
+    if training_mode or site.outputs > 1 or not spatial:
         raise Unsupported("only inference with one statistic for each channel is supported")
     wide = dtypes.promote(*(value.dtype for value in site.inputs if value is not None))
     x, scale, bias, mean, variance = (

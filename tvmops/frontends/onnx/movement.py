@@ -87,13 +87,7 @@ def _unsqueeze(site: Site, *, axes: Any = None) -> Any:
 
 @converts("Squeeze")
 def _squeeze(site: Site, *, axes: Any = None) -> Any:
-    shape, given = site[0].shape, site.integers(1, "axes", axes)
-    dropped = (
-        [n for n, size in enumerate(shape) if size == 1]
-        if given is None
-        else many_axes(given, len(shape))
-    )
-    return site[0].reshape([size for n, size in enumerate(shape) if n not in dropped])
+    return ops.squeeze(site[0], axis=site.integers(1, "axes", axes))
 
 
 @converts("Transpose")

@@ -1,7 +1,8 @@
 """Reads an ONNX file, and works out the specs of its inputs."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,24 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadFile, BadType, BadValue, Unsupported, suggestion
+from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec, as_shape, show_shape
 from tvmops.runtime.arrays import Array
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 _EXAMPLE_SIZES = (1, 128, 224, 224)
+
+
+@contextlib.contextmanager
+def naming(source: Source) -> Iterator[None]:
+    """Puts the model's path, if it has one, before the message of any error."""
+    try:
+        yield
+    except Error as error:
+        if not isinstance(source, str | os.PathLike):
+            raise
+        raise type(error)(f"{os.fspath(source)}: {error}") from error.__cause__
 
 
 def read_model(source: Source) -> onnx.ModelProto:
@@ -67,6 +79,8 @@ def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 def input_specs(graph: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Spec]:
     """A size given for a named dimension of one input holds for all inputs that share the name."""
+    if not isinstance(shapes, Mapping):
+        raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
     inputs = {value.name: value for value in run_time_inputs(graph)}
     declared = {name: _dimensions(value) for name, value in inputs.items()}
     named: dict[str, int] = {}

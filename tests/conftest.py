@@ -1,4 +1,6 @@
 import os
+import shlex
+import sys
 
 import numpy as np
 import pytest
@@ -45,3 +47,17 @@ def private_folders(tmp_path_factory):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def command(monkeypatch, capfd):
+    """Runs a `tvmops` command line in this process, and gives its status, stdout and stderr."""
+    from tvmops.cli.main import main
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tvmops", *shlex.split(line)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, *capfd.readouterr()
+
+    return run

@@ -68,6 +68,10 @@ def _save(file: Path, arrays: dict[str, Any]) -> None:
     """np.savez would take an output named `file` for its own argument."""
     import numpy as np
 
+    # The format has no bfloat16, and would hold untyped bytes. float32 has all of its values.
+    arrays = {
+        n: a.astype("float32") if a.dtype.name == "bfloat16" else a for n, a in arrays.items()
+    }
     try:
         if file.suffix.lower() == ".npy":
             with file.open("wb") as stream:

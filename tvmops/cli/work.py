@@ -1,6 +1,7 @@
 """Turns the way that a command names its work into a graph."""
 
 import ast
+import contextlib
 import re
 import runpy
 import sys
@@ -13,7 +14,7 @@ from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
 from tvmops.core.spec import Spec, as_shape
 from tvmops.frontends.onnx.importer import from_onnx
-from tvmops.frontends.onnx.reading import read_model, run_time_inputs
+from tvmops.frontends.onnx.reading import naming, read_model, run_time_inputs
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
@@ -45,8 +46,10 @@ def load_work(
     own = [
         (key, spec_of(array)) for key, array in inputs if not (backward and key.startswith("grad_"))
     ]
-    work = _forward(name, shapes, dtypes, attrs, own)
-    return Work(vjp(work.graph)) if backward else work
+    # What a user's file prints must not end up in the JSON document.
+    with contextlib.redirect_stdout(sys.stderr):
+        work = _forward(name, shapes, dtypes, attrs, own)
+        return Work(vjp(work.graph)) if backward else work
 
 
 def _forward(
@@ -63,14 +66,15 @@ def _forward(
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
     if colon and file.lower().endswith(".py"):
         return _traced(_from_file(Path(file), attribute), given or arrays, dtypes, attrs)
-    if name.strip().isidentifier() and not Path(name).is_file():
+    if re.fullmatch(r"[\w\s-]+", name) and not Path(name).is_file():
         return _traced(get_op(name), given or arrays, dtypes, attrs)
     if dtypes or attrs:
         raise BadValue("--dtype and --attr are for operators; a model has its own")
     given = given or [(key, spec.shape) for key, spec in arrays]
     names = [key for key, _ in given]
     if not all(names):
-        names = [value.name for value in run_time_inputs(read_model(name).graph)]
+        with naming(name):
+            names = [value.name for value in run_time_inputs(read_model(name).graph)]
     return Work(from_onnx(name, shapes=by_name(given, names)), model=Path(name).expanduser())
 
 
@@ -100,7 +104,7 @@ def _from_file(file: Path, name: str) -> Any:
         defined = runpy.run_path(str(file), run_name=file.stem)
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadValue(f"{file} failed to load: {type(error).__name__}: {error}") from error
     if name not in defined:
         known = [key for key, value in defined.items() if isinstance(value, Op)]
@@ -125,6 +129,8 @@ def _traced(
         if op and not op.signature.many
         else argument_names(function, len(given))
     )
+    if dtypes and isinstance(given[0][1], Spec):
+        raise BadValue(f"--dtype {dtypes[0]} goes with --shape; an input file has its own dtype")
     if dtypes and len(dtypes) not in (1, len(given)):
         raise BadValue(f"give --dtype once, or once for each of the {len(given)} inputs")
     specs = {}

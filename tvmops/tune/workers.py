@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from tvmops.core.errors import Error, Unavailable
+from tvmops.core.errors import Unavailable
 
 _Result = TypeVar("_Result")
 _START_SECONDS = 300
@@ -51,8 +51,6 @@ class Worker:
                 raise Unavailable(f"a tuning worker did not start ({failure})") from None
         self._pipe.send((function, args))
         outcome = self._receive(timeout)
-        if isinstance(outcome, Error):
-            raise outcome
         if isinstance(outcome, tuple):
             raise CallFailed(*outcome)
         return outcome[0]  # type: ignore[no-any-return]
@@ -73,7 +71,8 @@ class Worker:
         self._pipe, theirs = Pipe()
         self._ready = False
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(theirs.fileno())],
+            # With -P it finds the modules that we find, and none from the working folder besides.
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
             # The oracle's BLAS threads would still be spinning while a candidate is timed.
             env={
                 **os.environ,
@@ -122,8 +121,6 @@ def _serve(pipe: Connection) -> None:
         try:
             function, args = pickle.loads(request)
             pipe.send([function(*args)])
-        except Error as error:
-            pipe.send(error)
         except Exception as error:
             pipe.send((type(error).__name__, str(error).strip().partition("\n")[0]))
 

@@ -32,6 +32,11 @@ def test_ties_share_the_gradient_of_a_maximum():
     assert [g.tolist() for g in gradient(ops.maximum, f32(3, 1), f32(3, 2))] == [[0.5, 0], [0.5, 1]]
 
 
+def test_the_first_of_equals_gets_a_pooling_window_s_gradient():
+    grad = gradient(lambda x: ops.max_pool1d(x, kernel_size=3, stride=2), f32([4, 4, 1, 7, 7]))
+    assert grad.tolist() == [[1, 0, 0, 1, 0]]
+
+
 def test_relu_has_no_gradient_at_zero():
     assert gradient(ops.relu, f32(-1, 0, 2)).tolist() == [0, 0, 1]
 

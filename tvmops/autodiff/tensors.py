@@ -8,6 +8,8 @@ from tvmops.autodiff.gathering import collect
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.ir.expr import Expr, Tensor, producers
+from tvmops.ir.index import flatten
+from tvmops.ir.products import windows
 from tvmops.ir.rewrite import reduction_in, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call, cast, const, reduce, select
 
@@ -82,6 +84,11 @@ def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor) -> Flow:
         return Flow(TRUE, gradient[axes])
     if kind in ("max", "min"):
         hit = term.equals(tensor[axes]) | call("isnan", term)
+        if windows(term, reduction.axes)[1]:
+            # Pooling gives all to the first of equals, as PyTorch's does.
+            tap = cast(flatten(reduction.axes, [axis.extent for axis in reduction.axes]), "int32")
+            first = folded("min", select(hit, tap, reduction.length))
+            return Flow(tap.equals(first), gradient[axes])
         even_share = gradient[axes] / folded("add", select(hit, one, 0))
         return Flow(hit, Tensor.computed(tensor.shape, even_share)[axes])
     if kind == "mul":

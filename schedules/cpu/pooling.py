@@ -19,7 +19,9 @@ class Pooling(ColumnReduction):
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         reduction = kernel.stages[-1].reduction
-        if reduction is None or reduction.length > _MOST_TAPS or reduction.axes[-1].extent > 15:
+        if reduction is None or not 1 < reduction.length <= _MOST_TAPS:
+            return None
+        if reduction.axes[-1].extent > 15:
             return None
         loads = [load for load in kernel.stages[-1].loads if load.axes & set(reduction.axes)]
         sliding = any(windows(load, reduction.axes)[1] for load in loads)

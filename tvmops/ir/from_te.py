@@ -68,6 +68,14 @@ def _widen(value: Expr) -> Expr:
     return cast(value, dtypes.arithmetic(value.dtype))
 
 
+def _scalable(index: Expr, factor: Expr) -> Expr:
+    """`index`, saturated so that a constant `factor` cannot make it overflow back into range."""
+    if factor.op != "const" or max(-index.lo, index.hi) * abs(factor.value) < 1 << 62:
+        return index
+    limit = (1 << 61) // abs(factor.value) + 1
+    return call("max", call("min", index, limit), -limit)
+
+
 def _static(value: Any, what: str) -> int:
     if not isinstance(value, tirx.IntImm):
         raise Unsupported(f"{what} is not a constant; sizes must be known when compiling")
@@ -105,14 +113,13 @@ class _Reader:
         if kind != "custom":
             starts = [scalar.identity(kind, sources[0].dtype)]
         condition = self.data(expr.condition)
-        sources = [scalar.select(condition, s, start) for s, start in zip(sources, starts)]
         initial = [self.data(value) for value in expr.init]
         if 0 in extents:
             return (initial or starts)[which]
         if kind == "custom":
             parts = tuple(sources), tuple(initial or starts), tuple(combiners)
-            return scalar.Reduction(kind, axes, *parts, which).build()
-        folded = scalar.reduce(kind, sources[0], axes)
+            return _only_where(condition, scalar.Reduction(kind, axes, *parts, which)).build()
+        folded = scalar.reduce(kind, scalar.select(condition, sources[0], starts[0]), axes)
         return call(kind, initial[0], folded) if initial else folded
 
     def data(self, expr: Any) -> Expr:
@@ -123,6 +130,8 @@ class _Reader:
         if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
             a, b = self.index(expr.a), self.index(expr.b)
             if not (find(a, "load") and find(b, "load")):
+                if isinstance(expr, tirx.Mul):
+                    a, b = _scalable(a, b), _scalable(b, a)
                 return call(BINARY[type(expr).__name__], a, b)
         return cast(self.read(expr), INDEX)
 
@@ -150,7 +159,11 @@ class _Reader:
             a, b = self.alike(expr.a, expr.b)
             if a.dtype == INDEX and BINARY[kind] in ("and", "or", "xor", "shl", "shr"):
                 a, b = cast(a, dtype), cast(b, dtype)
-            return call(BINARY[kind], a, b)
+            value = call(BINARY[kind], a, b)
+            if value.dtype == INDEX and max(-value.lo, value.hi) >= scalar.DATA_INDEX_LIMIT:
+                # Indices neither wrap nor divide exactly out here, as in a hash of the position.
+                return call(BINARY[kind], cast(a, dtype), cast(b, dtype))
+            return value
         match kind:
             case "IntImm":
                 small = dtype in dtypes.INTEGERS and abs(expr.value) < scalar.DATA_INDEX_LIMIT
@@ -204,6 +217,8 @@ class _Reader:
                     raise Unsupported(f"the external function {name!r} is not supported")
         values = [self.data(arg) for arg in args]
         x = values[0] if values else const(0, dtype)
+        if name == "nextafter" and dtype in dtypes.HALVES:
+            raise Unsupported(f"te.nextafter is not supported on {dtype}, which is widened")
         if name in FUNCTIONS or name in EXTERNAL:
             if x.dtype not in dtypes.FLOATS and name not in ("popcount", "isnan", "integer_pow"):
                 raise Unsupported(f"te.{name} needs floats, not {x.dtype}; cast with astype")
@@ -216,10 +231,38 @@ class _Reader:
             case "exp10":
                 return call("pow", 10, x)
             case "ldexp":
-                return x * call("exp2", cast(values[1], x.dtype))
+                return _ldexp(x, cast(values[1], x.dtype))
             case "fma":
                 return call("fma", *values)
         raise Unsupported(f"the intrinsic {name!r} is not supported")
+
+
+def _ldexp(x: Expr, exponent: Expr) -> Expr:
+    """In three steps, because the power of two may overflow where the result does not."""
+    limit = 2200 if x.dtype == "float64" else 300
+    exponent = call("max", call("min", exponent, limit), -limit)
+    third = call("trunc", exponent / 3)
+    return x * call("exp2", exponent - 2 * third) * call("exp2", third) * call("exp2", third)
+
+
+def _only_where(condition: Expr, reduction: scalar.Reduction) -> scalar.Reduction:
+    """A custom reducer's start need not be neutral, so an excluded term must not be combined.
+
+    The condition rides along as one more value, for the combiners to see.
+    """
+    if condition is scalar.TRUE:
+        return reduction
+    wanted = scalar.operand("rhs", len(reduction.sources), "bool")
+    sources = [scalar.select(condition, source, 0) for source in reduction.sources]
+    combiners = [
+        scalar.select(wanted, combiner, scalar.operand("lhs", n, combiner.dtype))
+        for n, combiner in enumerate(reduction.combiners)
+    ]
+    return reduction._replace(
+        sources=(*sources, condition),
+        identities=(*reduction.identities, scalar.FALSE),
+        combiners=(*combiners, wanted),
+    )
 
 
 def _kind(combiners: list[Expr], starts: list[Expr], declared: str) -> str:

@@ -46,6 +46,8 @@ def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
     integral = value.dtype not in dtypes.FLOATS
+    if value.op == "const" and integral and dtype == INDEX:
+        return ix.index(max(-DATA_INDEX_LIMIT, min(value.value, DATA_INDEX_LIMIT)))
     if value.op == "const" and (integral or dtype in (*dtypes.FLOATS, "bool")):
         return const(value.value, dtype)
     if dtype != INDEX:

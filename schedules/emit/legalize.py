@@ -98,6 +98,8 @@ def _cast(value: Expr, dtype: str) -> Expr:
         return _cast(reinterpret(_shift("shl", bits, const(16, "uint32")), "float32"), dtype)
     if source == dtype:
         return value
+    if (source, dtype) == ("float64", "float16"):
+        return cast(_round_to_odd(value), dtype)
     if "float32" not in (source, dtype) and (source == "float16" or dtype in dtypes.HALVES):
         return _cast(_cast(value, "float32"), dtype)
     if dtype == "bfloat16":
@@ -122,6 +124,14 @@ def _saturate(value: Expr, dtype: str) -> Expr:
     fits = (value >= float(lo)) & ~above
     whole = _raw("cast", dtype, select(fits, value, 0))
     return select(above, hi, select(value < float(lo), lo, whole))
+
+
+def _round_to_odd(value: Expr) -> Expr:
+    """A float32 whose last bit tells that it is inexact, so that a second rounding is right."""
+    nearest = cast(value, "float32")
+    bits, back = reinterpret(nearest, "uint32"), cast(nearest, "float64")
+    truncated = select(call("fabs", value) < call("fabs", back), bits - 1, bits)
+    return reinterpret(select(back.equals(value), bits, truncated | 1), "float32")
 
 
 def _round_to_bfloat16(value: Expr) -> Expr:

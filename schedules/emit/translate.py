@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
-from tvmops.ir.expr import INDEX, Expr, Tensor, node, postorder, topological
+from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE
 from tvmops.schedules.emit.memory import STORAGE, Memory, int64
@@ -78,8 +78,16 @@ class Translator:
         self, roots: Sequence[Expr], variables: Mapping[Expr, Any], memory: Memory, block: list[Any]
     ) -> None:
         self.variables, self.memory, self.block = variables, memory, block
-        self.uses = Counter(arg for part in postorder(roots) for arg in part.args)
+        self.uses: Counter[Expr] = Counter()
+        self.counted: set[Expr] = set()
         self.done: dict[Expr, Any] = {}
+        self.count_uses(roots)
+
+    def count_uses(self, roots: Sequence[Expr]) -> None:
+        for part in topological(roots, lambda e: () if e in self.counted else e.args):
+            if part not in self.counted:
+                self.counted.add(part)
+                self.uses.update(part.args)
 
     def store(self, target: Tensor, offset: Expr, value: Expr) -> Any:
         lanes = _lanes(offset)
@@ -95,6 +103,7 @@ class Translator:
             """Operands first, so that a long chain costs no stack. Indices take many forms."""
             return [arg for arg in part.args if arg.dtype != INDEX and arg not in self.done]
 
+        self.count_uses([expr])  # the offset of one lane is new, and may share parts too
         for part in topological([expr], pending) if expr not in self.done else ():
             if part not in self.done:
                 made = self.convert(part, _lanes(part))

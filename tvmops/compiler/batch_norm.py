@@ -30,9 +30,8 @@ def _folded(norm: Node) -> list[Value] | None:
     source, mean, variance, gain, shift = norm.inputs
     assert source is not None and mean is not None and variance is not None
     layer = source.node
-    if layer is None or not (
-        layer.op is ops.conv2d or (layer.op is ops.linear and source.ndim == 2)
-    ):
+    # At any other rank, the axis that is normalised is not that of the layer's filters.
+    if layer is None or (layer.op, source.ndim) not in ((ops.conv2d, 4), (ops.linear, 2)):
         return None
     parameters = [*layer.operands[1:], *norm.operands[1:]]
     exact = source.dtype in ("float32", "float64")

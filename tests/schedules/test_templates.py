@@ -1,0 +1,203 @@
+"""Templates match a user's own TE, and all their knobs give right results within the arrays."""
+
+import ctypes
+import mmap
+import random
+import re
+
+import numpy as np
+import pytest
+from hosts import TARGETS
+from tvm import te
+
+import tvmops
+from tvmops import Spec, ops
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.link import assemble, load
+from tvmops.compiler.objects import build_object
+from tvmops.compiler.scheduling import Schedule, default_schedule
+from tvmops.core.targets import resolve_target
+from tvmops.schedules.emit.codegen import generate
+from tvmops.schedules.template import Machine
+
+
+def product(a, b):
+    k = te.reduce_axis((0, a.shape[1]))
+    c = te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))
+    return te.compute(c.shape, lambda i, j: te.max(c[i, j] + b[0, j], 0.0))
+
+
+def batched_product(a, b):
+    k = te.reduce_axis((0, a.shape[1]))
+    shape = (a.shape[0], a.shape[2], b.shape[1])
+    return te.compute(shape, lambda n, i, j: te.sum(a[n, k, i] * b[n, j, k], axis=k))
+
+
+def convolution(x, w):
+    c, t = te.reduce_axis((0, w.shape[1])), te.reduce_axis((0, 3))
+    padded = te.compute(
+        (x.shape[0], x.shape[1] + 2),
+        lambda n, i: te.if_then_else(te.all(i >= 1, i <= x.shape[1]), x[n, i - 1], 0.0),
+    )
+    shape = (x.shape[1], w.shape[0])
+    return te.compute(shape, lambda i, f: te.sum(padded[c, i + t] * w[f, c, t], axis=[c, t]))
+
+
+def numpy_convolution(x, w):
+    return np.einsum("cit,fct->if", windows(np.pad(x, [(0, 0), (1, 1)])), w)
+
+
+def windows(x):
+    return np.lib.stride_tricks.sliding_window_view(x, 3, 1)
+
+
+def pooling(x):
+    t = te.reduce_axis((0, 3))
+    shape = (x.shape[0], (x.shape[1] - 1) // 2)
+    return te.compute(shape, lambda n, i: te.max(x[n, 2 * i + t], axis=t))
+
+
+def row_sums(x):
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.compute((x.shape[0],), lambda i: te.sum(x[i, k] * x[i, k], axis=k))
+
+
+def column_minima(x):
+    k = te.reduce_axis((0, x.shape[0]))
+    return te.compute((x.shape[1],), lambda j: te.min(x[k, j], axis=k))
+
+
+def centred(x):
+    sums = row_sums(x)
+    return te.compute(x.shape, lambda i, j: x[i, j] - sums[i])
+
+
+def transposed(x):
+    return te.compute((x.shape[1], x.shape[0]), lambda i, j: x[j, i] + 1)
+
+
+def strided(x):
+    def element(i, j):
+        before = te.if_then_else(3 * j > i, x[i, 3 * j - i - 1], 0.0)
+        return x[i, 3 * j] + x[i, x.shape[1] - 1 - j] + before
+
+    return te.compute((x.shape[0], (x.shape[1] + 2) // 3), element)
+
+
+def numpy_strided(x):
+    i, j = np.indices(x[:, ::3].shape)
+    return x[i, 3 * j] + x[i, -1 - j] + np.where(3 * j > i, x[i, (3 * j - i - 1).clip(0)], 0)
+
+
+def shuffled(x):
+    return te.compute(x.shape, lambda i, j: x[i, j * j % x.shape[1]])
+
+
+def running_sums(x):
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape, lambda i, j: te.sum(x[i, k], axis=k, where=k <= j))
+
+
+def matrix(m, n, k):
+    return [(m, n)]
+
+
+# The template, the shapes of the inputs from three sizes, and the result in NumPy.
+CASES = {
+    product: ("contraction", lambda m, n, k: [(m, k), (k, n)], lambda a, b: (a @ b + b[0]).clip(0)),
+    batched_product: (
+        "contraction",
+        lambda m, n, k: [(3, k, m), (3, n, k)],
+        lambda a, b: np.einsum("nki,njk->nij", a, b),
+    ),
+    convolution: ("convolution", lambda m, n, k: [(k, n), (m, k, 3)], numpy_convolution),
+    pooling: ("pooling", matrix, lambda x: windows(x)[:, ::2].max(2)),
+    row_sums: ("row_reduction", matrix, lambda x: (x * x).sum(1)),
+    column_minima: ("column_reduction", matrix, lambda x: x.min(0)),
+    centred: ("rows", matrix, lambda x: x - (x * x).sum(1, keepdims=True)),
+    transposed: ("transposition", matrix, lambda x: x.T + 1),
+    strided: ("elementwise", matrix, numpy_strided),
+    shuffled: ("fallback", matrix, lambda x: x[:, np.arange(x.shape[1]) ** 2 % x.shape[1]]),
+    running_sums: ("scan", matrix, lambda x: x.cumsum(1)),
+}
+each_case = pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+
+
+def fenced(array, at_end):
+    """A flat copy that touches a page which cannot be read or written, before it or after."""
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), "uint8")
+    for start in (0, page + room):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    first = page + (room - array.nbytes if at_end else 0)
+    copy = memory[first : first + array.nbytes].view(array.dtype)
+    copy[:] = array.ravel()
+    return copy
+
+
+def check_sampled_knobs(function, target, threads, seed, path):
+    """On small integers, whose sums are exact in any order."""
+    _, shapes, reference = CASES[function]
+    chance, numbers = random.Random(f"{function.__name__} {seed}"), np.random.default_rng(seed)
+    sizes = [chance.randint(low, chance.choice([20, 70, 200])) for low in (2, 3, 2)]
+    arrays = [numbers.integers(-4, 5, shape).astype("float32") for shape in shapes(*sizes)]
+    given = arrays[: chance.randint(1, len(arrays))]  # the rest are constants
+    planned = plan(tvmops.trace(lambda *v: tvmops.op(function)(*v, *arrays[len(v) :]), *given))
+    machine, objects, chosen = Machine(resolve_target(target), threads), {}, []
+    for call in planned.calls:
+        template = default_schedule(call.kernel, machine).template
+        knobs = next(filter(template.accepts, (template.sample(chance) for _ in range(100))))
+        objects[call.kernel] = build_object(Schedule(template, knobs))
+        chosen.append((template.name, knobs))
+    library = assemble(planned, objects)
+    library.write(path)
+    run, expected = load(planned, library, path, threads), reference(*arrays)
+    for at_end in (False, True):
+        result = fenced(np.full(expected.shape, np.nan, "float32"), at_end)
+        run(*(fenced(array, at_end) for array in given), result)
+        np.testing.assert_array_equal(result, expected.ravel(), err_msg=f"{sizes} {chosen}")
+
+
+@each_case
+def test_a_users_own_te_finds_its_template(function):
+    name, shapes, _ = CASES[function]
+    graph = tvmops.trace(tvmops.op(function), *(Spec(s, "float32") for s in shapes(64, 83, 29)))
+    machine = Machine(resolve_target("llvm"), 1)
+    assert [default_schedule(c.kernel, machine).template.name for c in plan(graph).calls] == [name]
+
+
+@each_case
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 18))]
+)
+def test_sampled_knobs_are_right_and_stay_inside_the_arrays(function, seed, tmp_path):
+    target, threads = TARGETS[seed % len(TARGETS)], 1 + (seed + seed // 3 + 2) % 3
+    check_sampled_knobs(function, target, threads, seed, tmp_path / "kernel.so")
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "znver3", "skylake-avx512", "neoverse-n1"])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (ops.matmul, [(128, 768), (768, 3072)]),
+        (lambda x, w: ops.conv2d(x, w, padding=1), [(1, 64, 28, 28), (128, 64, 3, 3)]),
+    ],
+    ids=["matmul", "conv2d"],
+)
+def test_the_hottest_loop_of_a_default_product_spills_no_vector(cpu, function, shapes):
+    machine = Machine(resolve_target(f"llvm:{cpu}"), 1)
+    weights = np.ones(shapes[1], "float32")
+    calls = plan(tvmops.trace(lambda x: function(x, weights), Spec(shapes[0], "float32"))).calls
+    schedule = default_schedule(max((c.kernel for c in calls), key=lambda k: k.flops), machine)
+    phases = schedule.template.phases(schedule.knobs)
+    module = generate({f"phase{n}": p.function for n, p in enumerate(phases)}, machine.target)
+    loops = re.findall(
+        r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", module.inspect_source("asm"), re.M | re.S
+    )
+    multiplies = re.compile(r"vfmadd|fmla")
+    hottest = max((body for _, body in loops), key=lambda body: len(multiplies.findall(body)))
+    assert len(multiplies.findall(hottest)) >= 8
+    on_stack = [line for line in hottest.splitlines() if re.search(r"\(%rsp\)|\[sp", line)]
+    assert not [line for line in on_stack if re.search(r"%[xyz]mm|\b[qv]\d", line)]

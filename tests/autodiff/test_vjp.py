@@ -118,6 +118,17 @@ def test_a_reduction_with_a_condition_and_a_start(rng):
     assert_gradient_matches_differences(tvmops.trace(partial, *arrays), arrays, rng)
 
 
+def test_one_reducer_of_two_sums(rng):
+    @tvmops.op
+    def moments(x):
+        k, zero = te.reduce_axis((0, 6)), te.const(0, "float64")
+        both = te.comm_reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *_: (zero, zero))
+        return te.compute((4,), lambda i: both((x[i, k], x[i, k] * x[i, k]), axis=k))
+
+    x = rng.standard_normal((4, 6))
+    assert_close(gradient(moments, x), 1 + 2 * x)
+
+
 def test_half_precision_gradients_accumulate_in_float32():
     x, w = np.ones((3000, 2), "float16"), np.ones(2, "float16")
     grad = gradient(lambda x, w: x * w, x, w)[1]

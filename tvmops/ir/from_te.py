@@ -17,7 +17,7 @@ from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.philox import philox
-from tvmops.ir.rewrite import find
+from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import call, cast, const
 
 BINARY = {
@@ -109,11 +109,20 @@ class _Reader:
                 self.known[variable] = scalar.operand(side, n, sources[n].dtype)
         combiners = [self.data(result) for result in reducer.result]
         starts = [cast(self.data(e), s.dtype) for e, s in zip(reducer.identity_element, sources)]
+        initial = [self.data(value) for value in expr.init]
+        own = {scalar.operand(side, which, sources[which].dtype): side for side in ("lhs", "rhs")}
+        if own.keys() >= set(find(combiners[which], "operand")):
+            # One of several values that does not look at the others is a reduction of its own.
+            first = {old: scalar.operand(side, 0, old.dtype) for old, side in own.items()}
+            combiners = [substitute(combiners[which], first)]
+            sources, starts, initial = (
+                [*part[which : which + 1]] for part in (sources, starts, initial)
+            )
+            which = 0
         kind = _kind(combiners, starts, dtypes.canonical(expr.ty.dtype))
         if kind != "custom":
             starts = [scalar.identity(kind, sources[0].dtype)]
         condition = self.data(expr.condition)
-        initial = [self.data(value) for value in expr.init]
         if 0 in extents:
             return (initial or starts)[which]
         if kind == "custom":

@@ -30,6 +30,7 @@ def assert_gradient_matches_differences(graph, arrays, rng, directions=2):
                 outputs([*arrays[:n], np.array(arrays[n] + step * direction), *arrays[n + 1 :]])
                 for step in (STEP, -STEP)
             )
+            ahead, behind = ([np.where(np.isinf(y), 0, y) for y in ys] for ys in (ahead, behind))
             terms = [(a - b) / (2 * STEP) * u for a, b, u in zip(ahead, behind, upstream)]
             # The differences lose half the digits of the outputs that they are taken of.
             scale = sum(

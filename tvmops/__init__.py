@@ -1,9 +1,11 @@
 """Write an operator once in TVM TE, or bring an ONNX model, and get tuned native code."""
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from tvmops.core.errors import Error
+from tvmops.core.ffi import import_ffi
 from tvmops.graph import routes
 
 if TYPE_CHECKING:
@@ -66,7 +68,9 @@ _HOMES = {
 }
 
 
+@functools.cache
 def _module(name: str) -> Any:
+    import_ffi()
     return importlib.import_module(f"{__name__}.{name}")
 
 

@@ -69,6 +69,7 @@ class Contraction(Template):
         """Those that leave registers for `rhs`, a broadcast and, without FMA, a product."""
         target, (_, m, n, _) = self.machine.target, self.product.sizes
         spare = 1 if target.has_fma and self.product.rhs.dtype in dtypes.FLOATS else 2
+        spare += 2 * (target.architecture == "aarch64")  # LLVM loads pairs ahead there
         # Rows that are not evenly spaced take a general register each, and x86 has few.
         most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
         return [

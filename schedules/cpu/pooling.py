@@ -24,7 +24,9 @@ class Pooling(ColumnReduction):
         if reduction.axes[-1].extent > 15:
             return None
         loads = [load for load in kernel.stages[-1].loads if load.axes & set(reduction.axes)]
-        sliding = any(windows(load, reduction.axes)[1] for load in loads)
+        found = [window for load in loads for window in windows(load, reduction.axes)[1]]
+        # Taps that lie a whole row of outputs apart are a sum down columns.
+        sliding = any(window.dilation < window.output.extent for window in found)
         return super().match(kernel, machine) if sliding else None
 
     def space(self) -> Space:

@@ -1,6 +1,5 @@
 """Runs an operator on arrays, as a graph of one node."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from tvmops.graph.op import Op, attribute_key
 from tvmops.graph.signature import Attrs
 from tvmops.graph.tracing import trace
 from tvmops.runtime.arrays import Array, as_numpy, spec_of, wrapper_for
-from tvmops.runtime.program import Program, scalar_array
+from tvmops.runtime.program import Program, scalar_array, unchecked
 
 _programs: dict[Any, Program] = {}
 
@@ -30,10 +29,11 @@ def run_eagerly(
     # An operator's tuple stays one, even with a single entry.
     in_tuple = definition.returns_tuple and len(program.outputs) == 1
     arrays = [array for array in typed if array is not None]
-    if key is not None and req == "write" and not in_tuple:
-        given = [tensor for tensor in tensors if tensor is not None]
+    given = [tensor for tensor in tensors if tensor is not None]
+    swapped = any(type(tensor) is np.ndarray and not tensor.dtype.isnative for tensor in given)
+    if key is not None and req == "write" and not in_tuple and not swapped:
         plain = len(given) == positional and all(type(tensor) is np.ndarray for tensor in given)
-        op.warm_calls[key] = program if plain else _converting(program, given, arrays)
+        op.warm_calls[key] = unchecked(program) if plain else _converting(program, given, arrays)
     result = _wrapped(
         program(*arrays, out=out, req=req), wrapper_for(tensors) if out is None else None
     )
@@ -49,19 +49,21 @@ def forget_programs() -> None:
 
 def _converting(program: Program, given: list[Any], arrays: list[Array]) -> Callable[..., Any]:
     """A call with numbers or PyTorch tensors, or with attributes after the tensors."""
-    wrap = wrapper_for(given)
-    converters = [
-        functools.partial(scalar_array, dtype=array.dtype.name)
+    wrap, call, count = wrapper_for(given), unchecked(program), len(given)
+    conversions: list[tuple[int, Callable[[Any, str], Array], str]] = [
+        (n, scalar_array, array.dtype.name)
         if type(tensor) in (bool, int, float)
-        else functools.partial(as_numpy, what="an input")
-        for tensor, array in zip(given, arrays)
+        else (n, as_numpy, "an input")
+        for n, (tensor, array) in enumerate(zip(given, arrays))
+        if type(tensor) is not np.ndarray
     ]
 
-    def run(*args: Any, out: Any) -> Any:
-        inputs = [
-            a if type(a) is np.ndarray else convert(a) for a, convert in zip(args, converters)
-        ]
-        return _wrapped(program(*inputs, out=out), wrap if out is None else None)
+    def run(args: tuple[Any, ...], out: Any) -> Any:
+        inputs = [*args[:count]]
+        for n, convert, how in conversions:
+            inputs[n] = convert(inputs[n], how)
+        result = call(inputs, out)
+        return result if wrap is None or out is not None else _wrapped(result, wrap)
 
     return run
 

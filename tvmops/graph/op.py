@@ -105,7 +105,7 @@ class Op:
         except ValueError:
             key = None
         if (warm := self.warm_calls.get(key)) is not None:
-            return warm(*args, out=out)
+            return warm(args, out)
 
         req = kwargs.pop("req", "write")
         tensors, attrs = self.signature.bind(args, kwargs)

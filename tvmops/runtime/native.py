@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tvmops.core.cache import cached, source_digest
 from tvmops.core.errors import BadIndex, Unavailable
+from tvmops.core.ffi import import_ffi
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
 
@@ -37,8 +38,8 @@ class Entry:
 
 @functools.cache
 def _bridge() -> Callable[..., int]:
-    import tvm_ffi
-    from tvm_ffi import libinfo
+    tvm_ffi = import_ffi()
+    libinfo = tvm_ffi.libinfo
 
     def build(path: Path) -> None:
         includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]

@@ -146,6 +146,23 @@ class Program:
         return (*args, *(named[name] for name in names[len(args) :]))
 
 
+def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
+    """`call(arrays, out)`, for native NumPy arrays that are known to fit the program's inputs."""
+    if program._state or len(program._results) != 1:
+        return lambda arrays, out: program(*arrays, out=out)
+    function, (allocate, shape, dtype) = program._function, program._results[0]
+
+    def call(arrays: Sequence[Array], out: Any) -> Any:
+        if out is None:
+            out = allocate(shape, dtype)
+        elif not program._takes_directly(out, arrays):
+            return program(*arrays, out=out)
+        function(*arrays, out)
+        return out
+
+    return call
+
+
 def _run_into(
     function: NativeFunction, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
 ) -> None:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tvmops.core.errors import Unavailable
+from tvmops.core.ffi import import_ffi
 
 _Result = TypeVar("_Result")
 _START_SECONDS = 300
@@ -107,9 +108,8 @@ def _exit_with_parent() -> None:
 
 
 def _serve(pipe: Connection) -> None:
+    import_ffi()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # TVM imports PyTorch if it can, which takes seconds and is of no use here.
-    sys.modules["torch"] = None  # type: ignore[assignment]
     import tvmops.tune.trial  # noqa: F401
 
     pipe.send(True)

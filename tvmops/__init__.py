@@ -5,7 +5,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tvmops.core.errors import Error
-from tvmops.core.ffi import import_ffi
+from tvmops.core.imports import import_without_torch
 from tvmops.graph import routes
 
 if TYPE_CHECKING:
@@ -70,7 +70,8 @@ _HOMES = {
 
 @functools.cache
 def _module(name: str) -> Any:
-    import_ffi()
+    if not name.startswith(("core", "runtime", "tune")):
+        import_without_torch("tvm")
     return importlib.import_module(f"{__name__}.{name}")
 
 

@@ -51,19 +51,26 @@ class Contraction(Template):
         if not is_static(product.rhs):
             packs += ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
         cuts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
+        shortest = 8 if self._streams else 64
         tiles = sorted(self._tiles(), key=self._tile_cycles)
         return {
             "tile": [f"{rows}x{vectors}" for rows, vectors in tiles[:10]],
             "panels": [p for p in (1, 2, 3, 4, 6, 8, 16, 32) if p == 1 or p * self.lanes <= n],
             "row_blocks": [c for c in cuts if c == 1 or m // c >= 12],
             "depth_blocks": [
-                c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= 64)
+                c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= shortest)
             ],
             "order": ("rows", "columns"),
             "pack": packs,
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
         }
+
+    @property
+    def _streams(self) -> bool:
+        """With a row or two, the time goes into reading `rhs` once, best along its own rows."""
+        product = self.product
+        return product.sizes[1] <= 2 and product.rhs_is_plain and not is_static(product.rhs)
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Those that leave registers for `rhs`, a broadcast and, without FMA, a product."""
@@ -110,6 +117,9 @@ class Contraction(Template):
         block = max(width, 128 if m * k * size > 2 * budget else 64)
         panels = least("panels", min(block, n) // width)
         depth_blocks = least("depth_blocks", k * panels * width * size / budget)
+        if self._streams:
+            fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
+            panels, depth_blocks = fitting[-1], least("depth_blocks", k / 16)
         column_blocks = batch * math.ceil(n / (panels * width))
         wanted = self.machine.tasks(self.stage.work // self.lanes, 8)
         balanced = column_blocks >= wanted or column_blocks % threads == 0
@@ -128,7 +138,7 @@ class Contraction(Template):
             "pack": pack,
             # LLVM overlaps unrolled steps, and spills a tile that leaves it no registers for that.
             "unroll": 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1,
-            "prefetch": batch * n * k * size > budget // 2,
+            "prefetch": batch * n * k * size > budget // 2 and not self._streams,
         }
 
     def accepts(self, knobs: Knobs) -> bool:

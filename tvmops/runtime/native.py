@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tvmops.core.cache import cached, source_digest
 from tvmops.core.errors import BadIndex, Unavailable
-from tvmops.core.ffi import import_ffi
+from tvmops.core.imports import import_without_torch
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
 
@@ -38,7 +38,7 @@ class Entry:
 
 @functools.cache
 def _bridge() -> Callable[..., int]:
-    tvm_ffi = import_ffi()
+    tvm_ffi = import_without_torch("tvm_ffi")
     libinfo = tvm_ffi.libinfo
 
     def build(path: Path) -> None:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tvmops.core.errors import Unavailable
-from tvmops.core.ffi import import_ffi
+from tvmops.core.imports import import_without_torch
 
 _Result = TypeVar("_Result")
 _START_SECONDS = 300
@@ -108,7 +108,7 @@ def _exit_with_parent() -> None:
 
 
 def _serve(pipe: Connection) -> None:
-    import_ffi()
+    import_without_torch("tvm")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     import tvmops.tune.trial  # noqa: F401
 

@@ -11,7 +11,7 @@ from workloads import matmuls, models
 
 from tvmops.tune import tune
 
-MATMUL_SECONDS, MODEL_SECONDS = 12, 80
+MATMUL_SECONDS, MODEL_SECONDS = 10, 80
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "models")

@@ -10,11 +10,12 @@ def in_turns(
     rounds: int,
     turn_seconds: float = 0.002,
     pause_seconds: float = 0.0,
+    warm_up: bool = True,
 ) -> list[list[float]]:
     """Seconds for one call of each contender, in each round.
 
-    A pause before each turn lets the last contender's threads stop spinning. Every turn starts
-    with an untimed call, which warms the caches and wakes the threads.
+    A pause before each turn lets the last contender's threads stop spinning. With `warm_up`, each
+    turn starts with an untimed call, which warms the caches and wakes the threads.
     """
     times: list[list[float]] = [[] for _ in contenders]
     for number in range(rounds):
@@ -22,7 +23,8 @@ def in_turns(
         for contender, own in order[::-1] if number % 2 else order:
             if pause_seconds:
                 time.sleep(pause_seconds)
-            contender()
+            if warm_up:
+                contender()
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < turn_seconds:
                 contender()

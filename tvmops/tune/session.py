@@ -16,7 +16,7 @@ from tvmops.records.record import Record
 from tvmops.tune.measuring import Bench
 from tvmops.tune.results import KernelResult, Progress
 from tvmops.tune.search import Search
-from tvmops.tune.trial import Built
+from tvmops.tune.trial import SELF_WARMING_SECONDS, Built
 from tvmops.tune.workers import CallFailed
 
 _BATCH, _FINALISTS = 4, 3
@@ -48,7 +48,8 @@ class Task:
 
     @property
     def final_seconds(self) -> float:
-        turn = max(0.003, 2 * self.seconds * self.copies)
+        run = self.seconds * self.copies
+        turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
         return 0.2 + _FINAL_ROUNDS * (_FINALISTS + 2) * turn if self.trials else 0.0
 
 

@@ -19,6 +19,9 @@ from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
 from tvmops.tune import oracle
 
+SELF_WARMING_SECONDS = 0.004
+"""In a run this long, cold caches and sleeping threads count for little."""
+
 _HOPELESS = 1.5
 """A candidate that is this much slower than the first contender needs no more rounds."""
 
@@ -63,9 +66,11 @@ def prepare(kernel: Kernel) -> None:
 def race(contenders: list[Built], rounds: int) -> list[Timed]:
     """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
     runs, errors = zip(*map(_checked, contenders))
-    times = in_turns(runs, 1)
+    times = in_turns(runs, 1, warm_up=False)
+    if warm_up := times[0][0] < SELF_WARMING_SECONDS:
+        times = in_turns(runs, 1)
     if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
-        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1))]
+        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1, warm_up=warm_up))]
     return [
         Timed([seconds / built.copies for seconds in own], error)
         for built, own, error in zip(contenders, times, errors)

@@ -150,7 +150,8 @@ def sigmoid(x: Expr) -> Expr:
     total = 1 + small
     result = select(x < 0, small, 1) / total
     # Make up for the rounding of the sum. 1 / total is 1 - result for negative x, else result.
-    lost = small - (total - 1)
+    # Far out that changes nothing, and its product would underflow, which is very slow on x86.
+    lost = select(size > 20, 0, small - (total - 1))
     return _fma(result * lost, select(x < 0, result - 1, -result), result)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tvmops.graph import registry
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile(
     "seeded",
@@ -42,6 +44,12 @@ def private_folders(tmp_path_factory):
         patch.setenv("TVMOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TVMOPS_LOGS", str(tmp_path_factory.mktemp("logs")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def private_registry(monkeypatch):
+    """An operator that a test defines must not hide a built-in one from later tests."""
+    monkeypatch.setattr(registry, "_users", dict(registry._users))
 
 
 @pytest.fixture

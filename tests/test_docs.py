@@ -14,8 +14,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.parametrize("page", ["../README.md", "writing-operators.md", "gradients.md"])
-def test_the_python_examples_run(page, monkeypatch):
-    monkeypatch.setattr("tvmops.graph.registry._users", {})
+def test_the_python_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "manual"})

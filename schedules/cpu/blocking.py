@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.schedules.cpu.product import Product, extent_of
+from tvmops.ir import index as ix
+from tvmops.schedules.cpu.product import Product
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Blocking:
 
     @property
     def row_tiles(self) -> int:
-        return -(-extent_of(self.product.rows) // self.rows)
+        return -(-ix.extent_of(self.product.rows) // self.rows)
 
     @property
     def all_panels(self) -> int:
@@ -34,7 +35,7 @@ class Blocking:
     def grid(self) -> tuple[int, int, int]:
         """How many blocks there are along the batch, the rows and the columns."""
         rows, columns = min(self.row_blocks, self.row_tiles), -(-self.all_panels // self.panels)
-        return extent_of(self.product.batch), rows, columns
+        return ix.extent_of(self.product.batch), rows, columns
 
     @property
     def items(self) -> int:
@@ -61,7 +62,7 @@ class Blocking:
 
     @property
     def block_depth(self) -> int:
-        return self.depth_step * extent_of(self.product.depth[1:])
+        return self.depth_step * ix.extent_of(self.product.depth[1:])
 
     @property
     def scratch_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """The loop nests that most templates share: vectors along the output, or along the reduction."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from tvmops.ir.kernel import Stage, dominant_load, remap
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import Reduction, call, operand
 from tvmops.schedules.emit.builder import Builder
-from tvmops.schedules.emit.translate import lane, shuffle
+from tvmops.schedules.emit.translate import lane, lane_of, shuffle
 from tvmops.schedules.template import Machine
 
 Point = dict[Expr, Expr]
@@ -70,8 +71,8 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
         for point in points:
             finish(b, stage, point)
         return
-    places = [substitute(stage.position, point) for point in points]
-    slots = [next((a for a in p.axes if a.value[0] == "lane"), ix.index(0)) for p in places]
+    lanes = [lane_of(substitute(stage.position, point)) for point in points]
+    slots = [ix.index(0) if found is None else found for found in lanes]
     totals = [[b.local(s.extent, source.dtype) for source in reduction.sources] for s in slots]
     for point, slot, accumulators in zip(points, slots, totals):
         for accumulator, start in zip(accumulators, reduction.identities):
@@ -86,7 +87,7 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
 
 def reduction_steps(b: Builder, axes: Sequence[Expr], unroll: int) -> Iterator[Point]:
     rolled = len(axes)
-    while rolled and math.prod(axis.extent for axis in axes[rolled - 1 :]) <= unroll:
+    while rolled and ix.extent_of(axes[rolled - 1 :]) <= unroll:
         rolled -= 1
     with loops(b, axes[:rolled]) as outer:
         for steps in itertools.product(*(range(axis.extent) for axis in axes[rolled:])):
@@ -179,7 +180,7 @@ def sweep_row(
         inner = stage.reduction.axes if stage.reduction else ()
         body = substitute(remap(stage.body, {last: within + start}, inner), {within: last - start})
         for chosen in _branches(b, body if stop - start < last.extent else stage.body, point, last):
-            part = Stage(stage.out, stage.shape, chosen)
+            part = dataclasses.replace(stage, body=chosen)
             full, rest = divmod(stop - start, step)
             if full:
                 with b.share(full, segment, segments) as n:

@@ -6,14 +6,14 @@ from tvmops.ir.kernel import Stage, buffer, by_stride, canonical
 from tvmops.ir.products import is_static, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import select
-from tvmops.schedules.cpu.product import Product, extent_of
+from tvmops.schedules.cpu.product import Product
 
 
 def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
     """A stage that computes each element of `lhs` once, such as a padded image, and its load."""
     body, found = windows(product.lhs, product.depth)
     axes = by_stride(sorted(body.axes, key=lambda axis: axis.value), body)
-    held = buffer("lhs", extent_of(axes), body.dtype, is_static(body))
+    held = buffer("lhs", ix.extent_of(axes), body.dtype, is_static(body))
     offset = ix.flatten(axes, [axis.extent for axis in axes])
     spans = {window.position: window.span for window in found}
     return canonical(held, axes, body), held[substitute(offset, spans)]
@@ -30,5 +30,5 @@ def pack_rhs(product: Product, width: int) -> tuple[Stage, Tensor, list[Expr]]:
     position = panel * width + within
     value = substitute(rhs, {column: ix.inside(position, column.extent)})
     axes = [*batch, panel, *product.depth, within]
-    packed = buffer("packed", extent_of(axes), rhs.dtype, is_static(rhs))
+    packed = buffer("packed", ix.extent_of(axes), rhs.dtype, is_static(rhs))
     return canonical(packed, axes, select(position < column.extent, value, 0)), packed, batch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +11,6 @@ from tvmops.ir.kernel import Stage, dominant_load
 from tvmops.ir.products import factors, is_static, slides
 from tvmops.ir.rewrite import find
 from tvmops.schedules.template import Machine
-
-
-def extent_of(axes: Sequence[Expr]) -> int:
-    return math.prod(axis.extent for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -35,8 +30,8 @@ class Product:
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The batch, then M, N and K."""
-        m, k = extent_of(self.rows), extent_of(self.depth)
-        return extent_of(self.batch), m, self.column.extent, k
+        m, k = ix.extent_of(self.rows), ix.extent_of(self.depth)
+        return ix.extent_of(self.batch), m, self.column.extent, k
 
     @property
     def rhs_in_runs(self) -> bool:

@@ -1,6 +1,5 @@
 """Scans: one walk along the axis, with a running result that is stored at every step."""
 
-import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -54,7 +53,7 @@ class Scanning(Template):
         lanes = lanes_for(self.machine, stage) if across is stage.axes[-1] else 1
         step = knobs["chains"] * lanes
         tiles = -(-across.extent // step)
-        with b.share(math.prod(axis.extent for axis in outer) * tiles) as item:
+        with b.share(ix.extent_of(outer) * tiles) as item:
             point = point_at(item // tiles, outer)
             for start, width in b.tile(item % tiles, across.extent, step):
                 self.walk(b, [point | {across: run} for run in vectors(start, width, lanes)])

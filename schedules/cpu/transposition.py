@@ -82,7 +82,7 @@ class Transposition(Template):
         row_tiles, column_tiles = -(-down.extent // size), -(-across.extent // size)
         # A block of tiles side by side writes whole runs of lines while its reads stay in cache.
         blocks = -(-column_tiles // knobs["block"])
-        items = [math.prod(axis.extent for axis in others), blocks, row_tiles]
+        items = [ix.extent_of(others), blocks, row_tiles]
         b = Builder(self.machine, total_tasks(self.machine, knobs))
         with b.share(math.prod(items)) as item:
             outer, block, row_tile = ix.unflatten(item, items)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tvmops.autodiff.vjp import Wrt, vjp
+from tvmops.autodiff.vjp import Wrt, unused_name, vjp
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.lowering import lower
@@ -32,7 +32,7 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
         leaf: Value(Spec(leaf.shape, leaf.dtype), array=a) for leaf, a in network.constants.items()
     }
     made = _as_node("forward", [*outputs, *saved], values, network.checks)
-    names = [_unused(f"saved{n}", {*whole.inputs, *graph.outputs}) for n in range(len(saved))]
+    names = [unused_name(f"saved{n}", {*whole.inputs, *graph.outputs}) for n in range(len(saved))]
     results = dict(zip(graph.results, made)) | dict(zip(names, made[len(outputs) :]))
     forward = Graph(graph.arguments, results, dict(zip(graph.updates, made[len(graph.results) :])))
 
@@ -49,10 +49,6 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
 def _only_moves(tensor: Tensor) -> bool:
     """Such a tensor is cheaper to read through again than to save."""
     return tensor.body is None or (tensor.body.op == "load" and len(find(tensor.body, "load")) == 1)
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    return _unused(f"{name}_", taken) if name in taken else name
 
 
 def _as_node(

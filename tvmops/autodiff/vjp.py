@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,10 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     for name, value in graph.results.items():
         if value.dtype in dtypes.FLOATS:
             seeds.append(
-                (value, arguments.setdefault(gradient_name(name, arguments), Value(value.spec)))
+                (
+                    value,
+                    arguments.setdefault(unused_name(f"grad_{name}", arguments), Value(value.spec)),
+                )
             )
     if not seeds:
         raise BadType("the graph has no float output to differentiate")
@@ -40,8 +43,7 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     return Graph(arguments, {f"grad_{name}": value for name, value in zip(names, results)})
 
 
-def gradient_name(name: str, taken: Iterable[str]) -> str:
-    name = f"grad_{name}"
+def unused_name(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name

@@ -4,7 +4,6 @@ A float32 sum stops growing at 2**24 terms and drifts well before that. The chun
 something to share when there are few outputs.
 """
 
-import math
 from collections.abc import Iterator
 
 from tvmops.ir import index as ix
@@ -32,7 +31,7 @@ def split_long_reductions(stage: Stage) -> Iterator[Stage]:
         return
 
     first, *rest = reduction.axes
-    wanted = max(1, limit // 4 // math.prod(axis.extent for axis in rest))
+    wanted = max(1, limit // 4 // ix.extent_of(rest))
     even = next((n for n in range(wanted, wanted // 4, -1) if first.extent % n == 0), None)
     step = even or wanted
     chunk, within = ix.axis("chunk", -(-first.extent // step)), ix.axis("within", step)

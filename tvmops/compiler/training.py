@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from tvmops.autodiff.vjp import Wrt, backpropagate, gradient_name, select_inputs
+from tvmops.autodiff.vjp import Wrt, backpropagate, select_inputs, unused_name
 from tvmops.compiler.jit import jit, map_arrays
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
@@ -35,7 +35,7 @@ def value_and_grad(function: Graph | Callable[..., Any], wrt: Wrt = None) -> Any
         names, results = select_inputs(function, wrt), dict(function.results)
         grads = _of_loss(next(iter(results.values())), [function.arguments[n] for n in names])
         for name, gradient in zip(names, grads):
-            results[gradient_name(name, results)] = gradient
+            results[unused_name(f"grad_{name}", results)] = gradient
         return Graph(function.arguments, results, function.updates)
 
     @functools.wraps(function, updated=())

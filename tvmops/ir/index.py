@@ -32,6 +32,11 @@ def reduce_axes(extents: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(axis(f"r{n}", extent) for n, extent in enumerate(extents))
 
 
+def extent_of(axes: Iterable[Expr]) -> int:
+    """How many points the axes span together."""
+    return math.prod(axis.extent for axis in axes)
+
+
 def linear_terms(expr: Index) -> tuple[Terms, int]:
     """The coefficient of each atom, and the constant."""
     if not isinstance(expr, Expr):

@@ -159,7 +159,7 @@ def dominant_load(expr: Expr) -> Expr | None:
     """The load that brings in the most data, as far as it is not known when compiling."""
 
     def weight(load: Expr) -> tuple[bool, int]:
-        return not load.value.static, min(load.value.size, math.prod(a.extent for a in load.axes))
+        return not load.value.static, min(load.value.size, ix.extent_of(load.axes))
 
     return max(find(expr, "load"), key=weight, default=None)
 

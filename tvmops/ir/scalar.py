@@ -5,7 +5,6 @@ They simplify indices and conditions. They never apply algebra to floats, becaus
 """
 
 import functools
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -176,7 +175,7 @@ class Reduction(NamedTuple):
 
     @property
     def length(self) -> int:
-        return math.prod(axis.extent for axis in self.axes)
+        return ix.extent_of(self.axes)
 
     def build(self) -> Expr:
         axes = tuple(axis for axis in self.axes if axis.op == "axis")

@@ -25,7 +25,7 @@ class Scatter:
 
     @property
     def saving(self) -> int:
-        return math.prod(axis.extent for axis in self.targets)
+        return ix.extent_of(self.targets)
 
 
 def guarded_term(reduction: Reduction) -> tuple[list[Expr], Expr]:

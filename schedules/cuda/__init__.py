@@ -1,0 +1,1 @@
+"""Templates for NVIDIA GPUs. Each fills in a CUDA skeleton from `kernels/`."""

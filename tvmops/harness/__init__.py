@@ -1,0 +1,1 @@
+"""Checks that operators and graphs are right on every target."""

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from tvmops.compiler.pipeline import compile
     from tvmops.compiler.training import value_and_grad
     from tvmops.core.spec import Spec
+    from tvmops.frontends.graph_state import GraphState
     from tvmops.frontends.onnx.importer import from_onnx
     from tvmops.frontends.pytorch import to_torch
+    from tvmops.graph.control_flow import cond, scan, while_loop
     from tvmops.graph.graph import Graph
     from tvmops.graph.op import Op, op
     from tvmops.graph.registry import get_op, list_ops
@@ -29,42 +31,50 @@ __version__ = "0.1.0"
 __all__ = [
     "Error",
     "Graph",
+    "GraphState",
     "Op",
     "Program",
     "Sample",
     "Spec",
     "compile",
+    "cond",
     "from_onnx",
     "get_op",
     "jit",
     "list_ops",
     "op",
     "ops",
+    "scan",
     "split_vjp",
     "to_torch",
     "trace",
     "value_and_grad",
     "vjp",
+    "while_loop",
 ]
 
 # Importing TVM takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "Graph": "graph.graph",
+    "GraphState": "frontends.graph_state",
     "Op": "graph.op",
     "Program": "runtime.program",
     "Sample": "graph.samples",
     "Spec": "core.spec",
     "compile": "compiler.pipeline",
+    "cond": "graph.control_flow",
     "from_onnx": "frontends.onnx.importer",
     "get_op": "graph.registry",
     "jit": "compiler.jit",
     "list_ops": "graph.registry",
     "op": "graph.op",
+    "scan": "graph.control_flow",
     "split_vjp": "autodiff.splitting",
     "to_torch": "frontends.pytorch",
     "trace": "graph.tracing",
     "value_and_grad": "compiler.training",
     "vjp": "autodiff.vjp",
+    "while_loop": "graph.control_flow",
 }
 
 
@@ -89,4 +99,5 @@ def __dir__() -> list[str]:
 
 
 routes.load_operators = lambda: _module("ops")
+routes.run_once = lambda function, *args: _module("compiler.jit").jit(function)(*args)
 routes.run_eagerly = lambda *call: _module("compiler.eager").run_eagerly(*call)

@@ -1,12 +1,14 @@
 """Splits training into a forward graph that saves values and a backward graph that uses them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tvmops.autodiff.vjp import Wrt, unused_name, vjp
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Node, Value
-from tvmops.graph.lowering import lower
+from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.op import Definition, Op
+from tvmops.graph.pruning import share_tapes
+from tvmops.graph.scopes import ScopeNode, scope
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers, topological
 from tvmops.ir.rewrite import find, rebase
@@ -19,19 +21,31 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
         backward: (*inputs, *saved, *output_grads) -> the gradients, as from `vjp`
 
     The forward graph updates any state. Which values are saved may differ between releases.
+    A loop saves its tape and a branch its operands, from which the backward graph redoes a step.
     """
     whole = vjp(graph, wrt)
     ahead = graph.ends
-    network = lower(whole.arguments.values(), [*ahead, *whole.results.values()])
+    both = share_tapes(scope(list(whole.arguments.values()), [*ahead, *whole.results.values()]))
+    network = lower(both.arguments.values(), both.ends)
     outputs, grads = network.outputs[: len(ahead)], network.outputs[len(ahead) :]
-    kept = {t for t in producers(outputs) if not t.static and not _only_moves(t)}
-    saved = [t for t in topological(grads, lambda t: () if t in kept else t.sources) if t in kept]
+    makers = {tensor: opaque for opaque in network.scopes for tensor in opaque.outputs}
+
+    def sources(tensor: Tensor) -> Sequence[Tensor]:
+        return makers[tensor].inputs if tensor in makers else tensor.sources
+
+    computed = list(topological(outputs, sources))
+    early = {makers[tensor] for tensor in computed if tensor in makers}
+    kept = {t for t in computed if not t.static and not _only_moves(t)}
+    kept |= {tensor for opaque in early for tensor in opaque.outputs}
+    saved = [t for t in topological(grads, lambda t: () if t in kept else sources(t)) if t in kept]
 
     values = dict(zip(network.inputs, whole.arguments.values()))
     values |= {
         leaf: Value(Spec(leaf.shape, leaf.dtype), array=a) for leaf, a in network.constants.items()
     }
-    made = _as_node("forward", [*outputs, *saved], values, network.checks)
+    _add_scopes("forward", [s for s in network.scopes if s in early], values, {})
+    checks = [c for c in network.checks if all(leaf in values for leaf in _leaves([c.fault]))]
+    made = _as_node("forward", [*outputs, *saved], values, {}, checks)
     names = [unused_name(f"saved{n}", {*whole.inputs, *graph.outputs}) for n in range(len(saved))]
     results = dict(zip(graph.results, made)) | dict(zip(names, made[len(outputs) :]))
     forward = Graph(graph.arguments, results, dict(zip(graph.updates, made[len(graph.results) :])))
@@ -41,8 +55,8 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     }
     given = {name: Value(Spec(tensor.shape, tensor.dtype)) for tensor, name in zip(saved, names)}
     values |= dict(zip(leaves.values(), given.values()))
-    moved = rebase(grads, leaves)
-    made = _as_node("backward", [moved[tensor] for tensor in grads], values, ())
+    _add_scopes("backward", [s for s in network.scopes if s not in early], values, leaves)
+    made = _as_node("backward", grads, values, leaves)
     return forward, Graph(graph.arguments | given | whole.arguments, dict(zip(whole.results, made)))
 
 
@@ -51,9 +65,29 @@ def _only_moves(tensor: Tensor) -> bool:
     return tensor.body is None or (tensor.body.op == "load" and len(find(tensor.body, "load")) == 1)
 
 
+def _leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in producers(tensors) if tensor.body is None]
+
+
+def _add_scopes(
+    name: str, scopes: Iterable[Opaque], values: dict[Tensor, Value], cuts: Mapping[Tensor, Tensor]
+) -> None:
+    for opaque in scopes:
+        inputs = [*[None] * (opaque.lead is None), *_as_node(name, opaque.inputs, values, cuts)]
+        values.update(zip(opaque.outputs, ScopeNode(opaque.form, inputs).outputs))
+
+
 def _as_node(
-    name: str, outputs: list[Tensor], values: Mapping[Tensor, Value], checks: Sequence[Check]
-) -> tuple[Value, ...]:
-    leaves = [t for t in producers([*outputs, *(c.fault for c in checks)]) if t.body is None]
+    name: str,
+    tensors: Sequence[Tensor],
+    values: Mapping[Tensor, Value],
+    cuts: Mapping[Tensor, Tensor],
+    checks: Sequence[Check] = (),
+) -> list[Value]:
+    """Computes `tensors` from the `values` of their leaves, with leaves in place of the `cuts`."""
+    moved = rebase(tensors, cuts)
+    outputs = [moved[tensor] for tensor in tensors]
+    leaves = _leaves([*outputs, *(check.fault for check in checks)])
     definition = Definition(tuple(leaves), tuple(outputs), tuple(checks), True)
-    return Node(Op.internal(name), tuple(values[leaf] for leaf in leaves), {}, definition).outputs
+    node = Node(Op.internal(name), tuple(values[leaf] for leaf in leaves), {}, definition)
+    return list(node.outputs)

@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any
 
-import numpy as np
-
+from tvmops.autodiff.scopes import scope_gradients, varying_with, zeros
 from tvmops.autodiff.tensors import gradients
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
-from tvmops.graph.graph import Graph, Node, Value, constant, nodes_behind, require_graph
+from tvmops.graph import state
+from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph
 from tvmops.graph.op import Definition, Op
 from tvmops.graph.registry import built_in
+from tvmops.graph.scopes import ScopeNode
 from tvmops.graph.tracing import named_results
 from tvmops.ir.expr import Tensor
 
@@ -39,7 +40,8 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     if not seeds:
         raise BadType("the graph has no float output to differentiate")
     names = select_inputs(graph, wrt)
-    results = backpropagate(seeds, [graph.arguments[name] for name in names])
+    with state.recording():  # a written gradient is traced code
+        results = backpropagate(seeds, [graph.arguments[name] for name in names])
     return Graph(arguments, {f"grad_{name}": value for name, value in zip(names, results)})
 
 
@@ -74,10 +76,8 @@ def select_inputs(graph: Graph, wrt: Wrt) -> list[str]:
 
 def backpropagate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value]:
     """The gradient of each of `wrt`, given pairs of an output and its gradient."""
-    nodes, active = nodes_behind(output for output, _ in seeds), set(wrt)
-    for node in nodes:
-        if not active.isdisjoint(node.operands):
-            active.update(value for value in node.outputs if value.dtype in dtypes.FLOATS)
+    nodes = nodes_behind(output for output, _ in seeds)
+    active = varying_with(wrt, nodes)
     shares: dict[Value, list[Value]] = defaultdict(list)
     for output, seed in seeds:
         shares[output].append(seed)
@@ -96,13 +96,14 @@ def backpropagate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) ->
 
 
 def _or_zeros(gradient: Value | None, value: Value) -> Value:
-    zero = constant(np.zeros((), dtypes.NUMPY[value.dtype]))
-    return built_in()["broadcast_to"](zero, shape=value.shape) if gradient is None else gradient
+    return zeros(value.spec) if gradient is None else gradient
 
 
 def _node_gradients(
     node: Node, arriving: list[Value | None], wanted: tuple[int, ...]
 ) -> Sequence[Value | None]:
+    if isinstance(node, ScopeNode):
+        return scope_gradients(node, arriving, wanted, backpropagate)
     op = node.op
     if op.gradient_rule is not None:
         written = _written_gradients(node, arriving)

@@ -1,5 +1,6 @@
 """From a graph to the calls of kernels that compute it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tvmops.compiler.batch_norm import fold_batch_norm
@@ -7,8 +8,12 @@ from tvmops.compiler.grouping import Call, group
 from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
 from tvmops.compiler.long_sums import split_long_reductions
+from tvmops.compiler.nesting import Fused, Nesting
+from tvmops.compiler.steps import Step, walk
 from tvmops.graph.graph import Graph
-from tvmops.graph.lowering import lower
+from tvmops.graph.lowering import Opaque, lower
+from tvmops.graph.pruning import prune_scopes
+from tvmops.graph.scopes import in_every_scope
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer
@@ -17,33 +22,49 @@ from tvmops.runtime.arrays import Array
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything is a flat buffer. Calls with a static output run once, when compiling."""
+    """Everything is a flat buffer. Calls with a static output run once, when compiling.
+
+    `calls` lists those inside scopes too. `steps` arranges them, unless they just run in order.
+    """
 
     inputs: list[Tensor]
     outputs: list[Tensor]
     constants: dict[Tensor, Array]
     calls: list[Call]
     checks: dict[Tensor, str]
+    steps: tuple[Step, ...] = ()
 
 
 def plan(graph: Graph) -> Plan:
-    graph = fold_batch_norm(graph)
-    network = lower(graph.arguments.values(), graph.ends)
+    graph = prune_scopes(graph)
+    graph = in_every_scope(graph, fold_batch_norm)
+    fused, nesting = _fuse(graph, (), outermost=True), Nesting(_fuse)
+    main = nesting.block(fused, fused.inputs)
+    calls = [step for step in walk(main.steps) if isinstance(step, Call)]
+    outputs = list(main.results)
+    return Plan(fused.inputs, outputs, nesting.constants, calls, nesting.checks, main.steps)
+
+
+def _fuse(graph: Graph, fixed: Collection[int], outermost: bool = False) -> Fused:
+    network = lower(graph.arguments.values(), graph.ends, fixed)
     results = [_before_reshapes(tensor) for tensor in network.outputs]
+    passed = [_before_reshapes(tensor) for scope in network.scopes for tensor in scope.inputs]
     faults = [check.fault for check in network.checks]
-    stored = inline([tensor for tensor in [*faults, *results] if tensor.size])
-    stages = flatten(stored, set(results))
+    stored = inline([tensor for tensor in [*faults, *results, *passed] if tensor.size])
+    stages = flatten(stored, {*results, *passed})
     labels = {
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()
     }
     labels |= {buffer_of(fault): ["check_indices"] for fault in faults}
 
+    computed = {*stored, *(tensor for scope in network.scopes for tensor in scope.outputs)}
     outputs: list[Tensor] = []
     for n, tensor in enumerate(results):
         flat = buffer_of(tensor)
         # An input, a constant or an earlier output has its own place, and must be copied.
-        if tensor not in stored or tensor.static or flat in outputs or tensor in faults:
+        placed = tensor not in computed or tensor.static or flat in outputs
+        if (outermost and placed) or tensor in faults:
             source, flat = flat, buffer(f"out{n}", flat.size, flat.dtype)
             if flat.size:
                 stages.append(Stage(flat, flat.shape, source[flat.axes]))
@@ -52,9 +73,17 @@ def plan(graph: Graph) -> Plan:
     checks = {buffer_of(check.fault): check.message for check in network.checks}
     pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
     labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
-    calls = group([piece for _, split in pieces for piece in split], {*outputs, *checks}, labels)
+    kept = {*outputs, *checks, *map(buffer_of, passed)}
+    calls = group([piece for _, split in pieces for piece in split], kept, labels)
     constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
-    return Plan([buffer_of(leaf) for leaf in network.inputs], outputs, constants, calls, checks)
+    inputs, scopes = list(map(buffer_of, network.inputs)), list(map(_on_buffers, network.scopes))
+    return Fused(inputs, outputs, constants, calls, checks, scopes)
+
+
+def _on_buffers(scope: Opaque) -> Opaque:
+    lead = scope.lead and buffer_of(_before_reshapes(scope.lead))
+    passed = tuple(buffer_of(_before_reshapes(tensor)) for tensor in scope.passed)
+    return Opaque(scope.form, lead, passed, tuple(map(buffer_of, scope.outputs)))
 
 
 def _before_reshapes(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from tvmops.core.errors import BadType
 from tvmops.graph.graph import Value
 from tvmops.graph.op import attribute_key
 from tvmops.graph.tracing import example_spec, record
+from tvmops.graph.trees import leaves, map_arrays, shaped_like
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import is_array
 
@@ -43,10 +44,8 @@ def jit(
         returned: list[Any] = []
 
         def flat_results() -> list[Any]:
-            leaves: list[Any] = []
             returned.append(function(*traced_args, **traced_kwargs))
-            map_arrays(returned[0], leaves.append, everything=True)
-            return leaves
+            return leaves(returned[0])
 
         program = compile(record(arguments, flat_results), target, threads=threads, logs=logs)
         (result,) = returned
@@ -55,8 +54,7 @@ def jit(
 
         def run(*arrays: Any) -> Any:
             outputs = program(*arrays)
-            each = iter(outputs if isinstance(outputs, tuple) else (outputs,))
-            return map_arrays(result, lambda _: next(each), everything=True)
+            return shaped_like(result, outputs if isinstance(outputs, tuple) else (outputs,))
 
         return run
 
@@ -85,16 +83,3 @@ def _describe(tree: Any, arrays: list[Any]) -> Any:
             return tuple(tree.shape), tree.dtype
         return example_spec(tree, "an argument")
     return attribute_key({"argument": tree})
-
-
-def map_arrays(tree: Any, change: Callable[[Any], Any], everything: bool = False) -> Any:
-    if isinstance(tree, tuple | list):
-        items = [map_arrays(item, change, everything) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if isinstance(tree, dict):
-        return {name: map_arrays(item, change, everything) for name, item in tree.items()}
-    return (
-        change(tree)
-        if is_array(tree) or isinstance(tree, Value) or (everything and tree is not None)
-        else tree
-    )

@@ -1,12 +1,16 @@
 """Links compiled kernels into a library, computes its constants, and loads it."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.compiler.fusion import Plan
-from tvmops.compiler.host import Step, host_function
+from tvmops.compiler.grouping import Call
+from tvmops.compiler.hoisting import hoist
+from tvmops.compiler.host import host_function
 from tvmops.compiler.objects import Object
+from tvmops.compiler.steps import Run, Step, Verify, expanded, reads, walk
 from tvmops.core import dtypes
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.limits import require_memory
@@ -50,18 +54,27 @@ class Library:
 
 def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     steps = _steps(plan, objects)
-    early, late = ([s for s in steps if s.writes.static == side] for side in (True, False))
+    # A check inside a scope waits until that runs, even if its index is a constant.
+    checked = {step for step in steps if isinstance(step, Verify) and step.fault.static}
 
-    def static_reads(steps: list[Step]) -> list[Tensor]:
-        return list(dict.fromkeys(t for step in steps for t in step.buffers if t.static))
+    def is_early(step: Step) -> bool:
+        return (
+            step.output.static
+            if isinstance(step, Run)
+            else isinstance(step, Verify) and step in checked
+        )
+
+    early = [step for step in walk(steps) if is_early(step)]
+    late = expanded(steps, lambda step: () if is_early(step) else hoist(step))
+
+    def static_reads(steps: Sequence[Step]) -> list[Tensor]:
+        return list(dict.fromkeys(t for step in steps for t in reads(step) if t.static))
 
     given = [tensor for tensor in static_reads(early) if tensor in plan.constants]
     constants = static_reads(late)
     folded = [tensor for tensor in constants if tensor not in plan.constants]
-    first, prepare = host_function("tvmops_prepare", early, folded, given, plan.checks)
-    second, main = host_function(
-        "tvmops_main", late, plan.inputs + plan.outputs, constants, plan.checks
-    )
+    first, prepare = host_function("tvmops_prepare", early, folded, given)
+    second, main = host_function("tvmops_main", late, plan.inputs + plan.outputs, constants)
     source = f'#include "host.h"\n{first}{second}'
     return Library(source, tuple(objects.values()), prepare, main, given, folded, constants)
 
@@ -78,27 +91,34 @@ def load(plan: Plan, library: Library, path: Path, threads: int) -> NativeFuncti
     return NativeFunction(path, library.main, [arrays[t] for t in library.constants], threads)
 
 
-def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> list[Step]:
-    steps: list[Step] = []
+def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
+    """The plan's steps, with each call replaced by its phases and its check."""
     packed: set[Tensor] = set()
-    for n, call in enumerate(plan.calls):
-        kernel, compiled = call.kernel, objects[call.kernel]
+    numbers = itertools.count()
+
+    def phases(call: Step) -> Iterator[Step]:
+        if not isinstance(call, Call):
+            yield call
+            return
+        kernel, compiled, n = call.kernel, objects[call.kernel], next(numbers)
+        work = sum(stage.work for stage in kernel.stages)
         actual = dict(
             zip((p.name for p in (*kernel.inputs, kernel.output)), (*call.inputs, call.output))
         )
         for function in compiled.functions:
             if made := compiled.temporaries.get(function.writes):
+                sources = [actual[name] for name in function.buffers if name != function.writes]
+                # A kernel also takes for static what merely stays the same throughout a loop.
+                static = made.static and all(source.static for source in sources)
                 # Weights that several calls share are packed once.
-                sources = [
-                    actual[name].name for name in function.buffers if name != function.writes
-                ]
-                name = digest(function.symbol, sources if made.static else n)
+                name = digest(function.symbol, [s.name for s in sources] if static else n)
                 actual[function.writes] = buffer(
-                    name, made.size, made.dtype, made.static or call.output.static
+                    name, made.size, made.dtype, static or call.output.static
                 )
             if (writes := actual[function.writes]) not in packed:
-                steps.append(
-                    Step(function, tuple(actual[name] for name in function.buffers), writes)
-                )
-                packed.add(writes)
-    return steps
+                yield Run(function, tuple(actual[name] for name in function.buffers), writes, work)
+                packed.update([writes] if writes.static else [])
+        if call.output in plan.checks:
+            yield Verify(call.output, plan.checks[call.output])
+
+    return expanded(plan.steps or plan.calls, phases)

@@ -7,12 +7,13 @@ from typing import Any, overload
 import numpy as np
 
 from tvmops.autodiff.vjp import Wrt, backpropagate, select_inputs, unused_name
-from tvmops.compiler.jit import jit, map_arrays
+from tvmops.compiler.jit import jit
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.graph import state
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.op import Definition, Op
+from tvmops.graph.trees import map_arrays
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import as_numpy
 

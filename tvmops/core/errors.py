@@ -28,6 +28,10 @@ class TooLarge(Error, MemoryError):
     """The work needs more memory than this machine has."""
 
 
+class TooManySteps(Error, RuntimeError):
+    """A loop would pass its `max_steps`."""
+
+
 class Unavailable(Error, RuntimeError):
     """A tool or a device that the work needs is missing or failed."""
 

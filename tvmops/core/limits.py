@@ -13,6 +13,7 @@ from tvmops.core.errors import BadValue, TooLarge
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 46
 MAX_THREADS = 256
+MAX_NESTING = 32
 
 
 @functools.cache

@@ -78,7 +78,10 @@ class ArrayMethods:
         return (self[n] for n in range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise BadType("a traced value is not known until the program runs; choose with ops.where")
+        raise BadType(
+            "a traced value is not known until the program runs, so Python cannot test it; "
+            "branch with tvmops.cond, loop with tvmops.while_loop, or choose with ops.where"
+        )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BadType("NumPy cannot read a traced value; use the function in tvmops.ops")

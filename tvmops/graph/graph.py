@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,9 @@ from tvmops.runtime.arrays import Array, frozen_copy, spec_of
 if TYPE_CHECKING:
     from tvmops.graph.op import Definition, Op
 
+next_serial = itertools.count().__next__
+"""Numbers values by age, which tells those made inside a scope from those that it captures."""
+
 
 class Value(ArrayMethods):
     """An array in a graph: a node's output, a constant, or else an input."""
@@ -22,6 +26,7 @@ class Value(ArrayMethods):
         self, spec: Spec, node: Node | None = None, position: int = 0, array: Array | None = None
     ) -> None:
         self.spec, self.node, self.position, self.array = spec, node, position, array
+        self.serial = next_serial()
 
     @property
     def shape(self) -> Shape:
@@ -76,6 +81,19 @@ def nodes_behind(values: Iterable[Value]) -> list[Node]:
     return list(topological(makers(values), lambda node: makers(node.operands)))
 
 
+def replayed(
+    nodes: Iterable[Node],
+    replacements: Mapping[Value, Value],
+    rule: Callable[[Node], Sequence[Value]] = lambda node: node.outputs,
+) -> dict[Value, Value]:
+    """What becomes of each value if the nodes run on `replacements`, and `rule` replaces each."""
+    new = dict(replacements)
+    for node in nodes:
+        moved = node.with_inputs([None if v is None else new.get(v, v) for v in node.inputs])
+        new.update(zip(node.outputs, rule(moved), strict=True))
+    return new
+
+
 class Graph:
     """A function of arrays, made by `trace` or `from_onnx`. It is immutable.
 
@@ -102,19 +120,24 @@ class Graph:
         own = set(arguments.values())
         for value in [*self.ends, *(v for node in self.nodes for v in node.operands)]:
             if value.node is None and value.array is None and value not in own:
-                raise BadValue(f"{value} belongs to another trace; pass it as an argument")
+                raise BadValue(
+                    f"{value} belongs to another trace or scope; "
+                    "pass it as an argument, or return it from its scope"
+                )
 
     def rewritten(self, rule: Callable[[Node], Sequence[Value]]) -> Graph:
         """A graph with each node's outputs replaced by what `rule` gives, first to last."""
-        new: dict[Any, Any] = {}
-        for node in self.nodes:
-            moved = node.with_inputs([new.get(value, value) for value in node.inputs])
-            new.update(zip(node.outputs, rule(moved), strict=True))
+        new = replayed(self.nodes, {}, rule)
         ends = (
             {name: new.get(v, v) for name, v in part.items()}
             for part in (self.results, self.updates)
         )
         return Graph(self.arguments, *ends)
+
+    def applied(self, values: Sequence[Value]) -> list[Value]:
+        """The results, as computed from `values` in place of the arguments."""
+        new = replayed(self.nodes, dict(zip(self.arguments.values(), values, strict=True)))
+        return [new.get(value, value) for value in self.results.values()]
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())

@@ -1,16 +1,31 @@
 """Joins the definitions of a graph's nodes into one network of tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tvmops.graph.graph import Value, nodes_behind
+from tvmops.graph.scopes import Form, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers
 from tvmops.ir.rewrite import rebase
 from tvmops.ir.scalar import const
 from tvmops.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A loop or a branch from outside. To the network, its outputs are leaves."""
+
+    form: Form
+    lead: Tensor | None
+    passed: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.passed if self.lead is None else (self.lead, *self.passed)
 
 
 @dataclass
@@ -22,11 +37,19 @@ class Network:
     constants: dict[Tensor, Array] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     labels: dict[Tensor, tuple[str, ...]] = field(default_factory=dict)
+    scopes: list[Opaque] = field(default_factory=list)
 
 
-def lower(arguments: Iterable[Value], results: Sequence[Value]) -> Network:
-    """Tensors are interned, so nodes that do the same work on the same values become one."""
-    tensors = {v: Tensor.leaf(f"in{n}", v.shape, v.dtype) for n, v in enumerate(arguments)}
+def lower(
+    arguments: Iterable[Value], results: Sequence[Value], fixed: Collection[int] = ()
+) -> Network:
+    """Tensors are interned, so nodes that do the same work on the same values become one.
+
+    The arguments at the positions `fixed` become static leaves.
+    """
+    tensors = {
+        v: Tensor.leaf(f"in{n}", v.shape, v.dtype, n in fixed) for n, v in enumerate(arguments)
+    }
     network = Network(list(tensors.values()))
     alike: dict[object, list[Tensor]] = {}
 
@@ -37,6 +60,14 @@ def lower(arguments: Iterable[Value], results: Sequence[Value]) -> Network:
         return tensors[value]
 
     for node in nodes_behind(results):
+        if isinstance(node, ScopeNode):
+            stem, lead = f"scope{len(network.scopes)}", node.inputs[0]
+            made = [Tensor.leaf(f"{stem}_{v.position}", v.shape, v.dtype) for v in node.outputs]
+            steering = None if lead is None else tensor_of(lead)
+            passed = tuple(map(tensor_of, node.passed))
+            network.scopes.append(Opaque(node.form, steering, passed, tuple(made)))
+            tensors.update(zip(node.outputs, made))
+            continue
         definition = node.definition
         leaves = {
             leaf: tensor_of(value)

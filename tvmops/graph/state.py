@@ -35,6 +35,14 @@ def recording() -> Iterator[dict[Value, Value]]:
         _latest.reset(token)
 
 
+def is_recording() -> bool:
+    return _latest.get() is not None
+
+
+def written() -> Mapping[Value, Value]:
+    return _latest.get() or {}
+
+
 def current(value: Value) -> Value:
     latest = _latest.get()
     return latest.get(_origin(value), value) if latest else value

@@ -1,10 +1,24 @@
 /* The tvm-ffi function through which Python runs a program: run(context, *arrays). */
+#define _POSIX_C_SOURCE 200809L
 #include <stdbool.h>
+#include <time.h>
 #include <tvm/ffi/c_api.h>
+#include <tvm/ffi/extra/c_env_api.h>
 
 #include "runtime.h"
 
-enum { NOT_CONTIGUOUS = -1 };
+enum { NOT_CONTIGUOUS = -1, MILLISECONDS_BETWEEN_SIGNALS = 100 };
+
+/* Runs Python's signal handlers, and tells whether one raised. Not each time: it takes the GIL. */
+static int interrupted(void) {
+  static _Thread_local int64_t due;
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  int64_t now = (int64_t)time.tv_sec * 1000 + time.tv_nsec / 1000000;
+  if (now < due) return 0;
+  due = now + MILLISECONDS_BETWEEN_SIGNALS;
+  return TVMFFIEnvCheckSignals();
+}
 
 static bool contiguous(const DLTensor *tensor) {
   int64_t expected = 1;
@@ -31,6 +45,10 @@ TVM_FFI_DLL_EXPORT int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t 
     io[n - 1] = (char *)tensor->data + tensor->byte_offset;
   }
   context->launch = tvmops_launch;
+  context->interrupted = interrupted;
   result->v_int64 = context->entry(context, io);
-  return 0;
+  if (result->v_int64 != TVMOPS_INTERRUPTED) return 0;
+  /* This makes tvm-ffi pass on what the handler raised. */
+  TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");
+  return -1;
 }

@@ -2,6 +2,8 @@
 #ifndef TVMOPS_HOST_H
 #define TVMOPS_HOST_H
 
+#include <string.h>
+
 #include "runtime.h"
 
 #ifdef TVMOPS_TVM_HOOKS
@@ -25,8 +27,14 @@ extern _Thread_local const tvmops_context *tvmops_current;
     else context->launch(context, kernel, args, tasks); \
   } while (0)
 
+/* The only ways in which generated code touches what a buffer holds. */
+#define TVMOPS_READ(type, place) (*(const type *)(place))
+#define TVMOPS_WRITE(type, place, value) (void)(*(type *)(place) = (value))
+#define TVMOPS_COPY(to, from, bytes) (void)memcpy(to, from, bytes)
+#define TVMOPS_ZERO(to, bytes) (void)memset(to, 0, bytes)
+
 /* `place` holds an index that was out of range, or INT64_MIN. */
 #define TVMOPS_CHECK(number, place) \
-  if ((context->fault = *(const int64_t *)(place)) != INT64_MIN) return number
+  if ((context->fault = TVMOPS_READ(int64_t, place)) != INT64_MIN) return number
 
 #endif

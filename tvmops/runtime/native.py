@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.core.cache import cached, source_digest
-from tvmops.core.errors import BadIndex, Unavailable
+from tvmops.core.errors import BadIndex, Error, TooManySteps, Unavailable
 from tvmops.core.imports import import_without_torch
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
@@ -22,18 +22,27 @@ class _Context(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "constants", "arena", "scratch")),
         *((name, ctypes.c_int64) for name in ("scratch_bytes", "threads", "fault")),
-        ("launch", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("launch", "interrupted")),
     )
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A function of a library. Check number n reports `faults[n - 1]`."""
+    """A function of a library. Check number n reports `faults[n - 1]`.
+
+    The checks in `overruns` are of a loop's steps, and the others of an index.
+    """
 
     symbol: str
     arena_bytes: int
     scratch_bytes: int
     faults: tuple[str, ...]
+    overruns: tuple[int, ...] = ()
+
+    def error(self, status: int, fault: int) -> Error:
+        """What a run that returned `status`, and left `fault` in its context, should raise."""
+        kind = TooManySteps if status in self.overruns else BadIndex
+        return kind(self.faults[status - 1].replace("{index}", str(fault)))
 
 
 @functools.cache
@@ -77,7 +86,7 @@ class NativeFunction:
         if status == _NOT_CONTIGUOUS:
             status = self._run(context[0], *map(exportable, arrays))
         if status:
-            raise BadIndex(self._entry.faults[status - 1].replace("{index}", str(context[1].fault)))
+            raise self._entry.error(status, context[1].fault)
         self._idle.append(context)
 
     def _new_context(self) -> tuple[int, _Context, Array]:

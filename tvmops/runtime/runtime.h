@@ -9,7 +9,8 @@ typedef void (*tvmops_kernel)(void *const *args, void *scratch, int64_t task);
 
 typedef struct tvmops_context tvmops_context;
 
-/* Runs a whole graph on its inputs, then outputs. Returns 0, or the number of a failed check. */
+/* Runs a whole graph on its inputs, then outputs. Returns 0, the number of a failed check, or
+ * TVMOPS_INTERRUPTED. */
 typedef int32_t (*tvmops_entry)(tvmops_context *, void *const *io);
 
 /* What one run needs. Runs that overlap in time need a context each. */
@@ -22,7 +23,19 @@ struct tvmops_context {
   int64_t threads;
   int64_t fault; /* the index that failed a check */
   void (*launch)(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
+  int (*interrupted)(void); /* loops ask it now and then whether to stop; it may be null */
 };
+
+enum { TVMOPS_INTERRUPTED = -2 };
+
+/* Ends a round of a loop, which took about `operations`. `tally` counts them between questions. */
+#define TVMOPS_POLL(tally, operations)                                                 \
+  do {                                                                                 \
+    if ((tally += operations) >= 1 << 20) {                                            \
+      tally = 0;                                                                       \
+      if (context->interrupted && context->interrupted()) return TVMOPS_INTERRUPTED;   \
+    }                                                                                  \
+  } while (0)
 
 /* Runs every task once, on up to `threads` threads, and returns when all are done. */
 void tvmops_launch(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);

@@ -1,0 +1,310 @@
+"""Compiled loops and branches compute what Python would, and do no more work than they must."""
+
+import os
+import re
+import signal
+import threading
+
+import numpy as np
+import pytest
+from comparing import as_tuple, assert_close, normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tvmops
+from tvmops import Spec, cond, ops, scan, while_loop
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.link import assemble
+from tvmops.compiler.objects import cached_object
+from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.scheduling import default_schedule
+from tvmops.core import dtypes
+from tvmops.graph.evaluation import evaluate_graph
+
+TABLE = np.arange(10, 14, dtype="float32")
+
+
+def compiled(function, *arrays):
+    return tvmops.compile(tvmops.trace(function, *arrays))
+
+
+def library_of(function, *examples):
+    graph = tvmops.trace(function, *examples)
+    planned, machine = plan(graph), machine_for(graph, "llvm", 1)
+    kernels = {call.kernel for call in planned.calls}
+    return assemble(planned, {k: cached_object(default_schedule(k, machine)) for k in kernels})
+
+
+def innermost_loop(library):
+    return re.findall(r"for \((?:(?!for \().)*?TVMOPS_POLL", library.source, re.DOTALL)[-1]
+
+
+def repeat(times, body, *init):
+    return while_loop(lambda n, *_: n < times, lambda n, *s: (n + 1, *body(*s)), (0, *init))[1:]
+
+
+def test_values_are_swapped_and_handed_on_without_copies():
+    def shuffle(a, b, c, d, e):
+        return b, c, a + b + c, e, d
+
+    def function(times, *state):
+        return repeat(times, shuffle, *state)
+
+    start = [np.arange(5) * n for n in range(1, 6)]
+    program, expected = compiled(function, 0, *start), start
+    for times in range(8):
+        np.testing.assert_array_equal(program(times, *start), expected)
+        expected = shuffle(*expected)
+    rounds = innermost_loop(library_of(function, 0, *start))
+    assert "COPY" not in rounds and rounds.count("TVMOPS_RUN") == 3
+
+
+def test_every_dtype_is_carried_and_stacked():
+    arrays = [np.array([[1, 0, 1], [0, 0, 1]]).astype(dtypes.NUMPY[name]) for name in dtypes.ALL]
+
+    def function(*xs):
+        last, stacks = scan(lambda carry, rows: (rows, carry), tuple(x[1] for x in xs), xs)
+        return *last, *stacks
+
+    results = compiled(function, *arrays)(*arrays)
+    for result, expected in zip(results, [*(x[1] for x in arrays), *(x[::-1] for x in arrays)]):
+        assert result.dtype == expected.dtype and (result == expected).all()
+
+
+def test_a_loop_needs_the_same_memory_however_long_it_runs():
+    def halving(limit):
+        return lambda x: while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x, max_steps=limit)
+
+    sizes = {library_of(halving(limit), Spec(64)).main.arena_bytes for limit in (3, 10**12, None)}
+    assert len(sizes) == 1 and sizes.pop() < 1024
+    program = compiled(lambda times, x: repeat(times, lambda x: (x + 1,), x), 0, 0)
+    assert program(1_000_000, 7) == 1_000_007
+
+
+def test_what_does_not_change_is_hoisted_through_nested_loops(rng):
+    def function(x, w):
+        def inner(x):
+            return (ops.tanh(x @ (w @ w) + ops.exp(w)[0]),)
+
+        return repeat(2, lambda x: repeat(3, inner, x), x)
+
+    x, w = normal(rng, 24, 32), normal(rng, 32, 32) / 8
+    expected = x.astype("float64")
+    for _ in range(6):
+        expected = np.tanh(expected @ (w.astype("float64") @ w) + np.exp(w)[0])
+    assert_close(compiled(function, x, w)(x, w), expected)
+    library = library_of(function, x, w)
+    assert innermost_loop(library).count("TVMOPS_RUN") == 3  # test, count, and product
+    assert "io[1]" not in library.source[library.source.index("for (") :]
+
+
+def test_graph_passes_and_constant_folding_reach_into_scopes(rng):
+    weight, mean, variance = normal(rng, 8, 8) / 3, normal(rng, 8), np.full(8, 2, "float32")
+
+    def layer(x):
+        return ops.relu(ops.batch_norm(ops.linear(x, weight), mean, variance))
+
+    x = normal(rng, 4, 8)
+    program = compiled(lambda x: scan(lambda x, _: (layer(x), None), x, length=2)[0], x)
+    assert [kernel.workload.count("batch_norm") for kernel in program.kernels] == [0]
+    assert_close(program(x), layer(layer(x)))
+
+
+def test_results_that_nothing_uses_are_not_computed():
+    def function(x):
+        (kept, _), _ = scan(
+            lambda c, _: ((c[0] + 1, ops.exp(c[1])), ops.sin(c[0])), (x, x), length=3
+        )
+        return cond(kept.sum() > 0, lambda: (kept * 2, ops.cos(x)), lambda: (kept, x))[0]
+
+    program = compiled(function, TABLE)
+    assert not re.search("exp|sin|cos", str(program.kernels))
+    assert_close(program(TABLE), (TABLE + 3) * 2)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_an_index_fails_only_in_a_scope_that_runs(constant):
+    def function(flag, times, index):
+        def read():
+            return ops.take.apply([TABLE, 9 if constant else index], {})
+
+        chosen = cond(flag, read, lambda: np.float32(1))
+        return repeat(times, lambda total: (total + read(),), chosen)
+
+    program = compiled(function, False, 0, 0)
+    assert program(False, 0, 9) == 1
+    for flag, times in ((True, 0), (False, 2)):
+        with pytest.raises(IndexError, match="take: index 9"):
+            program(flag, times, 9)
+    assert constant or program(True, 2, 1) == 33
+
+
+def test_an_index_is_checked_at_each_step():
+    def total(times):
+        return while_loop(
+            lambda n, _: n < times, lambda n, t: (n + 1, t + ops.take(TABLE, n)), (0, 0)
+        )
+
+    program = compiled(total, 0)
+    assert program(4)[1] == 46
+    with pytest.raises(IndexError, match="index 4"):
+        program(5)
+
+
+def test_an_inner_loop_that_does_not_change_runs_once_and_only_if_the_outer_does():
+    def function(times, x):
+        def body(total, _):
+            small = while_loop(lambda x: x > 1, lambda x: x / 2, x, max_steps=5)
+            return ops.exp(total * 0).sum() * total + small * 3, small
+
+        return repeat(times, body, x * 0, x)
+
+    program = compiled(function, 0, 1.0)
+    assert program(4, 6.0) == (9, 0.75) and program(0, 1e9) == (0, 1e9)
+    with pytest.raises(RuntimeError, match="max_steps=5"):
+        program(1, 1e9)
+    assert "== 0) {\n        {" in library_of(function, 0, 1.0).source
+
+
+def test_a_loop_may_reach_max_steps_but_not_pass_it():
+    def count(n):
+        return while_loop(lambda n: n > 0, lambda n: n - 1, n, max_steps=3)
+
+    program = compiled(count, 0)
+    for run in (program, lambda n: evaluate_graph(tvmops.trace(count, 0), [n])[0]):
+        with pytest.raises(tvmops.Error, match=r"while_loop: scope body .* max_steps=3"):
+            run(4)
+        assert run(3) == 0
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_program_stays_usable():
+    program = compiled(lambda x: while_loop(lambda x: x > 0, lambda x: x, x), 1.0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            program(1.0)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert program(-2.0) == -2
+
+
+def test_empty_sequences_and_empty_values():
+    def function(x, xs, nothing):
+        (a, b), ys = scan(lambda c, row: ((c[0] + row, c[1] * 2), c), (x, nothing), xs)
+        return a, b, *ys
+
+    for length in (0, 2):
+        arrays = TABLE, np.ones((length, 4), "float32"), np.ones((0, 3), "float32")
+        a, b, ys, none = compiled(function, *arrays)(*arrays)
+        assert (a == TABLE + length).all() and b.shape == (0, 3) and none.shape == (length, 0, 3)
+        assert ys.tolist() == [list(TABLE + n) for n in range(length)]
+
+
+# A random program maps three vectors to three. Operands count back from the newest value, so they
+# reach the scope's own results, its arguments and what it can capture.
+picks = st.integers(0, 9)
+triples = st.tuples(picks, picks, picks)
+arithmetic = st.tuples(st.sampled_from(["add", "mix", "flip", "sum", "literal"]), picks, picks)
+
+
+def blocks(statements):
+    return st.tuples(st.lists(statements, max_size=3), triples)
+
+
+def scopes(inner):
+    return st.one_of(
+        st.tuples(st.just("cond"), triples, blocks(inner), blocks(inner)),
+        st.tuples(st.just("while"), triples, blocks(inner), picks),
+        st.tuples(st.just("scan"), triples, blocks(inner), st.booleans()),
+    )
+
+
+programs = st.tuples(
+    st.lists(scopes(arithmetic | scopes(arithmetic | scopes(arithmetic))), min_size=1, max_size=2),
+    st.tuples(*[st.integers(0, 3)] * 3),
+)
+
+
+class Plain:
+    """The same control flow in Python, on NumPy arrays."""
+
+    stack = staticmethod(np.stack)
+
+    @staticmethod
+    def cond(pred, if_true, if_false, *operands):
+        return (if_true if pred else if_false)(*operands)
+
+    @staticmethod
+    def while_loop(test, body, state):
+        while test(*state):
+            state = body(*state)
+        return state
+
+    @staticmethod
+    def scan(body, carry, xs, reverse):
+        ys = [None] * len(xs)
+        for n in reversed(range(len(xs))) if reverse else range(len(xs)):
+            carry, ys[n] = body(carry, xs[n])
+        return carry, np.stack(ys)
+
+
+class Traced:
+    stack, cond, while_loop, scan = map(staticmethod, (ops.stack, cond, while_loop, scan))
+
+
+def interpret(block, values, flow):
+    values = list(values)
+
+    def pick(n):
+        return values[-1 - n % len(values)]
+
+    def inner(block):
+        return lambda *arguments: interpret(block, [*values, *arguments], flow)
+
+    for kind, a, b, *rest in block[0]:
+        if kind == "cond":
+            made = flow.cond(pick(a[0]).sum() % 2 == 0, inner(b), inner(rest[0]), *map(pick, a))
+        elif kind == "while":
+            start = pick(rest[0]).sum() % 4, *map(pick, a)
+            _, *made = flow.while_loop(
+                lambda n, *_: n > 0, lambda n, *s, f=inner(b): (n - 1, *f(*s)), start
+            )
+        elif kind == "scan":
+
+            def step(carry, row, f=inner(b)):  # noqa: B008
+                *carry, y = f(*carry, row)
+                return tuple(carry), y
+
+            xs = flow.stack([pick(a[2]), pick(a[0]) + 1, pick(a[1]) * 2])
+            carry, ys = flow.scan(step, (pick(a[0]), pick(a[1])), xs, reverse=rest[0])
+            made = *carry, ys[0] + 3 * ys[1] - ys[2]
+        else:
+            x, y = pick(a), pick(b)
+            results = x + y, (x * y + 1) % 101, x[::-1], x - y.sum(), np.arange(3) * a
+            made = [results[["add", "mix", "flip", "sum", "literal"].index(kind)]]
+        values += made
+    return tuple(map(pick, block[1]))
+
+
+def check_random_program(program, seed):
+    inputs = np.random.default_rng(seed).integers(-9, 9, (4, 3, 3))
+    graph = tvmops.trace(lambda *values: interpret(program, values, Traced), *inputs[0])
+    run = tvmops.compile(graph)
+    for arrays in inputs:
+        expected = interpret(program, arrays, Plain)
+        np.testing.assert_array_equal(as_tuple(run(*arrays)), expected)
+    np.testing.assert_array_equal(evaluate_graph(graph, arrays), expected)
+
+
+@settings(max_examples=20)
+@given(programs, st.integers(0, 99))
+def test_random_nested_scopes_match_plain_python(program, seed):
+    check_random_program(program, seed)
+
+
+@pytest.mark.full
+@settings(max_examples=150)
+@given(programs, st.integers(100, 199))
+def test_many_random_nested_scopes_match_plain_python(program, seed):
+    check_random_program(program, seed)

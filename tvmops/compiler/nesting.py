@@ -1,0 +1,102 @@
+"""Joins the fused scopes of a graph into one tree of steps, in which each buffer has one name."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tvmops.compiler.grouping import Call
+from tvmops.compiler.steps import Block, Buffers, Choose, Repeat, Step
+from tvmops.graph.graph import Graph
+from tvmops.graph.lowering import Opaque
+from tvmops.graph.scopes import Branch, Loop
+from tvmops.ir.expr import Tensor, topological
+from tvmops.ir.kernel import buffer
+from tvmops.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One graph without the insides of its scopes, over flat buffers."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: dict[Tensor, Array]
+    calls: list[Call]
+    checks: dict[Tensor, str]
+    scopes: list[Opaque]
+
+
+class Nesting:
+    """`fuse(graph, fixed)` fuses a scope, and treats the arguments at `fixed` as constants.
+
+    What a loop does not change is passed as fixed. Work on that alone then gets kernels of its
+    own and products pack it apart, all of which can be hoisted. Here `static` regains its meaning.
+    """
+
+    def __init__(self, fuse: Callable[[Graph, Collection[int]], Fused]) -> None:
+        self.constants: dict[Tensor, Array] = {}
+        self.checks: dict[Tensor, str] = {}
+        self._fuse, self._numbers = fuse, itertools.count()
+        self._by_array: dict[int, Tensor] = {}
+
+    def block(self, fused: Fused, inputs: Sequence[Tensor], into: Sequence[Tensor] = ()) -> Block:
+        """Where it can, the block computes its outputs straight `into` the given buffers."""
+        names = dict(zip(fused.inputs, inputs, strict=True))
+        for leaf, array in fused.constants.items():
+            names[leaf] = self._by_array.setdefault(id(array), self._fresh(leaf, True))
+            self.constants[names[leaf]] = array
+        homes = dict(zip(fused.outputs, into))
+
+        def named(tensor: Tensor, static: bool = False) -> Tensor:
+            if tensor not in names:
+                at_home = tensor in homes and not static
+                names[tensor] = homes[tensor] if at_home else self._fresh(tensor, static)
+            return names[tensor]
+
+        steps: list[Step] = []
+        for item in _in_order(fused):
+            if isinstance(item, Call):
+                sources = tuple(map(named, item.inputs))
+                static = item.output.static and all(source.static for source in sources)
+                steps.append(Call(item.kernel, sources, named(item.output, static)))
+                continue
+            lead = item.lead and named(item.lead)
+            passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
+            if isinstance(item.form, Loop):
+                steps.append(self._repeat(item.form, lead, passed, outputs))
+            else:
+                assert lead is not None
+                steps.append(self._choose(item.form, lead, passed, outputs))
+        self.checks |= {names[fault]: message for fault, message in fused.checks.items()}
+        return Block(tuple(steps), tuple(map(named, fused.outputs)))
+
+    def _choose(self, form: Branch, lead: Tensor, passed: Buffers, outputs: Buffers) -> Choose:
+        fixed = [n for n, tensor in enumerate(passed) if tensor.static]
+        blocks = [self.block(self._fuse(g, fixed), passed, outputs) for g in form.scopes.values()]
+        return Choose(lead, tuple(blocks), outputs)
+
+    def _repeat(self, loop: Loop, lead: Tensor | None, passed: Buffers, outputs: Buffers) -> Repeat:
+        count, end = loop.carried, loop.carried + loop.sequences
+        specs = list(loop.body.inputs.values())[:end]
+        own = tuple(self._fresh(buffer("", spec.size, spec.dtype)) for spec in specs)
+        moving = {*loop.changing, *range(count, end)}
+        inputs = [own[n] if n in moving else tensor for n, tensor in enumerate(passed)]
+        fixed = set(range(len(passed))) - moving
+        blocks = tuple(self.block(self._fuse(g, fixed), inputs) for g in loop.scopes.values())
+        starts, sequences = passed[:count], passed[count:end]
+        return Repeat(loop, lead, starts, sequences, own[:count], own[count:], blocks, outputs)
+
+    def _fresh(self, like: Tensor, static: bool = False) -> Tensor:
+        return buffer(f"b{next(self._numbers)}", like.size, like.dtype, static)
+
+
+def _in_order(fused: Fused) -> list[Call | Opaque]:
+    """The calls keep their order, and each loop or branch comes just before its first use."""
+    items: list[Call | Opaque] = [*fused.calls, *fused.scopes]
+    makers = {call.output: n for n, call in enumerate(fused.calls)}
+    makers |= {t: n for n, s in enumerate(fused.scopes, len(fused.calls)) for t in s.outputs}
+
+    def sources(n: int) -> list[int]:
+        return [makers[tensor] for tensor in items[n].inputs if tensor in makers]
+
+    return [items[n] for n in topological(range(len(items)), sources)]

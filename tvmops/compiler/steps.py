@@ -1,0 +1,125 @@
+"""What a host function does, as a tree of steps over flat buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from tvmops.compiler.grouping import Call
+from tvmops.compiler.objects import Function
+from tvmops.graph.scopes import Loop
+from tvmops.ir.expr import Tensor
+
+Buffers = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One phase of a compiled call. `work` is about how many operations it takes."""
+
+    function: Function
+    buffers: Buffers
+    output: Tensor
+    work: int
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Fails with `message` if `fault` holds an index."""
+
+    fault: Tensor
+    message: str
+
+
+@dataclass(frozen=True)
+class Once:
+    """Runs in the first round of its loop only. What it writes lasts through the others."""
+
+    step: Step
+
+
+@dataclass(frozen=True)
+class Block:
+    """A scope. Its results may be any buffers that it sees, and need not differ."""
+
+    steps: tuple[Step, ...]
+    results: Buffers
+
+
+@dataclass(frozen=True)
+class Choose:
+    predicate: Tensor
+    blocks: tuple[Block, ...]
+    """If false, and if true."""
+    outputs: Buffers
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`carried` and `rows` are what the blocks read in place of `starts` and `sequences`."""
+
+    loop: Loop
+    count: Tensor | None
+    starts: Buffers
+    sequences: Buffers
+    carried: Buffers
+    rows: Buffers
+    blocks: tuple[Block, ...]
+    """The condition if there is one, and the body."""
+    outputs: Buffers
+
+
+Step = Call | Run | Verify | Once | Choose | Repeat
+"""A plan has calls, choices and repeats. Linking turns its calls into runs, and adds the rest."""
+
+
+def writes(step: Step) -> Buffers:
+    """The buffers that later steps may read."""
+    if isinstance(step, Once):
+        return writes(step.step)
+    if isinstance(step, Call | Run):
+        return (step.output,)
+    return () if isinstance(step, Verify) else step.outputs
+
+
+def reads(step: Step) -> list[Tensor]:
+    """The buffers from outside the step that it reads, at any depth."""
+    match step:
+        case Call():
+            return list(step.inputs)
+        case Run():
+            return [tensor for tensor in step.buffers if tensor is not step.output]
+        case Verify():
+            return [step.fault]
+        case Once():
+            return reads(step.step)
+        case Choose():
+            found, own = [step.predicate], set[Tensor]()
+        case Repeat():
+            found = [*filter(None, [step.count]), *step.starts, *step.sequences]
+            own = {*step.carried, *step.rows}
+    for block in step.blocks:
+        found += [*(tensor for inner in block.steps for tensor in reads(inner)), *block.results]
+        own.update(tensor for inner in block.steps for tensor in writes(inner))
+    return [tensor for tensor in dict.fromkeys(found) if tensor not in own]
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps at every depth, in the order of the source."""
+    for step in steps:
+        yield step
+        if isinstance(step, Once):
+            yield from walk([step.step])
+        elif isinstance(step, Choose | Repeat):
+            yield from walk(inner for block in step.blocks for inner in block.steps)
+
+
+def expanded(steps: Iterable[Step], rule: Callable[[Step], Iterable[Step]]) -> tuple[Step, ...]:
+    """With each step replaced by those that `rule` gives, inner steps first."""
+    new: list[Step] = []
+    for step in steps:
+        if isinstance(step, Choose | Repeat):
+            blocks = tuple(Block(expanded(b.steps, rule), b.results) for b in step.blocks)
+            step = replace(step, blocks=blocks)
+        new += rule(step)
+    return tuple(new)

@@ -1,0 +1,77 @@
+"""Evaluates a whole graph with NumPy in float64, as the oracle for its compiled program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadIndex, TooManySteps
+from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.scopes import Branch, Loop, ScopeNode
+from tvmops.ir.bounds import NO_FAULT
+from tvmops.ir.evaluate import evaluate
+from tvmops.runtime.arrays import Array
+
+
+def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
+    """Its results, then the new values of its state. Every float is a float64.
+
+    It raises what the program would, for an index out of range or a loop past `max_steps`.
+    """
+    known = dict(zip(graph.arguments.values(), map(_widened, inputs), strict=True))
+
+    def array(value: Value) -> Array:
+        return known[value] if value.array is None else _widened(value.array)
+
+    for node in graph.nodes:
+        given: list[Any] = [None if value is None else array(value) for value in node.inputs]
+        if not isinstance(node, ScopeNode):
+            outputs = _operator(node, given)
+        elif isinstance(form := node.form, Branch):
+            outputs = evaluate_graph(form.if_true if given[0] else form.if_false, given[1:])
+        else:
+            outputs = _loop(form, given[0], given[1:])
+        known.update(zip(node.outputs, outputs, strict=True))
+    return [array(value) for value in graph.ends]
+
+
+def _widened(given: Any) -> Array:
+    array = np.asarray(given)
+    return array.astype("float64", copy=False) if array.dtype.name in dtypes.FLOATS else array
+
+
+def _operator(node: Node, given: list[Array]) -> list[Array]:
+    definition = node.definition
+    leaves = {leaf: array for leaf, array in zip(definition.inputs, given) if leaf is not None}
+    results = evaluate([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
+    for check, fault in zip(definition.checks, results[len(definition.outputs) :]):
+        if fault != NO_FAULT:
+            raise BadIndex(check.message.replace("{index}", str(fault)))
+    return results[: len(definition.outputs)]
+
+
+def _loop(loop: Loop, count: Array | None, passed: list[Array]) -> list[Array]:
+    end = loop.carried + loop.sequences
+    carried, sequences, captured = passed[: loop.carried], passed[loop.carried : end], passed[end:]
+    specs = loop.specs[loop.carried : len(loop.body.ends)]
+    stacks = [_widened(np.zeros(spec.shape, dtypes.NUMPY[spec.dtype])) for spec in specs]
+
+    def step(row: int) -> None:
+        results = evaluate_graph(loop.body, [*carried, *(x[row] for x in sequences), *captured])
+        carried[:] = results[: loop.carried]
+        for stack, result in zip(stacks, results[loop.carried :]):
+            stack[row] = result
+
+    if loop.condition is None:
+        rows = range(loop.limit or 0)[: None if count is None else int(count)]
+        for row in reversed(rows) if loop.reverse else rows:
+            step(row)
+        return [*carried, *stacks]
+    steps = 0
+    while evaluate_graph(loop.condition, [*carried, *captured])[0]:
+        if steps == loop.limit:
+            raise TooManySteps(loop.overrun)
+        step(steps)
+        steps += 1
+    return [*carried, *stacks, np.array(steps, "int64")]

@@ -20,6 +20,8 @@ from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.evaluation import evaluate_graph
+from tvmops.records.log import store
+from tvmops.records.record import Record
 
 TABLE = np.arange(10, 14, dtype="float32")
 
@@ -79,6 +81,41 @@ def test_a_loop_needs_the_same_memory_however_long_it_runs():
     assert len(sizes) == 1 and sizes.pop() < 1024
     program = compiled(lambda times, x: repeat(times, lambda x: (x + 1,), x), 0, 0)
     assert program(1_000_000, 7) == 1_000_007
+
+
+def test_a_tape_is_zeroed_past_its_end_only_if_it_leaves_the_program():
+    def squaring(x):
+        return while_loop(lambda x: x < 50, lambda x: x * x, x, max_steps=5)
+
+    assert "ZERO" not in library_of(tvmops.value_and_grad(squaring), 1.0).source
+    forward = tvmops.compile(tvmops.split_vjp(tvmops.trace(squaring, 1.0))[0])
+    out = [np.full(spec.shape, 7, spec.dtype) for spec in forward.outputs.values()]
+    assert [3, 9, 0, 0, 0] in [array.tolist() for array in forward(3.0, out=out)]
+
+
+def test_kernels_inside_scopes_take_tuning_records(tmp_path):
+    def function(x):
+        return cond(x[0] > 0, lambda: scan(lambda x, _: (x * 3, None), x, length=2)[0], lambda: x)
+
+    graph = tvmops.trace(function, TABLE)
+    (kernel,) = (call.kernel for call in plan(graph).calls if call.kernel.label == "multiply")
+    schedule = default_schedule(kernel, machine := machine_for(graph, "llvm", 1))
+    record = Record(
+        workload="by the test",
+        key=kernel.key,
+        target=machine.target.name,
+        threads=1,
+        template=schedule.template.name,
+        template_version=schedule.template.version,
+        knobs=schedule.knobs,
+        microseconds=1,
+        error=0,
+        tvm="any",
+    )
+    store(record, tmp_path)
+    program = tvmops.compile(graph, threads=1, logs=tmp_path)
+    assert [k.workload for k in program.kernels if k.tuned] == [kernel.describe()]
+    assert_close(program(TABLE), TABLE * 9)
 
 
 def test_what_does_not_change_is_hoisted_through_nested_loops(rng):

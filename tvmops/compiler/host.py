@@ -150,9 +150,10 @@ class _Writer:
 
         for output, carried in zip(step.outputs, step.carried):
             self._copy(self.place(output), carried)
-        for stack, part in zip(stacks, emitted) if loop.condition or step.count else ():
-            rest = f"({loop.limit} - {counter}) * {part.nbytes}"
-            self.line(f"TVMOPS_ZERO({self._row(stack, counter, part.nbytes)}, {rest});")
+        for stack, part in zip(stacks, emitted):
+            if stack in step.padded:
+                rest = f"({loop.limit} - {counter}) * {part.nbytes}"
+                self.line(f"TVMOPS_ZERO({self._row(stack, counter, part.nbytes)}, {rest});")
         if loop.condition is not None:
             self.line(f"TVMOPS_WRITE(int64_t, {self.place(step.outputs[-1])}, {counter});")
         # What existed before the first round must outlast the last.

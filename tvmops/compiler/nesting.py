@@ -63,7 +63,8 @@ class Nesting:
             lead = item.lead and named(item.lead)
             passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
             if isinstance(item.form, Loop):
-                steps.append(self._repeat(item.form, lead, passed, outputs))
+                padded = tuple(map(named, _read_in_full(item, item.form, fused)))
+                steps.append(self._repeat(item.form, lead, passed, outputs, padded))
             else:
                 assert lead is not None
                 steps.append(self._choose(item.form, lead, passed, outputs))
@@ -75,7 +76,9 @@ class Nesting:
         blocks = [self.block(self._fuse(g, fixed), passed, outputs) for g in form.scopes.values()]
         return Choose(lead, tuple(blocks), outputs)
 
-    def _repeat(self, loop: Loop, lead: Tensor | None, passed: Buffers, outputs: Buffers) -> Repeat:
+    def _repeat(
+        self, loop: Loop, lead: Tensor | None, passed: Buffers, outputs: Buffers, padded: Buffers
+    ) -> Repeat:
         count, end = loop.carried, loop.carried + loop.sequences
         specs = list(loop.body.inputs.values())[:end]
         own = tuple(self._fresh(buffer("", spec.size, spec.dtype)) for spec in specs)
@@ -84,10 +87,29 @@ class Nesting:
         fixed = set(range(len(passed))) - moving
         blocks = tuple(self.block(self._fuse(g, fixed), inputs) for g in loop.scopes.values())
         starts, sequences = passed[:count], passed[count:end]
-        return Repeat(loop, lead, starts, sequences, own[:count], own[count:], blocks, outputs)
+        return Repeat(
+            loop, lead, starts, sequences, own[:count], own[count:], blocks, outputs, padded
+        )
 
     def _fresh(self, like: Tensor, static: bool = False) -> Tensor:
         return buffer(f"b{next(self._numbers)}", like.size, like.dtype, static)
+
+
+def _read_in_full(maker: Opaque, loop: Loop, fused: Fused) -> list[Tensor]:
+    """The stacks of a loop that may stop early, except those read only as far as they are filled.
+
+    So a generous `max_steps` costs a gradient address space, but no time.
+    """
+    count = maker.outputs[-1] if loop.condition else maker.lead
+    if count is None:
+        return []
+    read = {*fused.outputs, *(tensor for call in fused.calls for tensor in call.inputs)}
+    for other in fused.scopes:
+        passed = list(other.passed)
+        if isinstance(form := other.form, Loop) and other.lead is count:
+            del passed[form.carried : form.carried + form.sequences]
+        read.update(passed)
+    return [stack for stack in maker.outputs[loop.carried : len(loop.body.ends)] if stack in read]
 
 
 def _in_order(fused: Fused) -> list[Call | Opaque]:

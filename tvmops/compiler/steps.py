@@ -67,6 +67,8 @@ class Repeat:
     blocks: tuple[Block, ...]
     """The condition if there is one, and the body."""
     outputs: Buffers
+    padded: Buffers
+    """The stacks whose rows past the last round may be read, and so must be zeroed."""
 
 
 Step = Call | Run | Verify | Once | Choose | Repeat

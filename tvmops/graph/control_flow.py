@@ -98,7 +98,8 @@ def cond(
     if not _tracing((pred, operands)):
         return routes.run_once(lambda p, given: cond(p, if_true, if_false, *given), pred, operands)
     predicate = as_condition(pred, "cond: its predicate")
-    given = map_arrays(operands, lambda x: _value(x, "cond: an operand"))
+    # A traced operand stays itself, so that a branch can update it if it is state.
+    given = map_arrays(operands, lambda x: x if isinstance(x, Value) else _value(x, "an operand"))
     roles = _Role("cond", "if_false", if_false), _Role("cond", "if_true", if_true)
     first = next_serial()
     (no, no_writes), (yes, yes_writes) = (r.trace(lambda f: f(*given), {}) for r in roles)
@@ -241,6 +242,8 @@ def _typed_like(start: Any, result: Any) -> Any:
     """A Python number takes the dtype in which the body gives it back, if that can hold it."""
     if type(start) not in _NUMBERS or not isinstance(result, Value):
         return start
+    if type(start) is not float and result.dtype in dtypes.FLOATS:
+        return float(start)  # as an int64 it may itself have widened a float32
     dtype = dtypes.of_scalar(start, [result.dtype])
     return start if dtype == dtypes.of_scalar(start, []) else scalar_array(start, dtype)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tvmops.core.errors import BadType, BadValue
@@ -95,7 +97,9 @@ def replayed(
 
 
 class Graph:
-    """A function of arrays, made by `trace` or `from_onnx`. It is immutable.
+    """A function of arrays, made by `trace`, `from_onnx` or `GraphState`. It is immutable.
+
+    `print` shows its nodes and scopes.
 
     Attributes:
         inputs, outputs: the `Spec` of each, by name and in order.
@@ -139,10 +143,48 @@ class Graph:
         new = replayed(self.nodes, dict(zip(self.arguments.values(), values, strict=True)))
         return [new.get(value, value) for value in self.results.values()]
 
+    # The modules behind these methods build on this one, so they are imported late.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to one file, with its constants and the definitions of your own operators."""
+        from tvmops.graph.storing import save
+
+        save(self, _as_path(path))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Graph:
+        """Read what `save` wrote. No code from the file is run."""
+        from tvmops.graph.storing import load
+
+        return load(_as_path(path))
+
+    def to_dot(self) -> str:
+        """Its picture in Graphviz's language, with scopes as boxes."""
+        from tvmops.graph.showing import as_dot
+
+        return as_dot(self)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write its picture as .svg, .png or .pdf, which takes Graphviz's `dot`, or as .dot."""
+        from tvmops.graph.showing import draw
+
+        draw(self, _as_path(path))
+
+    def __str__(self) -> str:
+        from tvmops.graph.showing import as_text
+
+        return as_text(self)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         outputs = ", ".join(map(str, self.outputs.values()))
         return f"<Graph ({inputs}) -> {outputs}, {len(self.nodes)} nodes>"
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"a file's path is needed, not {type(path).__name__}")
+    return Path(path).expanduser()
 
 
 def require_graph(graph: object) -> None:

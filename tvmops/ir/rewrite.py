@@ -1,6 +1,7 @@
 """Searching expressions, and rebuilding them with parts replaced."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
@@ -13,24 +14,27 @@ def find(expr: Expr, *ops: str) -> list[Expr]:
 
 def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     """`expr` over other operands, simplified anew."""
-    if args == expr.args:
-        return expr
-    match expr.op:
+    return expr if args == expr.args else construct(expr.op, expr.dtype, args, expr.value)
+
+
+def construct(op: str, dtype: str, args: tuple[Expr, ...], value: Any) -> Expr:
+    """An expression with operands, through the constructor that simplifies its kind."""
+    match op:
         case "linear":
-            return ix.combine(zip(args, expr.value[0]), expr.value[1])
+            return ix.combine(zip(args, value[0]), value[1])
         case "quotient":
-            return ix.floordiv(args[0], expr.value)
+            return ix.floordiv(args[0], value)
         case "residue":
-            return ix.floormod(args[0], expr.value)
+            return ix.floormod(args[0], value)
         case "inside":
-            return ix.inside(args[0], expr.value)
+            return ix.inside(args[0], value)
         case "select":
             return scalar.select(*args)
         case "cast":
-            return scalar.cast(args[0], expr.dtype)
-        case op if op in ("load", "reduce", "reinterpret", "shuffle") or op.startswith("raw_"):
-            return node(expr.op, expr.dtype, args, expr.value)
-    return scalar.call(expr.op, *args)
+            return scalar.cast(args[0], dtype)
+        case _ if op in ("load", "reduce", "reinterpret", "shuffle") or op.startswith("raw_"):
+            return node(op, dtype, args, value)
+    return scalar.call(op, *args)
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -1,0 +1,319 @@
+"""Saves a graph as one MessagePack document, and loads it without running anything from it."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadFile, BadValue, Error, Unsupported
+from tvmops.core.files import write_file
+from tvmops.core.spec import Spec
+from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.graph.op import Definition, Op
+from tvmops.graph.registry import built_in, get_op
+from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
+from tvmops.ir.bounds import Check
+from tvmops.ir.expr import producers
+from tvmops.ir.storing import Term, TermWriter, read_terms
+
+FORMAT, VERSION = "tvmops graph", 1
+
+
+class _Envelope(msgspec.Struct):
+    """Every version keeps these fields."""
+
+    format: str
+    version: int
+    crc32: int
+    content: msgspec.Raw
+
+
+class _Definition(msgspec.Struct):
+    """Its tensors are positions among the terms."""
+
+    inputs: list[int | None]
+    outputs: list[int]
+    checks: list[tuple[int, str]]
+    returns_tuple: bool
+    updates: list[int]
+    overridden: list[str]
+    gradient: Literal["derived", "written", "none"]
+
+
+class _Operator(msgspec.Struct, tag="operator"):
+    """A built-in one has no definition. `attrs` is None if they are not plain data."""
+
+    inputs: list[int | None]
+    name: str
+    attrs: dict[str, Any] | None
+    definition: int | None
+
+
+class _Branch(msgspec.Struct, tag="branch"):
+    inputs: list[int | None]
+    name: str
+    if_false: _Graph
+    if_true: _Graph
+
+
+class _Loop(msgspec.Struct, tag="loop"):
+    inputs: list[int | None]
+    name: str
+    body: _Graph
+    condition: _Graph | None
+    carried: int
+    sequences: int
+    limit: int | None
+    reverse: bool
+
+
+class _Graph(msgspec.Struct):
+    """Values count from 0 through the arguments and the nodes' outputs, and constants from -1."""
+
+    arguments: list[tuple[str, list[int], str]]
+    nodes: list[_Operator | _Branch | _Loop]
+    results: dict[str, int]
+    updates: dict[str, int]
+
+
+class _Content(msgspec.Struct):
+    graph: _Graph
+    constants: list[tuple[list[int], str, memoryview]]
+    definitions: list[_Definition]
+    terms: list[Term]
+
+
+def save(graph: Graph, path: Path) -> None:
+    writer = _Writer()
+    stored = writer.graph(graph)
+    content = msgspec.msgpack.encode(
+        _Content(stored, writer.constants, writer.definitions, writer.terms.terms)
+    )
+    envelope = _Envelope(FORMAT, VERSION, zlib.crc32(content), msgspec.Raw(content))
+    write_file(path, msgspec.msgpack.encode(envelope))
+
+
+def load(path: Path) -> Graph:
+    try:
+        envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
+    except OSError as error:
+        raise BadFile(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        envelope = None
+    if envelope is None or envelope.format != FORMAT:
+        raise BadValue(f"{path} is not a whole graph file, as Graph.save writes them")
+    if envelope.version > VERSION:
+        raise Unsupported(
+            f"{path} has graph format {envelope.version}, and this tvmops reads up to {VERSION}; "
+            "upgrade tvmops"
+        )
+    try:
+        if zlib.crc32(memoryview(envelope.content)) != envelope.crc32:
+            raise ValueError("its checksum differs")
+        content = msgspec.msgpack.decode(envelope.content, type=_Content)
+        return _Reader(content).graph(content.graph)
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from error
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        raise BadValue(f"{path} is damaged ({e}); save the graph again") from e
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.constants: list[tuple[list[int], str, memoryview]] = []
+        self.definitions: list[_Definition] = []
+        self.terms = TermWriter()
+        self._constants: dict[int, int] = {}
+        self._definitions: dict[tuple[Op, Definition], int] = {}
+
+    def graph(self, graph: Graph) -> _Graph:
+        values = [*graph.arguments.values(), *(v for node in graph.nodes for v in node.outputs)]
+        numbers = {value: n for n, value in enumerate(values)}
+
+        def number(value: Value) -> int:
+            if (array := value.array) is None:
+                return numbers[value]
+            if id(array) not in self._constants:
+                content = array.reshape(-1).view(np.uint8).data
+                self.constants.append((list(value.shape), value.dtype, content))
+                self._constants[id(array)] = -len(self.constants)
+            return self._constants[id(array)]
+
+        return _Graph(
+            [(name, list(spec.shape), spec.dtype) for name, spec in graph.inputs.items()],
+            [
+                self._node(n, [None if v is None else number(v) for v in n.inputs])
+                for n in graph.nodes
+            ],
+            {name: number(value) for name, value in graph.results.items()},
+            {name: number(value) for name, value in graph.updates.items()},
+        )
+
+    def _node(self, node: Node, inputs: list[int | None]) -> _Operator | _Branch | _Loop:
+        if not isinstance(node, ScopeNode):
+            attrs = dict(node.attrs) if all(map(_is_plain, node.attrs.values())) else None
+            by_name = attrs is not None and built_in().get(node.op.name) is node.op
+            return _Operator(inputs, node.op.name, attrs, None if by_name else self._defined(node))
+        if isinstance(form := node.form, Branch):
+            return _Branch(inputs, form.name, self.graph(form.if_false), self.graph(form.if_true))
+        scopes = self.graph(form.body), self.graph(form.condition) if form.condition else None
+        return _Loop(
+            inputs, form.name, *scopes, form.carried, form.sequences, form.limit, form.reverse
+        )
+
+    def _defined(self, node: Node) -> int:
+        op, definition, add = node.op, node.definition, self.terms.add
+        if (op, definition) not in self._definitions:
+            self._definitions[op, definition] = len(self.definitions)
+            self.definitions.append(
+                _Definition(
+                    [None if leaf is None else add(leaf) for leaf in definition.inputs],
+                    [add(tensor) for tensor in definition.outputs],
+                    [(add(check.fault), check.message) for check in definition.checks],
+                    definition.returns_tuple,
+                    list(definition.updates),
+                    list(definition.overridden),
+                    "written" if op.gradient_rule else "derived" if op.differentiable else "none",
+                )
+            )
+        return self._definitions[op, definition]
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    if type(value) is int:
+        return -(1 << 63) <= value < 1 << 64
+    return value is None or type(value) in (bool, float, str)
+
+
+class _Reader:
+    def __init__(self, content: _Content) -> None:
+        self._tensors, self._stored = read_terms(content.terms), content.definitions
+        self._definitions = [self._definition(stored) for stored in content.definitions]
+        self._constants = {
+            -n: constant(np.frombuffer(data, dtypes.NUMPY[dtype]).reshape(shape))
+            for n, (shape, dtype, data) in enumerate(content.constants, 1)
+        }
+
+    def graph(self, stored: _Graph) -> Graph:
+        arguments = {name: Value(Spec(shape, dtype)) for name, shape, dtype in stored.arguments}
+        values = list(arguments.values())
+
+        def value(number: int) -> Value:
+            return self._constants[number] if number < 0 else values[number]
+
+        for node in stored.nodes:
+            inputs = tuple(None if number is None else value(number) for number in node.inputs)
+            if isinstance(node, _Operator):
+                values += self._operator(node, inputs).outputs
+            else:
+                form = self._form(node)
+                _require(_fits(form, inputs), f"the scopes of {node.name!r} do not fit its inputs")
+                values += ScopeNode(form, inputs).outputs
+        updates = {name: value(number) for name, number in stored.updates.items()}
+        _require(all(arguments[k].spec == v.spec for k, v in updates.items()), "bad updates")
+        return Graph(arguments, {name: value(n) for name, n in stored.results.items()}, updates)
+
+    def _form(self, node: _Branch | _Loop) -> Form:
+        if isinstance(node, _Branch):
+            return Branch(node.name, self.graph(node.if_false), self.graph(node.if_true))
+        scopes = self.graph(node.body), self.graph(node.condition) if node.condition else None
+        return Loop(node.name, *scopes, node.carried, node.sequences, node.limit, node.reverse)
+
+    def _definition(self, stored: _Definition) -> Definition:
+        tensors = self._tensors
+        inputs = tuple(None if n is None else tensors[n] for n in stored.inputs)
+        outputs = tuple(tensors[n] for n in stored.outputs)
+        checks = tuple(Check(tensors[n], message) for n, message in stored.checks)
+        faults = [check.fault for check in checks]
+        leaves = {tensor for tensor in producers([*outputs, *faults]) if tensor.body is None}
+        _require(leaves <= set(inputs), "an operator reads what is not its input")
+        _require(all((f.shape, f.dtype) == ((), "int64") for f in faults), "bad index checks")
+        extras = tuple(stored.updates), tuple(stored.overridden)
+        return Definition(inputs, outputs, checks, stored.returns_tuple, *extras)
+
+    def _operator(self, node: _Operator, inputs: tuple[Value | None, ...]) -> Node:
+        if node.definition is None:
+            if node.name not in built_in():
+                raise Unsupported(f"there is no built-in operator {node.name!r}; upgrade tvmops")
+            return _defined_anew(built_in()[node.name], inputs, node.attrs or {})
+        definition = self._definitions[node.definition]
+        expected = [leaf and Spec(leaf.shape, leaf.dtype) for leaf in definition.inputs]
+        _require(expected == _specs(inputs), f"{node.name!r} does not fit its inputs")
+        # The operator itself, if it is registered and still the same, brings its written gradient.
+        with contextlib.suppress(Error):
+            registered = _defined_anew(get_op(node.name), inputs, node.attrs or {})
+            if registered.definition.outputs == definition.outputs:
+                return registered
+        gradient = self._stored[node.definition].gradient
+        return Node(_stand_in(node.name, gradient), inputs, node.attrs or {}, definition)
+
+
+def _defined_anew(op: Op, inputs: tuple[Value | None, ...], given: Mapping[str, Any]) -> Node:
+    attrs = op.signature.check_attributes(given)
+    return Node(op, inputs, attrs, op.define(tuple(_specs(inputs)), attrs))
+
+
+def _stand_in(name: str, gradient: str) -> Op:
+    def missing(*_: Any, **__: Any) -> None:
+        raise Unsupported(
+            f"{name} has a gradient written in Python, which a graph file does not hold; "
+            "define the operator as it was, and then load the graph"
+        )
+
+    op = Op(lambda: None, name, differentiable=gradient != "none")
+    op.gradient_rule = missing if gradient == "written" else None
+    return op
+
+
+def _specs(values: Sequence[Value | None]) -> list[Spec | None]:
+    return [None if value is None else value.spec for value in values]
+
+
+def _fits(form: Form, inputs: Sequence[Value | None]) -> bool:
+    """Compiled code relies on all of this to stay inside its buffers."""
+    lead, *passed = _specs(inputs)
+    if any(scope.updates for scope in form.scopes.values()):
+        return False
+    if isinstance(form, Branch):
+        sides = form.scopes.values()
+        takes = all(list(side.inputs.values()) == passed for side in sides)
+        return (
+            takes and _is_flag([lead]) and all([*s.outputs.values()] == form.specs for s in sides)
+        )
+    arguments, end = list(form.body.inputs.values()), form.carried + form.sequences
+    outside = [
+        Spec((form.limit or 0, *spec.shape), spec.dtype) if form.carried <= n < end else spec
+        for n, spec in enumerate(arguments)
+    ]
+    results = list(form.body.outputs.values())
+    counts = min(form.carried, form.sequences, form.limit or 0) >= 0 and end <= len(arguments)
+    if not counts or outside != passed or results[: form.carried] != arguments[: form.carried]:
+        return False
+    if (test := form.condition) is None:
+        return form.limit is not None and lead in (None, Spec((), "int64"))
+    bounded = form.limit is not None or len(results) == form.carried
+    plain = lead is None and not form.sequences and not form.reverse
+    return (
+        bounded
+        and plain
+        and [*test.inputs.values()] == passed
+        and _is_flag([*test.outputs.values()])
+    )
+
+
+def _is_flag(specs: Sequence[Spec | None]) -> bool:
+    return [spec and (spec.size, spec.dtype) for spec in specs] == [(1, "bool")]
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)

@@ -61,8 +61,7 @@ class Scanning(Template):
 
     def walk(self, b: Builder, points: Sequence[Point]) -> None:
         scan, kind, dtype = self.scan, self.reduction.kind, self.scan.value.dtype
-        # A float32 running sum drifts, and stops growing after 2**24 terms.
-        carried = "float64" if dtype == "float32" and kind == "add" else dtype
+        carried = scan.total_type(self.reduction)
         found = [lane_of(substitute(self.stage.position, point)) for point in points]
         slots = [ix.index(0) if slot is None else slot for slot in found]
         chains = [(p, slot, b.local(slot.extent, carried)) for p, slot in zip(points, slots)]

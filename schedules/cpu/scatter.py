@@ -26,9 +26,6 @@ from tvmops.schedules.template import (
     total_tasks,
 )
 
-_MOST_FLOAT32_TERMS = 32
-"""With more updates than this for each output on average, they add up in float64."""
-
 
 class Scattering(Template):
     """The output is slabs, one for each point of the axes before the first pinned one.
@@ -69,10 +66,8 @@ class Scattering(Template):
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, tasks, dtype = self.stage, total_tasks(self.machine, knobs), self.scatter.value.dtype
-        crowded = self.reduction.length > _MOST_FLOAT32_TERMS * self.scatter.saving
-        if crowded and dtype == "float32" and self.reduction.kind == "add":
-            dtype = "float64"
+        stage, tasks = self.stage, total_tasks(self.machine, knobs)
+        dtype = self.scatter.total_type(self.reduction)
         if stage.body is stage.reduced and dtype == stage.out.dtype:
             return [self.accumulate(stage.out, tasks, knobs["vectors"])]
         totals = buffer("totals", stage.out.size, dtype)

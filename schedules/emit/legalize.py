@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
+from tvmops.core.targets import Gpu, Target
 from tvmops.ir.expr import INDEX, Expr, node
 from tvmops.ir.rewrite import rewrite
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, select
@@ -24,7 +24,7 @@ def _rule(target: Target, expr: Expr) -> Expr:
     if dtype in dtypes.FLOATS:
         if op in ("min", "max"):
             return _extremum(op, *args)
-        if dtype == "float32" and op in vecmath.FUNCTIONS:
+        if dtype == "float32" and op in vecmath.FUNCTIONS and not isinstance(target, Gpu):
             return vecmath.FUNCTIONS[op](*args)
         if op == "sigmoid":
             small = call("exp", -call("fabs", args[0]))

@@ -30,7 +30,7 @@ def source_digest(*folders: str) -> str:
         file
         for folder in folders
         for file in (_PACKAGE / folder).rglob("*")
-        if file.suffix in (".py", ".c", ".cc", ".h", ".cuh")
+        if file.suffix in (".py", ".c", ".cc", ".h", ".cuh", ".in")
     )
     return digest(*(file.read_bytes() for file in files))
 

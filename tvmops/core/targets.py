@@ -1,12 +1,14 @@
-"""What to compile for: a CPU, with the vector width, registers and caches that schedules need."""
+"""What to compile for: a CPU or a GPU, with the figures about it that schedules need."""
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Unavailable, Unsupported, suggestion
 
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
@@ -23,6 +25,11 @@ _EXTENSIONS = {
     "fullfp16": "fphp",
     "dotprod": "asimddp",
 }
+# The multiprocessors of each architecture's largest card, and a block's shared memory in KiB.
+_GPUS = {"sm_80": (108, 163), "sm_89": (128, 99), "sm_90": (132, 227), "sm_100": (148, 227)}
+_OTHER_GPU = 84, 99
+_USUAL_ARCH = "sm_90"
+_KINDS = "use 'llvm', 'llvm:<cpu>', 'cuda', 'cuda:<arch>' or 'cuda-sim'"
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,11 @@ class Target:
         """Tells apart any two targets that generate different code."""
         cpu = f"generic-{self.architecture}" if self.cpu == "generic" else self.cpu
         return ",".join([f"llvm:{cpu}", *self.attributes])
+
+    @property
+    def tuned_as(self) -> str:
+        """The name under which its tuning records are kept."""
+        return self.name
 
     @property
     def architecture(self) -> str:
@@ -66,12 +78,42 @@ class Target:
         return _tvm_target(self.cpu, self.triple, self.attributes)
 
 
+@dataclass(frozen=True)
+class Gpu(Target):
+    """An NVIDIA GPU, whose `cpu` is its architecture. A simulated one runs the same source."""
+
+    triple: str = "nvptx64-nvidia-cuda"
+    attributes: tuple[str, ...] = ()
+    extensions: frozenset[str] = frozenset()
+    simulated: bool = False
+
+    @property
+    def name(self) -> str:
+        return "cuda-sim" if self.simulated else self.tuned_as
+
+    @property
+    def tuned_as(self) -> str:
+        return f"cuda:{self.cpu}"
+
+    @property
+    def multiprocessors(self) -> int:
+        return _GPUS.get(self.cpu, _OTHER_GPU)[0]
+
+    @property
+    def shared_bytes(self) -> int:
+        return _GPUS.get(self.cpu, _OTHER_GPU)[1] << 10
+
+
 def resolve_target(target: object) -> Target:
-    """A target from `llvm`, `llvm:<cpu>`, or a TVM target or its dict."""
+    """A target from its name, or from a TVM target or its dict."""
     if isinstance(target, Target):
         return target
     if isinstance(target, str) and not target.lstrip().startswith("{"):
         kind, _, rest = target.strip().lower().partition(":")
+        if kind == "cuda":
+            return _gpu(rest)
+        if (kind, rest) == ("cuda-sim", ""):
+            return Gpu(_USUAL_ARCH, simulated=True)
         cpu, *attributes = (word.strip() for word in rest.split(","))
         return _from_options({"kind": kind, "mcpu": cpu, "mattr": attributes})
     if isinstance(target, Mapping):
@@ -79,7 +121,7 @@ def resolve_target(target: object) -> Target:
     try:
         return _from_options(dict(json.loads(str(target))))
     except (json.JSONDecodeError, TypeError):
-        raise BadType(f"{target!r} is not a target; use 'llvm' or 'llvm:<cpu>'") from None
+        raise BadType(f"{target!r} is not a target; {_KINDS}") from None
 
 
 @functools.cache
@@ -97,6 +139,10 @@ def host() -> Target:
 
 def require_runnable(target: Target) -> None:
     """Refuse a target whose code would stop this machine with an illegal instruction."""
+    if isinstance(target, Gpu):
+        if not target.simulated and not _runs_on(target.cpu, found := gpu_driver().arch):
+            raise Unavailable(f"target {target.name} cannot run here: the GPU is {found}")
+        return
     here = host()
     if target.architecture != here.architecture:
         reason = f"it is {target.architecture} code and this machine is {here.architecture}"
@@ -107,10 +153,32 @@ def require_runnable(target: Target) -> None:
     raise Unavailable(f"target {target.name} cannot run here: {reason}")
 
 
+def _gpu(arch: str) -> Gpu:
+    """With none named it is this machine's, so that code can be compiled with no GPU too."""
+    if not arch.strip():
+        try:
+            arch = gpu_driver().arch
+        except Unavailable:
+            arch = _USUAL_ARCH
+    found = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", arch.strip())
+    if found is None:
+        raise BadValue(f"unknown CUDA architecture {arch!r}; write it as in 'cuda:sm_90'")
+    if int(found[1]) < 8:
+        raise Unsupported(f"CUDA architecture {arch!r} is too old; sm_80 and later are supported")
+    return Gpu(f"sm_{found[1]}{found[2]}")
+
+
+def _runs_on(built_for: str, arch: str) -> bool:
+    """A cubin runs on later minor versions of its architecture."""
+    return built_for[:-1] == arch[:-1] and built_for[-1] <= arch[-1]
+
+
 def _from_options(options: Mapping[str, Any]) -> Target:
     kind = options.get("kind")
+    if kind == "cuda":
+        return _gpu(options.get("arch", ""))
     if kind != "llvm":
-        raise Unsupported(f"target {kind!r} is not supported; use 'llvm' or 'llvm:<cpu>'")
+        raise Unsupported(f"target {kind!r} is not supported; {_KINDS}")
     if unknown := set(options) - {"kind", "mcpu", "mtriple", "mattr", "num-cores", "keys", "tag"}:
         raise Unsupported(f"target options {', '.join(sorted(unknown))} are not supported")
     cpu, triple = options.get("mcpu") or "", options.get("mtriple")

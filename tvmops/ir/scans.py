@@ -26,6 +26,11 @@ class Scan:
     def saving(self) -> int:
         return self.axis.extent
 
+    def total_type(self, reduction: Reduction) -> str:
+        """A float32 running sum drifts, and stops growing after 2**24 terms."""
+        drifts = self.value.dtype == "float32" and reduction.kind == "add"
+        return "float64" if drifts else self.value.dtype
+
 
 def as_scan(reduced: Expr) -> Scan | None:
     reduction = Reduction.of(reduced)

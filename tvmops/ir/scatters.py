@@ -11,6 +11,9 @@ from tvmops.ir.expr import INDEX, Expr
 from tvmops.ir.rewrite import find, reduction_in, substitute
 from tvmops.ir.scalar import TRUE, Reduction, cast, conjuncts, select
 
+_MOST_FLOAT32_TERMS = 32
+"""With more updates than this for each output on average, they add up in float64."""
+
 
 @dataclass(frozen=True)
 class Scatter:
@@ -26,6 +29,11 @@ class Scatter:
     @property
     def saving(self) -> int:
         return ix.extent_of(self.targets)
+
+    def total_type(self, reduction: Reduction) -> str:
+        crowded = reduction.length > _MOST_FLOAT32_TERMS * self.saving
+        drifts = crowded and self.value.dtype == "float32" and reduction.kind == "add"
+        return "float64" if drifts else self.value.dtype
 
 
 def guarded_term(reduction: Reduction) -> tuple[list[Expr], Expr]:

@@ -1,0 +1,60 @@
+"""Matrix products, and convolutions and their gradients as implicit ones, in the inputs' type."""
+
+from typing import ClassVar, Self
+
+from tvmops.core import dtypes
+from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cuda.operands import Operand, as_product
+from tvmops.schedules.cuda.printing import widest_run
+from tvmops.schedules.cuda.tiled_product import TiledProduct, share_of
+from tvmops.schedules.cuda.work import powers_of_two
+from tvmops.schedules.template import Knobs, Machine, Space
+
+
+class Contraction(TiledProduct):
+    """A thread reads `step` depths of its operands at once. With 1, panels keep the side last."""
+
+    name = "contraction"
+    tiles: ClassVar = {
+        "128x256/8x16": 100,
+        "256x128/16x8": 100,
+        "128x128/8x16": 100,
+        "128x128/8x8": 96,
+        "128x64/8x8": 92,
+        "64x128/8x8": 92,
+        "64x64/8x8": 80,
+        "64x64/8x4": 75,
+        "64x64/4x4": 62,
+        "128x32/8x4": 68,
+        "32x128/4x8": 68,
+        "64x32/4x4": 55,
+        "32x64/4x4": 55,
+        "32x32/4x4": 45,
+        "32x32/2x2": 30,
+        "16x64/2x4": 35,
+        "64x16/4x2": 35,
+        "16x16/2x2": 22,
+    }
+    depths = (8, 16, 32)
+    threads_per_share = 1
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        product = as_product(kernel.stages[-1])
+        if product is None or dtypes.itemsize(product.lhs.value.dtype) < 4:
+            return None
+        return cls(kernel, machine, product)
+
+    def space(self) -> Space:
+        return super().space() | {"step": powers_of_two(1, widest_run(self.element))}
+
+    def usual(self, tile: str) -> Knobs:
+        return {"tile": tile, "depth": 16, "stages": 3, "step": 2}
+
+    def registers(self, knobs: Knobs) -> int:
+        height, width = share_of(knobs["tile"])
+        values = height * width + 2 * int(knobs["step"]) * (height + width)
+        return values * dtypes.itemsize(self.element) // 4 + self.addressing(knobs)
+
+    def lies_deep(self, operand: Operand, knobs: Knobs) -> bool:
+        return operand.reads_deep and knobs["step"] > 1

@@ -1,0 +1,35 @@
+// A scatter without atomics. Each output has one owner, which folds its updates in their order.
+//
+// The outputs are SLABS of PLACES times COLUMNS, and updates choose the place. MEMBERS threads own
+// a band of the places, a column each. A warp of them looks at 32 updates at once.
+#pragma once
+#include <scalars.cuh>
+
+template <class W> __device__ __forceinline__ void scatter(const W &work) {
+  using Index = typename W::Index;
+  constexpr int MEMBERS = W::MEMBERS;
+  constexpr Index STRIPS = (W::COLUMNS + MEMBERS - 1) / MEMBERS;
+  constexpr Index BAND = (W::PLACES + W::BANDS - 1) / W::BANDS;
+  const Index owner = Index(blockIdx.x) * (W::THREADS / MEMBERS) + threadIdx.x / MEMBERS;
+  if (owner >= W::OWNERS) return;
+  const int member = threadIdx.x % MEMBERS;
+  const Index column = owner % STRIPS * MEMBERS + member, slab = owner / STRIPS % W::SLABS;
+  const Index first = owner / STRIPS / W::SLABS * BAND, stop = least<Index>(first + BAND, W::PLACES);
+  const bool owns = column < W::COLUMNS;
+
+  for (Index place = first; owns && place < stop; place++) work.clear(slab, place, column);
+  for (Index start = 0; start < W::STEPS; start += MEMBERS) {
+    Index place = -1;
+    if (start + member < W::STEPS) work.aim(slab, start + member, place);
+    const bool mine = place >= first && place < stop;
+    if constexpr (MEMBERS == 1) {
+      if (mine) work.update(slab, place, column, start);
+    } else {
+      for (unsigned hits = __ballot_sync(ALL_LANES, mine); hits; hits &= hits - 1) {
+        const int finder = __ffs(hits) - 1;
+        const Index found = __shfl_sync(ALL_LANES, place, finder);
+        if (owns) work.update(slab, found, column, start + finder);
+      }
+    }
+  }
+}

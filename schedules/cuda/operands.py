@@ -1,0 +1,140 @@
+"""A sum of products seen as a batch of matrix products, and how its operands reach shared memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+from tvmops.core import dtypes
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
+from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
+from tvmops.ir.products import factors, is_static
+from tvmops.ir.rewrite import rewrite, substitute
+from tvmops.ir.scalar import TRUE, const, select
+from tvmops.schedules.cuda.printing import starts_a_vector, variable, widest_run
+from tvmops.schedules.cuda.work import Work, dividing, point_at
+
+_FEWEST_ROWS = 4
+"""With fewer on either side, sharing operands gains less than a plain reduction does."""
+_SMALLEST_COPY = 4
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`value` over three flat axes. `side` is the rows of the left operand, or the columns."""
+
+    value: Expr
+    batch: Expr
+    side: Expr
+    depth: Expr
+
+    @functools.cached_property
+    def reads_deep(self) -> bool:
+        """Whether its elements lie closer together along the depth than along the side."""
+        return self._spacing(self.depth) < self._spacing(self.side)
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        """How many elements one aligned access fetches."""
+        along = self.depth if self.reads_deep else self.side
+        options = dividing(along.extent, widest_run(self.value.dtype))
+        return max(lanes for lanes in options if lanes == 1 or self._copy(lanes))
+
+    def fetcher(self, work: Work, name: str, lanes: int) -> None:
+        """Adds the method that puts one vector at `to`, or zeros if it is not `valid`."""
+        side, depth, values = self._vector(lanes)
+        valid, nbytes = variable("valid", "bool"), lanes * dtypes.itemsize(self.value.dtype)
+        others = "bool valid", "Element *to"
+        with work.method(name, *others, batch=self.batch, side=side, depth=depth) as body:
+            if nbytes >= _SMALLEST_COPY and (copy := self._copy(lanes)):
+                load, guard = copy
+                address, test = body.address(load.value, load.args[0]), body.value(valid & guard)
+                body.lines.append(f"copy_async<{nbytes}>(to, {address}, {test});")
+            else:
+                run = body.values([select(valid, value, 0) for value in values])
+                body.lines.append(f"store(to, {', '.join(run)});")
+
+    def packed(self, name: str) -> tuple[Operand, Stage | None]:
+        """Weights that no vector can read are laid out anew, once, when compiling."""
+        lanes = widest_run(self.value.dtype)
+        whole = [axis for axis in (self.side, self.depth) if axis.extent % lanes == 0]
+        if self.lanes == lanes or not whole or not is_static(self.value):
+            return self, None
+        axes = [self.batch, self.depth, self.side]
+        axes = sorted((a for a in axes if a in self.value.axes), key=lambda a: a is whole[0])
+        copy = buffer(name, ix.extent_of(axes), self.value.dtype, static=True)
+        read = copy[ix.flatten(axes, [axis.extent for axis in axes])]
+        return dataclasses.replace(self, value=read), canonical(copy, axes, self.value)
+
+    def _spacing(self, axis: Expr) -> float:
+        """The distance between the first two elements along `axis`, as if nothing were padded."""
+        load = dominant_load(self.value)
+        if load is None:
+            return math.inf
+        offset = rewrite(load.args[0], lambda e: e.args[0] if e.op == "inside" else e)
+        first, second = (
+            substitute(offset, {a: ix.index(n if a is axis else 0) for a in offset.axes})
+            for n in (0, 1)
+        )
+        gap = second - first
+        return abs(gap.value) if gap.op == "const" and gap.value else math.inf
+
+    def _vector(self, lanes: int) -> tuple[Expr, Expr, list[Expr]]:
+        """The side and the depth, one of them counted in vectors, and the vector's elements."""
+        along = self.depth if self.reads_deep else self.side
+        vector = ix.axis("vector", along.extent // lanes)
+        values = [substitute(self.value, {along: vector * lanes + n}) for n in range(lanes)]
+        return (self.side, vector, values) if self.reads_deep else (vector, self.depth, values)
+
+    def _copy(self, lanes: int) -> tuple[Expr, Expr] | None:
+        """The first load of a vector that is a plain copy, and where it is not zero padding."""
+        loads, guards = zip(*map(_unpadded, self._vector(lanes)[2]))
+        first = loads[0]
+        if first.op != "load" or len(set(guards)) > 1:
+            return None
+        adjacent = all(load is first.value[first.args[0] + n] for n, load in enumerate(loads))
+        aligned = starts_a_vector(first.value, first.args[0], lanes)
+        return (first, guards[0]) if adjacent and aligned else None
+
+
+def _unpadded(value: Expr) -> tuple[Expr, Expr]:
+    guard = TRUE
+    while value.op == "select" and value.args[2] is const(0, value.dtype):
+        guard, value = guard & value.args[0], value.args[1]
+    return value, guard
+
+
+@dataclass(frozen=True)
+class Product:
+    """`output` places the stage's axes. Its last axis is among the columns, if it can be."""
+
+    lhs: Operand
+    rhs: Operand
+    output: dict[Expr, Expr]
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, then M, N and K."""
+        lhs = self.lhs
+        return lhs.batch.extent, lhs.side.extent, self.rhs.side.extent, lhs.depth.extent
+
+
+def as_product(stage: Stage) -> Product | None:
+    pair = factors(stage.reduction)
+    if pair is None or stage.reduction is None:
+        return None
+    own = [[axis for axis in stage.axes if axis in a.axes - b.axes] for a, b in (pair, pair[::-1])]
+    if min(map(ix.extent_of, own)) < _FEWEST_ROWS:
+        return None
+    if stage.axes.index(own[0][-1]) > stage.axes.index(own[1][-1]):
+        pair, own = pair[::-1], own[::-1]
+    shared = [axis for axis in stage.axes if axis not in (*own[0], *own[1])]
+    batch, depth = ix.axis("batch", ix.extent_of(shared)), ix.axis("depth", stage.reduction.length)
+    sides = [ix.axis(name, ix.extent_of(axes)) for name, axes in zip(("row", "column"), own)]
+    output = point_at(batch, shared) | point_at(sides[0], own[0]) | point_at(sides[1], own[1])
+    point = output | point_at(depth, stage.reduction.axes)
+    lhs, rhs = (Operand(substitute(f, point), batch, side, depth) for f, side in zip(pair, sides))
+    return Product(lhs, rhs, output)

@@ -1,0 +1,153 @@
+"""Writes the struct with which a skeleton in `kernels/` is told what to compute."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmops.core.targets import Gpu
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import TRUE, Reduction, call, operand
+from tvmops.schedules.cuda.printing import Body, type_name, variable
+from tvmops.schedules.template import Machine, Phase
+
+SKELETONS = Path(__file__).parent / "kernels"
+WARP = 32
+Point = dict[Expr, Expr]
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """The function of a `Phase`, whose tasks are blocks and whose scratch is shared memory."""
+
+    skeleton: str
+    text: str
+    threads: int
+
+
+def gpu_of(machine: Machine) -> Gpu:
+    assert isinstance(machine.target, Gpu)
+    return machine.target
+
+
+def cuda_source(phases: Sequence[Phase]) -> str:
+    """One file with a kernel for each phase, named `phase0`, `phase1` and so on."""
+    skeletons = dict.fromkeys(phase.function.skeleton for phase in phases)
+    texts = [phase.function.text.replace("@", str(n)) for n, phase in enumerate(phases)]
+    return "".join(f"#include <{name}.cuh>\n" for name in skeletons) + "".join(texts)
+
+
+class Work:
+    """`constants` become members of the struct: numbers as they are, and text as a dtype."""
+
+    def __init__(self, skeleton: str, machine: Machine, **constants: int | str) -> None:
+        self._skeleton, self._target, self._constants = skeleton, machine.target, constants
+        self._buffers: dict[Tensor, None] = {}
+        self._methods: list[str] = []
+
+    @contextlib.contextmanager
+    def method(self, name: str, *others: str, **axes: Expr) -> Iterator[Body]:
+        """Its parameters are the `axes`, and then the `others` as they are declared."""
+        body = Body({axis: word for word, axis in axes.items()}, self._target, self._buffers)
+        yield body
+        parameters = ", ".join([*(f"Index {word}" for word in axes), *others])
+        head = f"__device__ __forceinline__ void {name}({parameters}) const {{"
+        self._methods += [head, *(f"  {line}" for line in body.lines), "}"]
+
+    def combiner(self, kind: str, dtype: str, name: str = "combine") -> None:
+        """Adds the method that folds a second partial result into a first."""
+        with self.method(name, f"{dtype} &total", f"{dtype} other") as body:
+            both = call(kind, variable("total", dtype), variable("other", dtype))
+            body.assign(["total"], [both])
+
+    def finish(self, writes: Tensor, blocks: int, shared_bytes: int = 0, resident: int = 1) -> Phase:
+        """`resident` blocks must fit on a multiprocessor at once, which caps their registers."""
+        buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)
+        pointers = [f"{'const ' * (t is not writes)}{type_name(t.dtype)} *" for t in buffers]
+        numbers = [value for value in self._constants.values() if isinstance(value, int)]
+        members = [
+            f"using Index = {'int32' if max(numbers) < 1 << 30 else 'int64'};",
+            *(_member(name, value) for name, value in self._constants.items()),
+            *(f"{pointer}{tensor.name};" for pointer, tensor in zip(pointers, buffers)),
+            *self._methods,
+        ]
+        threads = int(self._constants["THREADS"])
+        text = (SKELETONS / "phase.cu.in").read_text().format(
+            members=textwrap.indent("\n".join(members), "  "),
+            parameters=", ".join(f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)),
+            names=", ".join(tensor.name for tensor in buffers),
+            arguments=", ".join(f"({pointer})a.at[{n}]" for n, pointer in enumerate(pointers)),
+            count=len(buffers),
+            skeleton=self._skeleton,
+            threads=threads,
+            resident=resident,
+        )
+        code = DeviceCode(self._skeleton, text, threads)
+        return Phase(code, buffers, writes, blocks, shared_bytes)
+
+
+def _member(name: str, value: int | str) -> str:
+    if isinstance(value, str):
+        return f"using {name} = {value};"
+    kind = "bool" if isinstance(value, bool) else "int" if value < 1 << 30 else "int64"
+    return f"static constexpr {kind} {name} = {str(value).lower()};"
+
+
+def point_at(position: Expr, axes: Sequence[Expr]) -> Point:
+    return dict(zip(axes, ix.unflatten(position, [axis.extent for axis in axes])))
+
+
+def run_at(vector: Expr, lanes: int, axes: Sequence[Expr]) -> list[Point]:
+    """The points of one vector, where `axes` are taken in row-major order."""
+    return [point_at(vector * lanes + n, axes) for n in range(lanes)]
+
+
+def elements(array: str, count: int, dtype: str) -> list[Expr]:
+    return [variable(f"{array}[{n}]", dtype) for n in range(count)]
+
+
+def names_of(variables: Sequence[Expr]) -> list[str]:
+    return [each.value[1] for each in variables]
+
+
+def fold(reduction: Reduction, states: Sequence[Expr], point: Point) -> list[Expr]:
+    """The accumulators after the term at `point`."""
+    terms = [substitute(source, point) for source in reduction.sources]
+    sides = {
+        operand(side, n, value.dtype): value
+        for side, values in (("lhs", states), ("rhs", terms))
+        for n, value in enumerate(values)
+    }
+    return [substitute(combiner, sides) for combiner in reduction.combiners]
+
+
+def result_at(stage: Stage, point: Point, total: Expr | None = None) -> Expr:
+    """The stage's value at `point`, given the result of its reduction there."""
+    known = point if total is None or stage.reduced is None else {**point, stage.reduced: total}
+    return substitute(stage.body, known)
+
+
+def store_results(
+    body: Body, stage: Stage, points: Sequence[Point], totals: Sequence[Expr], guard: Expr = TRUE
+) -> None:
+    offsets = [substitute(stage.position, point) for point in points]
+    values = [result_at(stage, point, total) for point, total in zip(points, totals, strict=True)]
+    body.store(stage.out, offsets, values, guard)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    """From `least` up to the first that reaches `most`."""
+    return tuple(1 << n for n in range(least.bit_length() - 1, (max(least, most) - 1).bit_length() + 1))
+
+
+def dividing(extent: int, most: int) -> tuple[int, ...]:
+    """The counts of lanes, up to `most`, that leave no ragged vector."""
+    return tuple(lanes for lanes in powers_of_two(1, most) if extent % lanes == 0)

@@ -1,0 +1,69 @@
+"""Compiles CUDA source to a cubin, with NVRTC from the `cuda` extra or else with nvcc."""
+
+import ctypes
+import functools
+import importlib.metadata
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tvmops.core.errors import Unavailable
+
+
+def compile_cubin(source: str, include: Path, arch: str) -> bytes:
+    """Neither compiler is given a fast-math flag: division, roots and denormals follow IEEE."""
+    options = [f"-arch={arch}", "-std=c++17", f"-I{include}"]
+    library = _nvrtc()
+    return _with_nvrtc(library, source, options) if library else with_nvcc(source, options)[0]
+
+
+def with_nvcc(source: str, options: list[str]) -> tuple[bytes, str]:
+    """The cubin, and what the compiler printed."""
+    if not shutil.which("nvcc"):
+        raise Unavailable(
+            "no CUDA compiler was found; pip install 'tvmops[cuda]', or put nvcc on the PATH"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cu").write_text(source)
+        command = ["nvcc", "-cubin", *options, "kernel.cu"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise Unavailable(f"nvcc failed: {done.stderr.strip()[:2000]}")
+        return Path(folder, "kernel.cubin").read_bytes(), done.stderr
+
+
+@functools.cache
+def _nvrtc() -> ctypes.CDLL | None:
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    # NVRTC opens its builtins by name, which finds them only if they are loaded already.
+    libraries = [
+        ctypes.CDLL(str(file.locate()))
+        for prefix in ("libnvrtc-builtins.so", "libnvrtc.so")
+        for file in files
+        if file.name.startswith(prefix)
+    ]
+    return libraries[-1]
+
+
+def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str]) -> bytes:
+    program = ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, content)
+        return content.raw
+
+    try:
+        words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        if nvrtc.nvrtcCompileProgram(program, len(options), words):
+            raise Unavailable(f"NVRTC failed: {fetch('ProgramLog')[:-1].decode()[:2000]}")
+        return fetch("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

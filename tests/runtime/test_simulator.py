@@ -237,6 +237,9 @@ FAULTS = {
     "outside_mask": "divergent warp operation.* leaves out its own lane.* thread 16,",
     "two_matrix_loads": "divergent warp operation: ldmatrix names lane 16",
     "division": "division by zero",
+    "vector_argument": "overrun: read .* of global buffer 0.* thread 32,",
+    "vector_result": "overrun: write .* of global buffer 1.* thread 32,",
+    "misaligned_argument": "misaligned .* 16-byte alignment at offset 4 of global buffer 0",
 }
 
 

@@ -101,3 +101,20 @@ extern "C" __global__ void __launch_bounds__(64, 1) two_matrix_loads(Arguments a
   else load_matrices<false>(r, S + 4);
 }
 extern "C" __global__ void __launch_bounds__(64, 1) division(Arguments a) { a.y[AT] = 5 / T; }
+
+// g++ places no hook on a struct that a call takes or returns, so these calls must be inlined.
+template <class V> __device__ V mapped(V x) {
+  for (float &v : x.v) v = expf(v) + logf(v) + sinf(v);
+  return x;
+}
+extern "C" __global__ void __launch_bounds__(64, 1) vector_argument(Arguments a) {
+  Four four = mapped(((const Four *)a.x)[T]);
+  if (AT == 0) a.y[0] = four.v[0] + mapped(four).v[3];
+  else a.y[AT] = four.v[1];
+}
+extern "C" __global__ void __launch_bounds__(64, 1) vector_result(Arguments a) {
+  ((Four *)a.y)[T] = mapped(mapped(Four{{a.x[0], 2, 3, 4}}));
+}
+extern "C" __global__ void __launch_bounds__(64, 1) misaligned_argument(Arguments a) {
+  a.y[AT] = mapped(*(const Four *)(a.x + 1)).v[2];
+}

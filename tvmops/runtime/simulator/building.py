@@ -51,7 +51,7 @@ def compile_kernels(source: str, include: Path) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tvmops-sim-") as folder:
         text, code, image = (Path(folder, name) for name in ("kernels.cc", "kernels.o", "image"))
         text.write_text("\n".join([source, *entries]), encoding="utf-8")
-        headers = ["-include", _HERE / "prelude.h", "-I", _HERE, "-I", include]
+        headers: list[str | Path] = ["-include", _HERE / "prelude.h", "-I", _HERE, "-I", include]
         _compile(*_KERNEL_FLAGS.split(), *headers, "-c", text, "-o", code)
         _compile("-shared", "-nostdlib", "-s", code, hooks, "-lm", "-lgcc", "-o", image)
         return image.read_bytes()

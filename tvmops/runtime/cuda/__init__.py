@@ -1,0 +1,1 @@
+"""Runs programs on a GPU, or on its simulator."""

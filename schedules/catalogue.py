@@ -1,4 +1,4 @@
-"""All templates. The first that matches a kernel schedules it."""
+"""All templates. The first that matches a kernel schedules it, unless a rival is preferred."""
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.contraction import Contraction
@@ -13,7 +13,8 @@ from tvmops.schedules.cpu.rows import Rows
 from tvmops.schedules.cpu.scan import Scanning
 from tvmops.schedules.cpu.scatter import Scattering
 from tvmops.schedules.cpu.transposition import Transposition
-from tvmops.schedules.template import Machine, Template
+from tvmops.schedules.cpu.winograd.template import Winograd
+from tvmops.schedules.template import Machine, Rival, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
     Rows,
@@ -30,12 +31,29 @@ TEMPLATES: tuple[type[Template], ...] = (
     Fallback,
 )
 
+RIVALS: tuple[type[Rival], ...] = (Winograd,)
+
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:
-    return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))
+    preferred = (rival for rival in _rivals(kernel, machine) if rival.preferred())
+    return next(preferred, None) or _first_match(kernel, machine)
 
 
 def alternatives(template: Template) -> list[Template]:
-    """What a record may name for the kernel of `template`."""
-    generated = type(template) is Fallback and Generated.match(template.kernel, template.machine)
-    return [template, generated] if generated else [template]
+    """What a record may name for the kernel of `template`, which comes first."""
+    kernel, machine = template.kernel, template.machine
+    others: list[Template | None] = [*_rivals(kernel, machine)]
+    if isinstance(template, Rival):
+        others.append(_first_match(kernel, machine))
+    if type(template) is Fallback:
+        others.append(Generated.match(kernel, machine))
+    return [template, *(other for other in others if other and other.name != template.name)]
+
+
+def _first_match(kernel: Kernel, machine: Machine) -> Template:
+    return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))
+
+
+def _rivals(kernel: Kernel, machine: Machine) -> list[Rival]:
+    plain = len(kernel.stages) == 1 and not kernel.stages[0].shortcut
+    return list(filter(None, (rival.match(kernel, machine) for rival in RIVALS))) if plain else []

@@ -25,6 +25,8 @@ _OPERATIONS_PER_TASK = 1 << 15
 class Machine:
     target: Target
     threads: int
+    winograd: bool = True
+    """Whether convolutions may trade some rounding for fewer multiplications."""
 
     def lanes(self, dtype: str) -> int:
         return self.target.vector_bytes // max(4, dtypes.itemsize(dtype))
@@ -103,6 +105,14 @@ class Template(ABC):
     def features(self, knobs: Knobs) -> list[float]:
         """What the tuner's cost model sees of a candidate."""
         return [float(options.index(knobs[name])) for name, options in self.space().items()]
+
+
+class Rival(Template):
+    """A second way to schedule some of the kernels that another template matches."""
+
+    @abstractmethod
+    def preferred(self) -> bool:
+        """Whether it is expected to be the faster, and so is the default."""
 
 
 def task_counts(machine: Machine) -> Sequence[int]:

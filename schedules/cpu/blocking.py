@@ -4,8 +4,33 @@ import math
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.targets import Target
 from tvmops.ir import index as ix
 from tvmops.schedules.cpu.product import Product
+
+
+def register_tiles(
+    target: Target, dtype: str, most_rows: int, most_vectors: int
+) -> list[tuple[int, int]]:
+    """Rows and vectors that leave registers for `rhs`, a broadcast and, without FMA, a product."""
+    spare = 1 if target.has_fma and dtype in dtypes.FLOATS else 2
+    spare += 2 * (target.architecture == "aarch64")  # LLVM loads pairs ahead there
+    return [
+        (rows, vectors)
+        for rows in range(1, most_rows + 1)
+        for vectors in range(1, min(most_vectors, 8) + 1)
+        if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
+    ]
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """One step of a tile: two FMAs and two loads a cycle, and four cycles for an FMA's result."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4.5) + 0.12 * rows + 0.2 * vectors
+
+
+def unroll_for(rows: int, vectors: int) -> int:
+    """LLVM overlaps unrolled steps, and spills a tile that leaves it no registers for that."""
+    return 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_static
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
-from tvmops.schedules.cpu.blocking import Blocking
+from tvmops.schedules.cpu.blocking import Blocking, register_tiles, step_cycles, unroll_for
 from tvmops.schedules.cpu.product import Product, as_product
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
@@ -73,18 +73,11 @@ class Contraction(Template):
         return product.sizes[1] <= 2 and product.rhs_is_plain and not is_static(product.rhs)
 
     def _tiles(self) -> list[tuple[int, int]]:
-        """Those that leave registers for `rhs`, a broadcast and, without FMA, a product."""
         target, (_, m, n, _) = self.machine.target, self.product.sizes
-        spare = 1 if target.has_fma and self.product.rhs.dtype in dtypes.FLOATS else 2
-        spare += 2 * (target.architecture == "aarch64")  # LLVM loads pairs ahead there
         # Rows that are not evenly spaced take a general register each, and x86 has few.
         most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
-        return [
-            (rows, vectors)
-            for rows in range(1, min(m, most_rows) + 1)
-            for vectors in range(1, min(-(-n // self.lanes), 8) + 1)
-            if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
-        ]
+        dtype = self.product.rhs.dtype
+        return register_tiles(target, dtype, min(m, most_rows), -(-n // self.lanes))
 
     def _tile_cycles(self, tile: tuple[int, int]) -> float:
         """Cycles for one step of the reduction over the whole output, ragged edges included."""
@@ -94,9 +87,7 @@ class Contraction(Template):
             whole, rest = divmod(-(-n // self.lanes), tile[1])
             for vectors, panels in ((tile[1], whole), (rest, 1)):
                 if rows and vectors:
-                    # Two FMAs and two loads a cycle, and four cycles for an FMA's result.
-                    bound = max(rows * vectors / 2, (rows + vectors) / 2, 4.5)
-                    total += row_tiles * panels * (bound + 0.12 * rows + 0.2 * vectors)
+                    total += row_tiles * panels * step_cycles(rows, vectors)
         return total
 
     def default(self) -> Knobs:
@@ -136,8 +127,7 @@ class Contraction(Template):
             "depth_blocks": depth_blocks,
             "order": "rows" if keep_rows else "columns",
             "pack": pack,
-            # LLVM overlaps unrolled steps, and spills a tile that leaves it no registers for that.
-            "unroll": 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1,
+            "unroll": unroll_for(rows, vectors),
             "prefetch": batch * n * k * size > budget // 2 and not self._streams,
         }
 

@@ -30,6 +30,7 @@ def bench(
     threads: options.Threads = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
+    winograd: options.Winograd = True,
     json: options.Json = False,
 ) -> None:
     """Time the compiled program, alone or in turns with a peer whose outputs must agree."""
@@ -40,7 +41,7 @@ def bench(
 
     given = read_inputs(inputs)
     work = load_work(name, shape, dtype, attr, backward, given)
-    program = compile(work.graph, target, threads=threads, logs=logs)
+    program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
     feed = complete_inputs(work.graph, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
     contenders = {"tvmops": lambda: program(*arrays)}

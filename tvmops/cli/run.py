@@ -25,6 +25,7 @@ def run(
     threads: options.Threads = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
+    winograd: options.Winograd = True,
     json: options.Json = False,
 ) -> None:
     """Compile and run once, and describe or save the outputs."""
@@ -37,7 +38,7 @@ def run(
     kinds = (".npz", ".npy") if len(graph.outputs) == 1 else (".npz",)
     if output and output.suffix.lower() not in kinds:
         raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")
-    program = compile(graph, target, threads=threads, logs=logs)
+    program = compile(graph, target, threads=threads, logs=logs, winograd=winograd)
     result = program(*complete_inputs(graph, given, seed).values())
     arrays = dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
     if output:

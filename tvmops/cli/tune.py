@@ -24,6 +24,7 @@ def tune(
     threads: options.Threads = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
+    winograd: options.Winograd = True,
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules, and store them in the tuning log."""
@@ -40,6 +41,7 @@ def tune(
             seconds=seconds,
             logs=logs,
             seed=seed,
+            winograd=winograd,
             progress=progress,
         )
     if json:

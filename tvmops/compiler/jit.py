@@ -20,6 +20,7 @@ def jit(
     target: object = "llvm",
     threads: int | None = None,
     logs: Logs = None,
+    winograd: bool = True,
 ) -> Callable[..., Any]:
     """Make `function` run as one native program. Use it bare or with the options of `compile`.
 
@@ -27,7 +28,7 @@ def jit(
     compiled in, so each new value of it compiles anew. Inside a trace, the function is just called.
     """
     if function is None:
-        return functools.partial(jit, target=target, threads=threads, logs=logs)
+        return functools.partial(jit, target=target, threads=threads, logs=logs, winograd=winograd)
     if not callable(function):
         raise BadType(f"jit needs a function, not {type(function).__name__}")
     programs: dict[Any, Callable[..., Any]] = {}
@@ -48,7 +49,8 @@ def jit(
             map_arrays(returned[0], leaves.append, everything=True)
             return leaves
 
-        program = compile(record(arguments, flat_results), target, threads=threads, logs=logs)
+        graph = record(arguments, flat_results)
+        program = compile(graph, target, threads=threads, logs=logs, winograd=winograd)
         (result,) = returned
         if isinstance(result, Value):
             return program

@@ -8,6 +8,7 @@ from tvmops.compiler.fusion import Plan, plan
 from tvmops.compiler.link import assemble, load
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.scheduling import Schedule, choose_schedules
+from tvmops.core.errors import BadType
 from tvmops.core.limits import require_memory, resolve_threads
 from tvmops.core.targets import require_runnable, resolve_target
 from tvmops.graph.graph import Graph, Value, require_graph
@@ -19,7 +20,12 @@ from tvmops.schedules.template import Machine
 
 
 def compile(
-    graph: Graph, target: object = "llvm", *, threads: int | None = None, logs: Logs = None
+    graph: Graph,
+    target: object = "llvm",
+    *,
+    threads: int | None = None,
+    logs: Logs = None,
+    winograd: bool = True,
 ) -> Program:
     """Compile `graph` to one native function.
 
@@ -28,8 +34,9 @@ def compile(
         threads: how many threads a run may use; by default the usable cores.
         logs: the folder of tuning records to read before the shipped ones; by default
             `$TVMOPS_LOGS`, else `./tuning_logs`.
+        winograd: whether 3x3 convolutions may use Winograd's algorithm, which rounds more.
     """
-    machine = machine_for(graph, target, threads)
+    machine = machine_for(graph, target, threads, winograd)
     records = Lookup(logs, machine.target.name)
 
     def build(graph: Graph) -> tuple[NativeFunction, Plan, dict[Kernel, Schedule]]:
@@ -49,10 +56,12 @@ def compile(
     return Program(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
 
 
-def machine_for(graph: Graph, target: object, threads: int | None) -> Machine:
+def machine_for(graph: Graph, target: object, threads: int | None, winograd: bool = True) -> Machine:
     """The machine to build for, once it is clear that the graph can run on it here."""
     require_graph(graph)
-    machine = Machine(resolve_target(target), resolve_threads(threads))
+    if not isinstance(winograd, bool):
+        raise BadType(f"winograd must be True or False, not {winograd!r}")
+    machine = Machine(resolve_target(target), resolve_threads(threads), winograd)
     require_runnable(machine.target)
     specs = [*graph.inputs.values(), *graph.outputs.values()]
     require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")

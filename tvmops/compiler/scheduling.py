@@ -9,6 +9,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Lookup, RecordWarning
 from tvmops.records.record import Record
 from tvmops.schedules.catalogue import alternatives, template_for
+from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.template import Knobs, Machine, Template
 
 
@@ -36,6 +37,8 @@ def choose_schedules(
     for kernel in dict.fromkeys(kernels):
         chosen[kernel] = default = default_schedule(kernel, machine)
         for record in records.find(kernel.key, machine.threads):
+            if record.template == Winograd.name and not machine.winograd:
+                continue
             templates = {t.name: t for t in alternatives(default.template)}
             if reason := _staleness(record, templates.get(record.template)):
                 stale.append(f"{record.workload}: {reason}")

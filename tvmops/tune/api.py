@@ -34,12 +34,13 @@ def tune(
     seconds: float | None = None,
     logs: Logs = None,
     seed: int = 0,
+    winograd: bool = True,
     progress: Callable[[Progress], None] | None = None,
 ) -> TuneResult:
     """Search for faster schedules of the graph's kernels, and store the best for `compile` to find.
 
     Args:
-        target, threads: as for `compile`. A record holds for one target and thread count.
+        target, threads, winograd: as for `compile`. A record holds for one target and thread count.
         trials, seconds: the budget for all kernels together, whichever ends first. With neither,
             it is 64 trials for each kernel and at most five minutes.
         logs: the folder to write to; by default `$TVMOPS_LOGS`, else `./tuning_logs`.
@@ -51,7 +52,7 @@ def tune(
         raise BadValue(f"trials must be a whole number of at least 1, not {trials!r}")
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise BadValue(f"seconds must be a number above 0, not {seconds!r}")
-    machine = machine_for(graph, target, threads)
+    machine = machine_for(graph, target, threads, winograd)
     c_compiler()
     calls = Counter(call.kernel for call in plan(graph).calls if not call.output.static)
     if not calls:
@@ -70,7 +71,7 @@ def tune(
     for n, (kernel, count) in enumerate(calls.items()):
         default = default_schedule(kernel, machine)
         copies = min(_MOST_COPIES, math.ceil(cold / weights[kernel])) if weights[kernel] else 1
-        searches = [Search(t, 1000 * seed + n) for t in alternatives(default.template)]
+        searches = [Search(t, 1000 * seed + n, t.default()) for t in alternatives(default.template)]
         existing = current[kernel] if current[kernel].record else None
         tasks.append(Task(default, existing, count, copies, searches))
 

@@ -14,15 +14,25 @@ _WARM_UP = 8
 _POOL, _POOL_SECONDS = 96, 1.0
 _PARENTS = 4
 _FAILED = math.log(4)
+_IMPATIENCE = 4
+"""A template whose best is a fifth slower than another's gets about half as many trials."""
 _MODEL = {"max_depth": 4, "eta": 0.25, "min_child_weight": 1, "nthread": 1, "verbosity": 0}
 
 
 class Search:
-    def __init__(self, template: Template, seed: int) -> None:
-        self.template = template
+    def __init__(self, template: Template, seed: int, start: Knobs | None = None) -> None:
+        """`start` is proposed first, unless its time is already known."""
+        self.template, self._start = template, start
         self._rng = random.Random(seed)
         self._seen: set[str] = set()
         self._history: list[tuple[float, Knobs, list[float]]] = []
+
+    @property
+    def claim(self) -> float:
+        """To the next batch, against the kernel's other templates. One that lags gets few."""
+        if not self._history:
+            return math.inf
+        return math.exp(-_IMPATIENCE * min(cost for cost, *_ in self._history)) / len(self._history)
 
     def learn(self, knobs: Knobs, relative_time: float | None) -> None:
         """The time is over the default's; None for a candidate that failed."""
@@ -33,6 +43,9 @@ class Search:
 
     def propose(self, count: int) -> list[Knobs]:
         """Up to `count` new candidates. None at all means that the space is used up."""
+        if self._start is not None and _key(self._start) not in self._seen:
+            self._seen.add(_key(self._start))
+            return [self._start]
         template, rng = self.template, self._rng
         parents = [knobs for _, knobs, _ in sorted(self._history, key=lambda h: h[0])[:_PARENTS]]
         pool: dict[str, tuple[Knobs, list[float]]] = {}

@@ -85,10 +85,11 @@ class Session:
                 return
             # Trials in proportion to each kernel's share of the graph's time.
             task = max(live, key=lambda task: task.best_total / (task.trials + _BATCH))
-            search = task.searches.pop(0)
+            search = max(task.searches, key=lambda search: search.claim)
             count = int(min(_BATCH, self.most_trials - self.trials))
             schedules = [Schedule(search.template, knobs) for knobs in search.propose(count)]
-            task.searches += [search] if schedules else []
+            if not schedules:
+                task.searches.remove(search)
             builds = self.bench.build([(schedule, task.copies) for schedule in schedules])
             for schedule, built in zip(schedules, builds):
                 search.learn(schedule.knobs, self._try(task, schedule, built))

@@ -1,0 +1,1 @@
+"""3x3 convolutions and their gradients with fewer multiplications."""

@@ -1,0 +1,83 @@
+"""Estimates, in cycles, that choose between direct convolution and the Winograd variants.
+
+All the constants that can be fitted to a machine are here.
+"""
+
+import math
+
+from tvmops.ir.kernel import Stage
+from tvmops.ir.products import is_static
+from tvmops.schedules.cpu.blocking import step_cycles
+from tvmops.schedules.cpu.winograd.plan import Filtering, Plan
+from tvmops.schedules.cpu.winograd.transforms import TAPS
+from tvmops.schedules.template import Machine
+
+STREAM_BYTES = 4.0
+"""What one core reads in a cycle from beyond its own cache."""
+UNHIDDEN = 0.25
+"""The share of the shorter of streaming and multiplying that the longer does not hide."""
+DIRECT_FMA = 0.6
+"""One vector multiply-add of a direct convolution."""
+INLINE_OPERATION = 0.6
+"""One vector operation of the loop that transforms weights in registers."""
+PLANE_IN, PLANE_OUT, PLANE_WEIGHTS = 4.5, 4.0, 3.0
+"""Transforming a tile, its products or a filter, for each vector of each plane."""
+TURN = 6.0
+"""Changing one vector between NCHW and channels-last."""
+ACCUMULATOR = 2.0
+"""Starting and storing one accumulator of a register tile."""
+CACHE_SHARE = 0.85
+"""How much of the second-level cache can be filled before the contents are evicted."""
+MARGIN = 0.9
+"""Winograd must be this much of direct convolution, or less, to be worth its rounding."""
+MOST_HELD_BYTES = 4 << 20
+"""Constant weights that would transform to more are by default kept as they are."""
+
+
+def overlapped(multiplying: float, streamed_bytes: float) -> float:
+    shorter, longer = sorted((multiplying, streamed_bytes / STREAM_BYTES))
+    return longer + UNHIDDEN * shorter
+
+
+def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float:
+    """Without the packing of weights, which both need."""
+    product, lanes = filtering.product, machine.lanes("float32")
+    groups, m, n, k = product.sizes
+    padding = m * k / TAPS**2 / lanes * TURN / 2
+    turning = 0 if product.column is stage.axes[-1] else m * n / lanes * TURN
+    multiplying = overlapped(m * k * math.ceil(n / lanes) * DIRECT_FMA, 4 * k * n)
+    return groups * (multiplying + padding + turning) / machine.threads
+
+
+def winograd_cycles(plan: Plan, stage: Stage) -> float:
+    """Of the thread with the most to do."""
+    cache, threads = CACHE_SHARE * plan.machine.target.l2_bytes, plan.machine.threads
+    rounds, panels = math.ceil(plan.items / threads), math.ceil(plan.panels / plan.parts)
+    batches = min(plan.block_batches, math.ceil(plan.batches / plan.blocks * rounds) / rounds)
+    tiles, block_bytes = batches * plan.rows, plan.block_batches * plan.batch_bytes
+
+    accumulators = plan.rows * plan.columns
+    if plan.inline:
+        # Three columns of the filter are folded down, and then the row is spread over the planes.
+        operations = accumulators + plan.points - 2 + plan.columns
+        step = max(operations * INLINE_OPERATION, 5) + accumulators * ACCUMULATOR / plan.depth
+        steps = plan.planes / plan.columns * plan.channels
+    else:
+        step = step_cycles(plan.rows, plan.columns) + accumulators * ACCUMULATOR / plan.channels
+        steps = plan.planes * plan.channels
+    weights = plan.weight_bytes / plan.groups / plan.panels * panels
+    resident = plan.groups == 1 and weights + block_bytes <= cache
+    # The weights that pass through the cache evict a block that nearly fills it.
+    evicted = max(0.0, block_bytes - 0.75 * cache) * panels
+    streamed = weights / (rounds if resident else 1) + min(block_bytes * panels, 2 * evicted)
+    multiplying = overlapped(batches * panels * steps * step, streamed)
+
+    turn_in = plan.filtering.planar * TURN * plan.points * plan.size
+    turn_out = (plan.filters is not stage.axes[-1]) * TURN * plan.size**2
+    inputs = math.ceil(plan.channels / plan.lanes) * (plan.planes * PLANE_IN + turn_in)
+    outputs = panels * plan.vectors * (plan.planes * PLANE_OUT + turn_out)
+    total = rounds * (multiplying + tiles * (inputs + outputs))
+    if not plan.inline and not is_static(plan.filtering.product.rhs):
+        writing = plan.weight_bytes / STREAM_BYTES * (plan.weight_bytes > cache * threads)
+        total += (plan.weight_bytes / 4 / plan.lanes * PLANE_WEIGHTS + writing) / threads
+    return total

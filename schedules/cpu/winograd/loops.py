@@ -1,0 +1,264 @@
+"""The loops of a Winograd convolution.
+
+A task transforms a block of tiles into its scratch. Then, for one panel of filters after another,
+it multiplies plane by plane and transforms the products back, so neither leaves the cache.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage, buffer
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call, const
+from tvmops.schedules.cpu.nest import Point, finish, point_at
+from tvmops.schedules.cpu.operands import pack_rhs
+from tvmops.schedules.cpu.prefetch import fetch_run
+from tvmops.schedules.cpu.registers import hold, interleave, sum_of_lanes
+from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
+from tvmops.schedules.cpu.winograd.tiles import TileRun, transform_square
+from tvmops.schedules.cpu.winograd.transforms import TAPS, collect, evaluate, spread
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane
+from tvmops.schedules.template import Phase
+
+ZERO = const(0, "float32")
+
+
+def transform_back(
+    b: Builder, read: Callable[[Expr], Expr], points: int, size: int, slot: Expr
+) -> tuple[Tensor, Expr]:
+    """`size` x `size` vectors from the planes of products, and whether any is not finite."""
+    lanes = slot.extent
+    outputs, total = b.local(size * size * lanes, "float32"), b.local(lanes, "float32")
+    b.store(total, slot, ZERO)
+    column_values: list[Expr] = []
+
+    def write(row: int, column: Expr, value: Expr) -> None:
+        column_values.append(hold(b, value, slot))
+        b.store(outputs, (column + row * size) * lanes + slot, column_values[-1])
+        if row == size - 1:
+            b.store(total, slot, total[slot] + sum(column_values[1:], start=column_values[0]))
+
+    back = functools.partial(collect, count=size)
+    transform_square(b, back, points, lambda y, x: read(y * points + x), write, slot)
+    overall = hold(b, sum_of_lanes(total[slot], lanes), ix.index(0))
+    return outputs, call("isnan", overall - overall)
+
+
+class WinogradLoops:
+    def __init__(self, stage: Stage, plan: Plan) -> None:
+        self.stage, self.plan, self.product = stage, plan, plan.filtering.product
+        self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
+        self.packing, self.packed, _ = pack_rhs(self.product, plan.width)
+        self.block_tiles = plan.block_batches * plan.rows
+        self.tile_pitch = odd_lines(plan.channels)
+        self.plane_pitch = odd_lines(self.block_tiles * self.tile_pitch)
+
+    def phases(self) -> list[Phase]:
+        plan, machine = self.plan, self.plan.machine
+        before = copy_phases(self.packing, machine)
+        if not plan.inline:
+            before.append(self.transform_weights())
+        b = Builder(machine, min(plan.items, machine.tasks(self.stage.work // plan.lanes, 16)))
+        self.tiles = b.scratch(plan.planes * self.plane_pitch, "float32")
+        self.products = b.scratch(self.block_tiles * plan.width * (plan.planes + 1), "float32")
+        with b.share(plan.items) as item:
+            shape = plan.groups, plan.parts, plan.blocks
+            group, part, block = (b.narrow(p, n) for p, n in zip(ix.unflatten(item, shape), shape))
+            start, stop = ((block + n) * plan.batches // plan.blocks for n in (0, 1))
+            first = b.narrow(start, plan.batches) * plan.rows
+            batches = b.narrow(stop - start, plan.block_batches + 1)
+            count = call("min", batches * plan.rows, plan.tiles - first)
+            count = b.narrow(count, self.block_tiles + 1)
+            where = point_at(group, self.product.batch)
+            self.transform_tiles(b, where, first, count, batches)
+            with b.share(plan.panels, part, plan.parts) as panel:
+                multiply = self.multiply_inline if plan.inline else self.multiply
+                multiply(b, group * plan.panels + panel, batches)
+                left = -(-plan.filters.extent // plan.lanes) - panel * plan.vectors
+                with b.loop(call("min", left, plan.vectors)) as vector, b.loop(count) as nth:
+                    self.finish_tile(b, group, panel, vector, first, nth)
+        return [*before, b.finish(self.stage.out)]
+
+    def raw(self, panel: Expr, channel: Expr, tap: Expr | int) -> Expr:
+        """Where the packed weights of one tap start."""
+        return ((panel * self.plan.channels + channel) * TAPS**2 + tap) * self.plan.width
+
+    def tile_at(self, plane: Expr | int, nth: Expr, channel: Expr) -> Expr:
+        return nth * self.tile_pitch + plane * self.plane_pitch + channel
+
+    def product_at(self, plane: Expr | int, nth: Expr, vector: Expr | int) -> Expr:
+        plan = self.plan
+        return ((nth * plan.vectors + vector) * (plan.planes + 1) + plane) * plan.lanes + self.slot
+
+    def transform_weights(self) -> Phase:
+        """To [panel, plane, channel, filter], in the order in which they are read."""
+        plan, slot = self.plan, self.slot
+        self.weight_pitch = odd_lines(plan.channels * plan.width)
+        shape = plan.groups * plan.panels, plan.channels, plan.vectors
+        size = shape[0] * plan.planes * self.weight_pitch
+        self.weights = buffer("transformed", size, "float32", self.packed.static)
+        b = Builder(plan.machine, plan.machine.tasks(size))
+        with b.share(shape[0] * shape[1]) as item, b.loop(plan.vectors) as vector:
+            panel, channel = ix.unflatten(item, shape[:2])
+            within = vector * plan.lanes + slot
+
+            def read(row: Expr, column: int) -> Expr:
+                return self.packed[self.raw(panel, channel, row * TAPS + column) + within]
+
+            def write(row: int, column: Expr, value: Expr) -> None:
+                plane = panel * plan.planes + row * plan.points + column
+                place = plane * self.weight_pitch + channel * plan.width + within
+                b.store(self.weights, place, value)
+
+            transform = functools.partial(evaluate, points=plan.points)
+            transform_square(b, transform, TAPS, read, write, slot)
+        return b.finish(self.weights)
+
+    def transform_tiles(
+        self, b: Builder, group: Point, first: Expr, count: Expr, batches: Expr
+    ) -> None:
+        plan = self.plan
+
+        def put(nth: Expr, plane: Expr, channels: Expr, value: Expr) -> None:
+            b.store(self.tiles, self.tile_at(plane, nth, channels), value)
+
+        image = dataclasses.replace(self.image, body=substitute(self.image.body, group))
+        TileRun(b, image, spread, plan.points, put).emit(first, count)
+        if plan.tiles % plan.rows:
+            # The products of the last batch's spare rows go unused, but a denormal would be slow.
+            with b.loop(batches * plan.rows - count) as spare, b.loop(plan.planes) as plane:
+                with b.loop(-(-plan.channels // plan.lanes)) as vector:
+                    put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
+
+    def multiply(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """By weights that were transformed ahead. The next plane's are fetched meanwhile."""
+        plan, slot = self.plan, self.slot
+        pace = -(-plan.width // (plan.batches // plan.blocks))
+        with b.loop(plan.planes) as plane, b.loop(batches) as batch:
+            start = (panel * plan.planes + plane) * self.weight_pitch
+            ahead = start + self.weight_pitch + batch * (pace * plan.channels)
+            fetch = fetch_run(b, self.weights, ahead, pace)
+            cells = [(row, vector) for row in range(plan.rows) for vector in range(plan.vectors)]
+            totals = {cell: hold(b, ZERO, slot) for cell in cells}
+
+            def step(channel: Expr) -> None:
+                for (row, vector), total in totals.items():
+                    tile = self.tiles[self.tile_at(plane, batch * plan.rows + row, channel)]
+                    weight = self.weights[start + channel * plan.width + vector * plan.lanes + slot]
+                    b.store(total.value, slot, call("fma", tile, weight, total))
+
+            turns, rest = divmod(plan.channels, plan.unroll)
+            with b.loop(turns, rolled=True) as turn:
+                if plan.prefetch:
+                    fetch(turn * plan.unroll, plan.unroll)
+                for n in range(plan.unroll):
+                    step(turn * plan.unroll + n)
+            if rest:
+                with b.loop(rest, rolled=True) as extra:
+                    step(turns * plan.unroll + extra)
+            for (row, vector), total in totals.items():
+                place = self.product_at(plane, batch * plan.rows + row, vector)
+                b.store(self.products, place, total)
+
+    def multiply_inline(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """Transforms the weights in registers, so that only nine for each channel are ever stored.
+
+        All passes over `depth` channels find their weights in the first-level cache.
+        """
+        plan = self.plan
+        passes = [
+            (row, range(column, column + plan.columns))
+            for row in range(plan.points)
+            for column in range(0, plan.points, plan.columns)
+        ]
+        depth = min(plan.depth, plan.channels)
+        pace = -(-(TAPS**2) * plan.lanes // (len(passes) * (plan.batches // plan.blocks)))
+        with b.loop(batches * plan.rows * (plan.planes + 1)) as n:
+            b.store(self.products, n * plan.lanes + self.slot, ZERO)
+        with b.loop(-(-plan.channels // depth)) as block, b.loop(batches) as batch:
+            first = block * depth
+            for n, (row, columns) in enumerate(passes):
+                ahead = self.raw(panel, first + depth, 0) + (batch * len(passes) + n) * pace * depth
+                fetch = fetch_run(b, self.packed, ahead, pace)
+                places = {
+                    (column, nth): self.product_at(row * plan.points + column, nth, 0)
+                    for column in columns
+                    for nth in (batch * plan.rows + k for k in range(plan.rows))
+                }
+                totals = {cell: hold(b, self.products[at], self.slot) for cell, at in places.items()}
+                with b.loop(call("min", plan.channels - first, depth), rolled=True) as step:
+                    if plan.prefetch:
+                        fetch(step, 1)
+                    weights = self.row_of_weights(b, panel, first + step, row)
+                    for (column, nth), total in totals.items():
+                        plane = row * plan.points + column
+                        tile = self.tiles[self.tile_at(plane, nth, first + step)]
+                        b.store(total.value, self.slot, call("fma", tile, weights[column], total))
+                for cell, total in totals.items():
+                    b.store(self.products, places[cell], total)
+
+    def row_of_weights(self, b: Builder, panel: Expr, channel: Expr, row: int) -> Sequence[Expr]:
+        taps = [self.packed[self.raw(panel, channel, n) + self.slot] for n in range(TAPS**2)]
+        halves = [evaluate(taps[n::TAPS], self.plan.points)[row] for n in range(TAPS)]
+        return evaluate([hold(b, half, self.slot) for half in halves], self.plan.points)
+
+    def finish_tile(
+        self, b: Builder, group: Expr, panel: Expr, vector: Expr, first: Expr, nth: Expr
+    ) -> None:
+        plan, image, size = self.plan, self.image, self.plan.size
+        places = ix.unflatten(first + nth, image.grid)
+        number, down, across = (b.narrow(p, n) for p, n in zip(places, image.grid))
+        where = point_at(group, self.product.batch) | point_at(number, image.leading)
+        outputs, spoilt = transform_back(
+            b, lambda n: self.products[self.product_at(n, nth, vector)], plan.points, size, self.slot
+        )
+        with b.when(spoilt):
+            start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes
+            self.convolve_directly(b, outputs, where, (down * size, across * size), start)
+        filters = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
+        height = plan.filtering.down.output
+        with b.loop(call("min", height.extent - down * size, size)) as row:
+            vectors = [(row * size + n) * plan.lanes for n in range(size)]
+            store = self.store_row if plan.filters is self.stage.axes[-1] else self.store_turned
+            store(b, where | {height: down * size + row}, filters, across, outputs, vectors)
+
+    def convolve_directly(
+        self, b: Builder, outputs: Tensor, where: Point, corner: tuple[Expr, Expr], start: Expr
+    ) -> None:
+        """The transforms smear a NaN or an infinity over the tile, and can overflow early."""
+        plan, slot, size = self.plan, self.slot, self.plan.size
+        with b.loop(size, rolled=True) as row:
+            totals = [hold(b, ZERO, slot) for _ in range(size)]
+            with b.loop(plan.channels) as channel, b.loop(TAPS**2, rolled=True) as tap:
+                weight = self.packed[start + self.raw(ix.index(0), channel, tap) + slot]
+                y, x = corner[0] + row + tap // TAPS, corner[1] + tap % TAPS
+                for n, total in enumerate(totals):
+                    seen = self.image.at(where, y, x + n, channel)
+                    b.store(total.value, slot, call("fma", seen, weight, total))
+            for n, total in enumerate(totals):
+                b.store(outputs, (row * size + n) * plan.lanes + slot, total)
+
+    def store_row(
+        self, b: Builder, where: Point, filters: Expr, across: Expr, held: Tensor, at: list[Expr]
+    ) -> None:
+        plan, axis = self.plan, self.plan.filtering.across.output
+        for left, width in b.tile(filters, plan.filters.extent, plan.lanes):
+            with b.loop(call("min", axis.extent - across * plan.size, plan.size)) as n:
+                point = where | {axis: across * plan.size + n, plan.filters: left + lane(width)}
+                finish(b, self.stage, point, held[at[0] + n * plan.lanes + lane(width)])
+
+    def store_turned(
+        self, b: Builder, where: Point, filters: Expr, across: Expr, held: Tensor, at: list[Expr]
+    ) -> None:
+        """For an output that is not channels-last: a short run of positions for each filter."""
+        plan, axis = self.plan, self.plan.filtering.across.output
+        turned = interleave(b, [held[start + self.slot] for start in at], self.slot)
+        for left, width in b.tile(across, axis.extent, plan.size):
+            with b.loop(call("min", plan.filters.extent - filters * plan.lanes, plan.lanes)) as n:
+                point = where | {axis: left + lane(width), plan.filters: filters * plan.lanes + n}
+                finish(b, self.stage, point, turned[n * plan.size + lane(width)])

@@ -1,0 +1,154 @@
+"""Which products are 3x3 convolutions, and how one is cut into blocks of tiles."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
+from tvmops.ir.kernel import Stage
+from tvmops.ir.products import Window, factors, windows
+from tvmops.ir.rewrite import substitute
+from tvmops.schedules.cpu.product import Product
+from tvmops.schedules.cpu.winograd.tiles import Image
+from tvmops.schedules.cpu.winograd.transforms import TAPS
+from tvmops.schedules.template import Machine
+
+LINE = 16
+"""The floats in a cache line."""
+
+
+@dataclass(frozen=True)
+class Filtering:
+    """In `product`, `lhs` is over window positions, and the depth is the channel and two taps."""
+
+    product: Product
+    down: Window
+    across: Window
+
+    def image(self, size: int) -> Image:
+        product, outputs = self.product, (self.down.output, self.across.output)
+        leading = tuple(axis for axis in product.rows if axis not in outputs)
+        axes = self.down.position, self.across.position, product.depth[0]
+        return Image(product.lhs, leading, *axes, size, size + TAPS - 1)
+
+    @functools.cached_property
+    def planar(self) -> bool:
+        return self.image(2).planar
+
+
+def as_filtering(stage: Stage) -> Filtering | None:
+    pair = factors(stage.reduction)
+    if pair is None or stage.reduction is None or pair[0].dtype != "float32":
+        return None
+    depth = stage.reduction.axes
+    for data, weights in (pair, pair[::-1]):
+        body, found = windows(data, [axis for axis in depth if axis.extent == TAPS])
+        columns = [axis for axis in stage.axes if axis in weights.axes - data.axes]
+        if len(depth) != 3 or len(found) != 2 or not columns:
+            continue
+        if any(w.stride != 1 or abs(w.dilation) != 1 or w.output in weights.axes for w in found):
+            continue
+        down, across = sorted(found, key=lambda window: stage.axes.index(window.output))
+        (channel,) = (axis for axis in depth if axis not in (down.tap, across.tap))
+        # A data gradient slides the filter backwards.
+        flips = {w.tap: TAPS - 1 - w.tap for w in found if w.dilation < 0}
+        rows = tuple(axis for axis in stage.axes if axis not in weights.axes)
+        groups = tuple(a for a in stage.axes if a in weights.axes and a is not columns[-1])
+        taps = channel, down.tap, across.tap
+        product = Product(body, substitute(weights, flips), groups, rows, columns[-1], taps)
+        return Filtering(product, down, across)
+    return None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The knobs of `Winograd`, and the sizes that follow. A batch is `rows` tiles."""
+
+    filtering: Filtering
+    machine: Machine
+    size: int
+    inline: bool
+    rows: int
+    columns: int
+    """Of the register tile: vectors of filters, or planes if the weights are transformed inline."""
+    kilobytes: int
+    parts: int
+    depth: int
+    unroll: int
+    prefetch: bool
+
+    @property
+    def points(self) -> int:
+        return self.size + TAPS - 1
+
+    @property
+    def planes(self) -> int:
+        return self.points**2
+
+    @property
+    def channels(self) -> int:
+        return self.filtering.product.depth[0].extent
+
+    @property
+    def filters(self) -> Expr:
+        return self.filtering.product.column
+
+    @property
+    def groups(self) -> int:
+        return ix.extent_of(self.filtering.product.batch)
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes("float32")
+
+    @property
+    def vectors(self) -> int:
+        return 1 if self.inline else self.columns
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def panels(self) -> int:
+        return -(-self.filters.extent // self.width)
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return math.prod(self.filtering.image(self.size).grid)
+
+    @property
+    def batches(self) -> int:
+        return -(-self.tiles // self.rows)
+
+    @property
+    def batch_bytes(self) -> int:
+        """Of a batch's transformed tiles, and of their products with one panel."""
+        return 4 * self.planes * self.rows * (self.channels + self.width)
+
+    @functools.cached_property
+    def blocks(self) -> int:
+        """As few as fit in `kilobytes`, but so that every thread gets as many."""
+        fewest = -(-self.batches // max(1, (self.kilobytes << 10) // self.batch_bytes))
+        unit = self.machine.threads // math.gcd(self.machine.threads, self.groups * self.parts)
+        return min(self.batches, -(-fewest // unit) * unit)
+
+    @property
+    def block_batches(self) -> int:
+        return -(-self.batches // self.blocks)
+
+    @property
+    def items(self) -> int:
+        return self.groups * self.parts * self.blocks
+
+    @property
+    def weight_bytes(self) -> int:
+        """As the products read them."""
+        each = TAPS**2 if self.inline else self.planes
+        return 4 * each * self.groups * self.channels * self.panels * self.width
+
+
+def odd_lines(floats: int) -> int:
+    """A pitch of at least `floats`, at which rows fall into different sets of the cache."""
+    return (-(-floats // LINE) | 1) * LINE

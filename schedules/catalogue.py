@@ -1,5 +1,6 @@
 """All templates. The first that matches a kernel schedules it, unless a rival is preferred."""
 
+from tvmops.core.targets import Gpu
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.convolution import Convolution
@@ -14,6 +15,7 @@ from tvmops.schedules.cpu.scan import Scanning
 from tvmops.schedules.cpu.scatter import Scattering
 from tvmops.schedules.cpu.transposition import Transposition
 from tvmops.schedules.cpu.winograd.template import Winograd
+from tvmops.schedules.cuda.catalogue import gpu_template_for
 from tvmops.schedules.template import Machine, Rival, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
@@ -35,6 +37,8 @@ RIVALS: tuple[type[Rival], ...] = (Winograd,)
 
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:
+    if isinstance(machine.target, Gpu):
+        return gpu_template_for(kernel, machine)
     preferred = (rival for rival in _rivals(kernel, machine) if rival.preferred())
     return next(preferred, None) or _first_match(kernel, machine)
 
@@ -42,6 +46,8 @@ def template_for(kernel: Kernel, machine: Machine) -> Template:
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`, which comes first."""
     kernel, machine = template.kernel, template.machine
+    if isinstance(machine.target, Gpu):
+        return [template]
     others: list[Template | None] = [*_rivals(kernel, machine)]
     if isinstance(template, Rival):
         others.append(_first_match(kernel, machine))

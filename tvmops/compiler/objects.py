@@ -7,7 +7,12 @@ import msgspec
 
 from tvmops.compiler.scheduling import Schedule, tvm_version
 from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.cuda_toolchain import compile_cubin
+from tvmops.core.targets import Gpu, Target
+from tvmops.runtime.simulator import compile_kernels
+from tvmops.schedules.cuda.work import SKELETONS, DeviceCode, cuda_source
 from tvmops.schedules.emit.codegen import generate
+from tvmops.schedules.template import Phase
 
 
 class Temporary(msgspec.Struct, frozen=True):
@@ -24,6 +29,10 @@ class Function(msgspec.Struct, frozen=True):
     writes: str
     tasks: int
     scratch_bytes: int
+    threads: int = 1
+    """Of a block, on a GPU, where tasks are blocks and scratch is shared memory."""
+    sizes: tuple[int, ...] = ()
+    """The bytes of each buffer, to which the simulator holds it."""
 
 
 class Object(msgspec.Struct, frozen=True):
@@ -36,7 +45,7 @@ class Object(msgspec.Struct, frozen=True):
 def object_name(schedule: Schedule) -> str:
     template = schedule.template
     machine, knobs = template.machine, sorted(schedule.knobs.items())
-    code = source_digest("ir", "schedules"), tvm_version()
+    code = source_digest("ir", "schedules", "runtime/simulator"), tvm_version()
     work = template.kernel.key, template.name, knobs, machine.target.name, machine.threads
     return f"k{digest(code, work)[:24]}"
 
@@ -44,17 +53,31 @@ def object_name(schedule: Schedule) -> str:
 def build_object(schedule: Schedule) -> Object:
     template, name = schedule.template, object_name(schedule)
     phases = {f"{name}_{n}": phase for n, phase in enumerate(template.phases(schedule.knobs))}
-    module = generate({symbol: p.function for symbol, p in phases.items()}, template.machine.target)
-    with tempfile.TemporaryDirectory() as folder:
-        module.write_to_file(f"{folder}/kernel.o")
-        code = Path(folder, "kernel.o").read_bytes()
-    functions = tuple(
-        Function(symbol, tuple(b.name for b in p.buffers), p.writes.name, p.tasks, p.scratch_bytes)
-        for symbol, p in phases.items()
-    )
+    code = _code(phases, template.machine.target)
+    functions = tuple(_function(symbol, phase) for symbol, phase in phases.items())
     own = [p.writes for p in phases.values() if p.writes is not template.kernel.output]
     temporaries = {t.name: Temporary(t.size, t.dtype, t.static) for t in own}
     return Object(code, functions, temporaries, template.depends_on_tvm)
+
+
+def _code(phases: dict[str, Phase], target: Target) -> bytes:
+    if isinstance(target, Gpu):
+        source = cuda_source(list(phases.values()))
+        if target.simulated:
+            return compile_kernels(source, SKELETONS)
+        return compile_cubin(source, SKELETONS, target.cpu)
+    module = generate({symbol: phase.function for symbol, phase in phases.items()}, target)
+    with tempfile.TemporaryDirectory() as folder:
+        module.write_to_file(f"{folder}/kernel.o")
+        return Path(folder, "kernel.o").read_bytes()
+
+
+def _function(symbol: str, phase: Phase) -> Function:
+    names, sizes = zip(*((tensor.name, tensor.nbytes) for tensor in phase.buffers))
+    threads = phase.function.threads if isinstance(phase.function, DeviceCode) else 1
+    return Function(
+        symbol, names, phase.writes.name, phase.tasks, phase.scratch_bytes, threads, sizes
+    )
 
 
 def cached_object(schedule: Schedule) -> Object:

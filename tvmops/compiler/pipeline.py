@@ -4,18 +4,19 @@ import functools
 from collections import Counter
 
 from tvmops import ops
+from tvmops.compiler.device import DeviceLibrary, load_on_device
 from tvmops.compiler.fusion import Plan, plan
-from tvmops.compiler.link import assemble, load
+from tvmops.compiler.link import Library, assemble, load
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.errors import BadType
 from tvmops.core.limits import require_memory, resolve_threads
-from tvmops.core.targets import require_runnable, resolve_target
+from tvmops.core.targets import Gpu, require_runnable, resolve_target
 from tvmops.graph.graph import Graph, Value, require_graph
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
-from tvmops.runtime.native import NativeFunction
-from tvmops.runtime.program import KernelInfo, Program
+from tvmops.runtime.cuda.program import Deferred, DeviceProgram
+from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.template import Machine
 
 
@@ -30,20 +31,21 @@ def compile(
     """Compile `graph` to one native function.
 
     Args:
-        target: "llvm" for this CPU, "llvm:<cpu>" for a named one, or a TVM target dict.
+        target: "llvm" for this CPU, "llvm:<cpu>" for a named one, "cuda" for this machine's GPU,
+            "cuda:<arch>", "cuda-sim" for checks on a simulated one, or a TVM target dict.
         threads: how many threads a run may use; by default the usable cores.
         logs: the folder of tuning records to read before the shipped ones; by default
             `$TVMOPS_LOGS`, else `./tuning_logs`.
         winograd: whether 3x3 convolutions may use Winograd's algorithm, which rounds more.
     """
     machine = machine_for(graph, target, threads, winograd)
-    records = Lookup(logs, machine.target.name)
+    records = Lookup(logs, machine.target.tuned_as)
 
-    def build(graph: Graph) -> tuple[NativeFunction, Plan, dict[Kernel, Schedule]]:
+    def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
         planned = plan(graph)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        return load(planned, library, library.cached(), machine.threads), planned, schedules
+        return _loaded(planned, library, machine), planned, schedules
 
     function, planned, schedules = build(graph)
     calls = Counter(call.kernel for call in planned.calls if not call.output.static)
@@ -53,19 +55,31 @@ def compile(
     ]
     variant = functools.cache(lambda requests: build(_with_requests(graph, requests))[0])
     about = machine.target.name, machine.threads, kernels
-    return Program(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
+    kind = DeviceProgram if isinstance(machine.target, Gpu) else Program
+    return kind(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
 
 
-def machine_for(graph: Graph, target: object, threads: int | None, winograd: bool = True) -> Machine:
-    """The machine to build for, once it is clear that the graph can run on it here."""
+def machine_for(
+    graph: Graph, target: object, threads: int | None, winograd: bool = True
+) -> Machine:
+    """The machine to build for, once it is clear that the graph can run on it, if it is a CPU."""
     require_graph(graph)
     if not isinstance(winograd, bool):
         raise BadType(f"winograd must be True or False, not {winograd!r}")
     machine = Machine(resolve_target(target), resolve_threads(threads), winograd)
+    if isinstance(machine.target, Gpu):
+        return Machine(machine.target, 1)
     require_runnable(machine.target)
     specs = [*graph.inputs.values(), *graph.outputs.values()]
     require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")
     return machine
+
+
+def _loaded(planned: Plan, library: Library, machine: Machine) -> Function:
+    if isinstance(machine.target, Gpu):
+        path = DeviceLibrary.of(library).cached()
+        return Deferred(functools.partial(load_on_device, planned, library, path, machine.target))
+    return load(planned, library, library.cached(), machine.threads)
 
 
 def _with_requests(graph: Graph, requests: tuple[str, ...]) -> Graph:

@@ -20,6 +20,14 @@ def write_requests(req: Any, count: int) -> tuple[str, ...]:
     return requests
 
 
+def given_outputs(out: Any, count: int) -> list[Any]:
+    """An entry for each output: the array to write it to, or None."""
+    given = [None] * count if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    if len(given) != count:
+        raise BadValue(f"out has {len(given)} arrays, but there are {count} outputs")
+    return given
+
+
 def require_writable(what: str, given: Any, view: Array) -> None:
     if isinstance(given, np.generic | int | float) or not view.flags.writeable:
         raise BadValue(f"{what} is read-only")

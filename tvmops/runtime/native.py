@@ -35,6 +35,9 @@ class Entry:
     scratch_bytes: int
     faults: tuple[str, ...]
 
+    def error(self, status: int, fault: int) -> BadIndex:
+        return BadIndex(self.faults[status - 1].replace("{index}", str(fault)))
+
 
 @functools.cache
 def _bridge() -> Callable[..., int]:

@@ -10,8 +10,15 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec, show_shape
 from tvmops.runtime.arrays import Array, aligned_empty, as_numpy, wrapper_for
-from tvmops.runtime.destinations import require_apart, require_writable, write_requests
-from tvmops.runtime.native import NativeFunction
+from tvmops.runtime.destinations import (
+    given_outputs,
+    require_apart,
+    require_writable,
+    write_requests,
+)
+
+Function = Callable[..., None]
+"""Runs on arrays in the host's memory: the inputs, then the outputs."""
 
 _WORTH_ALIGNING = 1 << 16
 _HALF_MAX = 65504
@@ -44,8 +51,8 @@ class Program:
 
     def __init__(
         self,
-        function: NativeFunction,
-        variant: Callable[[tuple[str, ...]], NativeFunction],
+        function: Function,
+        variant: Callable[[tuple[str, ...]], Function],
         inputs: Mapping[str, Spec],
         outputs: Mapping[str, Spec],
         state: Sequence[str],
@@ -96,20 +103,18 @@ class Program:
     def _run(self, args: Sequence[Any], plain: bool, out: Any, req: Any) -> list[Any]:
         specs, count = self.inputs.items(), len(self.outputs)
         arrays = (
-            args if plain else [_checked(f"input {n!r}", a, s) for a, (n, s) in zip(args, specs)]
+            args
+            if plain
+            else [checked_array(f"input {n!r}", a, s) for a, (n, s) in zip(args, specs)]
         )
         requests = write_requests(req, count)
-        results = (
-            [None] * count if out is None else list(out) if isinstance(out, tuple | list) else [out]
-        )
-        if len(results) != count:
-            raise BadValue(f"out has {len(results)} arrays, but there are {count} outputs")
+        results = given_outputs(out, count)
         wrap, targets, olds = None if plain else wrapper_for(args), [], []
         for n, (spec, request) in enumerate(zip(self.outputs.values(), requests)):
             if request == "null":
                 continue
             if results[n] is not None:
-                targets.append(_checked("out", results[n], spec))
+                targets.append(checked_array("out", results[n], spec))
                 require_writable("out", results[n], targets[-1])
                 olds += targets[-1:] if request == "add" else []
             elif request == "add":
@@ -164,7 +169,7 @@ def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
 
 
 def _run_into(
-    function: NativeFunction, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
+    function: Function, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
 ) -> None:
     """A target that overlaps an input goes through a copy: a kernel may write an element before
     all that depends on it has been read. `olds` may overlap, as only the store reads each."""
@@ -179,16 +184,20 @@ def _run_into(
             target[...] = result
 
 
-def _checked(what: str, value: Any, spec: Spec) -> Array:
+def checked_array(what: str, value: Any, spec: Spec) -> Array:
     if type(value) in (bool, int, float) and not spec.shape:
         value = scalar_array(value, dtypes.of_scalar(value, [spec.dtype]))
     array = as_numpy(value, what)
-    if array.dtype != dtypes.NUMPY[spec.dtype]:
+    require_spec(what, array, spec)
+    return array
+
+
+def require_spec(what: str, array: Array | Spec, spec: Spec) -> None:
+    if dtypes.NUMPY[spec.dtype] != array.dtype:
         raise BadType(f"{what} must be {spec.dtype}, not {array.dtype}; convert it with astype")
     if array.shape != spec.shape:
         shapes = f"{show_shape(spec.shape)}, not {show_shape(array.shape)}"
         raise BadValue(f"{what} must have shape {shapes}")
-    return array
 
 
 def scalar_array(value: float, dtype: str) -> Array:

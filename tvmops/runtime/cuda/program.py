@@ -26,8 +26,6 @@ class Deferred:
 class DeviceProgram(Program):
     """With any argument on the GPU, the results are there too, and the call only queues work."""
 
-    _function: Deferred
-    _variant: Callable[[tuple[str, ...]], Deferred]
     _library: CuPy | None = None
 
     def __call__(self, /, *args: Any, out: Any = None, req: Any = "write", **named: Any) -> Any:
@@ -64,6 +62,7 @@ class DeviceProgram(Program):
             run.write(f"input {name!r}, which is updated,", args[n], spec)
         if self._state or set(requests) != {"null"}:
             function = self._function if set(requests) == {"write"} else self._variant(requests)
+            assert isinstance(function, Deferred)
             function.loaded().queue(run.addresses, library.stream())
             for target, draft in run.drafts:
                 target[...] = draft

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
     from tvmops.graph.registry import get_op, list_ops
     from tvmops.graph.samples import Sample
     from tvmops.graph.tracing import trace
+    from tvmops.runtime.blocked import BlockedArray, to_layout
     from tvmops.runtime.program import Program
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockedArray",
     "Error",
     "Graph",
     "Op",
@@ -41,6 +43,7 @@ __all__ = [
     "op",
     "ops",
     "split_vjp",
+    "to_layout",
     "to_torch",
     "trace",
     "value_and_grad",
@@ -49,6 +52,7 @@ __all__ = [
 
 # Importing TVM takes seconds, so each name is loaded when it is first used.
 _HOMES = {
+    "BlockedArray": "runtime.blocked",
     "Graph": "graph.graph",
     "Op": "graph.op",
     "Program": "runtime.program",
@@ -61,6 +65,7 @@ _HOMES = {
     "list_ops": "graph.registry",
     "op": "graph.op",
     "split_vjp": "autodiff.splitting",
+    "to_layout": "runtime.blocked",
     "to_torch": "frontends.pytorch",
     "trace": "graph.tracing",
     "value_and_grad": "compiler.training",

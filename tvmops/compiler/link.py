@@ -1,6 +1,6 @@
 """Links compiled kernels into a library, computes its constants, and loads it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class Library:
     folded: list[Tensor]
     constants: list[Tensor]
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, compiler: Sequence[str] = ()) -> None:
         """Build it, with the sources beside it in a folder that is the caller's to remove."""
         inputs = [
             path.with_suffix(".c"),
@@ -41,7 +41,7 @@ class Library:
         if any(compiled.needs_tvm_hooks for compiled in self.objects):
             inputs.append(SOURCES / "tvm_hooks.c")
             flags.append("-DTVMOPS_TVM_HOOKS")
-        link_library(path, inputs, flags)
+        link_library(path, inputs, flags, compiler)
 
     def cached(self) -> Path:
         # The symbols in the source are digests of the kernels.

@@ -22,9 +22,27 @@ def c_compiler() -> list[str]:
     )
 
 
-def link_library(output: Path, inputs: Sequence[Path], flags: Sequence[str] = ()) -> None:
+def cross_compiler(architecture: str) -> list[str]:
+    """The compiler for another architecture than this machine's, as Debian names it."""
+    name = f"{architecture}-linux-gnu-gcc"
+    if not shutil.which(name):
+        package = f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+        raise Unavailable(f"{name} was not found (on Debian: apt-get install {package})")
+    return [name]
+
+
+def link_library(
+    output: Path, inputs: Sequence[Path], flags: Sequence[str] = (), compiler: Sequence[str] = ()
+) -> None:
     """Compile and link C sources and objects into a shared library."""
-    command = [*c_compiler(), "-shared", "-fPIC", "-s", "-fvisibility=hidden", *flags]
+    link_program(output, inputs, ["-shared", "-fPIC", "-fvisibility=hidden", *flags], compiler)
+
+
+def link_program(
+    output: Path, inputs: Sequence[Path], flags: Sequence[str] = (), compiler: Sequence[str] = ()
+) -> None:
+    """`compiler` is by default this machine's."""
+    command = [*(compiler or c_compiler()), "-s", *flags]
     command += [*map(str, inputs), "-lm", "-o", str(output)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,16 @@ from tvmops.core.spec import Spec
 Array = np.ndarray[Any, Any]
 ALIGNMENT = 64
 _DLPACK_CPU = 1
+
+
+class CarriesLayout(ABC):
+    """An array that is not stored row-major. A program reads a copy, and assigns what it writes."""
+
+    @abstractmethod
+    def numpy(self) -> Array: ...
+
+    @abstractmethod
+    def assign(self, values: Any) -> None: ...
 
 
 def is_array(value: object) -> bool:
@@ -33,6 +44,8 @@ def as_numpy(value: Any, what: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if isinstance(value, CarriesLayout):
+        return value.numpy()
     if not is_array(value):
         raise BadType(
             f"{what} must be an array (NumPy, PyTorch, DLPack), not {type(value).__name__}"

@@ -9,7 +9,7 @@ import numpy as np
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec, show_shape
-from tvmops.runtime.arrays import Array, aligned_empty, as_numpy, wrapper_for
+from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy, wrapper_for
 from tvmops.runtime.destinations import require_apart, require_writable, write_requests
 from tvmops.runtime.native import NativeFunction
 
@@ -129,6 +129,11 @@ class Program:
         for n, target in zip((n for n in range(count) if requests[n] != "null"), targets):
             if results[n] is None:
                 results[n] = wrap(target) if wrap else target
+            elif isinstance(results[n], CarriesLayout):
+                results[n].assign(target)
+        for n in self._state:
+            if isinstance(args[n], CarriesLayout):
+                args[n].assign(arrays[n])
         return results
 
     def _bind(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:

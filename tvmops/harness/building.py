@@ -1,0 +1,91 @@
+"""Builds a graph for a CPU as `compile` does, but with any choice of schedules and for any CPU."""
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tvmops.compiler.fusion import Plan, plan
+from tvmops.compiler.link import Library, assemble, load
+from tvmops.compiler.objects import cached_object
+from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
+from tvmops.core import dtypes
+from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.errors import Unsupported
+from tvmops.core.targets import host
+from tvmops.core.toolchain import cross_compiler
+from tvmops.graph.graph import Graph
+from tvmops.harness.emulation import EmulatedFunction
+from tvmops.ir.kernel import Kernel
+from tvmops.records.log import Logs, Lookup
+from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.program import KernelInfo, Program
+from tvmops.schedules.cpu.unscheduled import Unscheduled
+from tvmops.schedules.template import Machine
+
+_DRAWS = 20
+
+
+def build(graph: Graph, machine: Machine, schedule: str, seed: int, logs: Logs) -> Program:
+    """None of its code runs before the first call, not even that which folds the constants."""
+    planned = plan(graph)
+    kernels = list(dict.fromkeys(call.kernel for call in planned.calls))
+    if schedule == "tuned":
+        chosen = choose_schedules(kernels, machine, Lookup(logs, machine.target.name))
+    else:
+        chosen = {kernel: _schedule(kernel, machine, schedule, seed) for kernel in kernels}
+    library = assemble(planned, {kernel: cached_object(s) for kernel, s in chosen.items()})
+    if machine.target.architecture == host().architecture:
+        start: Any = functools.partial(load, planned, library, library.cached(), machine.threads)
+    else:
+        path = _cross_linked(library, machine.target.architecture)
+        start = functools.partial(_emulated, planned, library, path, machine)
+    started = functools.cache(start)
+
+    def function(*arrays: Array) -> None:
+        started()(*arrays)
+
+    calls = Counter(call.kernel for call in planned.calls if not call.output.static)
+    infos = [
+        KernelInfo(k.describe(), chosen[k].template.name, chosen[k].record is not None, count)
+        for k, count in calls.items()
+    ]
+    about = graph.inputs, graph.outputs, list(graph.updates), machine.target.name, machine.threads
+    return Program(function, _no_variant, *about, infos)  # type: ignore[arg-type]
+
+
+def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Schedule:
+    if schedule == "unscheduled":
+        return Schedule(Unscheduled(kernel, machine), {})
+    default = default_schedule(kernel, machine)
+    rng = random.Random(f"{seed} {kernel.key}")
+    for _ in range(_DRAWS if schedule == "sampled" else 0):
+        sampled = Schedule(default.template, default.template.sample(rng))
+        try:
+            if default.template.accepts(sampled.knobs) and cached_object(sampled):
+                return sampled
+        except Unsupported:
+            continue  # a template may refuse knobs, as it does for the tuner
+    return default
+
+
+def _cross_linked(library: Library, architecture: str) -> Path:
+    name = digest(library.source, source_digest("runtime"), architecture)
+    compiler = cross_compiler(architecture)
+    return cached(f"programs/{name}.so", lambda path: library.write(path, compiler))
+
+
+def _emulated(planned: Plan, library: Library, path: Path, machine: Machine) -> EmulatedFunction:
+    arrays = {t: aligned_empty(t.shape, dtypes.NUMPY[t.dtype]) for t in library.folded}
+    if arrays or library.prepare.faults:
+        given = [planned.constants[tensor] for tensor in library.given]
+        prepare = EmulatedFunction(machine.target, path, library.prepare, given, machine.threads)
+        prepare(*arrays.values())
+    constants = [(arrays | planned.constants)[tensor] for tensor in library.constants]
+    return EmulatedFunction(machine.target, path, library.main, constants, machine.threads)
+
+
+def _no_variant(requests: Sequence[str]) -> NoReturn:
+    raise Unsupported("a program with chosen schedules only writes its outputs")

@@ -1,0 +1,38 @@
+"""The command line that repeats a check."""
+
+import inspect
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from tvmops.core.spec import show_shape
+from tvmops.graph.op import Op
+from tvmops.graph.registry import built_in
+from tvmops.graph.samples import Sample
+from tvmops.harness.places import Place
+
+
+def operator_words(op: Op, sample: Sample, dtype: str) -> list[str]:
+    function = inspect.unwrap(op)
+    name = op.name
+    if built_in().get(name) is not op:
+        name = f"{Path(function.__code__.co_filename)}:{function.__name__}"
+    if sample in op.samples:
+        return [name, "--sample", str(op.samples.index(sample)), "--dtype", dtype]
+    words = [name]
+    for n, array in enumerate(sample.arrays(dtype, np.random.default_rng(0))):
+        if array is not None:
+            shape = show_shape(array.shape) if array.shape else "scalar"
+            words += ["--shape", f"{op.signature.tensor_name(n)}={shape}"]
+            words += ["--dtype", array.dtype.name]
+    for key, value in sample.attrs.items():
+        words += ["--attr", f"{key}={value!r}"]
+    return words
+
+
+def command(work: list[str], place: Place, seed: int, check: str = "") -> str:
+    words = ["tvmops", "check", *work, *(["--only", check] if check else [])]
+    words += ["--target", place.target, "--schedule", place.schedule]
+    words += ["--threads", str(place.threads), "--seed", str(seed)]
+    return shlex.join([*words, *(["--logs", str(place.logs)] if place.logs else [])])

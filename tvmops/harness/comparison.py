@@ -1,0 +1,128 @@
+"""The one rule by which a result is compared with its float64 reference.
+
+    |actual - expected| <= epsilon(dtype) * |expected| + share * scale
+
+Each operator on the way to the result has the share `epsilon * (16 + sqrt(n))`, where `epsilon` is
+that of the type it computes in and `n` is its longest sum. A half-precision value that one
+operator hands to the next adds its own epsilon. Shares add up as independent errors do, in squares.
+`scale` is the largest finite expected value, or the size of the terms where those cancel.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.graph.graph import Graph, Value
+from tvmops.harness.structure import reduction_length
+from tvmops.runtime.arrays import Array
+
+Strictness = Literal["close", "signed", "equal", "bits"]
+""""signed" is close, and with the same sign on a zero. "equal" allows for no error but that sign."""
+
+ROUNDINGS = 16
+REORDERED_SHARE = 2e-5
+"""The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
+_REORDERING_TEMPLATES = ("winograd",)
+
+
+def share_of(dtype: str, length: int = 0) -> float:
+    """Of one operator that computes in `dtype`, and sums `length` terms."""
+    return dtypes.epsilon(dtypes.arithmetic(dtype)) * (ROUNDINGS + math.sqrt(length))
+
+
+def shares(graph: Graph) -> dict[Value, float]:
+    """Of each value that a node makes."""
+    found: dict[Value, float] = {}
+    for node in graph.nodes:
+        floats = [v.dtype for v in (*node.operands, *node.outputs) if v.dtype in dtypes.FLOATS]
+        length = reduction_length(node)
+        own = max((share_of(dtype, length) for dtype in floats), default=0.0)
+        before = [
+            math.hypot(found[v], dtypes.epsilon(v.dtype) if v.dtype in dtypes.HALVES else 0)
+            for v in node.operands
+            if v in found
+        ]
+        found |= dict.fromkeys(node.outputs, math.hypot(own, max(before, default=0)))
+    return found
+
+
+def reorders(kernels: Iterable[Any]) -> bool:
+    """Whether a program does other arithmetic than was written, and so is never exact."""
+    return any(kernel.template in _REORDERING_TEMPLATES for kernel in kernels)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`terms` gives the size of the terms behind the result. It is asked only if that matters."""
+
+    share: float = 0.0
+    strictness: Strictness = "close"
+    terms: Callable[[], float] = lambda: 0.0
+
+
+def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
+    """How `actual` breaks the rule, if it does."""
+    floats = actual.dtype.name in dtypes.FLOATS
+    if actual.shape != expected.shape:
+        return f"its shape is {actual.shape}, not {expected.shape}"
+    if floats != (expected.dtype.name in dtypes.FLOATS) or not (
+        floats or actual.dtype == expected.dtype
+    ):
+        return f"its dtype is {actual.dtype}, not {expected.dtype}"
+    if not floats or rule.strictness == "bits":
+        rounded = expected.astype(actual.dtype)
+        return _describe(bits(actual) != bits(rounded), actual, rounded, "must be the same bits")
+    with np.errstate(all="ignore"):
+        got, rounded = widened(actual), widened(expected.astype(actual.dtype))
+        wanted = np.where(np.isinf(rounded), rounded, widened(expected))
+        same = (got == rounded) | (np.isnan(got) & np.isnan(wanted))
+        if rule.strictness == "equal":
+            return _describe(~same, actual, wanted, "must be equal")
+        flipped = (got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))
+        if rule.strictness == "signed" and flipped.any():
+            return _describe(flipped, actual, wanted, "a zero must keep its sign")
+        finite, limits = np.isfinite(wanted), ml_dtypes.finfo(actual.dtype)
+        excess = np.abs(got - wanted) - float(limits.eps) * np.abs(wanted)
+        excess = np.where(same, 0, excess - float(limits.smallest_subnormal))
+        allowed = rule.share * np.abs(wanted[finite]).max(initial=0)
+        if np.isfinite(excess).all() and (excess > allowed).any():
+            allowed = max(allowed, rule.share * rule.terms())
+        return _describe(~(excess <= allowed), actual, wanted, f"{allowed:.3g} is allowed")
+
+
+def widened(array: Any) -> Any:
+    """Floats as float64. Anything else as it is."""
+    if array is None or array.dtype.name not in dtypes.FLOATS:
+        return array
+    with np.errstate(invalid="ignore"):
+        return array.astype("float64")
+
+
+def bits(array: Array) -> Array:
+    return array.view(f"u{array.dtype.itemsize}")
+
+
+def _describe(wrong: Any, actual: Array, expected: Array, limit: str) -> str | None:
+    if not wrong.any():
+        return None
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual.astype("float64") - expected.astype("float64"))
+    ranked = np.where(wrong, np.where(np.isnan(errors), np.inf, errors), -1)
+    worst = np.unravel_index(ranked.argmax(), wrong.shape)
+    got, wanted, error = actual[worst].item(), expected[worst].item(), float(errors[worst])
+    text = f"{wrong.sum()} of {wrong.size} elements are wrong; the worst, at "
+    text += f"{[int(n) for n in worst]}, is {got!r} and not {wanted!r}"
+    if actual.dtype.name in dtypes.FLOATS and math.isfinite(error):
+        text += f": off by {error:.3g}, or {error / _ulp(wanted, actual.dtype):,.1f} ulps"
+    return f"{text} ({limit})"
+
+
+def _ulp(value: float, dtype: Any) -> float:
+    limits = ml_dtypes.finfo(dtype)
+    exponent = math.frexp(max(abs(value), float(limits.smallest_normal)))[1]
+    return math.ldexp(float(limits.eps), exponent - 1)

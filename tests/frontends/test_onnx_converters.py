@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from comparing import normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 from onnx_models import Model
 
@@ -75,6 +77,41 @@ CASES = [
     case("LayerNormalization", CUBE, (3, 4), (3, 4), axis=1, epsilon=0.1),
     case("BatchNormalization", IMAGE, (4,), (4,), (4,), POSITIVE, epsilon=0.1),
     case("BatchNormalization", (3, 4), (4,), (4,), (4,), POSITIVE, opset=9),
+    *(case(op, ROWS) for op in ("Ceil", "Floor", "Sin", "Cos", "Reciprocal", "Softplus", "Mish")),
+    *(case(op, TIES - 4.5) for op in ("HardSwish", "HardSigmoid", "LeakyRelu", "Elu", "Size")),
+    *(case(op, ROWS, alpha=0.7) for op in ("HardSigmoid", "LeakyRelu", "Elu")),
+    case("IsNaN", np.array([1, np.nan, np.inf], "float32")),
+    case("PRelu", IMAGE, (4, 1, 1)),
+    case("Mod", np.array([-9, 9, -9, 7]), np.array([4, -4, -4, 3])),
+    case("Mod", TIES - 4.5, [F32(-2)], fmod=1),
+    case("CastLike", TIES - 1.75, np.array([1], "int32")),
+    case("Einsum", CUBE, (2, 5, 4), equation="bik, bjk -> bij"),
+    case("Conv", (2, 3, 9), (4, 3, 3), (4,), strides=[2], pads=[2, 1]),
+    case("Conv", (1, 2, 4, 5, 4), (3, 2, 2, 3, 1), auto_pad="SAME_UPPER"),
+    *(case(op, (2, 3, 9), kernel_shape=[3], pads=[1, 0]) for op in ("MaxPool", "AveragePool")),
+    *(case(op, (1, 2, 4, 5, 4), kernel_shape=[2, 3, 2]) for op in ("MaxPool", "AveragePool")),
+    case("ConvTranspose", IMAGE, (4, 3, 3, 2), (3,), strides=[2, 1], pads=[1, 0, 2, 1]),
+    case("ConvTranspose", IMAGE, (4, 3, 3, 3), strides=[2, 2], output_padding=[1, 0], group=2),
+    case("ConvTranspose", (2, 3, 5), (3, 2, 3), dilations=[2]),
+    case("GlobalMaxPool", IMAGE),
+    case("CumSum", CUBE, -1),
+    case("CumSum", np.array([[1, 2, 3], [4, 5, 6]], "int32"), 1, exclusive=1, reverse=1),
+    *(case(op, CUBE, [1]) for op in ("ReduceProd", "ReduceL2")),
+    case("LogSoftmax", CUBE, axis=1),
+    case("LogSoftmax", CUBE, opset=11),
+    case("InstanceNormalization", IMAGE, (4,), (4,), epsilon=0.1),
+    case("RMSNormalization", CUBE, (3, 4), axis=1, epsilon=0.1, opset=23),
+    case("Split", CUBE, [4], axis=-1),
+    case("Tile", ROWS, [2, 3]),
+    case("Pad", ROWS, [1, 0, 0, 2], [F32(7)]),
+    case("Pad", CUBE, [1, -1, -2, 2], "", [-1, 1]),
+    *(case("Pad", ROWS, [1, 2, 2, 0], mode=mode) for mode in ("reflect", "edge", "wrap")),
+    case("Pad", ROWS, pads=[0, 1, 1, 0], value=-1.5, opset=10),
+    case("Trilu", CUBE),
+    case("Trilu", CUBE, -1, upper=0),
+    case("GatherElements", CUBE, np.array([[[-1, 0], [2, 1], [1, 1], [0, -3]]]), axis=1),
+    case("GatherND", CUBE, np.array([[[1, -1]], [[-2, 2]]])),
+    case("GatherND", ROWS, np.array([2, 4])),
     case("Constant", value_ints=[1, 2]),
     case("Constant", value_float=1.5),
     case("ConstantOfShape", [2, 3]),
@@ -123,3 +160,26 @@ def test_a_slice_against_its_step_is_empty():
     m = Model()
     (result,) = m.run(m.Slice(m.input(POSITIVE), [1], [3], [0], [-1]))
     assert result.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("opset", "sizes", "attributes"),
+    [(18, [[1, 0, 7]], {}), (18, [], {"num_outputs": 3}), (11, [], {"split": [2, 5, 1]})],
+)
+def test_every_piece_of_a_split_is_available(opset, sizes, attributes, rng):
+    m = Model(opset)
+    first = m.Split(m.input(normal(rng, 2, 8)), *sizes, outputs=3, axis=1, **attributes)
+    m.assert_matches_onnxruntime(first, first + "_", first + "__")
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(-1, 2), min_size=4, max_size=4))
+def test_any_mix_of_padding_and_cropping(pads):
+    m = Model()
+    m.assert_matches_onnxruntime(m.Pad(m.input(np.arange(12).reshape(3, 4)), pads, 99))
+
+
+def test_gather_nd_checks_each_index_against_its_own_axis():
+    m = Model()
+    with pytest.raises(IndexError):
+        m.run(m.GatherND(m.input(TIES), m.input(np.array([[0, 3]]))))

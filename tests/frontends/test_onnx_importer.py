@@ -123,6 +123,9 @@ def test_all_unsupported_nodes_are_listed_at_once():
         (lambda m, x: m.Cast(x, to=onnx.TensorProto.STRING), "STRING is not supported"),
         (lambda m, x: m.BatchNormalization(x, *[X[1]] * 4, outputs=5), "only inference"),
         (lambda m, x: m.Squeeze(m.input(np.zeros((0, 3), F32)), [1]), "does not have size 1"),
+        (lambda m, x: m.Split(x, [1, 1], axis=1, outputs=2), "do not split an axis of 3"),
+        (lambda m, x: m.Pad(x, [1, 1]), "two entries for each of 2 axes"),
+        (lambda m, x: m.Conv(x, X), "windows have 1 to 3 axes"),
         (lambda m, x: m.Gemm(m.Unsqueeze(x, [0]), X.T), "matrices"),
     ],
 )
@@ -133,16 +136,18 @@ def test_what_cannot_be_converted_is_refused(build, message):
 
 
 @pytest.mark.full
-def test_minilm_and_resnet18_match_onnxruntime(tmp_path, rng):
+@pytest.mark.parametrize("name", ["minilm", "resnet18", "resnet50", "mobilenetv2", "distilgpt2"])
+def test_the_benchmarked_models_match_onnxruntime(name, tmp_path, rng):
     pytest.importorskip("huggingface_hub")
-    pytest.importorskip("safetensors")
+    pytest.importorskip("transformers" if name == "distilgpt2" else "safetensors")
     fetch = runpy.run_path(Path(__file__).parents[2] / "examples" / "fetch_models.py")["fetch"]
     text = {
         "input_ids": rng.integers(0, 30522, (1, 128)),
         "attention_mask": (np.arange(128) < 100).astype("int64")[None],
         "token_type_ids": np.zeros((1, 128), "int64"),
     }
-    for model, feed in zip(fetch(tmp_path), (text, {"image": normal(rng, 1, 3, 224, 224)})):
-        graph = tvmops.from_onnx(model, shapes={name: a.shape for name, a in feed.items()})
-        (expected,) = run_onnxruntime(model, feed)
-        assert np.abs(tvmops.compile(graph)(**feed) - expected).max() <= 1e-4 * abs(expected).max()
+    texts = {"minilm": text, "distilgpt2": {"input_ids": text["input_ids"][:, :64]}}
+    (model,), feed = fetch(tmp_path, [name]), texts.get(name, {"image": normal(rng, 1, 3, 224, 224)})
+    graph = tvmops.from_onnx(model, shapes={name: a.shape for name, a in feed.items()})
+    (expected,) = run_onnxruntime(model, feed)
+    assert np.abs(tvmops.compile(graph)(**feed) - expected).max() <= 1e-4 * abs(expected).max()

@@ -16,6 +16,9 @@ _DIRECT = {
     "Not": ops.invert, "Or": ops.bitwise_or, "Relu": ops.relu, "Round": ops.round,
     "Sigmoid": ops.sigmoid, "Sign": ops.sign, "Sqrt": ops.sqrt, "Sub": ops.subtract,
     "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.bitwise_xor,
+    "Ceil": ops.ceil, "Cos": ops.cos, "Floor": ops.floor, "HardSwish": ops.hardswish,
+    "IsNaN": ops.isnan, "Mish": ops.mish, "Reciprocal": ops.reciprocal, "Sin": ops.sin,
+    "Softplus": ops.softplus,
 }  # fmt: skip
 
 for _name, _op in _DIRECT.items():
@@ -59,7 +62,38 @@ def _gelu(site: Site, *, approximate: str = "none") -> Any:
     return ops.gelu(site[0], approximate=approximate)
 
 
+@converts("LeakyRelu")
+def _leaky_relu(site: Site, *, alpha: float = 0.01) -> Any:
+    return ops.leaky_relu(site[0], negative_slope=alpha)
+
+
+@converts("PRelu")
+def _prelu(site: Site) -> Any:
+    """Its slope is broadcast from the last axis, where that of `ops.prelu` follows the channels."""
+    return ops.where(site[0] < 0, site[0] * site[1], site[0])
+
+
+@converts("Elu")
+def _elu(site: Site, *, alpha: float = 1.0) -> Any:
+    return ops.elu(site[0], alpha=alpha)
+
+
+@converts("HardSigmoid")
+def _hard_sigmoid(site: Site, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+    return ops.clip(site[0] * alpha + beta, 0, 1)
+
+
+@converts("Mod")
+def _mod(site: Site, *, fmod: int = 0) -> Any:
+    return (ops.fmod if fmod else ops.remainder)(site[0], site[1])
+
+
 @converts("Cast")
 def _cast(site: Site, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """The other two attributes concern only 8-bit floats, which are refused."""
     return site[0].astype(element_type(to))
+
+
+@converts("CastLike")
+def _cast_like(site: Site, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    return site[0].astype(site[1].dtype)

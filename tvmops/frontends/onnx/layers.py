@@ -42,13 +42,25 @@ def _gemm(
     return result.astype(a.dtype)
 
 
+@converts("Einsum")
+def _einsum(site: Site, *, equation: str) -> Any:
+    return ops.einsum(*site.inputs, equation=equation)
+
+
+def _of_rank(x: Any, *choices: Any) -> Any:
+    """Of the operators for one, two and three spatial axes, the one for `x`."""
+    if not 3 <= x.ndim <= 5:
+        raise Unsupported(f"windows have 1 to 3 axes, but its input has shape {x.shape}")
+    return choices[x.ndim - 3]
+
+
 def _window(
     x: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> dict[str, Any]:
-    if x.ndim != 4:
-        raise Unsupported(f"only 2-D windows are supported, and its input has shape {x.shape}")
-    strides, dilations = strides or (1, 1), dilations or (1, 1)
-    padding = tuple(zip(pads[:2], pads[2:])) if pads and auto_pad == "NOTSET" else ((0, 0),) * 2
+    rank = x.ndim - 2
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
+    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
         padding = padding_pairs("same", x.shape[2:], spans, strides)
@@ -69,11 +81,34 @@ def _conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    kernel = site[1].shape[2:]
-    if kernel_shape not in (None, kernel):
+    op = _of_rank(site[0], ops.conv1d, ops.conv2d, ops.conv3d)
+    window = _window(site[0], _kernel(site[1], kernel_shape), strides, dilations, pads, auto_pad)
+    return op(site[0], site[1], site[2], groups=group, **window)
+
+
+@converts("ConvTranspose")
+def _conv_transpose(
+    site: Site,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+    output_padding: Any = 0,
+    pads: Any = None,
+    strides: Any = None,
+) -> Any:
+    if auto_pad.startswith("SAME"):
+        raise Unsupported(f"auto_pad {auto_pad} is not supported; give pads")
+    op = _of_rank(site[0], ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)
+    window = _window(site[0], _kernel(site[1], kernel_shape), strides, dilations, pads, auto_pad)
+    return op(site[0], site[1], site[2], groups=group, output_padding=output_padding, **window)
+
+
+def _kernel(weight: Any, kernel_shape: Any) -> Any:
+    if kernel_shape not in (None, kernel := weight.shape[2:]):
         raise BadValue(f"kernel_shape {kernel_shape} is not that of the weight, {kernel}")
-    window = _window(site[0], kernel, strides, dilations, pads, auto_pad)
-    return ops.conv2d(site[0], site[1], site[2], groups=group, **window)
+    return kernel
 
 
 @converts("MaxPool")
@@ -89,8 +124,9 @@ def _max_pool(
     strides: Any = None,
 ) -> Any:
     """`storage_order` concerns only the indices, an output that is refused."""
+    op = _of_rank(site[0], ops.max_pool1d, ops.max_pool2d, ops.max_pool3d)
     window = _window(site[0], kernel_shape, strides, dilations, pads, auto_pad)
-    return ops.max_pool2d(site[0], kernel_size=kernel_shape, ceil_mode=bool(ceil_mode), **window)
+    return op(site[0], kernel_size=kernel_shape, ceil_mode=bool(ceil_mode), **window)
 
 
 @converts("AveragePool")
@@ -105,9 +141,10 @@ def _average_pool(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
+    op = _of_rank(site[0], ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
     window = _window(site[0], kernel_shape, strides, dilations, pads, auto_pad)
     modes = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-    return ops.avg_pool2d(site[0], kernel_size=kernel_shape, **modes, **window)
+    return op(site[0], kernel_size=kernel_shape, **modes, **window)
 
 
 @converts("GlobalAveragePool")
@@ -115,12 +152,34 @@ def _global_average_pool(site: Site) -> Any:
     return site[0].mean(axis=tuple(range(2, site[0].ndim)), keepdims=True)
 
 
+@converts("GlobalMaxPool")
+def _global_max_pool(site: Site) -> Any:
+    return ops.global_max_pool(site[0])
+
+
+@converts("CumSum")
+def _cumulative_sum(site: Site, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    (axis,) = site.integers(1, "axis") or ()
+    axis = one_axis(axis, site[0].ndim)
+    x = ops.flip(site[0], axis=axis) if reverse else site[0]
+    if exclusive:
+        shifted = ops.pad(x, pad_width=tuple((int(n == axis), 0) for n in range(x.ndim)))
+        x = ops.slice(shifted, starts=(0,), stops=(-1,), axes=(axis,))
+    totals = ops.cumsum(x, axis=axis).astype(x.dtype)
+    return ops.flip(totals, axis=axis) if reverse else totals
+
+
+def _euclidean_norm(x: Any, *, axis: Any, keepdims: bool) -> Any:
+    x = x.astype(dtypes.arithmetic(x.dtype) if x.dtype in dtypes.FLOATS else "float64")
+    return ops.sqrt((x * x).sum(axis, keepdims))
+
+
 def _reduce(
     op: Any, site: Site, *, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
     x, given = site[0], site.integers(1, "axes", axes)
     if not given and noop_with_empty_axes:
-        return x
+        return ops.abs(x) if op is _euclidean_norm else x
     chosen = many_axes(given or None, x.ndim)
     if op in (ops.max, ops.min) and not math.prod(x.shape[n] for n in chosen):
         identity = np.array(dtypes.extremes(x.dtype)[op is ops.min], dtypes.NUMPY[x.dtype])
@@ -138,18 +197,36 @@ def _arg(
 
 for _name, _op in {"Mean": ops.mean, "Sum": ops.sum, "Max": ops.max, "Min": ops.min}.items():
     converts(f"Reduce{_name}")(functools.partial(_reduce, _op))
+converts("ReduceProd")(functools.partial(_reduce, ops.prod))
+converts("ReduceL2")(functools.partial(_reduce, _euclidean_norm))
 converts("ArgMax")(functools.partial(_arg, ops.argmax))
 converts("ArgMin")(functools.partial(_arg, ops.argmin))
 
 
-@converts("Softmax")
-def _softmax(site: Site, *, axis: int | None = None) -> Any:
+def _softmax(op: Any, site: Site, *, axis: int | None = None) -> Any:
     x = site[0]
     if site.opset >= 13:
-        return ops.softmax(x, axis=-1 if axis is None else axis)
+        return op(x, axis=-1 if axis is None else axis)
     # Older opsets normalise over all axes from `axis` on.
     first = one_axis(1 if axis is None else axis, x.ndim)
-    return ops.softmax(x.reshape(*x.shape[:first], math.prod(x.shape[first:]))).reshape(x.shape)
+    return op(x.reshape(*x.shape[:first], math.prod(x.shape[first:]))).reshape(x.shape)
+
+
+converts("Softmax")(functools.partial(_softmax, ops.softmax))
+converts("LogSoftmax")(functools.partial(_softmax, ops.log_softmax))
+
+
+@converts("InstanceNormalization")
+def _instance_normalization(site: Site, *, epsilon: float = 1e-5) -> Any:
+    return ops.instance_norm(site[0], site[1], site[2], eps=epsilon)
+
+
+@converts("RMSNormalization")
+def _rms_normalization(
+    site: Site, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    shape = site[0].shape[one_axis(axis, site[0].ndim) :]
+    return ops.rms_norm(site[0], normalized_shape=shape, eps=epsilon).astype(site[1].dtype) * site[1]
 
 
 @converts("LayerNormalization")

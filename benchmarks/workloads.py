@@ -1,22 +1,69 @@
-"""The graphs that are benchmarked, and for which records are shipped."""
+"""What a benchmarked case is: a graph, the peers that do the same work, and how much that is."""
 
-import racing  # noqa: F401  (it puts the examples on the path)
-from custom_operators import dense_swish
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from peers import Peer
 
 import tvmops
-from tvmops import Spec, ops
 
-MATMUL_SIZES = ((1024, 1024, 1024), (128, 768, 3072), (97, 131, 203))
-
-
-def matmuls():
-    for m, k, n in MATMUL_SIZES:
-        a, b, size = Spec((m, k)), Spec((k, n)), f"{m}x{k}x{n}"
-        yield f"matmul {size}", tvmops.trace(ops.matmul, a, b)
-        yield f"dense_swish {size}", tvmops.trace(dense_swish, a, b, Spec(n))
+GROUPS = ("operators", "models", "training", "random")
 
 
-def models(folder):
-    minilm, resnet = folder / "minilm.onnx", folder / "resnet18.onnx"
-    yield "MiniLM 1x128", minilm, tvmops.from_onnx(minilm, shapes={"input_ids": (1, 128)})
-    yield "ResNet-18 1x3x224x224", resnet, tvmops.from_onnx(resnet)
+@dataclass(frozen=True)
+class Work:
+    """`start` turns the compiled graph into the call that is timed.
+
+    The first peer's outputs are the reference. `flops` and `nbytes` are what the plain algorithm
+    must compute and move. A model also has its ONNX file and inputs, to measure its memory with.
+    """
+
+    graph: tvmops.Graph
+    start: Callable[[tvmops.Program], Callable[[], object]]
+    peers: Sequence[Peer]
+    flops: int
+    nbytes: int
+    tolerance: float = 1e-4
+    model: tuple[Path, dict] | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build` is put off, because arrays and models are large."""
+
+    name: str
+    build: Callable[[], Work]
+    note: str = ""
+
+
+def product_flops(node):
+    """Two for each term of a node's sums of products. Anything else is bound by memory."""
+    operands, result = node.operands, node.outputs[0]
+    match node.op.name:
+        case "matmul" | "linear":
+            return 2 * result.size * operands[0].shape[-1]
+        case "conv2d":
+            return 2 * result.size * math.prod(operands[1].shape[1:])
+        case "conv_transpose2d":
+            return 2 * operands[0].size * math.prod(operands[1].shape[1:])
+        case "scaled_dot_product_attention":
+            flops = 2 * (operands[0].size + result.size) * operands[1].shape[-2]
+            return flops // 2 if node.attrs.get("is_causal") else flops
+    return 0
+
+
+def graph_flops(graph):
+    return sum(map(product_flops, graph.nodes))
+
+
+def graph_bytes(graph):
+    """The inputs, the outputs and the constants, except tables of which only rows are read."""
+    read = {
+        value
+        for node in graph.nodes
+        for value in node.operands[node.op.name == "take" :]
+        if value.node is None
+    }
+    return sum(value.spec.nbytes for value in [*read, *graph.ends])

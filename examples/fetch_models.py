@@ -1,65 +1,166 @@
-"""Fetch MiniLM and ResNet-18 from Hugging Face, as ONNX files in a folder.
+"""Fetch the benchmarked models from Hugging Face, as ONNX files in a folder.
 
-    python examples/fetch_models.py [FOLDER]
+    python examples/fetch_models.py [FOLDER] [--only NAME ...]
 
-MiniLM is Xenova/all-MiniLM-L6-v2. ResNet-18 is assembled here, batch norms and all, from the
-weights of timm/resnet18.a1_in1k, so PyTorch is not needed. Both are under the Apache 2.0 licence.
+MiniLM is Xenova/all-MiniLM-L6-v2. The ResNets are assembled here, batch norms and all, from timm's
+weights, and MobileNetV2 from seeded random ones. Only DistilGPT2 needs PyTorch, whose exporter
+writes it. All the real weights are under the Apache 2.0 licence.
 """
 
-import shutil
-import sys
+import argparse
+import functools
 from pathlib import Path
 
+import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
-from safetensors.numpy import load_file
+
+GPT_TOKENS = 64
+# Of MobileNetV2's stages: the expansion, the channels, the blocks, and the first block's stride.
+INVERTED_RESIDUALS = (
+    (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2),
+    (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1),
+)  # fmt: skip
+NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
-def resnet18(weights):
-    nodes = []
+class Classifier:
+    """An image classifier under construction. Each method adds nodes, and names their result."""
 
-    def node(op_type, inputs, name, **attributes):
-        nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+    def __init__(self, weights):
+        self.weights, self.nodes = weights, []
+
+    def node(self, op_type, inputs, name, **attributes):
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
-    def conv_norm(x, conv, norm, stride):
-        pad = weights[f"{conv}.weight"].shape[-1] // 2
-        x = node("Conv", [x, f"{conv}.weight"], conv, strides=[stride] * 2, pads=[pad] * 4)
-        parameters = ("weight", "bias", "running_mean", "running_var")
-        return node("BatchNormalization", [x, *(f"{norm}.{p}" for p in parameters)], norm)
+    def conv_norm(self, x, conv, norm, stride=1, group=1):
+        pad = self.weights[f"{conv}.weight"].shape[-1] // 2
+        window = {"strides": [stride] * 2, "pads": [pad] * 4, "group": group}
+        x = self.node("Conv", [x, f"{conv}.weight"], conv, **window)
+        return self.node("BatchNormalization", [x, *(f"{norm}.{p}" for p in NORM_PARAMETERS)], norm)
 
-    x = node("Relu", [conv_norm("image", "conv1", "bn1", 2)], "relu")
-    x = node("MaxPool", [x], "pool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in (f"layer{layer}.{n}" for layer in (1, 2, 3, 4) for n in (0, 1)):
-        shrinks = f"{block}.downsample.0.weight" in weights
-        y = conv_norm(x, f"{block}.conv1", f"{block}.bn1", 2 if shrinks else 1)
-        y = conv_norm(node("Relu", [y], f"{block}.relu1"), f"{block}.conv2", f"{block}.bn2", 1)
-        if shrinks:
-            x = conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
-        x = node("Relu", [node("Add", [y, x], f"{block}.add")], f"{block}.relu2")
-    x = node("Flatten", [node("GlobalAveragePool", [x], "average")], "features")
-    node("Gemm", [x, "fc.weight", "fc.bias"], "logits", transB=1)
-
-    used = {name for each in nodes for name in each.input}
-    graph = helper.make_graph(
-        nodes,
-        "resnet18",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, 1000])],
-        [numpy_helper.from_array(array, name) for name, array in weights.items() if name in used],
-    )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
+    def finish(self, x, name):
+        x = self.node("Flatten", [self.node("GlobalAveragePool", [x], "average")], "features")
+        self.node("Gemm", [x, "fc.weight", "fc.bias"], "logits", transB=1)
+        used = {name for each in self.nodes for name in each.input}
+        graph = helper.make_graph(
+            self.nodes,
+            name,
+            [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])],
+            [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, 1000])],
+            [numpy_helper.from_array(a, key) for key, a in self.weights.items() if key in used],
+        )
+        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def fetch(folder):
+def resnet(name):
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    weights = load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors"))
+    net = Classifier(weights)
+    x = net.node("Relu", [net.conv_norm("image", "conv1", "bn1", 2)], "relu")
+    x = net.node("MaxPool", [x], "pool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    firsts = sorted(key for key in weights if key.endswith(".conv1.weight"))
+    for block in (key.removesuffix(".conv1.weight") for key in firsts):
+        stride = 2 if block.endswith(".0") and block != "layer1.0" else 1
+        # A bottleneck strides in its middle convolution.
+        strides = (1, stride, 1) if f"{block}.conv3.weight" in weights else (stride, 1)
+        y = x
+        for n, step in enumerate(strides, 1):
+            y = net.conv_norm(y, f"{block}.conv{n}", f"{block}.bn{n}", step)
+            y = net.node("Relu", [y], f"{block}.relu{n}") if n < len(strides) else y
+        if f"{block}.downsample.0.weight" in weights:
+            x = net.conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        x = net.node("Relu", [net.node("Add", [y, x], f"{block}.add")], block)
+    return net.finish(x, name)
+
+
+def mobilenetv2():
+    rng = np.random.default_rng(0)
+    weights = {"zero": np.array(0, "float32"), "six": np.array(6, "float32")}
+    net = Classifier(weights)
+
+    def random_filters(*shape, gain):
+        return rng.normal(0, np.sqrt(gain / np.prod(shape[1:])), shape).astype("float32")
+
+    def layer(x, name, inputs, outputs, size=1, stride=1, group=1, linear=False):
+        shape = outputs, inputs // group, size, size
+        weights[f"{name}.weight"] = random_filters(*shape, gain=1 if linear else 2)
+        for parameter, mean in zip(NORM_PARAMETERS, (1, 0, 0, 1)):
+            weights[f"{name}.bn.{parameter}"] = rng.normal(mean, 0.1, outputs).astype("float32")
+        x = net.conv_norm(x, name, f"{name}.bn", stride, group)
+        return x if linear else net.node("Clip", [x, "zero", "six"], f"{name}.relu6")
+
+    x, width = layer("image", "stem", 3, 32, 3, 2), 32
+    for stage, (expansion, outputs, blocks, first_stride) in enumerate(INVERTED_RESIDUALS):
+        for n in range(blocks):
+            block, wide = f"stage{stage}.{n}", width * expansion
+            y = layer(x, f"{block}.expand", width, wide) if expansion > 1 else x
+            y = layer(y, f"{block}.filter", wide, wide, 3, 1 if n else first_stride, wide)
+            y = layer(y, f"{block}.project", wide, outputs, linear=True)
+            x, width = net.node("Add", [x, y], block) if n else y, outputs
+    x = layer(x, "head", width, 1280)
+    weights["fc.weight"] = random_filters(1000, 1280, gain=1)
+    weights["fc.bias"] = rng.normal(0, 0.1, 1000).astype("float32")
+    return net.finish(x, "mobilenetv2")
+
+
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def distilgpt2_module():
+    """From tokens to the logits of every position, without a cache of keys and values."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+        def forward(self, input_ids):
+            return self.model(input_ids, use_cache=False).logits
+
+    return Logits().eval()
+
+
+def distilgpt2():
+    import torch
+
+    tokens = torch.arange(GPT_TOKENS)[None]
+    names = {"input_names": ["input_ids"], "output_names": ["logits"]}
+    return torch.onnx.export(distilgpt2_module(), (tokens,), **names, verbose=False).model_proto
+
+
+MODELS = {
+    "minilm": minilm,
+    "resnet18": functools.partial(resnet, "resnet18"),
+    "resnet50": functools.partial(resnet, "resnet50"),
+    "mobilenetv2": mobilenetv2,
+    "distilgpt2": distilgpt2,
+}
+
+
+def fetch(folder, names=("minilm", "resnet18")):
+    """The paths of the named models. One that is already in the folder is kept."""
     folder.mkdir(parents=True, exist_ok=True)
-    minilm, resnet = folder / "minilm.onnx", folder / "resnet18.onnx"
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), minilm)
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    onnx.save(resnet18(weights), resnet)
-    return minilm, resnet
+    paths = [folder / f"{name}.onnx" for name in names]
+    for name, path in zip(names, paths):
+        if not path.exists():
+            draft = path.with_suffix(".draft")
+            draft.write_bytes(MODELS[name]().SerializeToString())
+            draft.replace(path)
+    return paths
 
 
 if __name__ == "__main__":
-    print(*fetch(Path(sys.argv[1] if len(sys.argv) > 1 else "models")), sep="\n")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("models"))
+    parser.add_argument("--only", nargs="+", type=str.lower, choices=MODELS, default=list(MODELS))
+    arguments = parser.parse_args()
+    print(*fetch(arguments.folder, arguments.only), sep="\n")

@@ -1,7 +1,9 @@
 """The shipped records stay readable, and keep applying to the graphs that they were tuned for."""
 
 import pytest
-from custom_operators import dense_swish
+import results
+from operator_cases import LARGE_GEMM
+from selection import all_cases
 
 import tvmops
 from tvmops import Spec, ops
@@ -36,7 +38,7 @@ def test_every_line_is_a_record_in_its_target_s_folder():
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_products_have_records(threads, tmp_path):
     a, b = Spec((128, 768)), Spec((768, 3072))
-    for graph in (tvmops.trace(ops.matmul, a, b), tvmops.trace(dense_swish, a, b, Spec(3072))):
+    for graph in (tvmops.trace(ops.matmul, a, b), LARGE_GEMM.build().graph):
         assert tuned_share(graph, threads, tmp_path) == 1
 
 
@@ -51,3 +53,14 @@ def test_the_models_have_records(tmp_path):
         tvmops.from_onnx(resnet),
     ):
         assert min(tuned_share(graph, threads, tmp_path) for threads in (1, 2)) > 0.98
+
+
+@pytest.mark.full
+def test_what_is_published_as_tuned_still_finds_records(tmp_path):
+    pytest.importorskip("transformers")
+    rows = results.read(results.PUBLISHED).rows if results.PUBLISHED.exists() else []
+    for group, cases in all_cases().items():
+        for case in cases:
+            if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned_kernels]:
+                graph = case.build().graph
+                assert all(tuned_share(graph, row.threads, tmp_path) for row in own), case.name

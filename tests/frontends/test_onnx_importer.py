@@ -147,7 +147,10 @@ def test_the_benchmarked_models_match_onnxruntime(name, tmp_path, rng):
         "token_type_ids": np.zeros((1, 128), "int64"),
     }
     texts = {"minilm": text, "distilgpt2": {"input_ids": text["input_ids"][:, :64]}}
-    (model,), feed = fetch(tmp_path, [name]), texts.get(name, {"image": normal(rng, 1, 3, 224, 224)})
+    (model,), feed = (
+        fetch(tmp_path, [name]),
+        texts.get(name, {"image": normal(rng, 1, 3, 224, 224)}),
+    )
     graph = tvmops.from_onnx(model, shapes={name: a.shape for name, a in feed.items()})
     (expected,) = run_onnxruntime(model, feed)
     assert np.abs(tvmops.compile(graph)(**feed) - expected).max() <= 1e-4 * abs(expected).max()

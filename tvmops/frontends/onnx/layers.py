@@ -226,7 +226,9 @@ def _rms_normalization(
     site: Site, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     shape = site[0].shape[one_axis(axis, site[0].ndim) :]
-    return ops.rms_norm(site[0], normalized_shape=shape, eps=epsilon).astype(site[1].dtype) * site[1]
+    return (
+        ops.rms_norm(site[0], normalized_shape=shape, eps=epsilon).astype(site[1].dtype) * site[1]
+    )
 
 
 @converts("LayerNormalization")

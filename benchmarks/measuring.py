@@ -72,8 +72,9 @@ def enter(work, programs, threads, effort):
     outputs = {name: _outputs(call) for name, call in calls.items()}
     expected, errors = outputs[work.peers[0].name], {}
     for name, actual in outputs.items():
-        errors[name] = max(relative_error(a, e) for a, e in zip(actual, expected, strict=True))
-        if not errors[name] <= work.tolerance:
+        each = np.array([relative_error(a, e) for a, e in zip(actual, expected, strict=True)])
+        errors[name] = float(each.max())
+        if not (each <= work.tolerance).all():
             left_out[name] = f"its outputs differ by {errors[name]:.1e} of the largest"
             del calls[name]
             if name in programs:

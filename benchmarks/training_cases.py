@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 from peers import pytorch_peers
-from workloads import Case, Work, product_flops
+from workloads import TOLERANCE, Case, Work, product_flops
 
 import tvmops
 from tvmops import ops
@@ -16,6 +16,9 @@ from tvmops import ops
 # So slow that the one batch is never learnt: vanishing gradients would be subnormal, and slow.
 RATE, MOMENTUM = 1e-6, 0.9
 HEADS = 4
+_KINKED_TOLERANCE = 5e-2
+"""Among a million ReLUs and pooling windows, rounding decides a few either way. In PyTorch alone,
+noise of 1e-5 on the images moves the CNN's gradients by up to 2e-2 of the largest."""
 
 
 def mlp_loss(F, p, x, labels):
@@ -87,7 +90,7 @@ def _initial(name, shape, rng):
     return rng.normal(name.startswith("gain"), deviation, shape).astype("float32")
 
 
-def _work(define):
+def _work(define, gradient_tolerance=TOLERANCE):
     """A step gives the loss, the weights and the velocities, which at first are the gradients."""
     rng = np.random.default_rng(0)
     loss, shapes, data = define(rng)
@@ -136,11 +139,12 @@ def _work(define):
         pytorch_peers(prepare, images=data[0].ndim == 4, compiled=True),
         flops,
         sum(array.nbytes for array in [*weights * 4, *data]),
+        [TOLERANCE] * (1 + count) + [gradient_tolerance] * count,
     )
 
 
 STEPS = (
     Case("MLP 784-512-512-10, batch 128", partial(_work, _mlp)),
-    Case("CNN with batch norm, 32x3x32x32", partial(_work, _cnn)),
+    Case("CNN with batch norm, 32x3x32x32", partial(_work, _cnn, _KINKED_TOLERANCE)),
     Case("Transformer block, 4x128x256", partial(_work, _transformer)),
 )

@@ -10,14 +10,16 @@ from peers import Peer
 import tvmops
 
 GROUPS = ("operators", "models", "training", "random")
+TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Work:
     """`start` turns the compiled graph into the call that is timed.
 
-    The first peer's outputs are the reference. `flops` and `nbytes` are what the plain algorithm
-    must compute and move. A model also has its ONNX file and inputs, to measure its memory with.
+    The first peer's outputs are the reference, and `tolerance` is a share of the largest value,
+    for all outputs or for each. `flops` and `nbytes` are what the plain algorithm must compute and
+    move. A model also has its ONNX file and inputs, to measure its memory with.
     """
 
     graph: tvmops.Graph
@@ -25,7 +27,7 @@ class Work:
     peers: Sequence[Peer]
     flops: int
     nbytes: int
-    tolerance: float = 1e-4
+    tolerance: float | Sequence[float] = TOLERANCE
     model: tuple[Path, dict] | None = None
 
 

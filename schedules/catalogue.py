@@ -1,6 +1,7 @@
 """All templates. The first that matches a kernel schedules it."""
 
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cpu.attention import Attention
 from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.convolution import Convolution
 from tvmops.schedules.cpu.elementwise import Elementwise
@@ -16,6 +17,7 @@ from tvmops.schedules.cpu.transposition import Transposition
 from tvmops.schedules.template import Machine, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
+    Attention,
     Rows,
     Scattering,
     Scanning,

@@ -5,8 +5,10 @@ from typing import Self
 from tvmops.ir import index as ix
 from tvmops.ir.expr import postorder
 from tvmops.ir.kernel import Kernel, Stage
-from tvmops.schedules.cpu.nest import sweep
+from tvmops.ir.rewrite import substitute
+from tvmops.schedules.cpu.nest import lanes_for, point_at, sweep
 from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane, shuffle
 from tvmops.schedules.template import (
     Knobs,
     Machine,
@@ -24,13 +26,24 @@ def loads_in_runs(stage: Stage) -> bool:
     return all(ix.stride_along(load.args[0], stage.axes[-1]) is not None for load in stage.loads)
 
 
+def interleaves(stage: Stage) -> bool:
+    """Whether the last axis is a few phases, each of which is a run along the axis before.
+
+    The gradient of a strided window is made so, and so is an image that is scaled up.
+    """
+    if stage.reduction or len(stage.shape) < 2 or not stage.shape[-1] <= 4 < stage.shape[-2]:
+        return False
+    return all(ix.stride_along(load.args[0], stage.axes[-2]) in (0, 1) for load in stage.loads)
+
+
 class Elementwise(Template):
     name = "elementwise"
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         stage = kernel.stages[-1]
-        return cls(kernel, machine) if not stage.reduction and loads_in_runs(stage) else None
+        fits = interleaves(stage) or (not stage.reduction and loads_in_runs(stage))
+        return cls(kernel, machine) if fits else None
 
     def space(self) -> Space:
         return {"vectors": (1, 2, 4), "tasks": task_counts(self.machine)}
@@ -43,5 +56,32 @@ class Elementwise(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs))
-        sweep(b, self.stage, knobs["vectors"])
+        if interleaves(self.stage) and self.stage.placement is None:
+            _interleave(b, self.stage)
+        else:
+            sweep(b, self.stage, knobs["vectors"])
         return [b.finish(self.stage.out)]
+
+
+def _interleave(b: Builder, stage: Stage) -> None:
+    """A vector for each phase, and then shuffles that deal their lanes out in turn."""
+    *outer, along, phase = stage.axes
+    lanes = lanes_for(b.machine, stage)
+    pieces = -(-along.extent // lanes)
+    with b.share(ix.extent_of(outer) * pieces) as item:
+        point = point_at(item // pieces, outer)
+        for left, width in b.tile(item % pieces, along.extent, lanes):
+            slot, held = lane(width), b.local(width * phase.extent, stage.out.dtype)
+            for n in range(phase.extent):
+                where = point | {along: left + slot, phase: ix.index(n)}
+                b.store(held, n * width + slot, substitute(stage.body, where))
+            start = substitute(stage.position, point | {along: left, phase: ix.index(0)})
+            if width == 1:
+                b.store(stage.out, start + lane(held.size), held[lane(held.size)])
+                continue
+            parts = [held[n * width + slot] for n in range(phase.extent)]
+            picks = [n % phase.extent * width + n // phase.extent for n in range(held.size)]
+            for first in range(0, held.size, width):
+                b.store(
+                    stage.out, start + first + slot, shuffle(parts, picks[first : first + width])
+                )

@@ -141,15 +141,20 @@ def reduce_rows(b: Builder, stage: Stage, points: Sequence[Point], lanes: int, c
             accumulate(where, block * step, step)
         accumulate(where, last.extent // step * step, last.extent % step)
     for point, partial in zip(points, partials):
-        total, *others = (partial[slot] for slot in vectors(0, step, lanes))
-        for other in others:
-            total = call(reduction.kind, total, other)
-        for half in (lanes >> n for n in range(1, lanes.bit_length())):
-            low, high = shuffle([total], range(half)), shuffle([total], range(half, 2 * half))
-            total = call(reduction.kind, low, high)
-        result = b.local(1, source.dtype)
-        b.store(result, 0, total)
-        finish(b, stage, point, result[0])
+        finish(b, stage, point, across_lanes(b, reduction.kind, partial, lanes))
+
+
+def across_lanes(b: Builder, kind: str, partial: Tensor, lanes: int) -> Expr:
+    """All of `partial`, which is whole vectors, folded into one value by a tree."""
+    total, *others = (partial[slot] for slot in vectors(0, partial.size, lanes))
+    for other in others:
+        total = call(kind, total, other)
+    for half in (lanes >> n for n in range(1, lanes.bit_length())):
+        low, high = shuffle([total], range(half)), shuffle([total], range(half, 2 * half))
+        total = call(kind, low, high)
+    result = b.local(1, partial.dtype)
+    b.store(result, 0, total)
+    return result[0]
 
 
 def sweep(b: Builder, stage: Stage, count: int, unroll: int = 1) -> None:

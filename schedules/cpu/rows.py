@@ -2,17 +2,13 @@
 
 from typing import Self
 
-from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, Stage, remap, with_loads
-from tvmops.ir.scalar import call
-from tvmops.schedules.cpu.nest import (
-    Point,
-    lanes_for,
-    loops,
-    reduce_rows,
-    reduces_along_rows,
-    sweep_row,
-)
+from tvmops.ir import index as ix
+from tvmops.ir.kernel import Kernel, Stage, buffer
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call, const
+from tvmops.schedules.cpu.nest import sweep_row
+from tvmops.schedules.cpu.row_passes import Block, Held, write_passes
+from tvmops.schedules.cpu.softmax import cheapened
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
     Knobs,
@@ -28,8 +24,16 @@ from tvmops.schedules.template import (
 _FIRST_LEVEL_BYTES = 16 << 10
 
 
+def rows_in_cache(row_bytes: int) -> int:
+    """How many rows to take through the passes together."""
+    return max(n for n in (1, 2, 4, 8) if n == 1 or n * row_bytes <= _FIRST_LEVEL_BYTES)
+
+
 class Rows(Template):
-    """Each pass takes a block of rows, so that one row's latency hides behind the others."""
+    """Knobs: the `rows` of a block, and the `vectors` of one turn along a row.
+
+    A stage with fewer rows than the first adds up a chunk of rows, as a weight's gradient does.
+    """
 
     name = "rows"
 
@@ -41,55 +45,47 @@ class Rows(Template):
         return {"rows": (1, 2, 4, 8, 16), "vectors": (1, 2, 4), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
-        stages, rows = self.kernel.stages, self.stage.shape[0]
-        row_bytes = sum(stage.out.nbytes for stage in stages) // rows
-        most = min(_FIRST_LEVEL_BYTES // row_bytes, rows // self.machine.threads)
+        stages = self.kernel.stages
+        rows = stages[0].shape[0]
+        fitting = rows_in_cache(sum(stage.out.nbytes for stage in stages) // rows)
         return {
-            "rows": max(n for n in (1, 2, 4, 8) if n <= max(1, most)),
+            "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
             "vectors": 4 if self.machine.target.registers > 16 else 2,
             "tasks": default_tasks(self.machine, sum(stage.work for stage in stages)),
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        rows, block = self.stage.shape[0], min(knobs["rows"], self.stage.shape[0])
+        rows, results = self.kernel.stages[0].shape[0], self.kernel.results
+        sums = [stage for stage in self.kernel.stages if stage.shape[0] != rows]
+        chunk = rows // sums[0].shape[0] if sums else min(knobs["rows"], rows)
+        size = min(knobs["rows"], chunk)
         b = Builder(self.machine, total_tasks(self.machine, knobs))
+        running = {stage: _running_sum(stage, rows) for stage in sums}
+        stages = cheapened([running.get(stage, stage) for stage in self.kernel.stages])
         held = {
-            stage.out: b.scratch(stage.out.size // rows * block, stage.out.dtype)
-            for stage in self.kernel.stages[:-1]
+            out: Held(b.scratch(out.size // rows * size, out.dtype), out.size // rows)
+            for stage in self.kernel.stages
+            if (out := stage.out) not in results
         }
-        with b.share(-(-rows // block)) as item:
-            for stage in self.kernel.stages:
-                with b.loop(call("min", rows - item * block, block)) as step:
-                    row = b.narrow(item * block + step, rows)
-                    place = step if stage.out in held else row
-                    _pass(b, _within_block(stage, held, row, step), place, knobs["vectors"])
+        with b.share(-(-rows // chunk)) as item:
+            for stage in sums:
+                zeros = Stage(stage.out, stage.shape, const(0, stage.out.dtype))
+                sweep_row(b, zeros, {stage.axes[0]: item}, 1)
+                held[running[stage].out] = Held(stage.out, 0, item * stage.shape[1])
+            with b.loop(-(-chunk // size)) as part:
+                top = item * chunk + part * size
+                count = call("min", call("min", rows - top, chunk - part * size), size)
+                block = Block(count, lambda step: b.narrow(top + step, rows), held)
+                write_passes(b, stages, results, block, knobs["vectors"])
         return [b.finish(self.stage.out)]
 
 
-def _within_block(stage: Stage, held: dict[Tensor, Tensor], row: Expr, step: Expr) -> Stage:
-    """The stage for one row, with the kernel's own stages read from scratch.
-
-    Its first axis now only says where to store: the row, or the row's place in the block.
-    """
-    rows = stage.shape[0]
-
-    def relocate(load: Expr) -> Expr:
-        if load.value not in held:
-            return load
-        return held[load.value][load.args[0] + (step - stage.axes[0]) * (load.value.size // rows)]
-
-    inner = stage.reduction.axes if stage.reduction else ()
-    body = remap(with_loads(stage.body, relocate), {stage.axes[0]: row}, inner)
-    return Stage(held.get(stage.out, stage.out), stage.shape, body)
-
-
-def _pass(b: Builder, stage: Stage, place: Expr, count: int) -> None:
-    point: Point = {stage.axes[0]: place}
-    if len(stage.shape) == 1:
-        stage = Stage(stage.out, (*stage.shape, 1), stage.body)
-    if reduces_along_rows(stage):
-        with loops(b, stage.axes[1:]) as rest:
-            reduce_rows(b, stage, [point | rest], lanes_for(b.machine, stage), count)
-    else:
-        with loops(b, stage.axes[1:-1]) as rest:
-            sweep_row(b, stage, point | rest, count)
+def _running_sum(stage: Stage, rows: int) -> Stage:
+    """A pass that adds its row's terms to what it finds. All rows of a chunk lie in one place."""
+    assert stage.reduction is not None
+    (within,), shape = stage.reduction.axes, (rows, stage.shape[1])
+    row, column = ix.output_axes(shape)
+    digits = {stage.axes[0]: row // within.extent, within: row % within.extent}
+    out = buffer(f"running_{stage.out.name}", rows * shape[1], stage.out.dtype)
+    term = substitute(stage.reduction.sources[0], digits)
+    return Stage(out, shape, out[row * shape[1] + column] + term)

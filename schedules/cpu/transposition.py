@@ -89,7 +89,7 @@ class Transposition(Template):
             point, top = point_at(outer, others), b.narrow(row_tile, row_tiles) * size
             with b.share(column_tiles, block, blocks) as column_tile:
                 tiles = {
-                    load: _transpose(
+                    load: transpose_tile(
                         b, load, point, (down, top), (across, column_tile * size), size
                     )
                     for load in loads
@@ -105,7 +105,7 @@ class Transposition(Template):
         return [b.finish(stage.out)]
 
 
-def _transpose(
+def transpose_tile(
     b: Builder,
     load: Expr,
     point: Point,

@@ -26,6 +26,8 @@ def _rule(target: Target, expr: Expr) -> Expr:
             return _extremum(op, *args)
         if dtype == "float32" and op in vecmath.FUNCTIONS:
             return vecmath.FUNCTIONS[op](*args)
+        if op == "exp_nonpositive":
+            return vecmath.exp_nonpositive(*args)
         if op == "sigmoid":
             small = call("exp", -call("fabs", args[0]))
             return select(args[0] < 0, small, 1) / (small + 1)

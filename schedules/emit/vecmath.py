@@ -93,6 +93,17 @@ def exp(x: Expr) -> Expr:
     return _scale(p + 1, n, vanishes)
 
 
+def exp_nonpositive(x: Expr) -> Expr:
+    """For x <= 0 or NaN. The scale is 2**24 too great and the polynomial as much too small, so
+    one product reaches the subnormals. At the least x, the scale's bits are all 0."""
+    x = select(x < (least := -151 * math.log(2)), least, x)
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER + 151)
+    n = shifted - (_ROUNDER + 151)
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    scale = reinterpret(_shift("shl", _bits(shifted), 23), "float32")
+    return _horner([c * 2.0**-24 for c in (1, 1, *_EXP)], r) * scale
+
+
 def expm1(x: Expr) -> Expr:
     clamped = select(x < -18, -18, _at_most(x, 89))
     shifted = _fma(clamped, 1 / math.log(2), _ROUNDER)

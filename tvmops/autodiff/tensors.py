@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from tvmops.autodiff.closed_forms import closed_form
 from tvmops.autodiff.expression import Flow, pull_back
 from tvmops.autodiff.gathering import collect
 from tvmops.core import dtypes
@@ -55,6 +56,9 @@ def _through(
     """What each source of `tensor` receives of its gradient."""
     body, axes = tensor.body, tensor.axes
     assert body is not None
+    if known := closed_form(tensor, gradient):
+        yield known
+        return
     seed, reduced = Flow(TRUE, gradient[axes]), reduction_in(body)
     if reduced is not None and reduced is not body:
         inner = Tensor.computed(tensor.shape, reduced)

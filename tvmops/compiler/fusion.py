@@ -7,6 +7,7 @@ from tvmops.compiler.grouping import Call, group
 from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
 from tvmops.compiler.long_sums import split_long_reductions
+from tvmops.compiler.siblings import stack_siblings
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import lower
 from tvmops.ir import index as ix
@@ -26,7 +27,8 @@ class Plan:
     checks: dict[Tensor, str]
 
 
-def plan(graph: Graph) -> Plan:
+def plan(graph: Graph, *, tiled: bool = True) -> Plan:
+    """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
     graph = fold_batch_norm(graph)
     network = lower(graph.arguments.values(), graph.ends)
     results = [_before_reshapes(tensor) for tensor in network.outputs]
@@ -50,9 +52,11 @@ def plan(graph: Graph) -> Plan:
         outputs.append(flat)
 
     checks = {buffer_of(check.fault): check.message for check in network.checks}
+    stages = stack_siblings(stages, {*outputs, *checks}, labels) if tiled else stages
     pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
     labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
-    calls = group([piece for _, split in pieces for piece in split], {*outputs, *checks}, labels)
+    stages = [piece for _, split in pieces for piece in split]
+    calls = group(stages, {*outputs, *checks}, labels, tiled)
     constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
     return Plan([buffer_of(leaf) for leaf in network.inputs], outputs, constants, calls, checks)
 

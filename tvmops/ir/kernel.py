@@ -71,23 +71,31 @@ _SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "erfc", "gelu", "pow", "sin", "
 
 @dataclass(frozen=True)
 class Kernel:
-    """The last stage is the result. Any others are private to the kernel.
+    """The last stage is the output. Any other is private, unless its buffer is among `inputs`.
 
-    With several stages, each has the same first axis, and reads only its own row of the others.
+    With several stages, the first axis of the first stage counts the rows, and each stage reads
+    only its own row of the others.
     """
 
     inputs: tuple[Tensor, ...]
     stages: tuple[Stage, ...]
     label: str = field(default="", compare=False)
+    operators: tuple[str, ...] = field(default=(), compare=False)
+    """Those that were fused into it. The label names the first few."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With every node pickled before its users, a deep expression costs no stack."""
         nodes = list(postorder(stage.body for stage in self.stages))
-        return _unpickle, (nodes, self.inputs, self.stages, self.label)
+        return _unpickle, (nodes, self.inputs, self.stages, self.label, self.operators)
 
     @property
     def output(self) -> Tensor:
         return self.stages[-1].out
+
+    @functools.cached_property
+    def results(self) -> tuple[Tensor, ...]:
+        """The buffers that it fills for other kernels, the output last."""
+        return (*(stage.out for stage in self.stages if stage.out in self.inputs), self.output)
 
     @functools.cached_property
     def key(self) -> str:

@@ -1,0 +1,92 @@
+"""Knows a softmax among the stages of a row kernel, and makes its arithmetic cheaper."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage
+from tvmops.ir.rewrite import rewrite, substitute
+from tvmops.ir.scalar import call, select
+
+
+def cheapened(stages: Sequence[Stage]) -> list[Stage]:
+    """With a shorter exponential after a row's maximum was subtracted, and fewer divisions.
+
+    A division becomes a product only where the divisor's reciprocal cannot overflow: for a square
+    root, and for the total of a softmax.
+    """
+    done: dict[Tensor, Stage] = {}
+
+    def defined(expr: Expr) -> Expr:
+        return done[expr.value].body if expr.op == "load" and expr.value in done else expr
+
+    def invertible(divisor: Expr) -> bool:
+        body = defined(divisor)
+        total = body.op == "reduce" and body.value[0] == "add"
+        return body.op == "sqrt" or (total and defined(body.args[-3]).op == "exp_nonpositive")
+
+    for stage in stages:
+
+        def rule(part: Expr, row: Expr = stage.axes[0]) -> Expr:
+            if part.dtype != "float32":
+                return part
+            if part.op == "exp" and _below_peak(defined(part.args[0]), done):
+                return call("exp_nonpositive", *part.args)
+            by_row = part.op == "div" and part.args[1].axes <= {row} and part.axes - {row}
+            if by_row and invertible(part.args[1]):
+                return part.args[0] * (1 / part.args[1])
+            return part
+
+        done[stage.out] = dataclasses.replace(stage, body=rewrite(stage.body, rule))
+    return list(done.values())
+
+
+def _below_peak(difference: Expr, stages: dict[Tensor, Stage]) -> bool:
+    """Whether it is an element of a row, less the greatest of that row."""
+    if difference.op != "sub" or any(side.op != "load" for side in difference.args):
+        return False
+    element, peak = difference.args
+    stage = stages.get(peak.value)
+    if stage is None or len(stage.shape) != 1 or (source := _peak_of(stage)) is None:
+        return False
+    assert stage.reduction is not None
+    (along,), columns = stage.reduction.axes, element.axes - set(stage.axes)
+    return any(
+        column.extent == along.extent and substitute(source, {along: column}) is element
+        for column in columns
+    )
+
+
+def _peak_of(stage: Stage) -> Expr | None:
+    """The term of which the stage takes the maximum. It may give 0 in place of -inf."""
+    peak, reduction = stage.reduced, stage.reduction
+    if peak is None or reduction is None or reduction.kind != "max" or len(reduction.axes) != 1:
+        return None
+    plain = stage.body in (peak, select(peak.equals(-math.inf), 0, peak))
+    return reduction.sources[0] if plain else None
+
+
+def is_softmax(scores: Stage, passes: Sequence[Stage]) -> bool:
+    """Whether `passes` are a softmax of each row of `scores`, normalised at the end or not.
+
+    A score of -inf then changes nothing in its row, and its own weight is 0 unless some other
+    weight of the row is NaN.
+    """
+    if len(passes) not in (3, 4) or passes[1].shape != scores.shape:
+        return False
+    peak, powers, total, *weights = passes
+    row, place, summed = scores.axes[0], scores.position, total.reduced
+    if peak.reduction is None or total.reduction is None or summed is None:
+        return False
+    along = substitute(place, {scores.axes[1]: peak.reduction.axes[0]})
+    power, factor = powers.out[place], total.out[row]
+    totals = (summed, select(summed.equals(0), 1, summed))
+    return (
+        _peak_of(peak) is scores.out[along]
+        and peak.reduction.length == scores.shape[1]
+        and powers.body is call("exp", scores.out[place] - peak.out[row])
+        and total.reduction[:3] == ("add", peak.reduction.axes, (powers.out[along],))
+        and total.body in (*totals, *(1 / each for each in totals))
+        and all(last.body in (power * factor, factor * power, power / factor) for last in weights)
+    )

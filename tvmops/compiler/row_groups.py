@@ -1,0 +1,63 @@
+"""A group of stages that falls into independent rows, and which stages may stand in one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage, canonical, remap
+from tvmops.ir.products import factors
+from tvmops.schedules.cpu.nest import reduces_along_rows
+
+_WIDEST_ROW_BYTES = 256 << 10
+
+
+@dataclass(eq=False)
+class Group:
+    """The stages of one kernel. `rows` is 0 for a lone one. Those that are `whole` are not cut."""
+
+    stages: list[Stage]
+    rows: int = 0
+    whole: set[Tensor] = field(default_factory=set)
+
+    def by_rows(self) -> list[Stage]:
+        """Its stages, with the rows as their first axis."""
+        return [
+            _by_rows(stage, self.rows) if self.rows and stage.out not in self.whole else stage
+            for stage in self.stages
+        ]
+
+
+def multiplies_matrices(stage: Stage) -> bool:
+    pair = factors(stage.reduction)
+    return pair is not None and all(a.axes - b.axes for a, b in (pair, pair[::-1]))
+
+
+def is_row_pass(stage: Stage) -> bool:
+    if stage.reduction is None:
+        last = stage.axes[-1]
+        return all(ix.stride_along(load.args[0], last) in (-1, 0, 1) for load in stage.loads)
+    return reduces_along_rows(stage) and not multiplies_matrices(stage) and not stage.shortcut
+
+
+def fits_rows(stage: Stage, rows: int) -> bool:
+    """Whether it divides into that many rows, each short enough to stay in cache."""
+    length = stage.reduction.length if stage.reduction else 1
+    return stage.out.size % rows == 0 and stage.out.nbytes // rows * length <= _WIDEST_ROW_BYTES
+
+
+def reads_own_row(users: Iterable[Stage], source: Tensor, rows: int) -> bool:
+    return all(reads_row(u, u.position // (u.out.size // rows), source, rows) for u in users)
+
+
+def reads_row(user: Stage, row: Expr, source: Tensor, rows: int) -> bool:
+    """Whether all that it reads of `source` lies in `row`."""
+    width = source.size // rows
+    return all(load.args[0] // width is row for load in user.loads if load.value is source)
+
+
+def _by_rows(stage: Stage, rows: int) -> Stage:
+    row, column = ix.axis("row", rows), ix.axis("column", stage.out.size // rows)
+    where = dict(zip(stage.axes, ix.unflatten(row * column.extent + column, stage.shape)))
+    body = remap(stage.body, where, stage.reduction.axes if stage.reduction else ())
+    return canonical(stage.out, [row, column], body, fixed=1)

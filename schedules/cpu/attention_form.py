@@ -91,11 +91,7 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
     queries, keys, values = (substitute(side, split) for side in (queries, keys, values))
     if count < _FEWEST_QUERIES or query in keys.axes | values.axes:
         return None
-    # Other layers have rows between two products too, but weights that call for cache blocks.
-    exponential = any(find(stage.body, "exp") for stage in passes)
-    if max(feature.extent, channel.extent) > _MOST_FEATURES or not (
-        exponential or head in keys.axes
-    ):
+    if max(feature.extent, channel.extent) > _MOST_FEATURES:
         return None
     point = {axis: substitute(digit, split) for axis, digit in point.items()} | {channel: channels}
     sides = queries, keys, values

@@ -32,6 +32,16 @@ def vectors(start: Expr | int, width: int, lanes: int) -> list[Expr]:
     return [lane(min(lanes, width - n)) + start + n for n in range(0, width, lanes)]
 
 
+def vector_loop(b: Builder, extent: int, lanes: int) -> Iterator[tuple[Expr, Expr]]:
+    """The start and the lane of a vector: inside a loop over whole ones, then for the rest."""
+    whole, rest = divmod(extent, lanes)
+    if whole:
+        with b.loop(whole) as n:
+            yield n * lanes, lane(lanes)
+    if rest:
+        yield ix.index(extent - rest), lane(rest)
+
+
 @contextmanager
 def loops(b: Builder, axes: Sequence[Expr]) -> Iterator[Point]:
     with ExitStack() as stack:

@@ -3,14 +3,18 @@
 from typing import Self
 
 from tvmops.ir import index as ix
-from tvmops.ir.kernel import Kernel
+from tvmops.ir.kernel import Kernel, Stage
+from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.elementwise import loads_in_runs
 from tvmops.schedules.cpu.nest import (
+    finish,
+    fold,
     lanes_for,
     point_at,
     reduce_rows,
     reduces_along_rows,
     sweep,
+    vector_loop,
 )
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
@@ -23,6 +27,9 @@ from tvmops.schedules.template import (
     task_counts,
     total_tasks,
 )
+
+_BAND = 8
+"""Rows that are read side by side: few enough for the hardware to follow each."""
 
 
 class RowReduction(Template):
@@ -55,7 +62,11 @@ class RowReduction(Template):
 
 
 class ColumnReduction(Template):
-    """Several vectors of the output stay in registers while the reduction walks down the rows."""
+    """Several vectors of the output stay in registers while the reduction walks down the rows.
+
+    Down a wide matrix, that would start a new page at each step. So with a `strip` of so many
+    vectors, the totals stay in cache instead, and a few rows at a time are read from end to end.
+    """
 
     name = "column_reduction"
 
@@ -70,16 +81,56 @@ class ColumnReduction(Template):
         return {
             "vectors": [n for n in (1, 2, 4, 8, 16) if n <= most],
             "tasks": task_counts(self.machine),
+            **({"strip": self._strips()} if len(self._strips()) > 1 else {}),
         }
+
+    def _strips(self) -> list[int]:
+        stage, reduction = self.stage, self.stage.reduction
+        tall = reduction is not None and len(reduction.axes) == 1 and reduction.length >= 8 * _BAND
+        count = stage.shape[-1] // lanes_for(self.machine, stage) if tall else 0
+        return [0, *(n for n in (16, 32, 64, 128, 256) if n < 2 * count and count >= 16)]
 
     def default(self) -> Knobs:
         stage = self.stage
         dense = all(ix.stride_along(load.args[0], stage.axes[-1]) in (0, 1) for load in stage.loads)
         each = stage.out.size // lanes_for(self.machine, stage) // self.machine.threads
         count = max(n for n in (1, 2, 4, 8) if n <= max(1, each if dense else 1))
-        return {"vectors": count, "tasks": default_tasks(self.machine, stage.work)}
+        knobs = {"vectors": count, "tasks": default_tasks(self.machine, stage.work)}
+        strips = self._strips()
+        if len(strips) > 1:
+            # Several threads take a few strips each, so that a ragged one costs little.
+            most = 128 if knobs["tasks"] == 0 else max(16, min(128, each // 2))
+            knobs["strip"] = max(n for n in strips if n <= most) if dense else 0
+        return knobs
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs))
-        sweep(b, self.stage, knobs["vectors"], knobs.get("taps", 1))
+        if knobs.get("strip"):
+            _in_strips(b, self.stage, knobs["strip"])
+        else:
+            sweep(b, self.stage, knobs["vectors"], knobs.get("taps", 1))
         return [b.finish(self.stage.out)]
+
+
+def _in_strips(b: Builder, stage: Stage, count: int) -> None:
+    reduction, (*outer, across), lanes = stage.reduction, stage.axes, lanes_for(b.machine, stage)
+    assert reduction is not None
+    (down,), source, size = reduction.axes, reduction.sources[0], count * lanes
+    strips, totals = -(-across.extent // size), b.scratch(size, source.dtype)
+    with b.share(ix.extent_of(outer) * strips) as item:
+        point = point_at(item // strips, outer)
+        for left, width in b.tile(item % strips, across.extent, size):
+            for start, slot in vector_loop(b, width, lanes):
+                b.store(totals, start + slot, reduction.identities[0])
+            with b.loop(-(-down.extent // _BAND)) as band:
+                for top, rows in b.tile(band, down.extent, _BAND):
+                    for start, slot in vector_loop(b, width, lanes):
+                        here = point | {across: left + start + slot}
+                        total, *terms = (
+                            substitute(source, here | {down: top + n}) for n in range(rows)
+                        )
+                        for term in [*terms, totals[start + slot]]:
+                            (total,) = fold(reduction, [total], [term])
+                        b.store(totals, start + slot, total)
+            for start, slot in vector_loop(b, width, lanes):
+                finish(b, stage, point | {across: left + start + slot}, totals[start + slot])

@@ -61,7 +61,7 @@ class Rows(Template):
         size = min(knobs["rows"], chunk)
         b = Builder(self.machine, total_tasks(self.machine, knobs))
         running = {stage: _running_sum(stage, rows) for stage in sums}
-        stages = cheapened([running.get(stage, stage) for stage in self.kernel.stages])
+        stages = cheapened([running.get(stage, stage) for stage in self.kernel.stages], results)
         held = {
             out: Held(b.scratch(out.size // rows * size, out.dtype), out.size // rows)
             for stage in self.kernel.stages

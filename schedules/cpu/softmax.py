@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import rewrite, substitute
-from tvmops.ir.scalar import call, select
+from tvmops.ir.scalar import call, operand, select
 
 
-def cheapened(stages: Sequence[Stage]) -> list[Stage]:
+def cheapened(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list[Stage]:
     """With a shorter exponential after a row's maximum was subtracted, and fewer divisions.
 
     A division becomes a product only where the divisor's reciprocal cannot overflow: for a square
-    root, and for the total of a softmax.
+    root, and for the total of a softmax. `exposed` stages are read by others than these.
     """
     done: dict[Tensor, Stage] = {}
 
@@ -39,7 +39,31 @@ def cheapened(stages: Sequence[Stage]) -> list[Stage]:
             return part
 
         done[stage.out] = dataclasses.replace(stage, body=rewrite(stage.body, rule))
+    for peak in _private_peaks(stages, exposed):
+        done[peak.out] = _ignoring_nan(peak)
     return list(done.values())
+
+
+def _private_peaks(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list[Stage]:
+    """Maxima of which only normalised weights are made. A NaN spoils those through the total."""
+    peaks = []
+    for n, peak in enumerate(stages[:-3]):
+        powers, total, weights = stages[n + 1 : n + 4]
+        inner = {peak.out, powers.out, total.out}
+        later = {load.value for stage in stages[n + 4 :] for load in stage.loads}
+        source = _peak_of(peak) if len(powers.shape) == 2 else None
+        if source is not None and source.op == "load" and inner.isdisjoint({*exposed, *later}):
+            scores = Stage(source.value, powers.shape, source)
+            peaks += [peak] * is_softmax(scores, [peak, powers, total, weights])
+    return peaks
+
+
+def _ignoring_nan(peak: Stage) -> Stage:
+    """Then the maximum is one instruction, not four."""
+    assert peak.reduction is not None and peak.reduced is not None
+    larger = call("raw_max", *(operand(side, 0, peak.reduced.dtype) for side in ("lhs", "rhs")))
+    reduced = peak.reduction._replace(kind="raw_max", combiners=(larger,)).build()
+    return dataclasses.replace(peak, body=substitute(peak.body, {peak.reduced: reduced}))
 
 
 def _below_peak(difference: Expr, stages: dict[Tensor, Stage]) -> bool:

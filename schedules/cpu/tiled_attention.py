@@ -10,7 +10,7 @@ from tvmops.ir.kernel import Kernel, buffer, dominant_load, with_loads
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import call, const, select
 from tvmops.schedules.cpu.attention_form import LARGEST_SQUARES, AttentionForm
-from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vectors
+from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vector_loop, vectors
 from tvmops.schedules.cpu.row_passes import Block, Held, in_block, write_passes
 from tvmops.schedules.cpu.rows import rows_in_cache
 from tvmops.schedules.cpu.softmax import cheapened
@@ -27,7 +27,8 @@ def tile_rows(machine: Machine, width: int) -> int:
     """As many as leave registers for a row of the panel, a broadcast and, without FMA, a product."""
     target = machine.target
     spare = (1 if target.has_fma else 2) + 2 * (target.architecture == "aarch64")
-    return max(n for n in (2, 3, 4, 6, 8, 12) if (n + 1) * width + spare <= target.registers)
+    # LLVM gives up an accumulator of a taller tile for one more broadcast.
+    return max(n for n in (2, 3, 4, 6, 8) if (n + 1) * width + spare <= target.registers)
 
 
 def _padded(count: int, unit: int) -> int:
@@ -87,15 +88,6 @@ class TiledAttention:
             packed = target[start + slot]
             self.b.store(self.squares, slot, call("fma", packed, packed, self.squares[slot]))
 
-    def pieces(self, extent: int) -> Iterator[tuple[Expr, Expr]]:
-        """The start and the lane of each vector along an axis."""
-        whole, rest = divmod(extent, self.lanes)
-        if whole:
-            with self.b.loop(whole) as n:
-                yield n * self.lanes, lane(self.lanes)
-        if rest:
-            yield ix.index(extent - rest), lane(rest)
-
     def pack_keys(self, head: Expr) -> None:
         """The last vector is filled up with whatever the loads give."""
         b, form, lanes = self.b, self.form, self.lanes
@@ -124,7 +116,7 @@ class TiledAttention:
     def pack_values(self, head: Expr) -> None:
         b, form, width = self.b, self.form, self.value_width
         with b.loop(form.key.extent) as key:
-            for left, slot in self.pieces(form.channel.extent):
+            for left, slot in vector_loop(b, form.channel.extent, self.lanes):
                 start = (left // width * form.key.extent + key) * width + left % width
                 where = {form.head: head, form.key: key, form.channel: left + slot}
                 if lane(self.lanes) is not slot:
@@ -135,7 +127,7 @@ class TiledAttention:
         b, form = self.b, self.form
         with b.loop(count) as step:
             where = {form.head: head, form.query: b.narrow(top + step, form.query.extent)}
-            for left, slot in self.pieces(form.feature.extent):
+            for left, slot in vector_loop(b, form.feature.extent, self.lanes):
                 value = substitute(form.queries, where | {form.feature: left + slot})
                 self.pack(self.queries, step * form.feature.extent + left, slot, value)
 
@@ -214,7 +206,9 @@ class TiledAttention:
         assert first.reduced is not None
         products = buffer("products", first.out.size, self.dtype)
         body = substitute(first.body, {first.reduced: products[first.position]})
-        stages = cheapened([dataclasses.replace(first, body=rewrite(body, _as_product)), *passes])
+        scores = dataclasses.replace(first, body=rewrite(body, _as_product))
+        exposed = {*self.kernel.results, *(load.value for load in last.loads)}
+        stages = cheapened([scores, *passes], exposed)
         widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
         size = rows_in_cache(sum(out.nbytes for out in widths) // first.shape[0])
         lasting = {out: Held(self.scores, self.pitch) for out in (products, form.weights)}

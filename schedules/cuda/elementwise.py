@@ -54,8 +54,14 @@ class Elementwise(Template):
 
     def default(self) -> Knobs:
         lanes = self.space()["lanes"][-1]
-        wanted = min(full_lanes(self.stage) / lanes, waves(self.machine, self.stage.out.size // lanes))
-        return {"lanes": lanes, "unroll": 4 if wanted >= 4 else 2 if wanted >= 2 else 1, "threads": 256}
+        wanted = min(
+            full_lanes(self.stage) / lanes, waves(self.machine, self.stage.out.size // lanes)
+        )
+        return {
+            "lanes": lanes,
+            "unroll": 4 if wanted >= 4 else 2 if wanted >= 2 else 1,
+            "threads": 256,
+        }
 
     def value_at(self, point: Point) -> Expr:
         return result_at(self.stage, point)
@@ -74,7 +80,9 @@ class Elementwise(Template):
             UNROLL=knobs["unroll"],
         )
         with work.method("compute", "Value (&values)[LANES]", item=item) as body:
-            body.assign(names_of(values), [self.value_at(p) for p in run_at(item, lanes, stage.axes)])
+            body.assign(
+                names_of(values), [self.value_at(p) for p in run_at(item, lanes, stage.axes)]
+            )
         with work.method("write", "const Value (&values)[LANES]", item=item) as body:
             body.store(stage.out, [item * lanes + n for n in range(lanes)], values)
         return [work.finish(stage.out, ceil_div(item.extent, threads * knobs["unroll"]))]

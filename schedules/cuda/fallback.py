@@ -39,7 +39,9 @@ class Fallback(Template):
             STEPS=reduction.length,
         )
         with work.method("start", "State &state", item=item) as body:
-            body.assign(names_of(states), [substitute(each, point) for each in reduction.identities])
+            body.assign(
+                names_of(states), [substitute(each, point) for each in reduction.identities]
+            )
         with work.method("fold", "State &state", item=item, step=step) as body:
             here = point | point_at(step, reduction.axes)
             body.assign(names_of(states), fold(reduction, states, here))

@@ -45,9 +45,10 @@ def starts_a_vector(tensor: Tensor, offset: Expr, lanes: int) -> bool:
     A buffer starts at a multiple of 16 bytes, or of its own size if it is one step of a loop.
     """
     terms, constant = ix.linear_terms(offset)
-    return lanes <= widest_run(tensor.dtype) and not math.gcd(
-        tensor.size, constant, *terms.values()
-    ) % lanes
+    return (
+        lanes <= widest_run(tensor.dtype)
+        and not math.gcd(tensor.size, constant, *terms.values()) % lanes
+    )
 
 
 class Body:
@@ -129,7 +130,9 @@ class Body:
                 sign = "/" if op == "quotient" else "%"
                 return f"u{_type(expr.args[0])}({args[0]}) {sign} {expr.value}u"
             case "inside":
-                return f"{args[0]} < 0 ? 0 : {args[0]} < {expr.value} ? {args[0]} : {expr.value - 1}"
+                return (
+                    f"{args[0]} < 0 ? 0 : {args[0]} < {expr.value} ? {args[0]} : {expr.value - 1}"
+                )
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
             case "min" | "max":

@@ -124,7 +124,13 @@ class Reducing(Template):
         ):
             parts *= 2
         unroll = max(n for n in (1, 2, 4) if n == 1 or n <= steps // (members * parts))
-        return {"lanes": lanes, "members": members, "parts": parts, "unroll": unroll, "threads": threads}
+        return {
+            "lanes": lanes,
+            "members": members,
+            "parts": parts,
+            "unroll": unroll,
+            "threads": threads,
+        }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         stage, reduction, lanes = self.stage, self.reduction, knobs["lanes"]

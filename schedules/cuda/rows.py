@@ -86,7 +86,11 @@ class Rows(Template):
                 n
                 for n in space["members"]
                 if n >= vectors
-                or (n >= 8 and n * _USUAL_HELD >= self.width and waves(self.machine, n * self.rows) > 0.5)
+                or (
+                    n >= 8
+                    and n * _USUAL_HELD >= self.width
+                    and waves(self.machine, n * self.rows) > 0.5
+                )
             ),
             _MOST_THREADS,
         )
@@ -100,7 +104,9 @@ class Rows(Template):
             passes = _Passes(body, row, member, knobs["lanes"])
             for n, stage in enumerate(self.kernel.stages):
                 if stage.reduction:
-                    work.combiner(stage.reduction.kind, stage.reduction.sources[0].dtype, f"combine{n}")
+                    work.combiner(
+                        stage.reduction.kind, stage.reduction.sources[0].dtype, f"combine{n}"
+                    )
                 passes.run(stage, n)
             passes.store(self.stage)
         shared = len(self.kernel.stages) * (threads // WARP) * 8
@@ -152,7 +158,9 @@ class _Passes:
         for valid, run in self._vectors(stage):
             terms = [substitute(reduction.sources[0], place | point) for point in run]
             partial = self._from_registers(functools.reduce(combine, terms))
-            partials.append(partial if valid is TRUE else select(valid, partial, reduction.identities[0]))
+            partials.append(
+                partial if valid is TRUE else select(valid, partial, reduction.identities[0])
+            )
         own, kind = self.body.value(functools.reduce(combine, partials)), partials[0].dtype
         self.body.lines.append(
             f"const {kind} total{number} = across_group<MEMBERS, THREADS>({own}, {number}, "

@@ -42,7 +42,10 @@ class Scanning(Template):
         scan, kind, members = self.scan, self.reduction.kind, knobs["members"]
         carried, threads = scan.total_type(self.reduction), max(members, _FEWEST_THREADS)
         rest = [axis for axis in self.reduction.axes if axis is not scan.source]
-        line, inner = ix.axis("line", ix.extent_of(self.others)), ix.axis("inner", ix.extent_of(rest))
+        line, inner = (
+            ix.axis("line", ix.extent_of(self.others)),
+            ix.axis("inner", ix.extent_of(rest)),
+        )
         step, output = ix.axis("step", scan.source.extent), ix.axis("output", scan.axis.extent)
         point, total = point_at(line, self.others), variable("total", carried)
         work = Work(

@@ -90,6 +90,8 @@ class Scattering(Template):
         with work.method("update", **axes, step=step) as body:
             counts = all_of(self.scatter.conditions)
             term = select(counts, self.scatter.value, reduction.identities[0])
-            folded = call(reduction.kind, totals[offset], cast(substitute(term, point), totals.dtype))
+            folded = call(
+                reduction.kind, totals[offset], cast(substitute(term, point), totals.dtype)
+            )
             body.store(totals, [offset], [folded])
         return work.finish(totals, ceil_div(owners, _THREADS // knobs["members"]))

@@ -52,7 +52,9 @@ class TensorCores(TiledProduct):
         for half in dtypes.HALVES:
             a, b = (_narrowed(operand.value, half) for operand in (product.lhs, product.rhs))
             if a is not None and b is not None:
-                lhs, rhs = (dataclasses.replace(o, value=v) for o, v in ((product.lhs, a), (product.rhs, b)))
+                lhs, rhs = (
+                    dataclasses.replace(o, value=v) for o, v in ((product.lhs, a), (product.rhs, b))
+                )
                 return cls(kernel, machine, Product(lhs, rhs, product.output))
         return None
 

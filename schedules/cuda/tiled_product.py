@@ -67,12 +67,17 @@ class TiledProduct(Template):
         most = min(k // _SHORTEST_PART, _LARGEST_PARTIALS // (batch * m * n))
         parts = tuple(count for count in _PARTS if count <= max(1, most))
         least = min(ceil_div(k, _LONGEST_PART), parts[-1])
-        smallest = min(_shape(tile)[0] for tile in self.tiles), min(_shape(t)[1] for t in self.tiles)
+        smallest = (
+            min(_shape(tile)[0] for tile in self.tiles),
+            min(_shape(t)[1] for t in self.tiles),
+        )
         return {
             "tile": tuple(
                 tile
                 for tile in self.tiles
-                if all(s <= max(2 * e, 2 * low) for s, e, low in zip(_shape(tile), (m, n), smallest))
+                if all(
+                    s <= max(2 * e, 2 * low) for s, e, low in zip(_shape(tile), (m, n), smallest)
+                )
             ),
             "depth": self.depths,
             "stages": (2, 3, 4),

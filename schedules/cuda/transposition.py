@@ -46,7 +46,10 @@ class Transposition(Template):
         stage, side, dtype = self.stage, knobs["side"], self.load.dtype
         others = [axis for axis in stage.axes if axis not in (self.row, self.column)]
         batch = ix.axis("batch", ix.extent_of(others))
-        point, axes = point_at(batch, others), {"batch": batch, "row": self.row, "column": self.column}
+        point, axes = (
+            point_at(batch, others),
+            {"batch": batch, "row": self.row, "column": self.column},
+        )
         work = Work(
             "transposition",
             self.machine,

@@ -64,7 +64,9 @@ class Work:
             both = call(kind, variable("total", dtype), variable("other", dtype))
             body.assign(["total"], [both])
 
-    def finish(self, writes: Tensor, blocks: int, shared_bytes: int = 0, resident: int = 1) -> Phase:
+    def finish(
+        self, writes: Tensor, blocks: int, shared_bytes: int = 0, resident: int = 1
+    ) -> Phase:
         """`resident` blocks must fit on a multiprocessor at once, which caps their registers."""
         buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)
         pointers = [f"{'const ' * (t is not writes)}{type_name(t.dtype)} *" for t in buffers]
@@ -76,15 +78,21 @@ class Work:
             *self._methods,
         ]
         threads = int(self._constants["THREADS"])
-        text = (SKELETONS / "phase.cu.in").read_text().format(
-            members=textwrap.indent("\n".join(members), "  "),
-            parameters=", ".join(f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)),
-            names=", ".join(tensor.name for tensor in buffers),
-            arguments=", ".join(f"({pointer})a.at[{n}]" for n, pointer in enumerate(pointers)),
-            count=len(buffers),
-            skeleton=self._skeleton,
-            threads=threads,
-            resident=resident,
+        text = (
+            (SKELETONS / "phase.cu.in")
+            .read_text()
+            .format(
+                members=textwrap.indent("\n".join(members), "  "),
+                parameters=", ".join(
+                    f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)
+                ),
+                names=", ".join(tensor.name for tensor in buffers),
+                arguments=", ".join(f"({pointer})a.at[{n}]" for n, pointer in enumerate(pointers)),
+                count=len(buffers),
+                skeleton=self._skeleton,
+                threads=threads,
+                resident=resident,
+            )
         )
         code = DeviceCode(self._skeleton, text, threads)
         return Phase(code, buffers, writes, blocks, shared_bytes)
@@ -145,7 +153,9 @@ def ceil_div(a: int, b: int) -> int:
 
 def powers_of_two(least: int, most: int) -> tuple[int, ...]:
     """From `least` up to the first that reaches `most`."""
-    return tuple(1 << n for n in range(least.bit_length() - 1, (max(least, most) - 1).bit_length() + 1))
+    return tuple(
+        1 << n for n in range(least.bit_length() - 1, (max(least, most) - 1).bit_length() + 1)
+    )
 
 
 def dividing(extent: int, most: int) -> tuple[int, ...]:

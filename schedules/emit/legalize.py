@@ -4,17 +4,28 @@ import functools
 
 import numpy as np
 
+from tvmops.autodiff.rules import RULES
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu, Target
 from tvmops.ir.expr import INDEX, Expr, node
-from tvmops.ir.rewrite import rewrite
+from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, select
 from tvmops.schedules.emit import vecmath
 
 
 def legalize(expr: Expr, target: Target) -> Expr:
     """The result uses "raw_" operations where it has made the machine's own ones safe."""
+    if target.has_fma:
+        expr = substitute(expr, _gelu_slopes(expr))
     return rewrite(expr, functools.partial(_rule, target))
+
+
+def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:
+    """As the derivative spells it, the slope takes two exponentials of the same square."""
+    scaled = [part.args[0] for part in find(expr, "erfc") if part.dtype == "float32"]
+    inputs = [part.args[0] for part in scaled if part.op == "mul"]
+    slopes = ((RULES["gelu"](x, x)[0], x) for x in inputs)
+    return {slope: vecmath.fused_gelu_slope(x) for slope, x in slopes if isinstance(slope, Expr)}
 
 
 def _rule(target: Target, expr: Expr) -> Expr:
@@ -24,6 +35,10 @@ def _rule(target: Target, expr: Expr) -> Expr:
     if dtype in dtypes.FLOATS:
         if op in ("min", "max"):
             return _extremum(op, *args)
+        if op == "raw_max":  # of the second operand, it ignores a NaN
+            return select(args[0] < args[1], args[1], args[0])
+        if (op, dtype) == ("gelu", "float32") and target.has_fma:
+            return vecmath.fused_gelu(*args)
         if dtype == "float32" and op in vecmath.FUNCTIONS and not isinstance(target, Gpu):
             return vecmath.FUNCTIONS[op](*args)
         if op == "exp_nonpositive":

@@ -37,10 +37,17 @@ _GELU = (
     -0.010101791, -0.000815721, 0.0014511773, 0.00018016866,
 )  # fmt: skip
 
+# exp(x**2 / 2) erfc(x / sqrt(2)) / 2 in powers of (4 - x) / (4 + x), as far as GELU's slope needs it
+_GELU_SLOPE = (
+    0.09441061, 0.17039818, 0.12438036, 0.071695596, 0.030864969, 0.00856606, 0.0004418066,
+    -0.0007575797,
+)  # fmt: skip
+
 # The high part has few enough bits that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 # Adding this rounds to an integer, which then stands in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
+_LEAST_EXPONENT, _LOWERED = -151 * math.log(2), 2.0**-24
 
 
 def _fma(a: Expr, b: Operand, c: Operand) -> Expr:
@@ -93,15 +100,21 @@ def exp(x: Expr) -> Expr:
     return _scale(p + 1, n, vanishes)
 
 
+def _raised_scale(x: Expr, weight: float) -> tuple[Expr, Expr]:
+    """The integer `n` next to x * weight / log(2), for -151 <= n <= 0, and 2**(n + 24).
+
+    Raised so, one product with it reaches the subnormals. At the least n it is 0.
+    """
+    shifted = _fma(x, weight / math.log(2), _ROUNDER + 151)
+    return shifted - (_ROUNDER + 151), reinterpret(_shift("shl", _bits(shifted), 23), "float32")
+
+
 def exp_nonpositive(x: Expr) -> Expr:
-    """For x <= 0 or NaN. The scale is 2**24 too great and the polynomial as much too small, so
-    one product reaches the subnormals. At the least x, the scale's bits are all 0."""
-    x = select(x < (least := -151 * math.log(2)), least, x)
-    shifted = _fma(x, 1 / math.log(2), _ROUNDER + 151)
-    n = shifted - (_ROUNDER + 151)
+    """For x <= 0 or NaN, in little more than half the steps."""
+    x = select(x < _LEAST_EXPONENT, _LEAST_EXPONENT, x)
+    n, scale = _raised_scale(x, 1)
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    scale = reinterpret(_shift("shl", _bits(shifted), 23), "float32")
-    return _horner([c * 2.0**-24 for c in (1, 1, *_EXP)], r) * scale
+    return _horner([c * _LOWERED for c in (1, 1, *_EXP)], r) * scale
 
 
 def expm1(x: Expr) -> Expr:
@@ -204,6 +217,34 @@ def gelu(x: Expr) -> Expr:
     ratio = size / _fma(size, 2, 2)
     tail = _gaussian_tail(size, -0.5, ratio, _tail_shape(_GELU, size, 4), vanishes)
     return select(x < 0, x * 0, x) - tail
+
+
+def _fused_gaussian(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """|x| up to where the rest is 0, `r`, and a raised scale: exp(-x**2 / 2) is exp(-r / 2) scaled.
+
+    It needs a true FMA, within which the square is exact.
+    """
+    size = _at_most(call("fabs", x), math.sqrt(-2 * _LEAST_EXPONENT))
+    n, scale = _raised_scale(size * size, -0.5)
+    return size, _fma(n, 2 * _LN2_LOW, _fma(size, size, n * (2 * _LN2_HIGH))), scale
+
+
+def fused_gelu(x: Expr) -> Expr:
+    """`gelu`, for a machine with FMA."""
+    size, r, scale = _fused_gaussian(x)
+    p = r * _horner([c * (-0.5) ** (n + 1) for n, c in enumerate((1, *_EXP))], r)
+    ratio, shape = size / _fma(size, 2, 2), _tail_shape(_GELU, size, 4)
+    tail = _fma(ratio, _fma(p, shape, p + shape), ratio) * scale
+    return _fma(tail, -_LOWERED, select(x < 0, x * 0, x))
+
+
+def fused_gelu_slope(x: Expr) -> Expr:
+    """cdf(x) + x * pdf(x) from one exponential, for a machine with FMA. Infinities give NaN."""
+    size, r, scale = _fused_gaussian(x)
+    density = _horner([c * _LOWERED * (-0.5) ** n for n, c in enumerate((1, 1, *_EXP))], r) * scale
+    cdf = _horner(_GELU_SLOPE, 8 / (size + 4) - 1)
+    tail = _fma(call("fabs", x), -1 / math.sqrt(2 * math.pi), cdf) * density
+    return select(x < 0, tail, 1 - tail)
 
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {

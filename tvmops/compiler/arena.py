@@ -13,20 +13,56 @@ def plan_arena(
     """The offset of each buffer that the steps touch, other than `external`, and the total size."""
     last_use = {tensor: n for n, buffers in enumerate(steps) for tensor in buffers}
     offsets: dict[Tensor, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
-    total = 0
+    space, total = _Space(), 0
     for n, buffers in enumerate(steps):
-        live = [block for block in live if block[2] >= n]
-        for tensor in buffers:
-            if tensor not in offsets and tensor not in external:
-                size = -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-                offsets[tensor] = start = _best_fit(live, size)
-                bisect.insort(live, (start, start + size, last_use[tensor]))
-                total = max(total, start + size)
+        own = [tensor for tensor in dict.fromkeys(buffers) if tensor not in external]
+        for tensor in own:
+            if tensor not in offsets:
+                offsets[tensor] = space.take(_room(tensor))
+                total = max(total, space.top)
+        for tensor in own:
+            if last_use[tensor] == n:
+                space.release(offsets[tensor], offsets[tensor] + _room(tensor))
     return offsets, total
 
 
-def _best_fit(live: list[tuple[int, int, int]], size: int) -> int:
-    ends = [0, *(block[1] for block in live)]
-    gaps = [(block[0] - end, end) for end, block in zip(ends, live) if block[0] - end >= size]
-    return min(gaps)[1] if gaps else ends[-1]
+def _room(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class _Space:
+    """All from `top` is free, and so are the gaps below it. No step looks at every live block."""
+
+    def __init__(self) -> None:
+        self.top = 0
+        self._gaps: list[tuple[int, int]] = []  # size and start, in order
+        self._ends: dict[int, int] = {}
+        self._starts: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        """From the smallest gap that fits."""
+        best = bisect.bisect_left(self._gaps, (size, 0))
+        if best == len(self._gaps):
+            self.top += size
+            return self.top - size
+        start = self._gaps[best][1]
+        self.release(start + size, self._close(start))
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        if start == end:
+            return
+        if start in self._starts:
+            self._close(start := self._starts[start])
+        end = self._close(end) if end in self._ends else end
+        if end == self.top:
+            self.top = start
+        else:
+            bisect.insort(self._gaps, (end - start, start))
+            self._ends[start], self._starts[end] = end, start
+
+    def _close(self, start: int) -> int:
+        """Forget the gap at `start`, and return its end."""
+        end = self._ends.pop(start)
+        del self._starts[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return end

@@ -30,15 +30,21 @@ class DeviceLibrary(Library):
             image.write_bytes(compiled.code)
             lines.append(f'TVMOPS_MODULE(module{n}, "{image.name}");')
             for phase, function in enumerate(compiled.functions):
-                launch = ", ".join(map(str, (function.threads, function.scratch_bytes, *function.sizes)))
-                lines.append(f'TVMOPS_DEFINE({function.symbol}, module{n}, "phase{phase}", {launch});')
+                launch = ", ".join(
+                    map(str, (function.threads, function.scratch_bytes, *function.sizes))
+                )
+                lines.append(
+                    f'TVMOPS_DEFINE({function.symbol}, module{n}, "phase{phase}", {launch});'
+                )
         source = path.with_suffix(".c")
         source.write_text("\n".join([*lines, ""]))
         search = ["-Xassembler", f"-I{path.parent}"]
         link_library(path, [source], ["-O1", f"-I{SOURCES / 'cuda'}", *search])
 
     def cached(self) -> Path:
-        return cached(f"programs/{digest(self.source, source_digest('runtime'), 'cuda')}.so", self.write)
+        return cached(
+            f"programs/{digest(self.source, source_digest('runtime'), 'cuda')}.so", self.write
+        )
 
 
 def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> DeviceFunction:

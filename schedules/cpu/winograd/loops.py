@@ -190,7 +190,9 @@ class WinogradLoops:
                     for column in columns
                     for nth in (batch * plan.rows + k for k in range(plan.rows))
                 }
-                totals = {cell: hold(b, self.products[at], self.slot) for cell, at in places.items()}
+                totals = {
+                    cell: hold(b, self.products[at], self.slot) for cell, at in places.items()
+                }
                 with b.loop(call("min", plan.channels - first, depth), rolled=True) as step:
                     if plan.prefetch:
                         fetch(step, 1)
@@ -215,7 +217,11 @@ class WinogradLoops:
         number, down, across = (b.narrow(p, n) for p, n in zip(places, image.grid))
         where = point_at(group, self.product.batch) | point_at(number, image.leading)
         outputs, spoilt = transform_back(
-            b, lambda n: self.products[self.product_at(n, nth, vector)], plan.points, size, self.slot
+            b,
+            lambda n: self.products[self.product_at(n, nth, vector)],
+            plan.points,
+            size,
+            self.slot,
         )
         with b.when(spoilt):
             start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes

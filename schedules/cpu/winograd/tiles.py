@@ -44,7 +44,9 @@ class Image:
         return load is not None and ix.stride_along(load.args[0], self.channel) != 1
 
     def at(self, image: Point, y: Expr, x: Expr, channel: Expr) -> Expr:
-        return overshooting(self.body, image | {self.channel: channel}, {self.down: y, self.across: x})
+        return overshooting(
+            self.body, image | {self.channel: channel}, {self.down: y, self.across: x}
+        )
 
 
 def transform_square(
@@ -104,7 +106,9 @@ class TileRun:
     def _vectors(self, nth: Expr, where: Point, top: Expr, left: Expr) -> None:
         with self.b.loop(self.vectors) as vector:
             channels = self._start(vector) + self.slot
-            self._tile(nth, channels, lambda y, x: self.image.at(where, top + y, left + x, channels))
+            self._tile(
+                nth, channels, lambda y, x: self.image.at(where, top + y, left + x, channels)
+            )
 
     def _planar(self, first: Expr, count: Expr) -> None:
         """For each row of tiles and vector of channels, a band is first turned channels-last."""

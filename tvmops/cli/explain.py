@@ -1,0 +1,144 @@
+"""`tvmops explain`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from tvmops.cli import options
+from tvmops.cli.output import duration, print_json, print_table
+from tvmops.core.errors import BadValue, Unsupported
+
+if TYPE_CHECKING:
+    from tvmops.compiler.profiling import KernelProfile
+    from tvmops.compiler.scheduling import Schedule
+    from tvmops.core.roofline import Peaks
+
+
+def explain(
+    name: options.Name,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    attr: options.Attrs = None,
+    backward: options.Backward = False,
+    inputs: options.Inputs = None,
+    kernel: Annotated[
+        list[int] | None, Option(help="Only the kernel of this number. Repeat for several.")
+    ] = None,
+    tir: Annotated[bool, Option("--tir", help="Also print each kernel's TIR.")] = False,
+    asm: Annotated[bool, Option("--asm", help="Also print each kernel's assembly.")] = False,
+    target: options.Target = "llvm",
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    winograd: options.Winograd = True,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """List the kernels: what each fuses, its schedule, and its share of the time and roofline."""
+    from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.work import load_work
+    from tvmops.compiler.pipeline import machine_for
+    from tvmops.compiler.profiling import profile
+    from tvmops.core.roofline import measure_peaks
+    from tvmops.core.targets import Gpu, resolve_target
+
+    if isinstance(resolve_target(target), Gpu):
+        raise Unsupported(f"explain times kernels on a CPU, not on {target!r}; use --target llvm")
+    given = read_inputs(inputs)
+    graph = load_work(name, shape, dtype, attr, backward, given).graph
+    machine = machine_for(graph, target, threads, winograd)
+    peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
+    profiles = profile(graph, list(complete_inputs(graph, given, seed).values()), machine, logs)
+    numbers = range(1, len(profiles) + 1)
+    if unknown := [number for number in kernel or () if number not in numbers]:
+        raise BadValue(f"there is no kernel {unknown[0]}; the {len(numbers)} here count from 1")
+    seconds = sum(each.seconds for each in profiles)
+    entries = [
+        {"number": number, **_entry(each, seconds, peaks), **_code(each.schedule, tir, asm)}
+        for number, each in zip(numbers, profiles)
+        if not kernel or number in kernel
+    ]
+    document = {
+        "target": machine.target.name,
+        "threads": machine.threads,
+        "microseconds": seconds * 1e6,
+        "peak_flops_per_second": peaks.flops_per_second,
+        "peak_bytes_per_second": peaks.bytes_per_second,
+        "kernels": entries,
+    }
+    (print_json if json else _print)(document)
+
+
+def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks") -> dict[str, Any]:
+    from tvmops.compiler.profiling import bytes_moved
+
+    schedule, kernel = profile.schedule, profile.schedule.template.kernel
+    flops, nbytes = kernel.flops, bytes_moved(kernel)
+    each = profile.seconds / profile.calls if profile.calls else None
+    return {
+        "workload": kernel.describe(),
+        "key": kernel.key,
+        "fused": kernel.operators,
+        "template": schedule.template.name,
+        "knobs": schedule.knobs,
+        "tuned": schedule.record is not None,
+        "calls": profile.calls,
+        "microseconds": each and each * 1e6,
+        "share_of_time": profile.seconds / total_seconds if total_seconds else 0.0,
+        "flops": flops,
+        "bytes": nbytes,
+        "bound": "compute"
+        if peaks.least_seconds(flops, 0) > peaks.least_seconds(0, nbytes)
+        else "memory",
+        "share_of_roofline": peaks.least_seconds(flops, nbytes) / each if each else None,
+    }
+
+
+def _code(schedule: "Schedule", tir: bool, asm: bool) -> dict[str, str]:
+    """Of all its phases: packing comes before the product itself."""
+    from tvmops.schedules.emit.codegen import generate
+
+    phases = schedule.template.phases(schedule.knobs) if tir or asm else []
+    functions = {f"phase{n}": phase.function for n, phase in enumerate(phases)}
+    code = {}
+    if tir:
+        code["tir"] = "\n\n".join(
+            f.with_attr("global_symbol", n).script() for n, f in functions.items()
+        )
+    if asm:
+        code["asm"] = str(
+            generate(functions, schedule.template.machine.target).inspect_source("asm")
+        )
+    return code
+
+
+def _print(document: dict[str, Any]) -> None:
+    entries = document["kernels"]
+    headings = ["#", "fused", "result", "template", "knobs", "tuned"]
+    headings += ["calls", "each", "time", "roofline", "bound"]
+    print_table(headings, map(_row, entries), left=6)
+    print(
+        f"\n{duration(document['microseconds'])} in kernels on {document['target']}, "
+        f"threads={document['threads']}; the roofline is "
+        f"{document['peak_flops_per_second'] / 1e9:.0f} GFLOP/s and "
+        f"{document['peak_bytes_per_second'] / 1e9:.1f} GB/s"
+    )
+    for entry in entries:
+        for kind in [kind for kind in ("tir", "asm") if kind in entry]:
+            print(f"\n# {kind} of kernel {entry['number']}: {entry['workload']}\n{entry[kind]}")
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    roofline = entry["share_of_roofline"]
+    return [
+        str(entry["number"]),
+        " ".join(entry["fused"]) or "copy",
+        entry["workload"].partition(" ")[2],
+        entry["template"],
+        " ".join(f"{name}={value}" for name, value in entry["knobs"].items()),
+        "yes" if entry["tuned"] else "no",
+        str(entry["calls"]),
+        duration(entry["microseconds"]),
+        f"{entry['share_of_time']:.1%}",
+        "-" if roofline is None else f"{roofline:.0%}",
+        entry["bound"],
+    ]

@@ -1,0 +1,76 @@
+"""Times each kernel where it stands in a running program, with the caches as they are there."""
+
+import ctypes
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.link import assemble, load
+from tvmops.compiler.objects import cached_object
+from tvmops.compiler.scheduling import Schedule, choose_schedules
+from tvmops.core import dtypes
+from tvmops.graph.graph import Graph
+from tvmops.ir import index as ix
+from tvmops.ir.kernel import Kernel
+from tvmops.records.log import Logs, Lookup
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.program import Program
+from tvmops.schedules.template import Machine
+
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """In one run of the program, the kernel has so many `calls`, which take `seconds` together."""
+
+    schedule: Schedule
+    calls: int
+    seconds: float
+
+
+def profile(
+    graph: Graph, inputs: Sequence[Array], machine: Machine, logs: Logs
+) -> list[KernelProfile]:
+    """Each distinct kernel of a run, in the order of first use, with its median time."""
+    planned = plan(graph)
+    records = Lookup(logs, machine.target.name)
+    schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
+    objects = {kernel: cached_object(schedule) for kernel, schedule in schedules.items()}
+    library = assemble(planned, objects)
+    library = dataclasses.replace(library, source=f'#include "profile.h"\n{library.source}')
+    path = library.cached()
+    function = load(planned, library, path, machine.threads)
+    about = list(graph.updates), machine.target.name, machine.threads, ()
+    program = Program(function, lambda _: function, graph.inputs, graph.outputs, *about)
+
+    kernels = list(dict.fromkeys(call.kernel for call in planned.calls if not call.output.static))
+    symbols = [f.symbol for kernel in kernels for f in objects[kernel].functions]
+    loaded = ctypes.CDLL(str(path))
+    clocks = {symbol: (ctypes.c_int64 * 2).in_dll(loaded, f"{symbol}_clock") for symbol in symbols}
+    # Later runs write into the results of the first, so they touch no fresh page.
+    results, deadline = program(*inputs), time.perf_counter() + _SECONDS
+    runs: list[list[int]] = []
+    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
+        for clock in clocks.values():
+            clock[:] = 0, 0
+        program(*inputs, out=results)
+        runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
+    return [
+        KernelProfile(schedules[k], clocks[objects[k].functions[-1].symbol][1], float(median) / 1e9)
+        for k, median in zip(kernels, np.median(runs, axis=0))
+    ]
+
+
+def bytes_moved(kernel: Kernel) -> int:
+    """Its results, and as much of each input as it can read: a lookup takes few rows of a table."""
+    loads = [load for stage in kernel.stages for load in stage.loads]
+    moved = sum(result.nbytes for result in kernel.results)
+    for source in set(kernel.inputs) - set(kernel.results):
+        read = sum(ix.extent_of(load.axes) for load in loads if load.value is source)
+        moved += min(read, source.size) * dtypes.itemsize(source.dtype)
+    return moved

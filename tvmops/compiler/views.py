@@ -1,0 +1,120 @@
+"""Each tensor's body, read through views and literals, before it is decided what to store."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
+from tvmops.ir.products import factors, is_static
+from tvmops.ir.rewrite import find, rewrite, substitute
+from tvmops.ir.scalar import Reduction, const, select
+from tvmops.ir.scatters import with_gathers
+
+_LARGEST_VIEW = 48
+_ON_LITERALS = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul,
+    "eq": operator.eq, "lt": operator.lt, "le": operator.le,
+}  # fmt: skip
+
+
+def without_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
+    """The body of each computed tensor behind `outputs`."""
+    return _through_rectifiers(_read_through_views(outputs))
+
+
+def size_of(body: Expr) -> int:
+    return sum(1 for _ in postorder([body]))
+
+
+def at_load(body: Expr, load: Expr) -> Expr:
+    """What `load` gives, if its tensor has this body."""
+    return substitute(body, dict(zip(load.value.axes, load.args)))
+
+
+def _read_through_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
+    """Views are reshapes, slices, transposes, padding and literals."""
+    bodies: dict[Tensor, Expr] = {}
+    views: set[Tensor] = set()
+
+    def through(part: Expr) -> Expr:
+        if part.op == "load" and not part.value.size:
+            return const(0, part.dtype)  # never used: it is guarded, or fails a check
+        if part.op == "load" and part.value in views:
+            return at_load(bodies[part.value], part)
+        literals = all(a.op == "const" and a.dtype in ("float32", "float64") for a in part.args)
+        if part.op in _ON_LITERALS and literals:
+            # The slope of x ** 2 is 2 * x ** (2 - 1), which should not call libm.
+            return const(_ON_LITERALS[part.op](*(arg.value for arg in part.args)), part.dtype)
+        if part.op == "pow" and part.args[1] is const(3, part.dtype):
+            return part.args[0] * part.args[0] * part.args[0]  # as in GELU's tanh form
+        return part
+
+    tensors = producers(outputs)
+    uses = Counter([*outputs, *(source for tensor in tensors for source in tensor.sources)])
+    unshared: set[Tensor] = set()  # products of two inputs and views of them, each used once
+    for tensor in tensors:
+        if tensor.body is None or not tensor.size:
+            continue
+        body = bodies[tensor] = with_gathers(rewrite(tensor.body, through))
+        passed_on = body.op == "load" and unshared.issuperset(tensor.sources)
+        # The product itself will store in this order, as attention does to join its heads.
+        stored = passed_on and _permutes(tensor, body, bodies[body.value])
+        if _is_view(body) and not stored:
+            views.add(tensor)
+        if uses[tensor] == 1 and (passed_on or _multiplies_inputs(body)):
+            unshared.add(tensor)
+    return bodies
+
+
+def _multiplies_inputs(body: Expr) -> bool:
+    """Whether it is a batch of matrix products without weights."""
+    pair = factors(Reduction.of(body)) if body.op == "reduce" else None
+    if pair is None or any(map(is_static, pair)):
+        return False
+    return all(a.axes - b.axes for a, b in (pair, pair[::-1])) and any(
+        axis in pair[0].axes and axis in pair[1].axes for axis in body.axes
+    )
+
+
+def _permutes(tensor: Tensor, load: Expr, source: Expr) -> bool:
+    """Whether it is all of a product in another order, with a last axis that suits vectors."""
+    axes, indices = ([i for i in each if i.op != "const"] for each in (tensor.axes, load.args))
+    if tensor.size != load.value.size or Counter(axes) != Counter(indices) or axes == indices:
+        return False
+    last = load.value.axes[load.args.index(axes[-1])]
+    ends = [factor.args[-1] for factor in find(source, "load") if last in factor.axes]
+    return axes[-1] is indices[-1] or (len(ends) == 1 and ix.stride_along(ends[0], last) == 1)
+
+
+def _through_rectifiers(bodies: dict[Tensor, Expr]) -> dict[Tensor, Expr]:
+    """Tests `x <= 0` on relu(x) where that exists: its gradient then needs no x to be stored."""
+    rectified = {}
+    for tensor, body in bodies.items():
+        source = body.args[2].value if body.op == "select" and body.args[2].op == "load" else None
+        if source in bodies and source.shape == tensor.shape:
+            x = source[tensor.axes]
+            if body is select(x <= 0, 0, x):
+                rectified[source] = tensor
+
+    def rule(part: Expr) -> Expr:
+        x = part.args[0] if part.op == "le" else part
+        if x.op == "load" and x.value in rectified and part is (x <= 0):
+            return rectified[x.value][x.args] <= 0
+        return part
+
+    own = set(rectified.values())
+    return {t: rewrite(body, rule) if own and t not in own else body for t, body in bodies.items()}
+
+
+def _is_view(body: Expr) -> bool:
+    """Whether it only moves the elements of one tensor, or makes them from the indices."""
+    steps = list(topological([body], lambda e: () if e.op == "load" else e.args))
+    loads = [step for step in steps if step.op == "load"]
+    if len(loads) > 1 or size_of(body) > _LARGEST_VIEW:
+        return False
+    moves = ("load", "const", "select", "lt", "eq", "and", "or", "not")
+    on_data = [s for s in steps if s.dtype != INDEX and any(a in loads for a in s.args)]
+    return all(
+        s.op in moves or s.dtype == INDEX or (s.op == "cast" and not loads) for s in steps
+    ) and all(step.op == "select" and step.args[0] not in loads for step in on_data)

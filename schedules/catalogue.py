@@ -2,6 +2,7 @@
 
 from tvmops.core.targets import Gpu
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cpu.attention import Attention
 from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.convolution import Convolution
 from tvmops.schedules.cpu.elementwise import Elementwise
@@ -19,6 +20,7 @@ from tvmops.schedules.cuda.catalogue import gpu_template_for
 from tvmops.schedules.template import Machine, Rival, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
+    Attention,
     Rows,
     Scattering,
     Scanning,

@@ -11,6 +11,8 @@ import typer
 
 import tvmops
 from tvmops.cli.bench import bench
+from tvmops.cli.bundle import bundle
+from tvmops.cli.collect import collect
 from tvmops.cli.explain import explain
 from tvmops.cli.operators import operators
 from tvmops.cli.run import run
@@ -18,7 +20,7 @@ from tvmops.cli.tune import tune
 from tvmops.core.errors import Error, TuningFailed
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (tune, run, explain, bench):
+for _command in (tune, run, explain, bench, bundle, collect):
     app.command()(_command)
 app.command("ops")(operators)
 

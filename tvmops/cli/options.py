@@ -18,7 +18,7 @@ Dtypes = Annotated[
 ]
 Attrs = Annotated[list[str] | None, Option("--attr", help="An operator's attribute, as stride=2.")]
 Backward = Annotated[bool, Option("--backward", help="Work on the gradient instead.")]
-Target = Annotated[str, Option(help="llvm for this CPU, or llvm:<cpu>.")]
+Target = Annotated[str, Option(help="llvm for this CPU, llvm:<cpu>, cuda or cuda:<arch>.")]
 Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Logs = Annotated[
     Path | None, Option(help="The folder of tuning records: else $TVMOPS_LOGS, else ./tuning_logs.")

@@ -8,10 +8,10 @@ from pathlib import Path
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library
 from tvmops.core.cache import cached, digest, source_digest
-from tvmops.core.cuda_driver import DeviceMemory
-from tvmops.core.targets import Gpu
+from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
+from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import link_library
-from tvmops.runtime.cuda.function import DeviceFunction, driver_for, on_device
+from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
 from tvmops.runtime.native import SOURCES
 
 
@@ -49,7 +49,8 @@ class DeviceLibrary(Library):
 
 def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> DeviceFunction:
     """Constants are folded and packed there, and only those that a run reads stay."""
-    driver = driver_for(target)
+    require_runnable(target)
+    driver = simulated_driver() if target.simulated else gpu_driver()
     wanted = dict.fromkeys(t for t in (*library.given, *library.constants) if t in plan.constants)
     blocks = {tensor: on_device(driver, plan.constants[tensor]) for tensor in wanted}
     blocks |= {tensor: DeviceMemory(driver, tensor.nbytes) for tensor in library.folded}

@@ -62,14 +62,24 @@ def build_object(schedule: Schedule) -> Object:
 
 def _code(phases: dict[str, Phase], target: Target) -> bytes:
     if isinstance(target, Gpu):
-        source = cuda_source(list(phases.values()))
-        if target.simulated:
-            return compile_kernels(source, SKELETONS)
-        return compile_cubin(source, SKELETONS, target.cpu)
+        return _image(cuda_source(list(phases.values())), target)
     module = generate({symbol: phase.function for symbol, phase in phases.items()}, target)
     with tempfile.TemporaryDirectory() as folder:
         module.write_to_file(f"{folder}/kernel.o")
         return Path(folder, "kernel.o").read_bytes()
+
+
+def _image(source: str, target: Gpu) -> bytes:
+    """Kernels and knobs that give the same source share it."""
+
+    def build(draft: Path) -> None:
+        if target.simulated:
+            draft.write_bytes(compile_kernels(source, SKELETONS))
+        else:
+            draft.write_bytes(compile_cubin(source, SKELETONS, target.cpu))
+
+    headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
+    return cached(f"images/{digest(source, headers, target.name)}", build).read_bytes()
 
 
 def _function(symbol: str, phase: Phase) -> Function:

@@ -42,7 +42,7 @@ def compile(
     records = Lookup(logs, machine.target.tuned_as)
 
     def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
-        planned = plan(graph)
+        planned = plan_for(graph, machine)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
         return _loaded(planned, library, machine), planned, schedules
@@ -73,6 +73,10 @@ def machine_for(
     specs = [*graph.inputs.values(), *graph.outputs.values()]
     require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")
     return machine
+
+
+def plan_for(graph: Graph, machine: Machine) -> Plan:
+    return plan(graph, tiled=not isinstance(machine.target, Gpu))
 
 
 def _loaded(planned: Plan, library: Library, machine: Machine) -> Function:

@@ -63,6 +63,9 @@ class Driver:
             self.call("cuMemcpyDtoHAsync_v2", *_transfer(to, source, nbytes, stream))
         self.wait(stream)
 
+    def copy(self, to: int, source: int, nbytes: int, stream: int = 0) -> None:
+        self.call("cuMemcpyDtoDAsync_v2", *_transfer(to, source, nbytes, stream))
+
     def fill(self, to: int, byte: int, nbytes: int, stream: int = 0) -> None:
         if nbytes:
             self.call("cuMemsetD8Async", c_void_p(to), byte, c_size_t(nbytes), c_void_p(stream))

@@ -57,6 +57,11 @@ class Target:
         return _architecture(self.triple)
 
     @property
+    def flags(self) -> list[str]:
+        """What /proc/cpuinfo must list where its code is to run."""
+        return sorted(_EXTENSIONS[name] for name in self.extensions)
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512f" in self.extensions else 32 if "avx" in self.extensions else 16
 

@@ -205,7 +205,11 @@ class Trial:
 
     def _is_exact(self, graph: Graph, dtype: str) -> bool:
         """On small integers, which an input with a range or values of its own cannot be given."""
-        own = [a for s, a in zip(self.sample.inputs, self._given) if isinstance(s, Uniform | np.ndarray)]
+        own = [
+            a
+            for s, a in zip(self.sample.inputs, self._given)
+            if isinstance(s, Uniform | np.ndarray)
+        ]
         if dtype not in dtypes.FLOATS or any(a is not None and is_float(a) for a in own):
             return False
         return structure.largest_integer(graph, fills.SMALL) <= 2 / dtypes.epsilon(dtype)

@@ -11,19 +11,10 @@ from tvmops.core.errors import BadIndex, Unavailable
 from tvmops.core.imports import import_without_torch
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
+from tvmops.runtime.context import Context
 
 SOURCES = Path(__file__).parent
 _NOT_CONTIGUOUS = -1
-
-
-class _Context(ctypes.Structure):
-    """`tvmops_context` of runtime.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("entry", "constants", "arena", "scratch")),
-        *((name, ctypes.c_int64) for name in ("scratch_bytes", "threads", "fault")),
-        ("launch", ctypes.c_void_p),
-    )
 
 
 @dataclass(frozen=True)
@@ -65,7 +56,7 @@ class NativeFunction:
         self._entry, self._threads, self._run = entry, threads, _bridge()
         self._constants = list(constants)
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
-        self._idle: list[tuple[int, _Context, Array]] = []
+        self._idle: list[tuple[int, Context, Array]] = []
 
     def __call__(self, *arrays: Array) -> None:
         """Run on the inputs, then the outputs, which must be contiguous and not overlap them."""
@@ -83,10 +74,10 @@ class NativeFunction:
             raise BadIndex(self._entry.faults[status - 1].replace("{index}", str(context[1].fault)))
         self._idle.append(context)
 
-    def _new_context(self) -> tuple[int, _Context, Array]:
+    def _new_context(self) -> tuple[int, Context, Array]:
         entry = self._entry
         memory = aligned_empty((entry.arena_bytes + entry.scratch_bytes * self._threads,), "uint8")
-        context = _Context(
+        context = Context(
             entry=ctypes.cast(self._library[entry.symbol], ctypes.c_void_p),
             constants=ctypes.addressof(self._table),
             arena=memory.ctypes.data,

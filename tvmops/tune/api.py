@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 
 from tvmops.compiler.eager import forget_programs
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.pipeline import machine_for, plan_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
 from tvmops.core.errors import BadValue, TuningFailed
 from tvmops.core.limits import require_memory
+from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import c_compiler
 from tvmops.graph.graph import Graph
 from tvmops.records.log import Logs, Lookup, require_writable
@@ -53,8 +53,15 @@ def tune(
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise BadValue(f"seconds must be a number above 0, not {seconds!r}")
     machine = machine_for(graph, target, threads, winograd)
+    if isinstance(machine.target, Gpu) and machine.target.simulated:
+        raise BadValue(
+            "cuda-sim is a simulation, and is never timed; tune on a GPU, or in a bundle"
+        )
+    require_runnable(machine.target)
     c_compiler()
-    calls = Counter(call.kernel for call in plan(graph).calls if not call.output.static)
+    calls = Counter(
+        call.kernel for call in plan_for(graph, machine).calls if not call.output.static
+    )
     if not calls:
         raise TuningFailed("there is nothing to tune: the graph has no kernel to run")
     for kernel in calls:

@@ -24,16 +24,20 @@ class Case:
     expected: Array
 
 
-def cases(kernel: Kernel) -> list[Case]:
-    """Ordinary values, then the same with a NaN and both infinities planted in each input."""
-    rng = np.random.default_rng(0)
-    bodies = [stage.body for stage in kernel.stages]
-    positions = {
+def index_inputs(kernel: Kernel) -> set[Tensor]:
+    """The buffers whose values it uses as positions."""
+    return {
         load.value
-        for part in postorder(bodies)
+        for part in postorder(stage.body for stage in kernel.stages)
         if part.op == "cast" and part.dtype == INDEX
         for load in find(part, "load")
     }
+
+
+def cases(kernel: Kernel) -> list[Case]:
+    """Ordinary values, then the same with a NaN and both infinities planted in each input."""
+    rng = np.random.default_rng(0)
+    positions = index_inputs(kernel)
     inputs = {
         t: rng.integers(0, 2, t.shape).astype(dtypes.NUMPY[t.dtype])
         if t in positions

@@ -1,22 +1,29 @@
 """What a worker does with a candidate: build it, check it, and time it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from tvmops.compiler.device import DeviceLibrary, load_on_device
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.grouping import Call
 from tvmops.compiler.link import Library, assemble, load
 from tvmops.compiler.objects import build_object
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
+from tvmops.core.cuda_driver import gpu_driver
+from tvmops.core.targets import Gpu
 from tvmops.core.timing import in_turns, ratio
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
+from tvmops.runtime.cuda.function import DeviceFunction
+from tvmops.runtime.cuda.timing import device_turns
+from tvmops.runtime.program import Function
+from tvmops.schedules.template import Machine
 from tvmops.tune import oracle
 
 SELF_WARMING_SECONDS = 0.004
@@ -40,7 +47,7 @@ class Built:
 
     kernel: Kernel
     copies: int
-    threads: int
+    machine: Machine
     library: Library
     path: Path
 
@@ -53,10 +60,11 @@ class Timed:
 
 def build(schedule: Schedule, copies: int, path: Path) -> Built:
     kernel = schedule.template.kernel
-    plan = _plan(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
+    plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
     library = assemble(plan, {kernel: build_object(schedule)})
-    library.write(path)
-    return Built(kernel, copies, schedule.template.machine.threads, library, path)
+    machine = schedule.template.machine
+    (DeviceLibrary.of(library) if isinstance(machine.target, Gpu) else library).write(path)
+    return Built(kernel, copies, machine, library, path)
 
 
 def prepare(kernel: Kernel) -> None:
@@ -66,18 +74,24 @@ def prepare(kernel: Kernel) -> None:
 def race(contenders: list[Built], rounds: int) -> list[Timed]:
     """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
     runs, errors = zip(*map(_checked, contenders))
-    times = in_turns(runs, 1, warm_up=False)
-    if warm_up := times[0][0] < SELF_WARMING_SECONDS:
-        times = in_turns(runs, 1)
-    if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
-        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1, warm_up=warm_up))]
+    on_gpu = isinstance(contenders[0].machine.target, Gpu)
+    times = device_turns(gpu_driver(), runs, rounds) if on_gpu else _host_turns(runs, rounds)
     return [
         Timed([seconds / built.copies for seconds in own], error)
         for built, own, error in zip(contenders, times, errors)
     ]
 
 
-def _plan(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
+def _host_turns(runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
+    times = in_turns(runs, 1, warm_up=False)
+    if warm_up := times[0][0] < SELF_WARMING_SECONDS:
+        times = in_turns(runs, 1)
+    if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
+        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1, warm_up=warm_up))]
+    return times
+
+
+def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
     calls, constants = [], dict[Tensor, Array]()
     for n in range(copies):
         own = {t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.static}
@@ -112,8 +126,12 @@ def _checked(built: Built) -> tuple[Callable[[], None], float]:
 def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
     kernel, errors, runs = built.kernel, [], []
     cases, output = _cases(kernel), _output(kernel)
-    plan = _plan(kernel, built.copies, cases[0].inputs)
-    function = load(plan, built.library, built.path, built.threads)
+    plan = plan_of(kernel, built.copies, cases[0].inputs)
+    function: Function
+    if isinstance(target := built.machine.target, Gpu):
+        function = load_on_device(plan, built.library, built.path, target)
+    else:
+        function = load(plan, built.library, built.path, built.machine.threads)
     for case in cases:
         arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), output)]
         runs.append(functools.partial(function, *arrays))
@@ -122,4 +140,6 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
         errors.append(oracle.relative_error(output, case.expected))
         if errors[-1] > oracle.tolerance(kernel):
             raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
+    if isinstance(function, DeviceFunction):
+        return functools.partial(function.queue, function.stage(*runs[0].args)), errors[0]
     return runs[0], errors[0]

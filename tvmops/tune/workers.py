@@ -53,6 +53,8 @@ class Worker:
         self._pipe.send((function, args))
         outcome = self._receive(timeout)
         if isinstance(outcome, tuple):
+            if outcome[0] == Unavailable.__name__:
+                self._close()  # after a kernel's fault, a process can use its GPU no more
             raise CallFailed(*outcome)
         return outcome[0]  # type: ignore[no-any-return]
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.core.cuda_driver import DeviceMemory, Driver, gpu_driver
-from tvmops.core.targets import Gpu, require_runnable
+from tvmops.core.cuda_driver import DeviceMemory, Driver
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.launching import Launcher
 from tvmops.runtime.native import Entry
@@ -16,9 +15,8 @@ from tvmops.runtime.simulator import driver_path
 
 
 @functools.cache
-def driver_for(target: Gpu) -> Driver:
-    require_runnable(target)
-    return Driver(str(driver_path())) if target.simulated else gpu_driver()
+def simulated_driver() -> Driver:
+    return Driver(str(driver_path()))
 
 
 def on_device(driver: Driver, array: Array) -> DeviceMemory:

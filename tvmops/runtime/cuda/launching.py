@@ -26,7 +26,7 @@ class _Context(ctypes.Structure):
 
 @functools.cache
 def _functions(driver: Driver) -> "ctypes.Array[c_void_p]":
-    found = [ctypes.cast(getattr(driver.library, name, None), c_void_p) for name in _FUNCTIONS]
+    found = [ctypes.cast(getattr(driver.library, name, 0), c_void_p) for name in _FUNCTIONS]
     return (c_void_p * len(found))(*found)
 
 

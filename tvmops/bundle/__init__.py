@@ -1,0 +1,1 @@
+"""Bundles: checks, tuning and benchmarks that are built here and run on another machine."""

@@ -1,0 +1,148 @@
+"""A job's cases: its inputs, and what must come of them, in few enough bytes to travel."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from tvmops.bundle.payload import Entry, Payload
+from tvmops.bundle.runner.values import array_of
+from tvmops.core import dtypes
+from tvmops.core.spec import Spec
+from tvmops.graph.graph import Graph
+from tvmops.harness.cases import Case
+from tvmops.harness.comparison import REORDERED_SHARE, widened
+from tvmops.ir import index as ix
+from tvmops.ir.evaluate import evaluate_over
+from tvmops.ir.expr import Tensor
+from tvmops.ir.kernel import Kernel, remap
+from tvmops.runtime.arrays import Array
+from tvmops.tune import oracle
+
+Stretch = tuple[int, int, int]
+_KEPT = 2048
+"""About how many values are expected of each of a large result's three stretches."""
+
+
+def seeded(size: int, dtype: str, seed: int, positions: bool = False) -> Entry:
+    """`positions` are indices, of which 0 and 1 are the likeliest to be in range."""
+    span = (-1, 1) if dtype in dtypes.FLOATS and not positions else (0, 2)
+    if dtype in dtypes.INTEGERS and not positions:
+        span = (-9 if dtype in dtypes.SIGNED else 0, 10)
+    return {"size": size, "dtype": dtype, "seed": seed, "range": span, "special": False}
+
+
+def drawn(entry: Entry) -> Array:
+    return array_of(entry, Path()).view(dtypes.NUMPY[entry["dtype"]])
+
+
+def stored_case(payload: Payload, graph: Graph, case: Case, reordered: bool) -> Entry:
+    """A case of the harness, held to the harness's rule."""
+    outputs = []
+    for end, expected, rule in zip(graph.ends, case.expected, case.rules, strict=True):
+        exact = rule.strictness in ("equal", "bits") and not reordered
+        share = 0.0 if exact else max(rule.share, REORDERED_SHARE * reordered)
+        whole = [(0, expected.size, 1)]
+        outputs.append(_output(payload, end.spec, expected, whole, share, share and rule.terms()))
+    return {"fill": case.fill, "inputs": list(map(payload.array, case.inputs)), "outputs": outputs}
+
+
+def kernel_cases(payload: Payload, kernel: Kernel) -> tuple[dict[Tensor, Entry], list[Entry]]:
+    """Its weights, then ordinary values and the same with a NaN and both infinities planted."""
+    positions = oracle.index_inputs(kernel)
+    inputs = {t: seeded(t.size, t.dtype, n, t in positions) for n, t in enumerate(kernel.inputs)}
+    floats = [t for t in kernel.inputs if t.dtype in dtypes.FLOATS and t not in positions]
+    stretches, expected = _evaluated(kernel, inputs)
+    if np.isfinite(expected).mean() < 0.9:
+        # A logarithm or a root of negative numbers would leave little to compare.
+        inputs |= {tensor: inputs[tensor] | {"range": (0.5, 1.5)} for tensor in floats}
+        expected = _evaluated(kernel, inputs)[1]
+    fills = [("random values", inputs, expected)]
+    if planted := {t: inputs[t] | {"special": True} for t in floats if not t.static}:
+        fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)[1]))
+    spec, share = Spec(kernel.output.shape, kernel.output.dtype), oracle.tolerance(kernel)
+    size = _largest(expected)
+    return inputs, [
+        {
+            "fill": fill,
+            "inputs": [entries[tensor] for tensor in kernel.inputs if not tensor.static],
+            "outputs": [_output(payload, spec, values, stretches, share, size)],
+        }
+        for fill, entries, values in fills
+    ]
+
+
+def sampled_case(
+    payload: Payload, inputs: Sequence[Entry], results: Sequence[Array], shares: Collection[float]
+) -> Entry:
+    """Expects stretches of the results that another target gave."""
+    outputs = []
+    for result, share in zip(results, shares, strict=True):
+        stretches = [(start, stop, 1) for start, stop in _bands(result.size, 1)]
+        kept = np.concatenate([result.reshape(-1)[start:stop] for start, stop, _ in stretches])
+        outputs.append(_output(payload, Spec(result.shape, result.dtype), kept, stretches, share))
+    return {"fill": "random values", "inputs": list(inputs), "outputs": outputs}
+
+
+def _bands(rows: int, width: int) -> list[tuple[int, int]]:
+    """The first, middle and last rows, or all of them."""
+    count = max(1, _KEPT // width)
+    if rows <= 3 * count:
+        return [(0, rows)]
+    return [(start, start + count) for start in (0, (rows - count) // 2, rows - count)]
+
+
+def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> tuple[list[Stretch], Array]:
+    """In float64, for some of the rows along the first axis, which no other row depends on."""
+    arrays = {tensor: drawn(entry) for tensor, entry in inputs.items()}
+    rows = kernel.stages[-1].shape[0]
+    width = kernel.output.size // rows
+    stretches, kept = [], []
+    for first, stop in _bands(rows, width):
+        row = ix.axis("band", stop - first)
+        for stage in kernel.stages:
+            inner = stage.reduction.axes if stage.reduction else ()
+            body = remap(stage.body, {stage.axes[0]: row + first}, inner)
+            part = evaluate_over(
+                body, (row, *stage.axes[1:]), arrays, (stop - first, *stage.shape[1:])
+            )
+            if stage.out is not kernel.output:
+                whole = arrays.setdefault(stage.out, np.zeros(stage.out.size, part.dtype))
+                whole.reshape(rows, -1)[first:stop] = part.reshape(stop - first, -1)
+        step = part.size // (3 * _KEPT) | 1
+        stretches.append((first * width, stop * width, step))
+        kept.append(part.reshape(-1)[::step])
+    return stretches, np.concatenate(kept)
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values[np.isfinite(values)].astype("float64")).max(initial=0))
+
+
+def _output(
+    payload: Payload,
+    spec: Spec,
+    expected: Array,
+    stretches: Sequence[Stretch],
+    share: float,
+    size: float = 0.0,
+) -> Entry:
+    """An error may be `share` of the largest value, or of `size`, beyond the last rounding."""
+    relative = absolute = 0.0
+    if spec.dtype in dtypes.FLOATS:
+        with np.errstate(all="ignore"):
+            rounded = widened(expected.astype(dtypes.NUMPY[spec.dtype]))
+        expected = np.where(np.isinf(rounded), rounded, widened(expected)) if share else rounded
+        if share:
+            limits = ml_dtypes.finfo(dtypes.NUMPY[spec.dtype])
+            relative = float(limits.eps)
+            absolute = share * max(_largest(expected), size) + float(limits.smallest_subnormal)
+    return {
+        "dtype": spec.dtype,
+        "size": int(np.prod(spec.shape)),
+        "stretches": stretches,
+        "expected": payload.array(np.asarray(expected)),
+        "relative": relative,
+        "absolute": absolute,
+    }

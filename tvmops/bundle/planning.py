@@ -1,0 +1,179 @@
+"""Builds the jobs of a bundle: checks of operators, candidates for kernels, and benchmarks."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tvmops.bundle.expectations import drawn, kernel_cases, sampled_case, seeded, stored_case
+from tvmops.bundle.payload import Entry, Payload
+from tvmops.bundle.results import Step
+from tvmops.bundle.runner.peers import NAMES
+from tvmops.compiler.fusion import Plan
+from tvmops.compiler.pipeline import compile, plan_for
+from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
+from tvmops.core import dtypes
+from tvmops.graph.graph import Graph
+from tvmops.graph.op import Op
+from tvmops.graph.registry import built_in
+from tvmops.harness.cases import Case, Trial
+from tvmops.harness.comparison import REORDERED_SHARE, shares
+from tvmops.harness.samples import dtypes_for, samples_for
+from tvmops.ir.kernel import Kernel
+from tvmops.records.log import Lookup
+from tvmops.tune import oracle
+from tvmops.tune.search import Search
+from tvmops.tune.trial import plan_of
+
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`peer` names the same work in PyTorch. `group` is a heading for the table."""
+
+    name: str
+    graph: Graph
+    peer: str | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    group: str = ""
+
+    @staticmethod
+    def of(name: str, graph: Graph, op: Op | None, attrs: Mapping[str, Any]) -> "Workload":
+        """A user's operator has no peer, whatever it is called."""
+        peer = op.name if op and built_in().get(op.name) is op else None
+        return Workload(name, graph, peer, attrs)
+
+
+def operator_checks(payload: Payload, op: Op) -> Iterator[Entry]:
+    """Forward and backward: every sample in the usual dtype, and the first in each other one."""
+    names = dtypes_for(op)
+    samples = samples_for(op, None, names[0])
+    for dtype in names:
+        for sample in samples[: None if dtype == names[0] else 1]:
+            trial, name = Trial(op, sample, dtype), f"{op.name} {sample} in {dtype}"
+            yield graph_check(payload, name, trial.graph, trial.forward_cases)
+            if trial.has_gradient:
+                yield graph_check(
+                    payload, f"{name}, backward", trial.backward, trial.backward_cases
+                )
+
+
+def graph_check(payload: Payload, name: str, graph: Graph, cases: Sequence[Case]) -> Entry:
+    planned = plan_for(graph, payload.machine)
+    schedules = _defaults(planned, payload)
+    reordered = any(schedule.template.name == "winograd" for schedule in schedules.values())
+    return {
+        "kind": "check",
+        "name": name,
+        "cases": [stored_case(payload, graph, case, reordered) for case in cases],
+        "candidates": [payload.candidate("default", planned, schedules)],
+    }
+
+
+def knob_check(payload: Payload, kernel: Kernel, count: int, seed: int) -> Entry:
+    """The default knobs and some drawn at random, to be verified but not timed."""
+    default, rng = default_schedule(kernel, payload.machine), random.Random(seed)
+    draws = (default.template.sample(rng) for _ in range(20 * count))
+    accepted = {repr(knobs): knobs for knobs in draws if default.template.accepts(knobs)}
+    others = [("default", Schedule(default.template, knobs)) for knobs in accepted.values()]
+    return _kernel_job(payload, "check", [("default", default), *others[:count]])
+
+
+def tuning(
+    payload: Payload, kernel: Kernel, records: Lookup, trials: int, seed: int, past: Sequence[Step]
+) -> Entry:
+    """The search starts from the `past` trials of this kernel, and repeats none of them."""
+    default = default_schedule(kernel, payload.machine)
+    template, current = (
+        default.template,
+        choose_schedules([kernel], payload.machine, records)[kernel],
+    )
+    entrants, search = [("default", default)], Search(template, seed)
+    search.learn(default.knobs, 1)
+    about = kernel.key, template.name, template.version
+    own = [s for s in past if s.kernel and s.kernel.slot == about and s.knobs is not None]
+    own = [step for step in own if template.accepts(step.knobs or {})]
+    for step in own:
+        if step.winner is None and (step.ratio or step.outcome != "passed"):
+            search.learn(step.knobs or {}, step.ratio)
+    kept = [step.knobs for step in own if step.winner is not None]
+    kept += [current.knobs] if current.template.name == template.name else []
+    for knobs in kept:
+        if knobs is not None and all(knobs != schedule.knobs for _, schedule in entrants):
+            entrants.append(("record", Schedule(template, knobs)))
+    known, proposed = [schedule.knobs for _, schedule in entrants], list[dict[str, Any]]()
+    while batch := search.propose(min(_BATCH, trials - len(proposed))):
+        proposed += batch
+        if len(proposed) >= trials:
+            break
+    entrants += [("trial", Schedule(template, knobs)) for knobs in proposed if knobs not in known]
+    return _kernel_job(payload, "tune", entrants)
+
+
+def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
+    """What is expected comes from the host's CPU, so this is also a check across targets."""
+    graph, planned = workload.graph, plan_for(workload.graph, payload.machine)
+    kernels = [call.kernel for call in planned.calls]
+    positions = {
+        given
+        for call in planned.calls
+        for own, given in zip(call.kernel.inputs, call.inputs)
+        if own in oracle.index_inputs(call.kernel)
+    }
+    inputs = [
+        seeded(t.size, t.dtype, n, t in positions or t.dtype not in dtypes.FLOATS)
+        for n, t in enumerate(planned.inputs)
+    ]
+    arrays = [drawn(e).reshape(spec.shape) for e, spec in zip(inputs, graph.inputs.values())]
+    results = compile(graph, winograd=False)(*arrays)
+    results = [*(results if isinstance(results, tuple) else [results])]
+    results += [arrays[list(graph.inputs).index(name)] for name in graph.updates]
+    found = shares(graph)
+    bounds = [2 * max(found.get(end, 0.0), REORDERED_SHARE) for end in graph.ends]
+    peer = None
+    if workload.peer in NAMES and len(graph.ends) == 1:
+        specs = [(spec.shape, spec.dtype) for spec in graph.inputs.values()]
+        peer = {"name": workload.peer, "attrs": dict(workload.attrs), "inputs": specs}
+    choices = _defaults(planned, payload), choose_schedules(kernels, payload.machine, records)
+    running = [call for call in planned.calls if not call.output.static]
+    read = {tensor for call in running for tensor in call.inputs} & set(planned.inputs)
+    # A graph that is one kernel can take that kernel's winner from the same run.
+    alone = len(planned.calls) == len(planned.outputs) == 1 and not planned.constants
+    return {
+        "kind": "bench",
+        "name": workload.name,
+        "group": workload.group,
+        "cases": [sampled_case(payload, inputs, list(map(np.asarray, results)), bounds)],
+        "candidates": [payload.candidate("default", planned, chosen) for chosen in choices],
+        "peer": peer,
+        "flops": sum(call.kernel.flops for call in running),
+        "bytes": sum(tensor.nbytes for tensor in (*read, *planned.outputs)),
+        "tuned_by": kernels[0].key if alone else None,
+        "order": [planned.inputs.index(t) for t in planned.calls[0].inputs] if alone else None,
+    }
+
+
+def _defaults(planned: Plan, payload: Payload) -> dict[Kernel, Schedule]:
+    return {call.kernel: default_schedule(call.kernel, payload.machine) for call in planned.calls}
+
+
+def _kernel_job(payload: Payload, kind: str, entrants: Sequence[tuple[str, Schedule]]) -> Entry:
+    template = entrants[0][1].template
+    kernel = template.kernel
+    inputs, cases = kernel_cases(payload, kernel)
+    planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
+    weights = dict(zip(planned.constants, (inputs[t] for t in kernel.inputs if t.static)))
+    return {
+        "kind": kind,
+        "name": kernel.describe(),
+        "kernel": {"key": kernel.key, "template": template.name, "version": template.version},
+        "cases": cases,
+        "candidates": [
+            payload.candidate(role, planned, {kernel: schedule}, weights)
+            | {"knobs": schedule.knobs}
+            for role, schedule in entrants
+        ],
+    }

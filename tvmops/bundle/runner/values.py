@@ -1,0 +1,70 @@
+"""A bundle's arrays, which are stored or made from a seed, and their comparison."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+_PERIOD = 1_000_003
+"""A longer array repeats after this prime, which no row's length divides."""
+
+
+def storage(dtype: str) -> np.dtype[Any]:
+    """NumPy alone has no bfloat16, so that is held as its bits."""
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+def array_of(entry: dict[str, Any], payload: Path) -> Array:
+    dtype, size = entry["dtype"], entry["size"]
+    if "file" in entry:
+        return np.fromfile(payload / entry["file"], storage(dtype))
+    # NumPy keeps this generator's stream the same in all its versions.
+    drawn = np.random.RandomState(entry["seed"]).uniform(*entry["range"], min(size, _PERIOD))
+    array = np.resize(_narrowed(drawn, dtype), size)
+    if entry["special"]:
+        array[[size // 2, size - 1, 0]] = _narrowed(np.array([np.inf, -np.inf, np.nan]), dtype)
+    return array
+
+
+def widened(array: Array, dtype: str) -> Array:
+    if dtype == "bfloat16":
+        array = (array.astype("uint32") << 16).view("float32")
+    with np.errstate(invalid="ignore"):
+        return array.astype("float64") if "float" in dtype else array
+
+
+def departure(
+    actual: Array, expected: Array, relative: float, absolute: float
+) -> tuple[float, str]:
+    """The largest error as a share of the largest value, and what is wrong, if anything is."""
+    wrong, share = actual != expected, 0.0
+    if actual.dtype.kind == "f":
+        wrong &= ~(np.isnan(actual) & np.isnan(expected))
+        finite = np.isfinite(actual) & np.isfinite(expected)
+        sizes = np.abs(np.where(finite, expected, 0))
+        errors = np.abs(np.subtract(actual, expected, out=np.zeros_like(sizes), where=finite))
+        wrong &= ~finite | (errors > relative * sizes + absolute)
+        share = float(errors.max(initial=0) / (sizes.max(initial=0) or 1))
+    if not wrong.any():
+        return share, ""
+    first = wrong.argmax()
+    values = f"{actual[first].item()!r} for {expected[first].item()!r}"
+    return share, f"{wrong.sum()} of {wrong.size} elements differ, such as {values}"
+
+
+def checked(
+    output: dict[str, Any], read: Callable[[int, int], Array], payload: Path
+) -> tuple[float, str]:
+    """`read` gives a stretch of the result. Of a large one, only some stretches are expected."""
+    parts = [read(start, stop)[::step] for start, stop, step in output["stretches"]]
+    actual = widened(np.concatenate(parts), output["dtype"])
+    expected = array_of(output["expected"], payload)
+    return departure(actual, expected, output["relative"], output["absolute"])
+
+
+def _narrowed(values: Array, dtype: str) -> Array:
+    if dtype == "bfloat16":
+        return (values.astype("float32").view("uint32") >> 16).astype("uint16")
+    return (values if "float" in dtype else np.floor(values)).astype(dtype)

@@ -1,0 +1,134 @@
+"""The standard bundle: every operator's checks, each template's knobs, and the benchmark."""
+
+import fnmatch
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvmops import ops
+from tvmops.autodiff.vjp import vjp
+from tvmops.bundle import planning
+from tvmops.bundle.planning import Workload
+from tvmops.bundle.results import Step
+from tvmops.bundle.writing import Task, one_job, workload_tasks
+from tvmops.compiler.pipeline import plan_for
+from tvmops.core.errors import BadValue
+from tvmops.core.spec import Spec, show_shape
+from tvmops.graph.registry import built_in
+from tvmops.graph.tracing import trace
+from tvmops.harness.probes import PROBES, networks
+from tvmops.records.log import Logs
+from tvmops.schedules.template import Machine
+
+_SAMPLED_KNOBS = 4
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "transposed": lambda x: x.T,
+    "bias_gelu": lambda x, bias: ops.gelu(x + bias),
+    "swiglu": lambda gate, x: ops.silu(gate) * x,
+    "masked_softmax": lambda x, mask: ops.softmax(x * 0.125 + mask),
+    "add_layer_norm": lambda x, y, weight, bias: ops.layer_norm(x + y, weight, bias),
+    "scale_shift_relu": lambda x, scale, shift, y: ops.relu(x * scale + shift + y),
+    "dense_gelu": lambda x, w, bias: ops.gelu(ops.linear(x, w, bias)),
+}
+_GRADIENTS = {"conv2d_data_gradient": 0, "conv2d_weight_gradient": 1}
+
+
+def _workload(
+    group: str, name: str, dtype: str, *shapes: tuple[int, ...], **attrs: Any
+) -> Workload:
+    specs = [Spec(shape, dtype) for shape in shapes]
+    if name in _GRADIENTS:
+        graph = vjp(trace(ops.conv2d, *specs, **attrs), wrt=[_GRADIENTS[name]])
+    else:
+        graph = trace(_FUNCTIONS.get(name) or getattr(ops, name), *specs, **attrs)
+    sizes = ", ".join(map(show_shape, shapes[:2]))
+    options = "".join(f", {key}={value}" for key, value in attrs.items())
+    return Workload(f"{name} {dtype} {sizes}{options}", graph, name, attrs, group)
+
+
+def _products(group: str, dtype: str, *sizes: tuple[int, int, int]) -> list[Workload]:
+    return [_workload(group, "matmul", dtype, (m, k), (k, n)) for m, k, n in sizes]
+
+
+def workloads() -> list[Workload]:
+    """What is bound by memory is several times larger than any GPU's cache."""
+    fused = functools.partial(_workload, "Fused, bound by memory")
+    single = functools.partial(_workload, "One operator, bound by memory")
+    other = functools.partial(_workload, "Convolutions and layers")
+    rows, images = (32768, 1024), (64, 256, 56, 56)
+    return [
+        fused("bias_gelu", "float32", (8192, 4096), (4096,)),
+        fused("swiglu", "float32", (8192, 4096), (8192, 4096)),
+        fused("swiglu", "float16", (16384, 4096), (16384, 4096)),
+        fused("masked_softmax", "float32", (128, 512, 512), (128, 1, 512)),
+        fused("add_layer_norm", "float32", rows, rows, (1024,), (1024,)),
+        fused("add_layer_norm", "bfloat16", (65536, 768), (65536, 768), (768,), (768,)),
+        fused("scale_shift_relu", "float32", images, (256, 1, 1), (256, 1, 1), images),
+        single("softmax", "float32", (8192, 4096)),
+        single("layer_norm", "float32", rows, (1024,), (1024,)),
+        single("sum", "float32", (8192, 8192), axis=1),
+        single("sum", "float32", (8192, 8192), axis=0),
+        single("transposed", "float32", (8192, 4096)),
+        single("max_pool2d", "float32", (64, 64, 112, 112), kernel_size=3, stride=2, padding=1),
+        single("conv2d", "float32", images, (256, 1, 3, 3), padding=1, groups=256),
+        single("matmul", "float32", (1, 8192), (8192, 8192)),
+        single("matmul", "float16", (16384, 8192), (8192, 1)),
+        *_products(
+            "float32 products",
+            "float32",
+            *((n, n, n) for n in (4096, 2048, 1024)),
+            (8192, 768, 3072),
+            (1999, 1001, 1503),
+            (256, 16384, 256),
+        ),
+        _workload("float32 products", "matmul", "float32", (96, 512, 64), (96, 64, 512)),
+        *_products(
+            "16-bit products", "float16", (4096, 4096, 4096), (2048, 2048, 2048), (8192, 768, 3072)
+        ),
+        *_products("16-bit products", "bfloat16", (4096, 4096, 4096)),
+        other("dense_gelu", "float32", (4096, 768), (3072, 768), (3072,)),
+        other("conv2d", "float32", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
+        other("conv2d", "float32", (32, 256, 56, 56), (64, 256, 1, 1)),
+        other("conv2d", "float32", (32, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+        other("conv2d", "float16", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
+        other("conv2d_data_gradient", "float32", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
+        other("conv2d_weight_gradient", "float32", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
+        other("scaled_dot_product_attention", "float32", *[(8, 12, 512, 64)] * 3),
+    ]
+
+
+def standard_tasks(
+    machine: Machine,
+    only: str,
+    trials: int,
+    seed: int,
+    logs: Logs,
+    past: Sequence[Step],
+    benchmark: bool,
+) -> list[Task]:
+    """`only` is a pattern for "check <operator>", "knobs <probe>" and "bench <workload>"."""
+
+    def wanted(name: str) -> bool:
+        return fnmatch.fnmatchcase(name.lower(), f"*{only.strip().lower()}*")
+
+    tasks: list[Task] = [
+        functools.partial(planning.operator_checks, op=op)
+        for op in built_in().values()
+        if wanted(f"check {op.name}")
+    ]
+    tasks += [
+        one_job(planning.graph_check, name, *build())
+        for name, build in networks().items()
+        if wanted(f"check {name}")
+    ]
+    tasks += [
+        one_job(planning.knob_check, call.kernel, _SAMPLED_KNOBS, seed)
+        for name, probe in PROBES.items()
+        if wanted(f"knobs {name}")
+        for call in plan_for(probe(), machine).calls
+    ]
+    chosen = [workload for workload in workloads() if wanted(f"bench {workload.name}")]
+    tasks += workload_tasks(chosen, machine, trials, seed, logs, past, benchmark)
+    if not tasks:
+        raise BadValue(f"nothing in the standard bundle matches --only {only!r}")
+    return tasks

@@ -1,0 +1,75 @@
+"""`tvmops bundle`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tvmops.cli import options
+from tvmops.cli.output import print_json
+from tvmops.core.errors import BadValue
+
+
+def bundle(
+    output: Annotated[Path, Option("--output", "-o", help="The new folder to write.")],
+    name: Annotated[str | None, Argument(metavar="WORK", help="As for tune.")] = None,
+    standard: Annotated[
+        bool, Option("--standard", help="Instead of WORK: all checks, and the benchmark.")
+    ] = False,
+    only: Annotated[str, Option(help="The part of --standard to take, as 'bench matmul'.")] = "",
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    attr: options.Attrs = None,
+    backward: options.Backward = False,
+    trials: Annotated[int, Option(min=0, max=1000, help="Candidates for each kernel.")] = 24,
+    after: Annotated[
+        list[Path] | None, Option(help="Results of an earlier bundle, to learn from.")
+    ] = None,
+    benchmark: Annotated[bool, Option(help="Whether to time the whole work too.")] = True,
+    target: options.Target = "cuda",
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Build candidates and checks into a folder, to be run on a machine without the compiler."""
+    from tvmops.bundle.planning import Workload
+    from tvmops.bundle.results import past_trials
+    from tvmops.bundle.standard import standard_tasks
+    from tvmops.bundle.writing import workload_tasks, write_bundle
+    from tvmops.cli.work import load_work
+    from tvmops.core.limits import resolve_threads
+    from tvmops.core.targets import Gpu, resolve_target
+    from tvmops.schedules.template import Machine
+
+    if standard == (name is not None):
+        raise BadValue("name the work to bundle, or give --standard, but not both")
+    if (only and not standard) or (standard and (shape or dtype or attr or backward)):
+        raise BadValue("--only is for --standard; --shape, --dtype, --attr and --backward are not")
+    resolved = resolve_target(target)
+    machine = Machine(resolved, 1 if isinstance(resolved, Gpu) else resolve_threads(threads))
+    search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark
+    if name is None:
+        tasks = standard_tasks(machine, only, *search)
+    else:
+        work = load_work(name, shape, dtype, attr, backward)
+        label = " ".join([name, *(shape or ()), *(dtype or ()), *(attr or ())])
+        label += ", backward" * backward
+        tasks = workload_tasks(
+            [Workload.of(label, work.graph, work.op, work.attrs)], machine, *search
+        )
+    written = write_bundle(output.expanduser(), machine, tasks, _report)
+    if json:
+        print_json(written)
+        return
+    print(
+        f"{written.folder} holds {written.jobs} jobs with {written.candidates} candidates for "
+        f"{written.target}, in {written.bytes / 2**20:.1f} MiB.\n"
+        "On the other machine, run its run.py. Then give its results.jsonl to tvmops collect."
+    )
+
+
+def _report(done: int, total: int) -> None:
+    if 10 * done // total > 10 * (done - 1) // total:
+        print(f"{done / total:4.0%} built", file=sys.stderr, flush=True)

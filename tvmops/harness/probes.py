@@ -1,0 +1,106 @@
+"""Small graphs on ragged shapes that together reach every template for a GPU, and small networks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tvmops import ops
+from tvmops.autodiff.vjp import vjp
+from tvmops.core import dtypes
+from tvmops.core.spec import Shape, Spec
+from tvmops.graph.graph import Graph
+from tvmops.graph.samples import random_array
+from tvmops.graph.tracing import trace
+from tvmops.harness.cases import Case, rules_for
+from tvmops.harness.reference import evaluated
+
+
+def _probe(
+    function: Callable[..., Any], *shapes: Shape | Spec, dtype: str = "float32", **attrs: Any
+) -> Callable[[], Graph]:
+    specs = [shape if isinstance(shape, Spec) else Spec(shape, dtype) for shape in shapes]
+    return functools.partial(trace, function, *specs, **attrs)
+
+
+def _weights(shape: Shape, dtype: str = "float32") -> Any:
+    values = np.random.default_rng(shape).standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
+    return values.astype(dtypes.NUMPY[dtype])
+
+
+def _backward(forward: Callable[[], Graph]) -> Callable[[], Graph]:
+    return lambda: vjp(forward())
+
+
+def _two_layers(x: Any) -> Any:
+    """The second convolution reads channels-last data, and packed weights."""
+    x = ops.relu(ops.conv2d(x, _weights((16, 3, 3, 3), x.dtype), padding=1))
+    return ops.conv2d(x, _weights((24, 16, 3, 3), x.dtype), stride=2, padding=1)
+
+
+PROBES: dict[str, Callable[[], Graph]] = {
+    "elementwise": _probe(lambda x, bias: ops.gelu(x + bias), (67, 72), (72,)),
+    "elementwise, ragged": _probe(lambda x, y: x * y, (33, 77), (33, 1), dtype="float16"),
+    "transposition": _probe(lambda x, y: ops.swapaxes(x, 1, 2) + y, (3, 70, 45), (70,)),
+    "softmax": _probe(ops.softmax, (37, 100)),
+    "layer norm": _probe(ops.layer_norm, (5, 1544), (1544,), (1544,), dtype="bfloat16"),
+    "layer norm, backward": _backward(_probe(ops.layer_norm, (19, 77), (77,), (77,))),
+    "long softmax": _probe(ops.softmax, (2, 20001)),
+    "row sum": _probe(ops.sum, (7, 5004), axis=1),
+    "column maximum": _probe(ops.max, (1500, 36), axis=0),
+    "vector times matrix": _probe(ops.matmul, (1, 500), (500, 68)),
+    "matrix times vector": _probe(ops.matmul, (69, 520), (520,), dtype="float16"),
+    "product": _probe(lambda a, b, c: ops.relu(a @ b + c), (140, 200), (200, 132), (132,)),
+    "product, ragged": _probe(lambda a, b: a.T @ b.T, (131, 47), (69, 131)),
+    "product, batched": _probe(ops.matmul, (3, 20, 36), (36, 22), dtype="float64"),
+    "product of integers": _probe(ops.matmul, (35, 17), (17, 20), dtype="int32"),
+    "tensor cores": _probe(ops.matmul, (140, 200), (200, 136), dtype="float16"),
+    "tensor cores, turned": _probe(lambda a, b: a.T @ b.T, (136, 40), (52, 136), dtype="bfloat16"),
+    "tensor cores, ragged": _probe(ops.matmul, (2, 33, 45), (2, 45, 19), dtype="float16"),
+    "convolutions": _probe(_two_layers, (2, 3, 11, 13)),
+    "convolutions on tensor cores": _probe(_two_layers, (2, 3, 11, 13), dtype="float16"),
+    "convolution, backward": _backward(
+        _probe(ops.conv2d, (2, 12, 9, 10), (16, 6, 3, 3), stride=2, padding=1, groups=2)
+    ),
+    "depthwise": _probe(ops.conv2d, (2, 6, 12, 16), (6, 1, 3, 3), padding=1, groups=6),
+    "max pool": _probe(ops.max_pool2d, (2, 5, 17, 16), kernel_size=3, stride=2, padding=1),
+    "scatter of rows": _probe(ops.index_add, (50, 40), Spec((90,), "int64"), (90, 40), axis=0),
+    "scatter of elements": _probe(ops.scatter_add, (9, 20), Spec((70, 20), "int64"), (70, 20), axis=0),
+    "ordered scatter": _probe(ops.scatter, (9, 20), Spec((90, 20), "int64"), (90, 20), axis=0),
+    "scan": _probe(ops.cumsum, (3, 700), axis=1),
+    "scan, backward": _backward(_probe(ops.cumsum, (50, 37), axis=0)),
+}
+
+
+def _cnn(x: Any, first: Any, second: Any, dense: Any) -> Any:
+    x = ops.max_pool2d(ops.relu(ops.conv2d(x, first, padding=1)), kernel_size=2)
+    x = ops.relu(ops.conv2d(x, second, padding=1) + x)
+    return ops.log_softmax(ops.linear(ops.mean(x, axis=(2, 3)), dense))
+
+
+def _transformer(x: Any, attend: Any, up: Any, down: Any, gain: Any) -> Any:
+    batch, length, width = x.shape
+    mixed = ops.reshape(ops.layer_norm(x, gain) @ attend, (batch, length, 3, 2, width // 2))
+    query, key, value = (ops.swapaxes(mixed[:, :, n], 1, 2) for n in range(3))
+    heads = ops.scaled_dot_product_attention(query, key, value, is_causal=True)
+    x = x + ops.reshape(ops.swapaxes(heads, 1, 2), x.shape)
+    return x + ops.gelu(ops.layer_norm(x, gain) @ up) @ down
+
+
+def networks() -> dict[str, Callable[[], tuple[Graph, list[Case]]]]:
+    """Each gives a graph, and what it must make of random inputs."""
+    forward = {
+        "a CNN": _probe(_cnn, (2, 3, 12, 12), (8, 3, 3, 3), (8, 8, 3, 3), (10, 8)),
+        "a transformer": _probe(_transformer, (2, 9, 16), (16, 48), (16, 24), (24, 16), (16,)),
+    }
+    graphs = forward | {f"{name}, backward": _backward(make) for name, make in forward.items()}
+    return {name: functools.partial(_with_case, make) for name, make in graphs.items()}
+
+
+def _with_case(make: Callable[[], Graph]) -> tuple[Graph, list[Case]]:
+    graph, rng = make(), np.random.default_rng(0)
+    inputs = [random_array(spec, rng) for spec in graph.inputs.values()]
+    return graph, [
+        Case("random values", inputs, evaluated(graph, inputs), rules_for(graph, inputs))
+    ]

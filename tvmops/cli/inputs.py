@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tvmops.cli.work import by_name
-from tvmops.core import dtypes
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.graph.graph import Graph
-from tvmops.graph.samples import random_array
+from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
 
 
@@ -32,16 +31,9 @@ def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
 
 
 def complete_inputs(graph: Graph, given: list[tuple[str, Array]], seed: int) -> dict[str, Array]:
-    """Random integers are 0 or 1, which suits any index, mask or token type."""
     if given:
         named = by_name(given, list(graph.inputs))
         if missing := [name for name in graph.inputs if name not in named]:
             raise BadValue(f"input {', '.join(map(repr, missing))} is missing; give all or none")
         return {name: named[name] for name in graph.inputs}
-    rng = np.random.default_rng(seed)
-    return {
-        name: np.asarray(rng.integers(0, 2, spec.shape), spec.dtype)
-        if spec.dtype in dtypes.INTEGERS
-        else random_array(spec, rng)
-        for name, spec in graph.inputs.items()
-    }
+    return random_inputs(graph.inputs, seed)

@@ -11,13 +11,14 @@ import typer
 
 import tvmops
 from tvmops.cli.bench import bench
+from tvmops.cli.check import check
 from tvmops.cli.operators import operators
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
 from tvmops.core.errors import Error, TuningFailed
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (tune, run, bench):
+for _command in (tune, run, check, bench):
     app.command()(_command)
 app.command("ops")(operators)
 

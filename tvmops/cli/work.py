@@ -1,6 +1,5 @@
 """Turns the way that a command names its work into a graph."""
 
-import ast
 import contextlib
 import re
 import runpy
@@ -19,9 +18,8 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
 from tvmops.graph.tracing import argument_names, trace
+from tvmops.harness.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
-
-_WORDS = {"true": True, "false": False, "none": None}
 
 
 @dataclass(frozen=True)
@@ -65,8 +63,8 @@ def _forward(
     if name.lower().endswith(".py"):
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
     if colon and file.lower().endswith(".py"):
-        return _traced(_from_file(Path(file), attribute), given or arrays, dtypes, attrs)
-    if re.fullmatch(r"[\w\s-]+", name) and not Path(name).is_file():
+        return _traced(from_file(Path(file), attribute), given or arrays, dtypes, attrs)
+    if names_operator(name):
         return _traced(get_op(name), given or arrays, dtypes, attrs)
     if dtypes or attrs:
         raise BadValue("--dtype and --attr are for operators; a model has its own")
@@ -76,6 +74,10 @@ def _forward(
         with naming(name):
             names = [value.name for value in run_time_inputs(read_model(name).graph)]
     return Work(from_onnx(name, shapes=by_name(given, names)), model=Path(name).expanduser())
+
+
+def names_operator(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w\s-]+", name)) and not Path(name).is_file()
 
 
 def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
@@ -95,17 +97,22 @@ def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
     return named
 
 
-def _from_file(file: Path, name: str) -> Any:
+def definitions(file: Path) -> dict[str, Any]:
+    """Runs a user's Python file, and gives the names that it defines."""
     file = file.expanduser()
     if not file.is_file():
         raise BadFile(f"{file}: there is no such file")
     sys.path.insert(0, str(file.resolve().parent))
     try:
-        defined = runpy.run_path(str(file), run_name=file.stem)
+        return runpy.run_path(str(file), run_name=file.stem)
     except Error:
         raise
     except (Exception, SystemExit) as error:
         raise BadValue(f"{file} failed to load: {type(error).__name__}: {error}") from error
+
+
+def from_file(file: Path, name: str) -> Any:
+    defined = definitions(file)
     if name not in defined:
         known = [key for key, value in defined.items() if isinstance(value, Op)]
         hint = suggestion(name, known) or f"; its operators are {known}"
@@ -138,7 +145,7 @@ def _traced(
         common = "int64" if op and name in op.indices else (dtypes or ["float32"])[0]
         dtype = dtypes[n] if dtypes and len(dtypes) == len(given) else common
         specs[name] = value if isinstance(value, Spec) else Spec(value, dtype)
-    attrs = dict(map(_attribute, texts or ()))
+    attrs = parsed(attributes(texts), op)
     try:
         graph = trace(function, *map(specs.get, names), **attrs)
     except Error:
@@ -148,15 +155,12 @@ def _traced(
     return Work(graph, op=op, attrs=op.signature.check_attributes(attrs) if op else attrs)
 
 
-def _attribute(text: str) -> tuple[str, Any]:
+def attributes(texts: list[str] | None) -> dict[str, str]:
+    return dict(map(_attribute, texts or ()))
+
+
+def _attribute(text: str) -> tuple[str, str]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise BadValue(f"--attr takes NAME=VALUE, as in stride=2, not {text!r}")
-    if value.lower() in _WORDS:
-        return key, _WORDS[value.lower()]
-    if re.fullmatch(r"-?\d+([xX]-?\d+)+", value):
-        value = value.lower().replace("x", ",")
-    try:
-        return key, ast.literal_eval(value)
-    except (SyntaxError, ValueError):
-        return key, value
+    return key, value

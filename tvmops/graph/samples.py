@@ -1,5 +1,6 @@
 """Example arguments of an operator, from which checks make their inputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,17 @@ def random_array(spec: Spec, rng: np.random.Generator) -> Array:
         low, high = dtypes.extremes(spec.dtype)
         values = rng.integers(int(max(low, -9)), int(min(high, 9)), spec.shape, endpoint=True)
     return np.asarray(values).astype(dtypes.NUMPY[spec.dtype], copy=False)
+
+
+def random_inputs(specs: Mapping[str, Spec], seed: int) -> dict[str, Array]:
+    """For a graph. Integers are 0 or 1, which suits any index, mask or token type."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.asarray(rng.integers(0, 2, spec.shape), spec.dtype)
+        if spec.dtype in dtypes.INTEGERS
+        else random_array(spec, rng)
+        for name, spec in specs.items()
+    }
 
 
 def _draw(given: Shape | Spec | Uniform | Array, dtype: str, rng: np.random.Generator) -> Array:

@@ -17,7 +17,6 @@ from tvmops.graph.samples import Sample, Uniform, random_array
 from tvmops.graph.tracing import trace
 from tvmops.harness import fills, structure
 from tvmops.harness.comparison import (
-    REORDERED_SHARE,
     Rule,
     Strictness,
     bits,
@@ -51,9 +50,7 @@ class Case:
         found = []
         names = [*graph.outputs, *graph.updates]
         for name, result, expected, rule in zip(names, results, self.expected, self.rules):
-            if reordered:
-                rule = Rule(max(rule.share, REORDERED_SHARE), "close", rule.terms)
-            if text := mismatch(result, expected, rule):
+            if text := mismatch(result, expected, rule.for_program(reordered)):
                 found.append(f"{name}: {text}")
         return found
 
@@ -205,7 +202,11 @@ class Trial:
 
     def _is_exact(self, graph: Graph, dtype: str) -> bool:
         """On small integers, which an input with a range or values of its own cannot be given."""
-        own = [a for s, a in zip(self.sample.inputs, self._given) if isinstance(s, Uniform | np.ndarray)]
+        own = [
+            a
+            for s, a in zip(self.sample.inputs, self._given)
+            if isinstance(s, Uniform | np.ndarray)
+        ]
         if dtype not in dtypes.FLOATS or any(a is not None and is_float(a) for a in own):
             return False
         return structure.largest_integer(graph, fills.SMALL) <= 2 / dtypes.epsilon(dtype)

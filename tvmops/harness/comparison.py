@@ -64,6 +64,9 @@ class Rule:
     strictness: Strictness = "close"
     terms: Callable[[], float] = lambda: 0.0
 
+    def for_program(self, reordered: bool) -> "Rule":
+        return Rule(max(self.share, REORDERED_SHARE), "close", self.terms) if reordered else self
+
 
 def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
     """How `actual` breaks the rule, if it does."""

@@ -117,7 +117,11 @@ def _layout(rank: int, turn: int) -> Layout:
     """The layouts that suit a rank take turns."""
     letters = "abcdefghijklmnopqrstuvwxyz"[:rank]
     channel = letters[min(1, rank - 1)]
-    tags = _TAGS.get(rank) or (f"{letters}8{channel}", f"{letters}16{channel}", letters[::-1] + "4a")
+    tags = _TAGS.get(rank) or (
+        f"{letters}8{channel}",
+        f"{letters}16{channel}",
+        letters[::-1] + "4a",
+    )
     return as_layout(tags[turn % len(tags)])
 
 

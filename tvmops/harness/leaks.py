@@ -62,7 +62,9 @@ def check_leaks(
         raise BadValue(f"calls must be a whole number of at least 1, not {calls!r}")
     if callable(work) and not isinstance(work, Op):
         found = outcome(partial(growth, work, calls))
-        return concluded([Result(getattr(work, "__name__", "the call"), "leaks", "", "", "", *found)])
+        return concluded(
+            [Result(getattr(work, "__name__", "the call"), "leaks", "", "", "", *found)]
+        )
     op, place, results = as_op(work), place_for(target, threads), []
     name = dtypes_for(op, dtype)[0]
     for sample in samples_for(op, samples, name)[: 1 if samples is None else None]:

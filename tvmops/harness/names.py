@@ -31,10 +31,14 @@ def selection(what: str, given: str | Iterable[str] | None, known: Sequence[str]
     """The chosen ones of `known`, in its order. None means all."""
     if given is None:
         return list(known)
-    words = given.split(",") if isinstance(given, str) else ",".join(given).split(",")
-    chosen = [word.strip().lower().replace("-", "_").replace(" ", "_") for word in words]
-    for word in chosen:
-        if word not in known:
-            hint = suggestion(word, known) or f"; use {', '.join(known)}"
-            raise BadValue(f"unknown {what} {word!r}{hint}")
+    words = ",".join([given] if isinstance(given, str) else map(str, given)).split(",")
+    chosen = {one_of(what, word, known) for word in words}
     return [name for name in known if name in chosen]
+
+
+def one_of(what: str, given: str, known: Sequence[str]) -> str:
+    word = str(given).strip().lower().replace("-", "_").replace(" ", "_")
+    if word not in known:
+        hint = suggestion(word, known) or f"; use {', '.join(known)}"
+        raise BadValue(f"unknown {what} {given!r}{hint}")
+    return word

@@ -115,6 +115,8 @@ def _result(
     status, detail = outcome(find_faults)
     line = ""
     if status == "failed":
-        line = command(operator_words(trial.op, trial.sample, trial.dtype), place, trial.seed, check)
+        line = command(
+            operator_words(trial.op, trial.sample, trial.dtype), place, trial.seed, check
+        )
     where = place.target, label or place.label
     return Result(trial.op.name, check, *where, case, status, detail, line)

@@ -122,7 +122,11 @@ def _cell(
 ) -> Iterator[str]:
     input_kind, output_kind, request = cell
     inputs = {
-        name: hold("plain" if input_kind == "read_only" and name in graph.updates else input_kind, a, turn + n)
+        name: hold(
+            "plain" if input_kind == "read_only" and name in graph.updates else input_kind,
+            a,
+            turn + n,
+        )
         for n, (name, a) in enumerate(zip(graph.inputs, case.inputs))
     }
     outputs = _destinations(graph, inputs, plain, cell, turn)
@@ -145,7 +149,9 @@ def _cell(
             yield f"it raised {type(error).__name__}: {error}"
             return
     state = {name: inputs[name] for name in graph.updates}
-    written = [] if must_refuse else [*state.values(), *(outputs.values() if request != "null" else ())]
+    written = (
+        [] if must_refuse else [*state.values(), *(outputs.values() if request != "null" else ())]
+    )
     for name, held in everything.items():
         if not any(held is each for each in written):
             if (bits(held.memory) != bits(before[name])).any():
@@ -157,7 +163,11 @@ def _cell(
             # Another request is another program, whose kernels may round differently.
             same = request in ("write", "in_place")
             old = olds[n] if request == "add" and n < len(olds) else np.zeros_like(plain[n])
-            expected, rule = (plain[n], Rule(0, "bits")) if same else _sum(old, plain[n], case.rules[n])
+            expected, rule = (
+                (plain[n], Rule(0, "bits"))
+                if same
+                else _sum(old, plain[n], case.rules[n].for_program(reorders(program.kernels)))
+            )
             if text := mismatch(held.read(), expected, rule):
                 yield f"{name}: {text}"
 

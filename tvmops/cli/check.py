@@ -1,0 +1,206 @@
+"""`tvmops check`."""
+
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tvmops.cli import options
+from tvmops.cli.output import print_json, print_table
+from tvmops.core.errors import BadValue, Unavailable
+from tvmops.core.imports import import_without_torch
+
+if TYPE_CHECKING:
+    from tvmops.graph.op import Op
+    from tvmops.harness.places import Place
+    from tvmops.harness.report import Result
+
+_WORK = "An operator, file.py, file.py:name, model.onnx or file.golden; by default all operators."
+_CELLS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
+_MOST_FAILURES = 10
+
+
+def check(
+    name: Annotated[str | None, Argument(metavar="WORK", help=_WORK)] = None,
+    target: Annotated[
+        list[str] | None, Option(help="llvm, llvm:<cpu>, avx2, aarch64, cuda or all. Repeat it.")
+    ] = None,
+    shape: options.Shapes = None,
+    dtype: Annotated[
+        list[str] | None, Option(help="The dtypes to check in; or with --shape, of each input.")
+    ] = None,
+    attr: options.Attrs = None,
+    sample: Annotated[int | None, Option(min=0, help="Only this sample, counted from 0.")] = None,
+    only: Annotated[list[str] | None, Option(help="forward, backward, arrays or leaks.")] = None,
+    schedule: Annotated[
+        list[str] | None, Option(help="tuned, default, unscheduled or sampled; by default all.")
+    ] = None,
+    full: Annotated[bool, Option("--full", help="Cross every dtype, schedule and kind.")] = False,
+    backward: Annotated[bool, Option("--backward", help="Check a model's gradient.")] = False,
+    inputs: options.Inputs = None,
+    threads: Annotated[int | None, Option(help="By default, one and several.")] = None,
+    logs: options.Logs = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+) -> int:
+    """Check operators or a model against float64, on each target."""
+    import_without_torch("tvm")
+    from tvmops.harness.operators import operator_results
+    from tvmops.harness.places import places_for
+    from tvmops.harness.report import Report
+
+    places = places_for(target or ["llvm"], schedule, threads, seed, logs)
+    results: list[Result] = []
+    # What a user's file prints must not end up in the JSON document.
+    with contextlib.redirect_stdout(sys.stderr):
+        if name and name.lower().endswith(".golden"):
+            from tvmops.harness.goldens import Golden
+
+            results += Golden.load(name).results([group[0] for group in places])
+        elif name is not None and (operators := _operators(name)) == []:
+            if sample is not None or only:
+                raise BadValue("--sample and --only are for operators")
+            results += _of_graph(name, shape, dtype, attr, backward, inputs, places, seed)
+        else:
+            operators = _operators(name) if name is None else operators
+            if inputs:
+                raise BadValue("--input is for models; an operator's inputs are drawn from --seed")
+            if len(operators) > 1 and (shape or attr or sample is not None):
+                raise BadValue("--shape, --attr and --sample need one operator to be named")
+            for n, op in enumerate(operators, 1):
+                samples, dtypes = _samples(op, shape, dtype, attr, sample)
+                if len(operators) > 1:
+                    print(f"[{n}/{len(operators)}] {op.name}", flush=True)
+                    dtypes = dtypes and [each for each in dtypes if each in op.dtypes]
+                if dtypes != []:
+                    checks = only or (["backward"] if backward else None)
+                    results += operator_results(op, places, samples, dtypes, checks, seed, full)
+    report = Report(tuple(results))
+    if json:
+        print_json({"passed": report.passed, "results": report.results})
+    else:
+        _print(results, [group[0].target for group in places])
+    if not report.passed and not report.failures:
+        raise Unavailable(f"nothing was checked{f': {results[0].detail}' if results else ''}")
+    return int(not report.passed)
+
+
+def _operators(name: str | None) -> list["Op"]:
+    """Those that `name` stands for. There are none if it names a graph."""
+    from tvmops.cli.work import definitions, from_file, names_operator
+    from tvmops.graph.op import Op
+    from tvmops.graph.registry import built_in, get_op
+
+    if name is None:
+        return [op for _, op in sorted(built_in().items())]
+    file, colon, attribute = name.rpartition(":")
+    if colon and file.lower().endswith(".py"):
+        return [found] if isinstance(found := from_file(Path(file), attribute), Op) else []
+    if not name.lower().endswith(".py"):
+        return [get_op(name)] if names_operator(name) else []
+    defined = [value for value in definitions(Path(name)).values() if isinstance(value, Op)]
+    if own := [op for op in dict.fromkeys(defined) if built_in().get(op.name) is not op]:
+        return own
+    raise BadValue(f"{name} defines no operator; decorate one with @tvmops.op")
+
+
+def _samples(
+    op: "Op",
+    shapes: list[str] | None,
+    dtypes: list[str] | None,
+    attrs: list[str] | None,
+    number: int | None,
+) -> tuple[Any, list[str] | None]:
+    """The samples and the dtypes to check. None stands for the operator's own."""
+    from tvmops.cli.work import attributes, by_name
+    from tvmops.core.dtypes import canonical
+    from tvmops.core.spec import Spec
+    from tvmops.graph.samples import Sample
+    from tvmops.harness.attributes import parsed
+    from tvmops.harness.inference import complete
+
+    dtypes = [canonical(word) for text in dtypes for word in text.split(",")] if dtypes else None
+    if not shapes:
+        if number is not None and number >= len(op.samples):
+            raise BadValue(f"--sample {number}: {op.name} has {len(op.samples)} samples")
+        own = op.samples if number is None else op.samples[number : number + 1]
+        if attrs and not own:
+            raise BadValue(f"{op.name} has no samples, so --attr needs --shape")
+        changes = parsed(attributes(attrs), op)
+        return [Sample(*s.inputs, **s.attrs | changes) if attrs else s for s in own] or None, dtypes
+    if dtypes and len(dtypes) not in (1, len(shapes)):
+        raise BadValue(f"give --dtype once, or once for each of the {len(shapes)} inputs")
+    each = dtypes is not None and len(dtypes) > 1
+    given = [
+        (key.strip(), Spec(sizes, dtypes[n]) if each and dtypes else Spec(sizes).shape)
+        for n, (key, _, sizes) in enumerate(text.rpartition("=") for text in shapes)
+    ]
+    count = len(op.signature.tensors)
+    count = max(count, len(given)) if op.signature.many else count
+    names = [op.signature.tensor_name(n) for n in range(count)]
+    named = by_name(given, names)
+    last = max(map(names.index, named))
+    usual = next((name for name in dtypes or () if "float" in name), (dtypes or ["float32"])[0])
+    made = complete(op, [named.get(name) for name in names[: last + 1]], attributes(attrs), usual)
+    return [made], [usual]
+
+
+def _of_graph(
+    name: str,
+    shapes: list[str] | None,
+    dtypes: list[str] | None,
+    attrs: list[str] | None,
+    backward: bool,
+    files: list[str] | None,
+    places: Sequence[Sequence["Place"]],
+    seed: int,
+) -> Iterator["Result"]:
+    from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.work import load_work
+    from tvmops.harness.commands import command
+    from tvmops.harness.graphs import checked_inputs, graph_results
+
+    given = read_inputs(files)
+    graph = load_work(name, shapes, dtypes, attrs, backward, given).graph
+    arrays = checked_inputs(graph, complete_inputs(graph, given, seed), seed)
+    flags = {"--shape": shapes, "--dtype": dtypes, "--attr": attrs, "--input": files}
+    words = [name, *(w for flag, texts in flags.items() for t in texts or () for w in (flag, t))]
+    words += ["--backward"] * backward
+    direction = "backward" if backward else "forward"
+    return graph_results(
+        name, graph, arrays, places, None, direction, lambda p: command(words, p, seed)
+    )
+
+
+def _print(results: list["Result"], targets: list[str]) -> None:
+    """A row for each check and schedule of one subject, or for each of several subjects."""
+    from tvmops.harness.report import status_of
+
+    several = len({result.subject for result in results}) > 1
+    cells: dict[tuple[str, ...], dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        if result.schedule:
+            row = (result.subject,) if several else (result.subject, result.check, result.schedule)
+            cells[row][result.target].append(result)
+    absent = {result.target for result in results if not result.schedule}
+
+    def cell(target: str, found: list["Result"]) -> str:
+        return _CELLS[status_of(found)] if found or target in absent else "-"
+
+    rows = [[*row, *(cell(t, found[t]) for t in targets)] for row, found in cells.items()]
+    headings = ["work"] if several else ["work", "check", "schedule"]
+    if rows:
+        print_table([*headings, *targets], rows, left=len(headings) + len(targets))
+    for reason in dict.fromkeys(
+        f"{r.target}: {r.detail}" for r in results if r.status == "skipped"
+    ):
+        print(f"skipped {reason}")
+    failures = [result for result in results if result.status == "failed"]
+    for failure in failures[:_MOST_FAILURES]:
+        print(f"\n{failure}")
+    passed = sum(result.status == "passed" for result in results)
+    print(f"\n{passed} checks passed, {len(failures)} failed")

@@ -1,0 +1,21 @@
+"""Writes a file whole, or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tvmops.core.errors import BadFile
+
+PathLike = str | os.PathLike[str]
+
+
+def write_whole(file: PathLike, content: bytes) -> Path:
+    path = Path(file).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
+            draft = Path(folder, "draft")
+            draft.write_bytes(content)
+            return draft.replace(path)
+    except OSError as error:
+        raise BadFile(f"cannot write {path}: {error.strerror}") from error

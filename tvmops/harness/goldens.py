@@ -1,0 +1,202 @@
+"""Golden snapshots: what an operator gave once, to check later runs and other targets against."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tvmops.core import dtypes
+from tvmops.graph.op import Op
+from tvmops.harness import golden_files
+from tvmops.harness.cases import rules_for
+from tvmops.harness.comparison import Rule, mismatch, reorders
+from tvmops.harness.executor import GROUPS, Executor
+from tvmops.harness.files import PathLike, write_whole
+from tvmops.harness.golden_files import Call
+from tvmops.harness.golden_headers import header
+from tvmops.harness.names import one_of
+from tvmops.harness.places import Place, places_for
+from tvmops.harness.report import Report, Result, concluded, outcome
+from tvmops.harness.samples import as_op
+from tvmops.harness.structure import only_copies
+from tvmops.records.log import Logs
+from tvmops.runtime.arrays import Array, spec_of
+
+_STORED = (*GROUPS, "new_state")
+
+
+@dataclass(frozen=True, eq=False)
+class Golden:
+    """One run of an executor.
+
+    Attributes:
+        op, attrs, seed: what was run.
+        groups: the five groups, with the state as it was before the run, and "new_state".
+    """
+
+    call: Call
+    groups: dict[str, dict[str, Array]]
+    path: Path | None = None
+
+    @property
+    def op(self) -> str:
+        return self.call.op
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {key: _tuples(value) for key, value in self.call.attrs.items()}
+
+    @property
+    def seed(self) -> int:
+        return self.call.seed
+
+    @staticmethod
+    def of(executor: Executor) -> Golden:
+        """Runs both directions once, on the arrays that the executor holds."""
+        executor.init_forward()
+        before = {group: _copies(executor.group(group)) for group in ("inputs", "state")}
+        executor.run()
+        groups = {group: _copies(executor.group(group)) for group in GROUPS} | before
+        names = iter(executor.graph.inputs)
+        call = Call(
+            executor.op.name,
+            dict(executor.attrs),
+            [next(names) if spec else None for spec in executor.specs],
+            executor.seed,
+            executor.place.target,
+            executor.accumulate,
+            executor.backward_op.name if executor.backward_op else executor.has_backward,
+            any(map(reorders, executor.kernels.values())),
+        )
+        return Golden(call, groups | {"new_state": _copies(executor.state)})
+
+    @staticmethod
+    def load(file: PathLike) -> Golden:
+        with golden_files.reading(file) as reader:
+            return Golden(
+                reader.call, {group: reader.group(group) for group in _STORED}, Path(file)
+            )
+
+    @staticmethod
+    def load_group(file: PathLike, group: str) -> dict[str, Array]:
+        with golden_files.reading(file) as reader:
+            return reader.group(one_of("group", group, _STORED))
+
+    @staticmethod
+    def load_array(file: PathLike, group: str, name: str | int) -> Array:
+        """By its name or position in the group."""
+        with golden_files.reading(file) as reader:
+            return reader.array(one_of("group", group, _STORED), name)
+
+    def save(self, file: PathLike) -> Path:
+        return golden_files.write(file, self.call, self.groups)
+
+    def save_header(self, file: PathLike) -> Path:
+        """For C and C++. Its identifiers start with the file's stem."""
+        return write_whole(file, header(Path(file).stem, self.call, self.groups).encode())
+
+    def check(
+        self,
+        targets: object = "llvm",
+        *,
+        op: Op | str | None = None,
+        threads: int | None = 1,
+        logs: Logs = None,
+    ) -> Report:
+        """Run on the stored inputs, and raise `AssertionError` if a result has changed.
+
+        `op` is by default the registered operator of the stored name.
+        """
+        __tracebackhide__ = True
+        places = [group[0] for group in places_for(targets, "tuned", threads, logs=logs)]
+        return concluded(self.results(places, op))
+
+    def departure_from(self, executor: Executor) -> str | None:
+        """How the executor's call is another one than was stored, if it is."""
+        arrays = self.groups["inputs"] | self.groups["state"]
+        specs = [name and str(spec_of(arrays[name])) for name in self.call.tensors]
+        pairs = {
+            "operator": (self.op, executor.op.name),
+            "attributes": (repr(self.attrs), repr(executor.attrs)),
+            "inputs": (specs, [spec and str(spec) for spec in executor.specs]),
+            "seed": (self.seed, executor.seed),
+            "accumulation": (self.call.accumulate, executor.accumulate),
+            "backward": (bool(self.call.backward), executor.has_backward),
+        }
+        changes = (
+            f"it has the {k} {old}, not {new}" for k, (old, new) in pairs.items() if old != new
+        )
+        return next(changes, None)
+
+    def results(self, places: list[Place], op: Op | str | None = None) -> Iterator[Result]:
+        op = as_op(op or self.op)
+        for place in places:
+            status, detail = outcome(partial(self._faults, op, place))
+            words = ["tvmops", "check", str(self.path), "--target", place.target]
+            line = shlex.join(words) if self.path and status == "failed" else ""
+            yield Result(op.name, "golden", place.target, place.label, "", status, detail, line)
+
+    def _faults(self, op: Op, place: Place) -> list[str]:
+        given = {
+            group: _copies(self.groups[group]) for group in ("inputs", "state", "output_grads")
+        }
+        arrays = given["inputs"] | given["state"]
+        executor = Executor(
+            op,
+            [name and spec_of(arrays[name]) for name in self.call.tensors],
+            self.attrs,
+            dtype=next(iter(arrays.values())).dtype,
+            accumulate=self.call.accumulate,
+            target=place,
+            backward=self.call.backward,
+            inputs=given["inputs"],
+            state=given["state"],
+            output_grads=given["output_grads"],
+        )
+        executor.run()
+        rules, faults = self._rules(executor), []
+        for group in ("outputs", "new_state", "input_grads"):
+            now, then = executor.group(group.removeprefix("new_")), self.groups[group]
+            specs = [{name: str(spec_of(a)) for name, a in side.items()} for side in (now, then)]
+            if specs[0] != specs[1]:
+                faults.append(f"its {group} are {specs[0]}, and were {specs[1]}")
+                continue
+            for name in then:
+                if text := mismatch(
+                    now[name], then[name], rules.get((group, name), Rule(0, "bits"))
+                ):
+                    faults.append(f"{group}[{name!r}]: {text}")
+        return faults
+
+    def _rules(self, executor: Executor) -> dict[tuple[str, str], Rule]:
+        """Twice the usual shares, as the stored results have their own rounding errors."""
+        graph, backward = executor.graph, executor.directions.backward
+        keys = [
+            *(("outputs", n) for n in graph.outputs),
+            *(("new_state", n) for n in graph.updates),
+        ]
+        rules = rules_for(graph, executor.arguments("forward"))
+        if only_copies(graph):
+            keys, rules = [], []
+        if backward is not None:
+            halves = {spec.dtype for spec in backward.inputs.values()} & set(dtypes.HALVES)
+            shared = max([0.0, *(rule.share for rule in rules), *map(dtypes.epsilon, halves)])
+            rules += rules_for(backward, executor.arguments("backward"), extra_share=shared)
+            keys += [("input_grads", name) for name in executor.input_grads]
+        reordered = self.call.reordered or any(map(reorders, executor.kernels.values()))
+        return {
+            key: Rule(2 * rule.for_program(reordered).share, "close", rule.terms)
+            for key, rule in zip(keys, rules)
+        }
+
+
+def _copies(arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,174 @@
+"""`check_graph`: runs a graph in several places, and names the first node at which two part."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops.autodiff.vjp import vjp
+from tvmops.core.errors import BadType, BadValue
+from tvmops.graph.graph import Graph, Node, Value, require_graph
+from tvmops.graph.samples import random_array, random_inputs
+from tvmops.harness.cases import Case, faults_on, rules_for
+from tvmops.harness.comparison import Rule, reorders, widened
+from tvmops.harness.guards import observe
+from tvmops.harness.isolation import Fault
+from tvmops.harness.places import Place, places_for, why_not
+from tvmops.harness.reference import all_values
+from tvmops.harness.report import Report, Result, concluded, outcome
+from tvmops.records.log import Logs
+from tvmops.runtime.arrays import Array, as_numpy, spec_of
+
+_WORTH_UNSCHEDULED = 1 << 24
+"""Past this many values, a graph in scalar loops under an emulator would take many minutes."""
+
+
+def check_graph(
+    graph: Graph,
+    targets: object = "llvm",
+    *,
+    inputs: Sequence[Any] | Mapping[str, Any] | None = None,
+    backward: bool = False,
+    against: object = None,
+    schedules: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    seed: int = 0,
+    logs: Logs = None,
+) -> Report:
+    """Check a graph or a model, and raise `AssertionError` with the first node that is wrong.
+
+    Args:
+        inputs: in order or by name; by default random.
+        backward: check its `vjp` too.
+        against: a target to compare with; by default the graph's expressions in float64.
+    """
+    __tracebackhide__ = True
+    require_graph(graph)
+    places = places_for(targets, schedules, threads, seed, logs)
+    other = None if against is None else places_for([against], seed=seed, logs=logs)[0][0]
+    arrays = checked_inputs(graph, inputs, seed)
+    results = list(graph_results("the graph", graph, arrays, places, other))
+    if backward:
+        whole, rng = vjp(graph), np.random.default_rng([seed, 1])
+        arrays += [random_array(spec, rng) for spec in list(whole.inputs.values())[len(arrays) :]]
+        results += graph_results("the graph", whole, arrays, places, other, "backward")
+    return concluded(results)
+
+
+def graph_results(
+    subject: str,
+    graph: Graph,
+    arrays: list[Array],
+    targets: Sequence[Sequence[Place]],
+    against: Place | None = None,
+    check: str = "forward",
+    work: Callable[[Place], str] = lambda place: "",
+) -> Iterator[Result]:
+    """`work` gives the command that repeats the check in a place."""
+    baseline = _Baseline(graph, arrays, against)
+    size = sum(value.spec.size for node in graph.nodes for value in node.outputs)
+    for places in targets:
+        if reason := why_not(places[0]):
+            yield Result(subject, check, places[0].target, "", "", "skipped", reason)
+            continue
+        for place in places:
+            where = place.target, place.label, ""
+            if place.simulated and place.schedule == "unscheduled" and size > _WORTH_UNSCHEDULED:
+                yield Result(subject, check, *where, "skipped", "it is too large to emulate so")
+                continue
+            status, detail = outcome(functools.partial(baseline.faults, place))
+            line = work(place) if status == "failed" else ""
+            yield Result(subject, check, *where, status, detail, line)
+
+
+class _Baseline:
+    """What a graph's values should be: its float64 evaluation, or what one place makes of them."""
+
+    def __init__(self, graph: Graph, arrays: list[Array], place: Place | None) -> None:
+        self._graph, self._arrays, self._place = graph, arrays, place
+        self._name = "float64" if place is None else f"{place.target} ({place.label})"
+
+    def faults(self, place: Place) -> list[str]:
+        found = faults_on(place, self._graph, [self._whole])
+        if found and (parting := self._first_parting(place)):
+            return [parting, *found]
+        return found
+
+    @functools.cached_property
+    def _values(self) -> dict[Value, Array]:
+        return all_values(self._graph, self._arrays)
+
+    @functools.cached_property
+    def _whole(self) -> Case:
+        return self._case(self._graph)
+
+    def _case(self, graph: Graph) -> Case:
+        rules = rules_for(graph, self._arrays)
+        if self._place is None:
+            return Case(
+                "its inputs", self._arrays, [widened(self._values[v]) for v in graph.ends], rules
+            )
+        self._place.require()
+        expected, reordered = self._results(self._place, graph)
+        # Both sides have rounding errors of their own.
+        rules = [Rule(2 * rule.for_program(reordered).share, "close", rule.terms) for rule in rules]
+        return Case("its inputs", self._arrays, expected, rules)
+
+    def _results(self, place: Place, graph: Graph) -> tuple[list[Array], bool]:
+        state, arrays = list(graph.updates), self._arrays
+        return place.run(graph, lambda p: (observe(p, state, arrays).results, reorders(p.kernels)))
+
+    def _first_parting(self, place: Place) -> str | None:
+        """With every value as an output; or, as that undoes fusion, with ever fewer nodes."""
+        nodes = self._graph.nodes
+
+        def mismatches(values: Sequence[Value]) -> list[str]:
+            names = {f"{nodes.index(v.node)}.{v.position}": v for v in values}
+            part = Graph(self._graph.arguments, names)
+            try:
+                return self._case(part).mismatches(part, *self._results(place, part))
+            except Fault as fault:
+                return [f"?: {fault}"]
+
+        def alive(count: int) -> list[Value]:
+            """What the first nodes hand on to the rest."""
+            used = {*self._graph.ends, *(v for node in nodes[count:] for v in node.operands)}
+            return [value for node in nodes[:count] for value in node.outputs if value in used]
+
+        found = mismatches([value for node in nodes for value in node.outputs]) if nodes else []
+        if found and not found[0].startswith("?"):
+            label, _, text = found[0].partition(": ")
+            number = int(label.partition(".")[0])
+        else:
+            numbers = range(len(nodes))
+            number = bisect.bisect(numbers, False, key=lambda n: bool(mismatches(alive(n + 1))))
+            if number == len(nodes):
+                return None
+            text = mismatches(alive(number + 1))[0].partition(": ")[2]
+        return (
+            f"it first parts from {self._name} at node {number}, {_describe(nodes[number])}: {text}"
+        )
+
+
+def _describe(node: Node) -> str:
+    inputs, outputs = (
+        ", ".join(str(v.spec) for v in side) for side in (node.operands, node.outputs)
+    )
+    return f"{node.op.name}({inputs}) -> {outputs}"
+
+
+def checked_inputs(
+    graph: Graph, given: Sequence[Any] | Mapping[str, Any] | None, seed: int
+) -> list[Array]:
+    if given is None:
+        return list(random_inputs(graph.inputs, seed).values())
+    named = given if isinstance(given, Mapping) else dict(zip(graph.inputs, given))
+    if len(given) != len(graph.inputs) or set(named) != set(graph.inputs):
+        raise BadValue(f"inputs must be one array for each of {list(graph.inputs)}")
+    arrays = [as_numpy(named[name], f"input {name!r}") for name in graph.inputs]
+    for array, (name, spec) in zip(arrays, graph.inputs.items()):
+        if spec_of(array) != spec:
+            raise BadType(f"input {name!r} must be {spec}, not {spec_of(array)}")
+    return arrays

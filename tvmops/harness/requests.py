@@ -164,7 +164,9 @@ def _cell(
             same = request in ("write", "in_place")
             old = olds[n] if request == "add" and n < len(olds) else np.zeros_like(plain[n])
             expected, rule = (
-                (plain[n], Rule(0, "bits")) if same else _sum(old, plain[n], case.rules[n])
+                (plain[n], Rule(0, "bits"))
+                if same
+                else _sum(old, plain[n], case.rules[n].for_program(reorders(program.kernels)))
             )
             if text := mismatch(held.read(), expected, rule):
                 yield f"{name}: {text}"

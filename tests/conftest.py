@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tvmops.core.cuda_driver import gpu_driver
+from tvmops.core.errors import Unavailable
 from tvmops.graph import registry
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -32,7 +34,11 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI") == "true":
+    if (
+        report.skipped
+        and os.environ.get("CI") == "true"
+        and "no CUDA driver" not in str(report.longrepr)
+    ):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
 
@@ -50,6 +56,14 @@ def private_folders(tmp_path_factory):
 def private_registry(monkeypatch):
     """An operator that a test defines must not hide a built-in one from later tests."""
     monkeypatch.setattr(registry, "_users", dict(registry._users))
+
+
+@pytest.fixture
+def gpu():
+    try:
+        return gpu_driver()
+    except Unavailable as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
+from tvmops.core.errors import BadValue
 from tvmops.core.timing import in_turns, ratio
 
 _TURN_SECONDS = 0.03
@@ -38,12 +39,15 @@ def bench(
     from tvmops.cli.peers import agreement, start_peer
     from tvmops.cli.work import load_work
     from tvmops.compiler.pipeline import compile
+    from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
     given = read_inputs(inputs)
     work = load_work(name, shape, dtype, attr, backward, given)
     program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
     feed = complete_inputs(work.graph, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
+    if peer and isinstance(program, DeviceProgram):
+        raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")
     contenders = {"tvmops": lambda: program(*arrays)}
     ours = contenders["tvmops"]()
     report: dict[str, Any] = {
@@ -56,7 +60,10 @@ def bench(
         contenders[peer] = start_peer(peer, work, feed, program.threads)
         report["error"], report["tolerance"] = agreement(ours, contenders[peer]())
     pause = _PAUSE_SECONDS if peer and program.threads > 1 else 0
-    times = in_turns(list(contenders.values()), rounds, _TURN_SECONDS, pause)
+    if isinstance(program, DeviceProgram):
+        times = [device_seconds(program, arrays, rounds)]
+    else:
+        times = in_turns(list(contenders.values()), rounds, _TURN_SECONDS, pause)
     report["microseconds"] = {
         key: dict(
             zip(

@@ -11,13 +11,14 @@ from tvmops.graph.op import attribute_key
 from tvmops.graph.tracing import example_spec, record
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import is_array
+from tvmops.runtime.cuda.arrays import is_on_gpu, target_for
 
 
 def jit(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    target: object = "llvm",
+    target: object = None,
     threads: int | None = None,
     logs: Logs = None,
     winograd: bool = True,
@@ -26,6 +27,7 @@ def jit(
 
     Arrays, also inside tuples, lists and dicts, are the program's inputs. Any other argument is
     compiled in, so each new value of it compiles anew. Inside a trace, the function is just called.
+    With no `target` it runs where its arrays are: on this CPU, or on the GPU.
     """
     if function is None:
         return functools.partial(jit, target=target, threads=threads, logs=logs, winograd=winograd)
@@ -33,7 +35,7 @@ def jit(
         raise BadType(f"jit needs a function, not {type(function).__name__}")
     programs: dict[Any, Callable[..., Any]] = {}
 
-    def build(args: Any, kwargs: Any) -> Callable[..., Any]:
+    def build(args: Any, kwargs: Any, target: object) -> Callable[..., Any]:
         arguments: dict[str, Value] = {}
 
         def stand_in(array: Any) -> Value:
@@ -69,7 +71,7 @@ def jit(
         if any(isinstance(array, Value) for array in arrays):
             return function(*args, **kwargs)
         if key not in programs:
-            programs[key] = build(args, kwargs)
+            programs[key] = build(args, kwargs, target or target_for(arrays))
         return programs[key](*arrays)
 
     return call
@@ -84,7 +86,7 @@ def _describe(tree: Any, arrays: list[Any]) -> Any:
     if is_array(tree) or isinstance(tree, Value):
         arrays.append(tree)
         if hasattr(tree, "shape") and hasattr(tree, "dtype"):
-            return tuple(tree.shape), tree.dtype
+            return tuple(tree.shape), tree.dtype, is_on_gpu(tree)
         return example_spec(tree, "an argument")
     return attribute_key({"argument": tree})
 

@@ -45,7 +45,7 @@ def compile(
         planned = plan_for(graph, machine)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        return _loaded(planned, library, machine), planned, schedules
+        return loaded(planned, library, machine), planned, schedules
 
     function, planned, schedules = build(graph)
     calls = Counter(call.kernel for call in planned.calls if not call.output.static)
@@ -79,7 +79,7 @@ def plan_for(graph: Graph, machine: Machine) -> Plan:
     return plan(graph, tiled=not isinstance(machine.target, Gpu))
 
 
-def _loaded(planned: Plan, library: Library, machine: Machine) -> Function:
+def loaded(planned: Plan, library: Library, machine: Machine) -> Function:
     if isinstance(machine.target, Gpu):
         path = DeviceLibrary.of(library).cached()
         return Deferred(functools.partial(load_on_device, planned, library, path, machine.target))

@@ -17,6 +17,7 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.signature import Signature
 from tvmops.graph.tracing import trace
+from tvmops.runtime.cuda.arrays import target_for
 from tvmops.runtime.program import Program
 
 _SCHEMA_TYPES = ("float", "int", "bool", "str")
@@ -151,11 +152,12 @@ class _Bridge:
             )
         return functools.reduce(vjp, derivatives, graph)
 
-    def _program(self, specs: tuple[Spec, ...], call: str) -> Program:
-        return compile(self.graph(specs, call))
+    def _program(self, specs: tuple[Spec, ...], call: str, target: str) -> Program:
+        return compile(self.graph(specs, call), target)
 
     def run(self, tensors: Sequence[Any], call: str) -> list[Any]:
-        result = self.program(_specs(tensors), call)(*(tensor.detach() for tensor in tensors))
+        program = self.program(_specs(tensors), call, target_for(tensors))
+        result = program(*(tensor.detach() for tensor in tensors))
         return list(result) if isinstance(result, tuple) else [result]
 
     def fake(self, tensors: Sequence[Any], call: str) -> list[Any]:

@@ -237,7 +237,7 @@ def _call_key(args: tuple[Any, ...], tensors: int, kwargs: dict[str, Any]) -> tu
         elif kind in _NUMBERS and n < tensors:
             key.append(kind)
         elif kind.__module__ == "torch" and kind.__name__ == "Tensor":
-            key.append((kind, arg.shape, arg.dtype))
+            key.append((kind, arg.shape, arg.dtype, arg.is_cuda))
         elif kind in _NUMBERS or (kind is tuple and all(type(item) is int for item in arg)):
             key.append((marshal.dumps(arg, 2),))
         else:

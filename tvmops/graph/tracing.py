@@ -11,6 +11,7 @@ from tvmops.graph import state
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
 from tvmops.runtime.arrays import Array, as_numpy, spec_of
+from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu
 from tvmops.runtime.program import scalar_array
 
 
@@ -44,7 +45,7 @@ def example_spec(example: Any, what: str) -> Spec:
         return example
     if isinstance(example, tuple | list):
         raise BadType(f"{what} must be an array or a Spec, such as Spec({example!r})")
-    return spec_of(_array(example, what))
+    return gpu_spec(example) if is_on_gpu(example) else spec_of(_array(example, what))
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

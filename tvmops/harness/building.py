@@ -1,4 +1,4 @@
-"""Builds a graph for a CPU as `compile` does, but with any choice of schedules and for any CPU."""
+"""Builds a graph as `compile` does, but with any choice of schedules and for any CPU."""
 
 import functools
 import random
@@ -7,21 +7,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tvmops.compiler.fusion import Plan, plan
+from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library, assemble, load
 from tvmops.compiler.objects import cached_object
+from tvmops.compiler.pipeline import loaded, plan_for
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.errors import Unsupported
-from tvmops.core.targets import host
+from tvmops.core.targets import Gpu, host
 from tvmops.core.toolchain import cross_compiler
 from tvmops.graph.graph import Graph
 from tvmops.harness.emulation import EmulatedFunction
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.arrays import Array, aligned_empty
-from tvmops.runtime.program import KernelInfo, Program
+from tvmops.runtime.cuda.program import DeviceProgram
+from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.cpu.unscheduled import Unscheduled
 from tvmops.schedules.template import Machine
 
@@ -30,30 +32,32 @@ _DRAWS = 20
 
 def build(graph: Graph, machine: Machine, schedule: str, seed: int, logs: Logs) -> Program:
     """None of its code runs before the first call, not even that which folds the constants."""
-    planned = plan(graph)
+    planned = plan_for(graph, machine)
     kernels = list(dict.fromkeys(call.kernel for call in planned.calls))
     if schedule == "tuned":
-        chosen = choose_schedules(kernels, machine, Lookup(logs, machine.target.name))
+        chosen = choose_schedules(kernels, machine, Lookup(logs, machine.target.tuned_as))
     else:
         chosen = {kernel: _schedule(kernel, machine, schedule, seed) for kernel in kernels}
     library = assemble(planned, {kernel: cached_object(s) for kernel, s in chosen.items()})
-    if machine.target.architecture == host().architecture:
-        start: Any = functools.partial(load, planned, library, library.cached(), machine.threads)
-    else:
-        path = _cross_linked(library, machine.target.architecture)
-        start = functools.partial(_emulated, planned, library, path, machine)
-    started = functools.cache(start)
-
-    def function(*arrays: Array) -> None:
-        started()(*arrays)
-
+    on_gpu = isinstance(machine.target, Gpu)
+    function = loaded(planned, library, machine) if on_gpu else _deferred(planned, library, machine)
     calls = Counter(call.kernel for call in planned.calls if not call.output.static)
     infos = [
         KernelInfo(k.describe(), chosen[k].template.name, chosen[k].record is not None, count)
         for k, count in calls.items()
     ]
     about = graph.inputs, graph.outputs, list(graph.updates), machine.target.name, machine.threads
-    return Program(function, _no_variant, *about, infos)  # type: ignore[arg-type]
+    return (DeviceProgram if on_gpu else Program)(function, _no_variant, *about, infos)
+
+
+def _deferred(planned: Plan, library: Library, machine: Machine) -> Function:
+    if machine.target.architecture == host().architecture:
+        start: Any = functools.partial(load, planned, library, library.cached(), machine.threads)
+    else:
+        path = _cross_linked(library, machine.target.architecture)
+        start = functools.partial(_emulated, planned, library, path, machine)
+    started = functools.cache(start)
+    return lambda *arrays: started()(*arrays)
 
 
 def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Schedule:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tvmops.compiler import pipeline
-from tvmops.core.errors import Unavailable, Unsupported
+from tvmops.core.errors import Unavailable
 from tvmops.core.limits import resolve_threads, usable_cores
 from tvmops.core.spec import Spec
 from tvmops.core.targets import host, require_runnable, resolve_target
@@ -14,10 +14,11 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.tracing import trace
 from tvmops.harness import building
 from tvmops.harness.emulation import require_emulator
-from tvmops.harness.isolation import in_child
+from tvmops.harness.isolation import Fault, in_child
 from tvmops.harness.names import SCHEDULES, selection, target_names
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.cuda.program import device_seconds
 from tvmops.runtime.program import Program
 from tvmops.schedules.template import Machine
 
@@ -95,24 +96,30 @@ class CudaPlace(Place):
         return self.target.startswith("cuda-sim")
 
     def require(self) -> None:
-        try:
-            self.run(trace(lambda x: -x, Spec((1,))), lambda program: None)
-        except Unsupported as error:
-            raise Unavailable(str(error)) from None
+        require_runnable(resolve_target(self.target))
+        self.build(trace(lambda x: -x, Spec((1,))))  # which needs a compiler for the target
 
     def variants(self) -> list[Place]:
-        return [self]
+        return [replace(self, schedule=name) for name in SCHEDULES if name != "unscheduled"]
 
     def build(self, graph: Graph) -> Program:
-        return self.compile(graph)
+        machine = Machine(resolve_target(self.target), 1)
+        return building.build(graph, machine, self.schedule, self.seed, self.logs)
 
     def shielded(self, call: Callable[[], _Result]) -> _Result:
-        # A forked child cannot use its parent's CUDA context.
-        return in_child(call) if self.simulated else call()
+        def reporting() -> _Result:
+            try:
+                return call()
+            except Unavailable as error:  # the device is there, so a kernel has faulted
+                raise Fault(str(error)) from None
 
-    def run(self, graph: Graph, use: Callable[[Program], _Result]) -> _Result:
-        # Compiling runs the kernels that fold constants, so it is shielded too.
-        return self.shielded(lambda: use(self.build(graph)))
+        # A forked child cannot use its parent's CUDA context.
+        return in_child(reporting) if self.simulated else reporting()
+
+    def seconds(self, program: Program, inputs: Sequence[Array], out: Sequence[Array]) -> float:
+        (seconds,) = device_seconds(program, inputs, 1)
+        program(*inputs, out=out)
+        return seconds
 
 
 def place_for(target: Any, threads: int | None = 1, seed: int = 0, logs: Logs = None) -> Place:

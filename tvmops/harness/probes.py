@@ -66,7 +66,9 @@ PROBES: dict[str, Callable[[], Graph]] = {
     "depthwise": _probe(ops.conv2d, (2, 6, 12, 16), (6, 1, 3, 3), padding=1, groups=6),
     "max pool": _probe(ops.max_pool2d, (2, 5, 17, 16), kernel_size=3, stride=2, padding=1),
     "scatter of rows": _probe(ops.index_add, (50, 40), Spec((90,), "int64"), (90, 40), axis=0),
-    "scatter of elements": _probe(ops.scatter_add, (9, 20), Spec((70, 20), "int64"), (70, 20), axis=0),
+    "scatter of elements": _probe(
+        ops.scatter_add, (9, 20), Spec((70, 20), "int64"), (70, 20), axis=0
+    ),
     "ordered scatter": _probe(ops.scatter, (9, 20), Spec((90, 20), "int64"), (90, 20), axis=0),
     "scan": _probe(ops.cumsum, (3, 700), axis=1),
     "scan, backward": _backward(_probe(ops.cumsum, (50, 37), axis=0)),

@@ -16,6 +16,7 @@ from tvmops.core.spec import Spec
 Array = np.ndarray[Any, Any]
 ALIGNMENT = 64
 _DLPACK_CPU = 1
+_ELSEWHERE = "copy it to the CPU first, or compile for the target 'cuda'"
 
 
 class CarriesLayout(ABC):
@@ -54,13 +55,13 @@ def as_numpy(value: Any, what: str) -> Array:
         if _is_torch(value):
             return _from_torch(value, what)
         if value.__dlpack_device__()[0] != _DLPACK_CPU:
-            raise BadValue(f"{what} is not in the CPU's memory; copy it there first")
+            raise BadValue(f"{what} is not in the CPU's memory; {_ELSEWHERE}")
         return np.from_dlpack(value)
     except (BufferError, RuntimeError) as error:
         raise BadType(f"{what} cannot be read through DLPack: {error}") from error
 
 
-def spec_of(array: Array) -> Spec:
+def spec_of(array: Any) -> Spec:
     return Spec(array.shape, array.dtype)
 
 
@@ -112,7 +113,7 @@ def _from_torch(tensor: Any, what: str) -> Array:
             f"{what} requires a gradient, which would be lost; detach it or use to_torch"
         )
     if tensor.device.type != "cpu":
-        raise BadValue(f"{what} is on device {tensor.device}; copy it to the CPU first")
+        raise BadValue(f"{what} is on device {tensor.device}; {_ELSEWHERE}")
     # DLPack ignores the bit by which PyTorch marks a view as negated.
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:

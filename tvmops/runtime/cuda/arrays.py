@@ -1,6 +1,7 @@
 """PyTorch's and CuPy's arrays on a GPU: where they lie, their stream, and how to make more."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from tvmops.core import dtypes
@@ -16,6 +17,11 @@ def is_on_gpu(value: Any) -> bool:
     if known is None:
         return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
     return known is True
+
+
+def target_for(arrays: Iterable[Any]) -> str:
+    """Where a call that names no target runs."""
+    return "cuda" if any(map(is_on_gpu, arrays)) else "llvm"
 
 
 def gpu_spec(array: Any) -> Spec:

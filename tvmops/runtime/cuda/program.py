@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.arrays import CuPy, gpu_spec, is_on_gpu, library_of
 from tvmops.runtime.cuda.function import DeviceFunction
+from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.destinations import given_outputs, write_requests
 from tvmops.runtime.program import Program, checked_array, require_spec
 
@@ -66,6 +69,17 @@ class DeviceProgram(Program):
             function.loaded().queue(run.addresses, library.stream())
             for target, draft in run.drafts:
                 target[...] = draft
+
+
+def device_seconds(program: Program, inputs: Sequence[Array], rounds: int) -> list[float]:
+    """The GPU's own time for a run, in each round, once the arrays are there."""
+    if program.target == "cuda-sim":
+        raise BadValue("cuda-sim is a simulation, and is never timed")
+    assert isinstance(program._function, Deferred)
+    function = program._function.loaded()
+    results = [np.empty(spec.nbytes, np.uint8) for spec in program.outputs.values()]
+    addresses = function.stage(*inputs, *results, *(inputs[n] for n in program._state))
+    return device_turns(function.driver, [lambda: function.queue(addresses)], rounds)[0]
 
 
 class _Run:

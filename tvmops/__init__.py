@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from tvmops.graph.registry import get_op, list_ops
     from tvmops.graph.samples import Sample
     from tvmops.graph.tracing import trace
+    from tvmops.runtime.blocked import BlockedArray, to_layout
     from tvmops.runtime.program import Program
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockedArray",
     "Error",
     "Graph",
     "GraphState",
@@ -46,6 +48,7 @@ __all__ = [
     "ops",
     "scan",
     "split_vjp",
+    "to_layout",
     "to_torch",
     "trace",
     "value_and_grad",
@@ -55,6 +58,7 @@ __all__ = [
 
 # Importing TVM takes seconds, so each name is loaded when it is first used.
 _HOMES = {
+    "BlockedArray": "runtime.blocked",
     "Graph": "graph.graph",
     "GraphState": "frontends.graph_state",
     "Op": "graph.op",
@@ -70,6 +74,7 @@ _HOMES = {
     "op": "graph.op",
     "scan": "graph.control_flow",
     "split_vjp": "autodiff.splitting",
+    "to_layout": "runtime.blocked",
     "to_torch": "frontends.pytorch",
     "trace": "graph.tracing",
     "value_and_grad": "compiler.training",

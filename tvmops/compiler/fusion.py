@@ -1,5 +1,6 @@
 """From a graph to the calls of kernels that compute it."""
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
 from tvmops.compiler.long_sums import split_long_reductions
 from tvmops.compiler.nesting import Fused, Nesting
+from tvmops.compiler.siblings import stack_siblings
 from tvmops.compiler.steps import Step, walk
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque, lower
@@ -35,17 +37,19 @@ class Plan:
     steps: tuple[Step, ...] = ()
 
 
-def plan(graph: Graph) -> Plan:
+def plan(graph: Graph, *, tiled: bool = True) -> Plan:
+    """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
     graph = prune_scopes(graph)
     graph = in_every_scope(graph, fold_batch_norm)
-    fused, nesting = _fuse(graph, (), outermost=True), Nesting(_fuse)
+    fuse = functools.partial(_fuse, tiled=tiled)
+    fused, nesting = fuse(graph, (), outermost=True), Nesting(fuse)
     main = nesting.block(fused, fused.inputs)
     calls = [step for step in walk(main.steps) if isinstance(step, Call)]
     outputs = list(main.results)
     return Plan(fused.inputs, outputs, nesting.constants, calls, nesting.checks, main.steps)
 
 
-def _fuse(graph: Graph, fixed: Collection[int], outermost: bool = False) -> Fused:
+def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = False) -> Fused:
     network = lower(graph.arguments.values(), graph.ends, fixed)
     results = [_before_reshapes(tensor) for tensor in network.outputs]
     passed = [_before_reshapes(tensor) for scope in network.scopes for tensor in scope.inputs]
@@ -71,10 +75,12 @@ def _fuse(graph: Graph, fixed: Collection[int], outermost: bool = False) -> Fuse
         outputs.append(flat)
 
     checks = {buffer_of(check.fault): check.message for check in network.checks}
+    kept = {*outputs, *checks, *map(buffer_of, passed)}
+    stages = stack_siblings(stages, kept, labels) if tiled else stages
     pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
     labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
-    kept = {*outputs, *checks, *map(buffer_of, passed)}
-    calls = group([piece for _, split in pieces for piece in split], kept, labels)
+    stages = [piece for _, split in pieces for piece in split]
+    calls = group(stages, kept, labels, tiled)
     constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
     inputs, scopes = list(map(buffer_of, network.inputs)), list(map(_on_buffers, network.scopes))
     return Fused(inputs, outputs, constants, calls, checks, scopes)

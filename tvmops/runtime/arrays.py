@@ -2,6 +2,7 @@
 
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +16,17 @@ from tvmops.core.spec import Spec
 Array = np.ndarray[Any, Any]
 ALIGNMENT = 64
 _DLPACK_CPU = 1
+_ELSEWHERE = "copy it to the CPU first, or compile for the target 'cuda'"
+
+
+class CarriesLayout(ABC):
+    """An array that is not stored row-major. A program reads a copy, and assigns what it writes."""
+
+    @abstractmethod
+    def numpy(self) -> Array: ...
+
+    @abstractmethod
+    def assign(self, values: Any) -> None: ...
 
 
 def is_array(value: object) -> bool:
@@ -33,6 +45,8 @@ def as_numpy(value: Any, what: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if isinstance(value, CarriesLayout):
+        return value.numpy()
     if not is_array(value):
         raise BadType(
             f"{what} must be an array (NumPy, PyTorch, DLPack), not {type(value).__name__}"
@@ -41,13 +55,13 @@ def as_numpy(value: Any, what: str) -> Array:
         if _is_torch(value):
             return _from_torch(value, what)
         if value.__dlpack_device__()[0] != _DLPACK_CPU:
-            raise BadValue(f"{what} is not in the CPU's memory; copy it there first")
+            raise BadValue(f"{what} is not in the CPU's memory; {_ELSEWHERE}")
         return np.from_dlpack(value)
     except (BufferError, RuntimeError) as error:
         raise BadType(f"{what} cannot be read through DLPack: {error}") from error
 
 
-def spec_of(array: Array) -> Spec:
+def spec_of(array: Any) -> Spec:
     return Spec(array.shape, array.dtype)
 
 
@@ -99,7 +113,7 @@ def _from_torch(tensor: Any, what: str) -> Array:
             f"{what} requires a gradient, which would be lost; detach it or use to_torch"
         )
     if tensor.device.type != "cpu":
-        raise BadValue(f"{what} is on device {tensor.device}; copy it to the CPU first")
+        raise BadValue(f"{what} is on device {tensor.device}; {_ELSEWHERE}")
     # DLPack ignores the bit by which PyTorch marks a view as negated.
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:

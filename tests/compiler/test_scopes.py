@@ -20,6 +20,7 @@ from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.evaluation import evaluate_graph
+from tvmops.harness import check_graph
 from tvmops.records.log import store
 from tvmops.records.record import Record
 
@@ -87,7 +88,7 @@ def test_a_tape_is_zeroed_past_its_end_only_if_it_leaves_the_program():
     def squaring(x):
         return while_loop(lambda x: x < 50, lambda x: x * x, x, max_steps=5)
 
-    assert "ZERO" not in library_of(tvmops.value_and_grad(squaring), 1.0).source
+    assert "ZERO" not in library_of(tvmops.value_and_grad(squaring, 0), 1.0).source
     forward = tvmops.compile(tvmops.split_vjp(tvmops.trace(squaring, 1.0))[0])
     out = [np.full(spec.shape, 7, spec.dtype) for spec in forward.outputs.values()]
     assert [3, 9, 0, 0, 0] in [array.tolist() for array in forward(3.0, out=out)]
@@ -145,6 +146,20 @@ def test_graph_passes_and_constant_folding_reach_into_scopes(rng):
     program = compiled(lambda x: scan(lambda x, _: (layer(x), None), x, length=2)[0], x)
     assert [kernel.workload.count("batch_norm") for kernel in program.kernels] == [0]
     assert_close(program(x), layer(layer(x)))
+
+
+def test_passes_over_rows_share_kernels_inside_a_loop_but_not_across_it():
+    def function(x):
+        def step(y, _):
+            return ops.layer_norm(y * x, (32,)), ops.softmax(y).max(axis=1, keepdims=True)
+
+        mean = x.mean(axis=1, keepdims=True)
+        y, peaks = scan(step, x - mean, length=2)
+        return (y - mean) * (x * peaks[1]).sum(axis=1, keepdims=True)
+
+    graph = tvmops.trace(function, Spec((8, 32), "float64"))
+    assert any(len(call.results) > 1 for call in plan(tvmops.vjp(graph)).calls)
+    check_graph(graph, backward=True, schedules="default", threads=1)
 
 
 def test_results_that_nothing_uses_are_not_computed():
@@ -305,12 +320,12 @@ def interpret(block, values, flow):
         elif kind == "while":
             start = pick(rest[0]).sum() % 4, *map(pick, a)
             _, *made = flow.while_loop(
-                lambda n, *_: n > 0, lambda n, *s, f=inner(b): (n - 1, *f(*s)), start
+                lambda n, *_: n > 0, lambda n, *s, b=b: (n - 1, *inner(b)(*s)), start
             )
         elif kind == "scan":
 
-            def step(carry, row, f=inner(b)):  # noqa: B008
-                *carry, y = f(*carry, row)
+            def step(carry, row, b=b):
+                *carry, y = inner(b)(*carry, row)
                 return tuple(carry), y
 
             xs = flow.stack([pick(a[2]), pick(a[0]) + 1, pick(a[1]) * 2])

@@ -2,23 +2,27 @@
 
 import numpy as np
 import pytest
-from hosts import TARGETS
 
 import tvmops
-from tvmops import GraphState
+from tvmops import GraphState, ops
+from tvmops.harness import check_graph
+from tvmops.harness.names import ALL_TARGETS
+from tvmops.harness.places import place_for, why_not
 
 X = np.array([[1, 2], [3, 4]], "float32")
 BRANCHES = [("less", [[-4, -3], [-2, -1]]), ("greater", [[6, 7], [8, 9]])]
 
 
-@pytest.fixture(params=[name for name in TARGETS if name in ("llvm", "llvm:x86-64")])
+@pytest.fixture(params=ALL_TARGETS)
 def target(request):
+    if reason := why_not(place_for(request.param)):
+        pytest.skip(reason)
     return request.param
 
 
 @pytest.fixture
 def run(target):
-    return lambda graph, *arrays: tvmops.compile(graph, target)(*arrays)
+    return lambda graph, *arrays: place_for(target).run(graph, lambda program: program(*arrays))
 
 
 def scalars(*numbers):
@@ -101,6 +105,20 @@ def test_a_traced_branch(run, comparison, expected):
         return tvmops.cond(holds, lambda x: x + 5, lambda x: x - 5, x)
 
     assert run(tvmops.trace(branch, X), X).tolist() == expected
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_nested_scopes_and_their_gradient_on_rows_of_any_alignment(target, width):
+    def function(xs, w):
+        def step(h, x):
+            h = tvmops.cond(x[0] > 0, lambda: ops.tanh(h @ w + x), lambda: h)
+            small = tvmops.while_loop(lambda y: (y * y).sum() > 1, lambda y: y / 2, x, max_steps=9)
+            return h, small * h
+
+        return tvmops.scan(step, xs[0], xs)
+
+    graph = tvmops.trace(function, tvmops.Spec((5, width)), tvmops.Spec((width, width)))
+    check_graph(graph, target, backward=True, schedules="default", threads=1)
 
 
 def test_execute_runs_a_loop_and_a_branch():

@@ -149,6 +149,7 @@ def test_a_bad_file_is_refused(edit, words, tmp_path):
 
 def test_missing_files_and_folders_are_named(tmp_path):
     graph = tvmops.trace(ops.abs, X)
+    (tmp_path / "absent").write_text("a file, not a folder")
     for use in (Graph.load, graph.save, graph.draw):
         with pytest.raises(OSError, match="absent") as caught:
             use(tmp_path / "absent" / "graph.dot")

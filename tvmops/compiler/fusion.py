@@ -9,7 +9,7 @@ from tvmops.compiler.grouping import Call, group
 from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
 from tvmops.compiler.long_sums import split_long_reductions
-from tvmops.compiler.nesting import Fused, Nesting
+from tvmops.compiler.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.siblings import stack_siblings
 from tvmops.compiler.steps import Step, walk
 from tvmops.graph.graph import Graph
@@ -75,15 +75,23 @@ def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = F
         outputs.append(flat)
 
     checks = {buffer_of(check.fault): check.message for check in network.checks}
+    scopes = list(map(_on_buffers, network.scopes))
     kept = {*outputs, *checks, *map(buffer_of, passed)}
+    calls: list[Call] = []
+    for part in reversed(between_scopes(stages, scopes)):
+        calls[:0] = _kernels(part, kept, labels, tiled)
+        kept |= {load.value for stage in part for load in stage.loads}
+    constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
+    return Fused(list(map(buffer_of, network.inputs)), outputs, constants, calls, checks, scopes)
+
+
+def _kernels(
+    stages: list[Stage], kept: set[Tensor], labels: dict[Tensor, list[str]], tiled: bool
+) -> list[Call]:
     stages = stack_siblings(stages, kept, labels) if tiled else stages
     pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
     labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
-    stages = [piece for _, split in pieces for piece in split]
-    calls = group(stages, kept, labels, tiled)
-    constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
-    inputs, scopes = list(map(buffer_of, network.inputs)), list(map(_on_buffers, network.scopes))
-    return Fused(inputs, outputs, constants, calls, checks, scopes)
+    return group([piece for _, split in pieces for piece in split], kept, labels, tiled)
 
 
 def _on_buffers(scope: Opaque) -> Opaque:

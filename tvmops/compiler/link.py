@@ -59,7 +59,7 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
 
     def is_early(step: Step) -> bool:
         return (
-            step.output.static
+            step.results[-1].static
             if isinstance(step, Run)
             else isinstance(step, Verify) and step in checked
         )
@@ -116,9 +116,10 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
                     name, made.size, made.dtype, static or call.output.static
                 )
             if (writes := actual[function.writes]) not in packed:
-                yield Run(function, tuple(actual[name] for name in function.buffers), writes, work)
+                buffers = tuple(actual[name] for name in function.buffers)
+                others = [tensor for tensor in call.results[:-1] if tensor in buffers]
+                yield Run(function, buffers, (*others, writes), work)
                 packed.update([writes] if writes.static else [])
-        if call.output in plan.checks:
-            yield Verify(call.output, plan.checks[call.output])
+        yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 
     return expanded(plan.steps or plan.calls, phases)

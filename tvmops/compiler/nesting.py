@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tvmops.compiler.grouping import Call
-from tvmops.compiler.steps import Block, Buffers, Choose, Repeat, Step
+from tvmops.compiler.steps import Block, Buffers, Choose, Repeat, Step, reads
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque
 from tvmops.graph.scopes import Branch, Loop
 from tvmops.ir.expr import Tensor, topological
-from tvmops.ir.kernel import buffer
+from tvmops.ir.kernel import Stage, buffer
 from tvmops.runtime.arrays import Array
 
 
@@ -56,9 +56,10 @@ class Nesting:
         steps: list[Step] = []
         for item in _in_order(fused):
             if isinstance(item, Call):
-                sources = tuple(map(named, item.inputs))
-                static = item.output.static and all(source.static for source in sources)
-                steps.append(Call(item.kernel, sources, named(item.output, static)))
+                known = all(named(source).static for source in reads(item))
+                for result in item.results:
+                    named(result, result.static and known)
+                steps.append(Call(item.kernel, tuple(map(named, item.inputs)), named(item.output)))
                 continue
             lead = item.lead and named(item.lead)
             passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
@@ -95,6 +96,16 @@ class Nesting:
         return buffer(f"b{next(self._numbers)}", like.size, like.dtype, static)
 
 
+def between_scopes(stages: Sequence[Stage], scopes: Sequence[Opaque]) -> list[list[Stage]]:
+    """The stages by the last scope that they wait for. A kernel must stay within one part."""
+    levels = {tensor: n for n, scope in enumerate(scopes, 1) for tensor in scope.outputs}
+    parts: list[list[Stage]] = [[] for _ in range(len(scopes) + 1)]
+    for stage in stages:
+        levels[stage.out] = max((levels.get(load.value, 0) for load in stage.loads), default=0)
+        parts[levels[stage.out]].append(stage)
+    return parts
+
+
 def _read_in_full(maker: Opaque, loop: Loop, fused: Fused) -> list[Tensor]:
     """The stacks of a loop that may stop early, except those read only as far as they are filled.
 
@@ -115,7 +126,7 @@ def _read_in_full(maker: Opaque, loop: Loop, fused: Fused) -> list[Tensor]:
 def _in_order(fused: Fused) -> list[Call | Opaque]:
     """The calls keep their order, and each loop or branch comes just before its first use."""
     items: list[Call | Opaque] = [*fused.calls, *fused.scopes]
-    makers = {call.output: n for n, call in enumerate(fused.calls)}
+    makers = {t: n for n, call in enumerate(fused.calls) for t in call.results}
     makers |= {t: n for n, s in enumerate(fused.scopes, len(fused.calls)) for t in s.outputs}
 
     def sources(n: int) -> list[int]:

@@ -15,11 +15,11 @@ Buffers = tuple[Tensor, ...]
 
 @dataclass(frozen=True)
 class Run:
-    """One phase of a compiled call. `work` is about how many operations it takes."""
+    """One phase of a compiled call. It fills `results`, in about `work` operations."""
 
     function: Function
     buffers: Buffers
-    output: Tensor
+    results: Buffers
     work: int
 
 
@@ -80,7 +80,7 @@ def writes(step: Step) -> Buffers:
     if isinstance(step, Once):
         return writes(step.step)
     if isinstance(step, Call | Run):
-        return (step.output,)
+        return step.results
     return () if isinstance(step, Verify) else step.outputs
 
 
@@ -88,9 +88,9 @@ def reads(step: Step) -> list[Tensor]:
     """The buffers from outside the step that it reads, at any depth."""
     match step:
         case Call():
-            return list(step.inputs)
+            return [tensor for tensor in step.inputs if tensor not in step.results]
         case Run():
-            return [tensor for tensor in step.buffers if tensor is not step.output]
+            return [tensor for tensor in step.buffers if tensor not in step.results]
         case Verify():
             return [step.fault]
         case Once():

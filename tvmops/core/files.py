@@ -1,16 +1,21 @@
-"""Writes a user's file whole or not at all."""
+"""Writes a file whole, or not at all."""
 
+import os
 import tempfile
 from pathlib import Path
 
 from tvmops.core.errors import BadFile
 
+PathLike = str | os.PathLike[str]
 
-def write_file(path: Path, content: bytes) -> None:
+
+def write_whole(file: PathLike, content: bytes) -> Path:
+    path = Path(file).expanduser()
     try:
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".draft-") as folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
             draft = Path(folder, "draft")
             draft.write_bytes(content)
-            draft.replace(path.resolve())
+            return draft.replace(path)
     except OSError as error:
         raise BadFile(f"cannot write {path}: {error.strerror}") from error

@@ -8,7 +8,7 @@ import numpy as np
 from tvmops.core import dtypes
 from tvmops.core.errors import BadIndex, TooManySteps
 from tvmops.graph.graph import Graph, Node, Value
-from tvmops.graph.scopes import Branch, Loop, ScopeNode
+from tvmops.graph.scopes import Loop, ScopeNode
 from tvmops.ir.bounds import NO_FAULT
 from tvmops.ir.evaluate import evaluate
 from tvmops.runtime.arrays import Array
@@ -26,14 +26,19 @@ def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
 
     for node in graph.nodes:
         given: list[Any] = [None if value is None else array(value) for value in node.inputs]
-        if not isinstance(node, ScopeNode):
-            outputs = _operator(node, given)
-        elif isinstance(form := node.form, Branch):
-            outputs = evaluate_graph(form.if_true if given[0] else form.if_false, given[1:])
-        else:
-            outputs = _loop(form, given[0], given[1:])
+        outputs = (
+            evaluate_scope(node, given) if isinstance(node, ScopeNode) else _operator(node, given)
+        )
         known.update(zip(node.outputs, outputs, strict=True))
     return [array(value) for value in graph.ends]
+
+
+def evaluate_scope(node: ScopeNode, inputs: Sequence[Any]) -> list[Array]:
+    """The outputs of a loop or a branch."""
+    form, (lead, *passed) = node.form, inputs
+    if isinstance(form, Loop):
+        return _loop(form, lead, list(map(_widened, passed)))
+    return evaluate_graph(form.if_true if lead else form.if_false, passed)
 
 
 def _widened(given: Any) -> Array:

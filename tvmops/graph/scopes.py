@@ -7,7 +7,7 @@ inputs except the first, which steers the node.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tvmops.core.errors import Unsupported
@@ -155,6 +155,13 @@ def within_scopes(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
         return node.outputs
 
     return graph.rewritten(rule) if has_scopes(graph) else graph
+
+
+def at_every_depth(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for inner in node.form.scopes.values() if isinstance(node, ScopeNode) else ():
+            yield from at_every_depth(inner.nodes)
 
 
 def has_scopes(graph: Graph) -> bool:

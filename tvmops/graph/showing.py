@@ -7,7 +7,7 @@ from pathlib import Path
 import graphviz
 
 from tvmops.core.errors import BadValue, Unavailable
-from tvmops.core.files import write_file
+from tvmops.core.files import write_whole
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.scopes import Loop, ScopeNode
 
@@ -123,11 +123,11 @@ def draw(graph: Graph, path: Path) -> None:
             ) from error
     elif kind not in ("dot", "gv"):
         raise BadValue(f"{path}: a picture's name must end in .svg, .png, .pdf or .dot")
-    write_file(path, content)
+    write_whole(path, content)
 
 
 def _scopes(node: Node) -> Iterator[tuple[str, Graph, list[Value], dict[Value, Value]]]:
-    """Each scope's name, its graph, its own arguments, and the values for which the others stand."""
+    """Each scope's name, its graph, its own arguments, and what the others stand for."""
     if isinstance(node, ScopeNode):
         own = len(_shown_inputs(node)) - (node.inputs[0] is not None)
         for part, inner in node.form.scopes.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadFile, BadValue, Error, Unsupported
-from tvmops.core.files import write_file
+from tvmops.core.files import write_whole
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.op import Definition, Op
@@ -97,7 +97,7 @@ def save(graph: Graph, path: Path) -> None:
         _Content(stored, writer.constants, writer.definitions, writer.terms.terms)
     )
     envelope = _Envelope(FORMAT, VERSION, zlib.crc32(content), msgspec.Raw(content))
-    write_file(path, msgspec.msgpack.encode(envelope))
+    write_whole(path, msgspec.msgpack.encode(envelope))
 
 
 def load(path: Path) -> Graph:

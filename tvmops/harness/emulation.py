@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tvmops.core.cache import cached, digest, source_digest
-from tvmops.core.errors import BadIndex, Unavailable
+from tvmops.core.errors import Unavailable
 from tvmops.core.targets import Target
 from tvmops.core.toolchain import cross_compiler, link_program
 from tvmops.harness.isolation import Fault, crash
@@ -53,7 +53,7 @@ class EmulatedFunction:
         if overrun:
             raise Fault(f"it wrote outside array {overrun - 1}, counting inputs and then outputs")
         if status:
-            raise BadIndex(self._entry.faults[status - 1].replace("{index}", str(index)))
+            raise self._entry.error(status, index)
 
     def _send(self, arrays: Sequence[Array]) -> None:
         assert self._process.stdin is not None

@@ -10,6 +10,7 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, suggestion
+from tvmops.core.files import PathLike, write_whole
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
@@ -17,7 +18,6 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import random_array
 from tvmops.graph.tracing import trace
 from tvmops.harness import directions
-from tvmops.harness.files import PathLike, write_whole
 from tvmops.harness.inference import as_shapes, complete
 from tvmops.harness.names import one_of
 from tvmops.harness.places import place_for

@@ -14,9 +14,9 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadFile, BadValue, suggestion
+from tvmops.core.files import PathLike, write_whole
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
-from tvmops.harness.files import PathLike, write_whole
 from tvmops.runtime.arrays import Array
 
 VERSION = 1

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.core import dtypes
+from tvmops.core.files import PathLike, write_whole
 from tvmops.graph.op import Op
 from tvmops.harness import golden_files
 from tvmops.harness.cases import rules_for
 from tvmops.harness.comparison import Rule, mismatch, reorders
 from tvmops.harness.executor import GROUPS, Executor
-from tvmops.harness.files import PathLike, write_whole
 from tvmops.harness.golden_files import Call
 from tvmops.harness.golden_headers import header
 from tvmops.harness.names import one_of

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tvmops.core.errors import Unsupported
+from tvmops.graph.evaluation import evaluate_scope
 from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.scopes import ScopeNode
 from tvmops.harness.comparison import widened
 from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import producers
@@ -63,6 +65,8 @@ def term_sizes(graph: Graph, arrays: Sequence[Array]) -> dict[Value, float]:
 def _outputs(
     node: Node, operands: list[Array | None], disturb: Callable[[Array], Array]
 ) -> list[Array]:
+    if isinstance(node, ScopeNode):
+        return list(map(disturb, evaluate_scope(node, operands)))
     definition = node.definition
     arrays = {t: a for t, a in zip(definition.inputs, operands) if t is not None and a is not None}
     for tensor in producers(definition.outputs):

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.scopes import ScopeNode, at_every_depth
 from tvmops.ir.expr import Expr, Tensor, postorder, producers
 from tvmops.ir.scalar import Reduction
 
 
 def expressions(nodes: tuple[Node, ...]) -> Iterator[Expr]:
-    tensors = producers(tensor for node in nodes for tensor in node.definition.outputs)
+    tensors = producers(t for node in at_every_depth(nodes) for t in node.definition.outputs)
     return postorder(tensor.body for tensor in tensors if tensor.body is not None)
 
 
@@ -56,6 +57,8 @@ def largest_integer(graph: Graph, given: float) -> float:
     """
     bounds: dict[Value | Tensor | Expr, float] = dict.fromkeys(graph.arguments.values(), given)
     for node in graph.nodes:
+        if isinstance(node, ScopeNode):
+            return math.inf
         for leaf, value in zip(node.definition.inputs, node.inputs):
             if leaf is not None and value is not None:
                 bounds[leaf] = bounds.get(value, math.inf)

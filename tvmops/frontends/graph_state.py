@@ -365,7 +365,7 @@ def _pair(node: Any, index: Any) -> Argument:
 
 def _typed(inputs: Any) -> list[Any]:
     """Lists as arrays, and Python numbers in the dtype that suits the arrays beside them."""
-    given = [
+    given: list[Any] = [
         np.array(x) if isinstance(x, tuple | list) else x
         for x in (inputs if isinstance(inputs, tuple | list) else [inputs])
     ]

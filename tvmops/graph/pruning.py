@@ -50,10 +50,10 @@ def share_tapes(graph: Graph) -> Graph:
         original = next(originals)
         if not isinstance(node, ScopeNode) or not isinstance(form := node.form, Loop):
             return node.outputs
+        results = len(form.body.ends)
         while key(form, original) in longer:
             form = longer[key(form, original)]
         outputs = made.setdefault(key(form, original), ScopeNode(form, node.inputs)).outputs
-        results = len(node.form.body.ends)
         return [*outputs[:results], *outputs[len(form.body.ends) :]]
 
     return graph.rewritten(rule) if loops else graph

@@ -23,11 +23,12 @@ _BUSY_THREADS = 1024
 """About this many threads keep a multiprocessor's loads in flight."""
 
 
-def full_lanes(stage: Stage) -> int:
-    """How many elements fill a vector of the widest type that the stage moves in bulk."""
-    tensors = [load.value for load in stage.loads]
-    largest = max(tensor.size for tensor in (stage.out, *tensors))
-    return min(widest_run(t.dtype) for t in (stage.out, *tensors) if 2 * t.size > largest)
+def full_lanes(*stages: Stage) -> int:
+    """How many elements fill a vector of the widest type that is moved in bulk."""
+    read = {load.value for stage in stages for load in stage.loads}
+    tensors = read - {stage.out for stage in stages} | {stages[-1].out}
+    largest = max(tensor.size for tensor in tensors)
+    return min(widest_run(tensor.dtype) for tensor in tensors if 2 * tensor.size > largest)
 
 
 def waves(machine: Machine, threads: int) -> float:

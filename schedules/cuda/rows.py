@@ -66,7 +66,7 @@ class Rows(Template):
     def space(self) -> Space:
         common = math.gcd(*(width for width in self.widths if width > 1)) or 1
         return {
-            "lanes": dividing(common, max(map(full_lanes, self.kernel.stages))),
+            "lanes": dividing(common, full_lanes(*self.kernel.stages)),
             "members": powers_of_two(1, min(self.width, _MOST_THREADS)),
             "threads": (64, 128, 256),
         }

@@ -16,7 +16,7 @@ from tvmops.core.errors import BadValue
 from tvmops.core.spec import Spec, show_shape
 from tvmops.graph.registry import built_in
 from tvmops.graph.tracing import trace
-from tvmops.harness.probes import PROBES, networks
+from tvmops.harness.probes import PROBES, networks, random_case
 from tvmops.records.log import Logs
 from tvmops.schedules.template import Machine
 
@@ -117,9 +117,9 @@ def standard_tasks(
         if wanted(f"check {op.name}")
     ]
     tasks += [
-        one_job(planning.graph_check, name, *build())
+        one_job(planning.graph_check, name, graph, [random_case(graph)])
         for name, build in networks().items()
-        if wanted(f"check {name}")
+        if wanted(f"check {name}") and (graph := build())
     ]
     tasks += [
         one_job(planning.knob_check, call.kernel, _SAMPLED_KNOBS, seed)

@@ -90,19 +90,21 @@ def _transformer(x: Any, attend: Any, up: Any, down: Any, gain: Any) -> Any:
     return x + ops.gelu(ops.layer_norm(x, gain) @ up) @ down
 
 
-def networks() -> dict[str, Callable[[], tuple[Graph, list[Case]]]]:
-    """Each gives a graph, and what it must make of random inputs."""
+def networks() -> dict[str, Callable[[], Graph]]:
     forward = {
         "a CNN": _probe(_cnn, (2, 3, 12, 12), (8, 3, 3, 3), (8, 8, 3, 3), (10, 8)),
         "a transformer": _probe(_transformer, (2, 9, 16), (16, 48), (16, 24), (24, 16), (16,)),
     }
-    graphs = forward | {f"{name}, backward": _backward(make) for name, make in forward.items()}
-    return {name: functools.partial(_with_case, make) for name, make in graphs.items()}
+    return forward | {f"{name}, backward": _backward(make) for name, make in forward.items()}
 
 
-def _with_case(make: Callable[[], Graph]) -> tuple[Graph, list[Case]]:
-    graph, rng = make(), np.random.default_rng(0)
-    inputs = [random_array(spec, rng) for spec in graph.inputs.values()]
-    return graph, [
-        Case("random values", inputs, evaluated(graph, inputs), rules_for(graph, inputs))
+def random_case(graph: Graph) -> Case:
+    """Integers are 0 to 8, which every probe takes for positions."""
+    rng = np.random.default_rng(0)
+    inputs = [
+        random_array(spec, rng)
+        if spec.dtype in dtypes.FLOATS
+        else rng.integers(9, size=spec.shape).astype(spec.dtype)
+        for spec in graph.inputs.values()
     ]
+    return Case("random values", inputs, evaluated(graph, inputs), rules_for(graph, inputs))

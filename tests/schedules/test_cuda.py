@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,7 +93,7 @@ def test_products_of_small_integers_are_exact_in_any_orientation(sizes, turned, 
             "groups",
             "    __syncthreads();",
             "if (threadIdx.x) __syncthreads();",
-            "barrier",
+            "divergent",
         ),
         ("elementwise", "scalars", "*(Moved *)to =", "*(Moved *)(to + 1) =", "misaligned"),
     ],
@@ -153,11 +155,11 @@ def ptx(function, *specs):
         pytest.skip("nvcc is not installed")
     (schedule,) = defaults(tvmops.trace(function, *specs))
     source = cuda_source(schedule.template.phases(schedule.knobs))
-    command = ["nvcc", "-ptx", "-arch=sm_90", "-std=c++17", f"-I{SKELETONS}", "-xcu", "-"]
-    done = subprocess.run(
-        [*command, "-o", "/dev/stdout"], input=source.encode(), capture_output=True, check=True
-    )
-    return done.stdout.decode()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.cu").write_text(source)
+        command = ["nvcc", "-ptx", "-arch=sm_90", "-std=c++17", f"-I{SKELETONS}", "k.cu"]
+        subprocess.run(command, cwd=folder, check=True)
+        return Path(folder, "k.ptx").read_text()
 
 
 @pytest.mark.parametrize(("dtype", "name"), [("float16", "f16"), ("bfloat16", "bf16")])
@@ -181,4 +183,4 @@ def test_elementwise_kernels_move_sixteen_bytes_at_once(dtype):
 
 
 def test_indices_past_two_billion_take_64_bits():
-    assert "mul.wide" in ptx(ops.negative, Spec((3 << 31,), "int8"))
+    assert "setp.gt.s64" in ptx(ops.negative, Spec((3 << 31 | 1,), "int8")).replace(".u64", ".s64")

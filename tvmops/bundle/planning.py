@@ -43,8 +43,11 @@ class Workload:
     @staticmethod
     def of(name: str, graph: Graph, op: Op | None, attrs: Mapping[str, Any]) -> "Workload":
         """A user's operator has no peer, whatever it is called."""
-        peer = op.name if op and built_in().get(op.name) is op else None
-        return Workload(name, graph, peer, attrs)
+        if op is None or built_in().get(op.name) is not op:
+            return Workload(name, graph)
+        declared = op.signature.attributes
+        given = {key: value for key, value in attrs.items() if value != declared[key].default}
+        return Workload(name, graph, op.name, given)
 
 
 def operator_checks(payload: Payload, op: Op) -> Iterator[Entry]:

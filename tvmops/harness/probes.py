@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from tvm import te, tirx
 
 from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.core import dtypes
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.graph import Graph
+from tvmops.graph.op import Op
 from tvmops.graph.samples import random_array
 from tvmops.graph.tracing import trace
 from tvmops.harness.cases import Case, rules_for
@@ -37,6 +39,13 @@ def _two_layers(x: Any) -> Any:
     """The second convolution reads channels-last data, and packed weights."""
     x = ops.relu(ops.conv2d(x, _weights((16, 3, 3, 3), x.dtype), padding=1))
     return ops.conv2d(x, _weights((24, 16, 3, 3), x.dtype), stride=2, padding=1)
+
+
+def _smoothed(x: te.Tensor) -> te.Tensor:
+    """A reduction whose order matters."""
+    decay = te.comm_reducer(lambda a, b: a * 0.5 + b, lambda dtype: tirx.const(0, dtype))
+    step = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape[:1], lambda row: decay(x[row, step], axis=step))
 
 
 PROBES: dict[str, Callable[[], Graph]] = {
@@ -70,6 +79,7 @@ PROBES: dict[str, Callable[[], Graph]] = {
         ops.scatter_add, (9, 20), Spec((70, 20), "int64"), (70, 20), axis=0
     ),
     "ordered scatter": _probe(ops.scatter, (9, 20), Spec((90, 20), "int64"), (90, 20), axis=0),
+    "ordered reduction": _probe(Op(_smoothed, "smoothed"), (70, 90)),
     "scan": _probe(ops.cumsum, (3, 700), axis=1),
     "scan, backward": _backward(_probe(ops.cumsum, (50, 37), axis=0)),
 }

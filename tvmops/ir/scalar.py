@@ -44,6 +44,9 @@ def cast(value: Expr, dtype: str) -> Expr:
     """Integers wrap. A float saturates to an integer type, and a NaN becomes 0."""
     if value.dtype == dtype:
         return value
+    widened = value.op == "cast" and value.dtype == "float32" and dtype in dtypes.HALVES
+    if widened and value.args[0].dtype == dtype:
+        return value.args[0]
     integral = value.dtype not in dtypes.FLOATS
     if value.op == "const" and integral and dtype == INDEX:
         return ix.index(max(-DATA_INDEX_LIMIT, min(value.value, DATA_INDEX_LIMIT)))

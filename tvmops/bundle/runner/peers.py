@@ -14,8 +14,10 @@ _WRITTEN: dict[str, Callable[..., Any]] = {
     "add": lambda t, a, b: a + b,
     "multiply": lambda t, a, b: a * b,
     "sum": lambda t, x, axis=None, keepdims=False: x.sum(axis, keepdim=keepdims),
-    "softmax": lambda t, x, axis=-1: x.softmax(axis),
-    "layer_norm": lambda t, x, *affine: t.nn.functional.layer_norm(x, x.shape[-1:], *affine),
+    "softmax": lambda t, x, axis=-1, dim=None: x.softmax(axis if dim is None else dim),
+    "layer_norm": lambda t, x, *affine, normalized_shape=None, eps=1e-5: t.nn.functional.layer_norm(
+        x, normalized_shape or (affine[0].shape if affine else x.shape[-1:]), *affine, eps=eps
+    ),
     "transposed": lambda t, x: x.T.contiguous(),
     "bias_gelu": lambda t, x, bias: t.nn.functional.gelu(x + bias),
     "swiglu": lambda t, gate, x: t.nn.functional.silu(gate) * x,

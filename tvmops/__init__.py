@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tvmops.compiler.training import value_and_grad
     from tvmops.core.spec import Spec
     from tvmops.frontends.graph_state import GraphState
+    from tvmops.deploy.exporting import export
     from tvmops.frontends.onnx.importer import from_onnx
     from tvmops.frontends.pytorch import to_torch
     from tvmops.graph.control_flow import cond, scan, while_loop
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from tvmops.graph.samples import Sample
     from tvmops.graph.tracing import trace
     from tvmops.runtime.blocked import BlockedArray, to_layout
+    from tvmops.runtime.exported.loading import load
+    from tvmops.runtime.exported.manifest import read_manifest
     from tvmops.runtime.program import Program
 
 __version__ = "0.1.0"
@@ -40,12 +43,15 @@ __all__ = [
     "Spec",
     "compile",
     "cond",
+    "export",
     "from_onnx",
     "get_op",
     "jit",
     "list_ops",
+    "load",
     "op",
     "ops",
+    "read_manifest",
     "scan",
     "split_vjp",
     "to_layout",
@@ -67,11 +73,14 @@ _HOMES = {
     "Spec": "core.spec",
     "compile": "compiler.pipeline",
     "cond": "graph.control_flow",
+    "export": "deploy.exporting",
     "from_onnx": "frontends.onnx.importer",
     "get_op": "graph.registry",
     "jit": "compiler.jit",
     "list_ops": "graph.registry",
+    "load": "runtime.exported.loading",
     "op": "graph.op",
+    "read_manifest": "runtime.exported.manifest",
     "scan": "graph.control_flow",
     "split_vjp": "autodiff.splitting",
     "to_layout": "runtime.blocked",

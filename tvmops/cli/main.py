@@ -15,13 +15,14 @@ from tvmops.cli.bundle import bundle
 from tvmops.cli.check import check
 from tvmops.cli.collect import collect
 from tvmops.cli.explain import explain
+from tvmops.cli.export import export, manifest
 from tvmops.cli.operators import operators
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
-from tvmops.core.errors import Error, TuningFailed
+from tvmops.core.errors import CheckFailed, Error, TuningFailed
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (tune, run, check, bench, explain, bundle, collect):
+for _command in (tune, run, export, manifest, check, bench, explain, bundle, collect):
     app.command()(_command)
 app.command("ops")(operators)
 
@@ -42,7 +43,7 @@ def main() -> NoReturn:
     try:
         status = app(prog_name="tvmops", standalone_mode=False) or 0
     except Error as error:
-        status = 1 if isinstance(error, TuningFailed) else 2
+        status = 1 if isinstance(error, TuningFailed | CheckFailed) else 2
         _say(f"error: {error}")
     except MemoryError:
         status = 2

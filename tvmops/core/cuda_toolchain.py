@@ -11,14 +11,19 @@ from pathlib import Path
 from tvmops.core.errors import Unavailable
 
 
-def compile_cubin(source: str, include: Path, arch: str) -> bytes:
-    """Neither compiler is given a fast-math flag: division, roots and denormals follow IEEE."""
+def compile_cubin(source: str, include: Path, arch: str, form: str = "cubin") -> bytes:
+    """Neither compiler is given a fast-math flag: division, roots and denormals follow IEEE.
+
+    With the form "ptx" it gives that in place of the cubin.
+    """
     options = [f"-arch={arch}", "-std=c++17", f"-I{include}"]
     library = _nvrtc()
-    return _with_nvrtc(library, source, options) if library else with_nvcc(source, options)[0]
+    if library:
+        return _with_nvrtc(library, source, options, form)
+    return with_nvcc(source, options, form)[0]
 
 
-def with_nvcc(source: str, options: list[str]) -> tuple[bytes, str]:
+def with_nvcc(source: str, options: list[str], form: str = "cubin") -> tuple[bytes, str]:
     """The cubin, and what the compiler printed."""
     if not shutil.which("nvcc"):
         raise Unavailable(
@@ -26,11 +31,11 @@ def with_nvcc(source: str, options: list[str]) -> tuple[bytes, str]:
         )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(source)
-        command = ["nvcc", "-cubin", *options, "kernel.cu"]
+        command = ["nvcc", f"-{form}", *options, "kernel.cu"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise Unavailable(f"nvcc failed: {done.stderr.strip()[:2000]}")
-        return Path(folder, "kernel.cubin").read_bytes(), done.stderr
+        return Path(folder, f"kernel.{form}").read_bytes(), done.stderr
 
 
 @functools.cache
@@ -49,7 +54,7 @@ def _nvrtc() -> ctypes.CDLL | None:
     return libraries[-1]
 
 
-def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str]) -> bytes:
+def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str], form: str) -> bytes:
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
 
@@ -64,6 +69,6 @@ def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str]) -> bytes:
         words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         if nvrtc.nvrtcCompileProgram(program, len(options), words):
             raise Unavailable(f"NVRTC failed: {fetch('ProgramLog')[:-1].decode()[:2000]}")
-        return fetch("CUBIN")
+        return fetch(form.upper())
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

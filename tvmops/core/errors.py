@@ -40,6 +40,10 @@ class BadFile(Error, OSError):
     """A file or folder cannot be read or written."""
 
 
+class CheckFailed(Error, RuntimeError):
+    """Compiled code gave a wrong result."""
+
+
 class TuningFailed(Error, RuntimeError):
     """A tuning run measured nothing."""
 

@@ -43,7 +43,14 @@ def link_program(
 ) -> None:
     """`compiler` is by default this machine's."""
     command = [*(compiler or c_compiler()), "-s", *flags]
-    command += [*map(str, inputs), "-lm", "-o", str(output)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    run_tool([*command, *map(str, inputs), "-lm", "-o", str(output)])
+
+
+def run_tool(command: Sequence[str], folder: Path | None = None) -> str:
+    """Runs the C compiler or one of its tools, and gives what it printed."""
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+    )
     if done.returncode:
         raise Unavailable(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[-2000:]}")
+    return done.stdout

@@ -29,6 +29,11 @@ def require_emulator(target: Target) -> None:
         raise Unavailable(f"{name} does not emulate AVX-512")
 
 
+def emulator(architecture: str) -> list[str]:
+    """The command that runs a program of that architecture."""
+    return [f"qemu-{architecture}", "-cpu", "max", "-L", f"/usr/{architecture}-linux-gnu"]
+
+
 class EmulatedFunction:
     """Like a `NativeFunction`, but in an emulator's process, to which arrays are copied."""
 
@@ -36,9 +41,8 @@ class EmulatedFunction:
         self, target: Target, library: Path, entry: Entry, constants: Sequence[Array], threads: int
     ) -> None:
         machine = target.architecture
-        emulator = [f"qemu-{machine}", "-cpu", "max", "-L", f"/usr/{machine}-linux-gnu"]
         arguments = library, entry.symbol, entry.arena_bytes, entry.scratch_bytes, threads
-        command = [*emulator, *map(str, (_runner(machine), *arguments))]
+        command = [*emulator(machine), *map(str, (_runner(machine), *arguments))]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._entry = entry
         weakref.finalize(self, _end, self._process)

@@ -1,4 +1,4 @@
-/* The thread pool that all programs of a process share.
+/* The thread pool that all programs of a process share. An exported library has its own.
  *
  * Each thread starts on its own range of tasks, so that consecutive kernels find their data in the
  * same core's cache, and then takes what is left of the others' ranges. The caller works too and
@@ -33,8 +33,9 @@ static struct {
 static _Alignas(64) atomic_uint epoch; /* odd while a job is open */
 static _Alignas(64) atomic_int inside; /* workers that may be reading the job */
 static _Alignas(64) atomic_int sleepers;
-static atomic_bool busy;
+static atomic_bool busy, dismissed;
 static int workers;
+static pthread_t handles[MAX_THREADS];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t opened = PTHREAD_COND_INITIALIZER;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -85,7 +86,10 @@ static void *serve(void *argument) {
   int self = (int)(intptr_t)argument;
   for (unsigned seen = 0;;) {
     seen = await_change(seen);
-    if (seen % 2 == 0) continue;
+    if (seen % 2 == 0) {
+      if (atomic_load(&dismissed)) break;
+      continue;
+    }
     atomic_fetch_add(&inside, 1);
     if (atomic_load(&epoch) == seen && self < job.threads) work(self);
     atomic_fetch_sub(&inside, 1);
@@ -100,6 +104,7 @@ static void reset_in_child(void) {
   atomic_store(&inside, 0);
   atomic_store(&sleepers, 0);
   atomic_store(&busy, false);
+  atomic_store(&dismissed, false);
   pthread_mutex_init(&mutex, 0);
   pthread_cond_init(&opened, 0);
 }
@@ -110,17 +115,25 @@ static void watch_forks(void) { pthread_atfork(0, 0, reset_in_child); }
 static void hire(int count) {
   sigset_t all, before;
   pthread_attr_t attributes;
-  pthread_t thread;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_attr_init(&attributes);
-  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
   while (workers < count &&
-         !pthread_create(&thread, &attributes, serve, (void *)(intptr_t)(workers + 1)))
+         !pthread_create(&handles[workers], &attributes, serve, (void *)(intptr_t)(workers + 1)))
     workers++;
   pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+void tvmops_dismiss(void) {
+  atomic_store(&dismissed, true);
+  atomic_fetch_add(&epoch, 2);
+  pthread_mutex_lock(&mutex);
+  pthread_cond_broadcast(&opened);
+  pthread_mutex_unlock(&mutex);
+  while (workers) pthread_join(handles[--workers], 0);
+  atomic_store(&dismissed, false);
 }
 
 void tvmops_launch(const tvmops_context *context, tvmops_kernel kernel, void *const *args,

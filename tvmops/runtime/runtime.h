@@ -40,4 +40,7 @@ enum { TVMOPS_INTERRUPTED = -2 };
 /* Runs every task once, on up to `threads` threads, and returns when all are done. */
 void tvmops_launch(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
 
+/* Ends the pool's threads, while nothing runs. A later launch starts new ones. */
+void tvmops_dismiss(void);
+
 #endif

@@ -1,0 +1,104 @@
+"""`tvmops export` and `tvmops manifest`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tvmops.cli import options
+from tvmops.cli.output import print_json, print_table
+from tvmops.core.errors import BadValue
+
+
+def export(
+    name: options.Name,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="libNAME.so or libNAME.a; by default named after the work."),
+    ] = None,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    attr: options.Attrs = None,
+    backward: options.Backward = False,
+    with_backward: Annotated[
+        bool, Option("--with-backward", help="Export the work and its gradient, as two entries.")
+    ] = False,
+    entry: Annotated[
+        list[str] | None,
+        Option(help="One shape of an entry, as batch4:x=4x3x224x224. Repeat for each of both."),
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        Option(help="llvm, llvm:<cpu>, cuda or cuda:<arch>. Repeat it to choose when it runs."),
+    ] = None,
+    weights: Annotated[str, Option(help="embedded, or in a file beside the library.")] = "embedded",
+    wheel: Annotated[bool, Option("--wheel", help="Also write a Python package.")] = False,
+    check: Annotated[bool, Option(help="Whether to compare the library with float64.")] = True,
+    inputs: options.Inputs = None,
+    threads: options.Threads = None,
+    logs: options.Logs = None,
+    seed: options.Seed = 0,
+    winograd: options.Winograd = True,
+    json: options.Json = False,
+) -> None:
+    """Write a library and a C header that need neither Python nor TVM."""
+    from tvmops.autodiff.vjp import vjp
+    from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.work import load_work
+    from tvmops.deploy import exporting
+
+    if backward and with_backward:
+        raise BadValue("--backward exports only the gradient and --with-backward both; give one")
+    given, graphs, arrays = read_inputs(inputs), {}, {}
+    if given and entry:
+        raise BadValue("--input fits one set of shapes, so it does not go with --entry")
+    for key, own in _entries(entry or []).items():
+        graph = load_work(name, [*(shape or ()), *own], dtype, attr, backward, given).graph
+        key = "forward" if with_backward and not entry else key
+        graphs[key], arrays[key] = graph, complete_inputs(graph, given, seed) if given else None
+        if with_backward:
+            graphs[f"{key}_backward" if entry else "backward"] = vjp(graph)
+    done = exporting.export(
+        graphs,
+        output or f"lib{Path(name.rpartition(':')[2]).stem}.so",
+        target or "llvm",
+        threads=threads,
+        logs=logs,
+        winograd=winograd,
+        weights=weights,
+        wheel=wheel,
+        check=check,
+        inputs=arrays,
+        seed=seed,
+    )
+    if json:
+        paths = {"library": str(done.library), "header": str(done.header)}
+        print_json(dataclasses.asdict(done) | paths | {"files": list(map(str, done.files))})
+        return
+    kernels = {each["name"]: each["kernels"] for each in done.manifest["targets"]}
+    rows = []
+    for each in done.checks:
+        tuned = [kernel["tuned"] for kernel in kernels[each.target][each.entry]]
+        outcome = each.detail if each.checked else "not checked"
+        rows.append([each.entry, each.target, outcome, f"{sum(tuned)} of {len(tuned)}"])
+    print_table(["entry", "target", "check", "kernels tuned"], rows, left=3)
+    for file in done.files:
+        print(f"Wrote {file} ({file.stat().st_size:,} bytes).")
+
+
+def manifest(library: Annotated[Path, Argument(help="An exported .so or .a.")]) -> None:
+    """Print an exported library's manifest as JSON, without running the library."""
+    from tvmops.runtime.exported.manifest import read_manifest
+
+    print_json(read_manifest(library))
+
+
+def _entries(texts: list[str]) -> dict[str, list[str]]:
+    shapes: dict[str, list[str]] = {}
+    for text in texts:
+        key, _, shape = (part.strip() for part in text.partition(":"))
+        if not key or not shape:
+            raise BadValue(f"--entry takes NAME:SHAPE, as in batch4:x=4x3x224x224, not {text!r}")
+        shapes.setdefault(key, []).append(shape)
+    return shapes or {"run": []}

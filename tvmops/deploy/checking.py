@@ -1,0 +1,151 @@
+"""Runs a freshly linked library, and compares its results with the graphs' values in float64."""
+
+import functools
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.cache import cached, digest
+from tvmops.core.errors import BadIndex, CheckFailed, TooManySteps, Unavailable, Unsupported
+from tvmops.core.targets import Gpu, Target
+from tvmops.core.toolchain import cross_compiler, link_program
+from tvmops.deploy.variants import Variant, is_emulated, obstacle
+from tvmops.graph.graph import Graph
+from tvmops.graph.samples import random_inputs
+from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
+from tvmops.harness.cases import Case, rules_for
+from tvmops.harness.comparison import reorders
+from tvmops.harness.emulation import emulator
+from tvmops.harness.isolation import TIMEOUT_SECONDS, Fault, crash, in_child
+from tvmops.harness.places import CudaPlace
+from tvmops.harness.reference import evaluated
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.exported.binding import STATUSES
+from tvmops.runtime.exported.loading import ERRORS, load
+
+_PROBE = Path(__file__).with_name("probe.c")
+_FIRST_STATUS = 64
+_GIVE_INPUTS = "give inputs that suit it"
+
+
+@dataclass(frozen=True)
+class Check:
+    """How one entry fared on one target. `detail` says how it was run, or why it was not."""
+
+    entry: str
+    target: str
+    checked: bool
+    detail: str
+
+
+def check_library(
+    library: Path,
+    name: str,
+    graphs: Mapping[str, Graph],
+    variants: Sequence[Variant],
+    inputs: Mapping[str, list[Array]],
+    seed: int,
+) -> Iterator[Check]:
+    """Raises `CheckFailed` at the first result that is wrong."""
+    for number, (entry, graph) in enumerate(graphs.items()):
+        reference = functools.cache(functools.partial(_case, graph, inputs.get(entry), seed))
+        for variant in variants:
+            target = variant.target
+            case = obstacle(target) or reference()
+            if isinstance(case, str):
+                yield Check(entry, target.name, False, case)
+                continue
+            try:
+                results, how = _results(library, name, number, entry, graph, target, case.inputs)
+                faults = case.mismatches(graph, results, reorders(variant.entries[number].kernels))
+            except (BadIndex, TooManySteps) as error:
+                yield Check(entry, target.name, False, f"{error}; {_GIVE_INPUTS}")
+                continue
+            except Unavailable as error:
+                yield Check(entry, target.name, False, str(error))
+                continue
+            except Fault as fault:
+                faults = [str(fault)]
+            if faults:
+                raise CheckFailed(
+                    f"nothing was exported, as entry {entry!r} on {target.name} disagrees with "
+                    f"float64: {faults[0]}; `tvmops check` finds the node at fault"
+                )
+            yield Check(entry, target.name, True, f"agrees with float64{how}")
+
+
+def _case(graph: Graph, arrays: list[Array] | None, seed: int) -> Case | str:
+    """Or the reason why there is none."""
+    if arrays is None:
+        forms = [node.form for node in at_every_depth(graph.nodes) if isinstance(node, ScopeNode)]
+        if any(isinstance(form, Loop) and form.limit is None for form in forms):
+            return f"a loop without max_steps might not end on random inputs; {_GIVE_INPUTS}"
+        arrays = list(random_inputs(graph.inputs, seed).values())
+    try:
+        return Case("its inputs", arrays, evaluated(graph, arrays), rules_for(graph, arrays))
+    except (IndexError, TooManySteps) as error:
+        return f"{error}; {_GIVE_INPUTS}"
+    except (Unsupported, MemoryError) as error:
+        return f"it has no value in float64: {error}"
+
+
+def _results(
+    library: Path,
+    name: str,
+    number: int,
+    entry: str,
+    graph: Graph,
+    target: Target,
+    arrays: list[Array],
+) -> tuple[list[Array], str]:
+    """The outputs and the new state, and what stood in for the device."""
+    if is_emulated(target):
+        return _emulated(library, name, number, graph, target, arrays), " under qemu"
+
+    def run() -> list[Array]:
+        own = dict(zip(graph.inputs, (array.copy() for array in arrays)))
+        result: Any = load(library, entry=entry, target=target.name)(*own.values())
+        outputs = result if isinstance(result, tuple) else (result,)
+        return [*outputs, *(own[key] for key in graph.updates)]
+
+    if isinstance(target, Gpu):
+        return CudaPlace(target.name).shielded(run), " in the simulator" * target.simulated
+    return in_child(run), ""
+
+
+def _emulated(
+    library: Path, name: str, number: int, graph: Graph, target: Target, arrays: list[Array]
+) -> list[Array]:
+    ends = [np.zeros(end.shape, dtypes.NUMPY[end.dtype]) for end in graph.ends]
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(n)) for n in range(len(arrays) + len(ends))]
+        for file, array in zip(files, [*arrays, *ends]):
+            file.write_bytes(array.tobytes())
+        words = _probe(target.architecture), library, name, target.name, number, *files
+        command = [*emulator(target.architecture), *map(str, words)]
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise Unavailable(f"qemu did not finish in {TIMEOUT_SECONDS:g} seconds") from None
+        if 0 < done.returncode - _FIRST_STATUS < len(STATUSES):
+            kind = ERRORS[STATUSES[done.returncode - _FIRST_STATUS]]
+            raise kind(done.stdout.decode(errors="replace").strip())
+        if done.returncode:
+            raise crash(done.returncode)
+        return [
+            np.frombuffer(file.read_bytes(), end.dtype).reshape(end.shape)
+            for file, end in zip(files[len(arrays) :], ends)
+        ]
+
+
+def _probe(architecture: str) -> Path:
+    def build(path: Path) -> None:
+        link_program(path, [_PROBE], ["-Wl,--no-as-needed", "-ldl"], cross_compiler(architecture))
+
+    return cached(f"runtime/probe-{architecture}-{digest(_PROBE.read_bytes())}", build)

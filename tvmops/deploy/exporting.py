@@ -1,0 +1,236 @@
+"""`export`: graphs go in, and a library and its header come out."""
+
+import json
+import os
+import platform
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
+from tvmops.core.files import PathLike
+from tvmops.core.limits import resolve_threads
+from tvmops.core.targets import Gpu, Target, resolve_target
+from tvmops.deploy import linking
+from tvmops.deploy.checking import Check, check_library
+from tvmops.deploy.features import required_features
+from tvmops.deploy.interface import header, interface_of
+from tvmops.deploy.manifest import describe
+from tvmops.deploy.names import library_name
+from tvmops.deploy.tables import library_source
+from tvmops.deploy.variants import build_variant
+from tvmops.deploy.weights import Weights
+from tvmops.deploy.wheels import require_package_name, write_wheel
+from tvmops.graph.graph import Graph, require_graph
+from tvmops.harness.graphs import checked_inputs
+from tvmops.harness.names import target_names
+from tvmops.records.log import Logs
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.exported.manifest import Manifest
+from tvmops.runtime.simulator import driver_path
+from tvmops.schedules.template import Machine
+
+_KINDS = {".so": "shared", ".a": "static"}
+_MOST_EMBEDDED_BYTES = 2**31 - 2**27
+"""Code reaches its data by 32-bit offsets, across the weights."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What was written, and how it was checked. As a path, it is the library's."""
+
+    library: Path
+    header: Path
+    files: tuple[Path, ...]
+    manifest: Manifest
+    checks: tuple[Check, ...]
+
+    def __fspath__(self) -> str:
+        return str(self.library)
+
+
+def export(
+    graph: Graph | Mapping[str, Graph],
+    path: PathLike,
+    target: object = "llvm",
+    *,
+    threads: int | None = None,
+    logs: Logs = None,
+    winograd: bool = True,
+    weights: str = "embedded",
+    wheel: bool = False,
+    check: bool = True,
+    inputs: Any = None,
+    seed: int = 0,
+) -> Export:
+    """Write libNAME.so or libNAME.a, and NAME.h beside it. Nothing is replaced until all is built.
+
+    Args:
+        graph: one graph, whose C function is NAME_run, or several by the names of their functions.
+        target: as for `compile`, or a list of targets, of which the library picks one when it runs.
+        threads: the number that kernels split their work for; by default the usable cores.
+        weights: "embedded" in the library, or in a "file" beside it, libNAME.weights.
+        wheel: also write a Python package that needs only NumPy.
+        check: run the library, and compare it with float64. A warning says where it could not.
+        inputs: for the check, in order or by name; with several graphs, a dict of those by entry.
+            By default they are random, from `seed`.
+    """
+    graphs, targets = _graphs(graph), _targets(target)
+    options = _Options(resolve_threads(threads), logs, winograd, weights, wheel, check, seed)
+    arrays = _inputs(graphs, {"run": inputs} if isinstance(graph, Graph) else inputs)
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"the library's path must be text or a Path, not {type(path).__name__}")
+    library = Path(path).expanduser().absolute()
+    if library.suffix.lower() not in _KINDS:
+        raise BadValue(f"the library's name must end in .so or .a, not {library.name!r}")
+    if library.is_dir():
+        raise BadFile(f"cannot write {library}: it is a folder")
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent, prefix=".draft-") as folder:
+            drafts, manifest, checks = _build(Path(folder), library, graphs, targets, options, arrays)
+            files = _publish(drafts, library.parent)
+    except Error:
+        raise
+    except OSError as error:
+        raise BadFile(f"cannot write {library}: {error.strerror}") from error
+    for each in checks:
+        if check and not each.checked:
+            message = f"entry {each.entry!r} was not checked on {each.target}: {each.detail}"
+            warnings.warn(message, stacklevel=2)
+    return Export(library, library.with_name(f"{manifest['name']}.h"), files, manifest, checks)
+
+
+@dataclass(frozen=True)
+class _Options:
+    threads: int
+    logs: Logs
+    winograd: bool
+    weights: str
+    wheel: bool
+    check: bool
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name in ("winograd", "wheel", "check"):
+            if not isinstance(getattr(self, name), bool):
+                raise BadType(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if str(self.weights).strip().lower() not in ("embedded", "file"):
+            raise BadValue(f"weights must be 'embedded' or 'file', not {self.weights!r}")
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise BadValue(f"seed must be a whole number from 0, not {self.seed!r}")
+
+    @property
+    def embeds(self) -> bool:
+        return self.weights.strip().lower() == "embedded"
+
+
+def _build(
+    folder: Path,
+    library: Path,
+    graphs: Mapping[str, Graph],
+    targets: Sequence[Target],
+    options: _Options,
+    inputs: Mapping[str, list[Array]],
+) -> tuple[dict[str, Path], Manifest, tuple[Check, ...]]:
+    """The drafts by their final names, with the library last."""
+    name, kind, first = library_name(library), _KINDS[library.suffix.lower()], targets[0]
+    interface = interface_of(name, graphs, isinstance(first, Gpu))
+    architecture = platform.machine() if interface.on_gpu else first.architecture
+    compiler = linking.compiler_for(architecture)
+    if options.wheel:
+        require_package_name(name)
+        if interface.on_gpu or kind == "static":
+            raise Unsupported("a wheel wraps a .so for a CPU, as it passes NumPy's arrays")
+    threads = 1 if interface.on_gpu else options.threads
+    store = Weights(folder / ("weights" if options.embeds else f"lib{name}.weights"), options.embeds)
+    machines = [Machine(target, threads, options.winograd) for target in targets]
+    variants = [build_variant(graphs, machine, options.logs, store) for machine in machines]
+    weights = store.finish()
+    if weights.embedded and weights.nbytes > _MOST_EMBEDDED_BYTES:
+        raise Unsupported(
+            f"{weights.nbytes / 2**30:.1f} GiB of weights are too many to embed; "
+            "keep them in a file with --weights file"
+        )
+
+    drafts = {} if weights.embedded else {weights.file.name: weights.file}
+    simulator = f"lib{name}.simulator.so" if isinstance(first, Gpu) and first.simulated else None
+    if simulator:
+        drafts[simulator] = Path(shutil.copy(driver_path(), folder / simulator))
+    about: Any = {"kind": kind, "architecture": architecture, "threads": threads}
+    manifest = describe(interface, variants, weights, simulator=simulator, **about)
+    drafts[f"{name}.h"] = folder / "interface.h"
+    text = header(interface, [target.name for target in targets], manifest["weights"]["file"])
+    (folder / "interface.h").write_text(text)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "library.c").write_text(library_source(interface, variants, weights, simulator))
+    linking.link_object(folder, compiler, interface, variants)
+
+    # An archive is checked through a shared library of its one object.
+    shared = linking.link_shared(folder, compiler, library.name)
+    if options.check:
+        checks = tuple(check_library(shared, name, graphs, variants, inputs, options.seed))
+    else:
+        checks = tuple(Check(e, t.name, False, "it was switched off") for e in graphs for t in targets)
+    if options.wheel:
+        wheel = write_wheel(folder, manifest, {**drafts, "library.so": shared})
+        drafts[wheel.name] = wheel
+    drafts[library.name] = shared if kind == "shared" else linking.archive(folder, compiler)
+    return drafts, manifest, checks
+
+
+def _publish(drafts: Mapping[str, Path], folder: Path) -> tuple[Path, ...]:
+    """All are on the disk before the first is renamed, so the renames follow each other at once."""
+    for name, draft in drafts.items():
+        if (folder / name).is_dir():
+            raise BadFile(f"cannot write {folder / name}: it is a folder")
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+    return tuple(draft.replace(folder / name) for name, draft in drafts.items())
+
+
+def _graphs(given: Graph | Mapping[str, Graph]) -> dict[str, Graph]:
+    graphs = dict(given) if isinstance(given, Mapping) else {"run": given}
+    if not graphs:
+        raise BadValue("there is no graph to export")
+    for name, graph in graphs.items():
+        if not isinstance(name, str):
+            raise BadType(f"an entry's name must be text, not {name!r}")
+        require_graph(graph)
+        if not graph.ends:
+            raise BadValue(f"entry {name!r} has no output")
+    return graphs
+
+
+def _targets(given: object) -> list[Target]:
+    """The most demanding first, which is the order in which a library tries them."""
+    found = {target.name: target for target in map(resolve_target, target_names(given))}
+    kinds = {
+        "cuda-sim" if name == "cuda-sim" else target.architecture: name
+        for name, target in found.items()
+    }
+    if len(kinds) > 1:
+        raise BadValue(
+            f"one library cannot hold {' and '.join(kinds.values())}; export one for each"
+        )
+
+    def demands(target: Target) -> tuple[int, int]:
+        if isinstance(target, Gpu):
+            return int(target.cpu.removeprefix("sm_")), 0
+        return target.vector_bytes, len(required_features(target))
+
+    return sorted(found.values(), key=demands, reverse=True)
+
+
+def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:
+    if given is not None and (not isinstance(given, Mapping) or not set(given) <= set(graphs)):
+        raise BadValue(f"inputs must be a dict whose keys are among the entries {list(graphs)}")
+    return {
+        entry: checked_inputs(graphs[entry], arrays, 0)
+        for entry, arrays in (given or {}).items()
+        if arrays is not None
+    }

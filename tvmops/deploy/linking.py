@@ -1,0 +1,61 @@
+"""Links a library's source, kernels and runtime into one object, and that into a library."""
+
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from tvmops.core.imports import import_without_torch
+from tvmops.core.toolchain import c_compiler, cross_compiler, run_tool
+from tvmops.deploy.interface import Interface
+from tvmops.deploy.variants import Variant
+from tvmops.runtime.native import SOURCES
+
+_OBJECT = "library.o"
+
+
+def compiler_for(architecture: str) -> list[str]:
+    return c_compiler() if architecture == platform.machine() else cross_compiler(architecture)
+
+
+def link_object(
+    folder: Path, compiler: Sequence[str], interface: Interface, variants: Sequence[Variant]
+) -> None:
+    """From library.c in the folder. Only the interface stays global, so two can share a program.
+
+    The tools run in the folder and see only relative names, which keeps the bytes the same.
+    """
+    parts = ["sessions", "errors", "weights", "ffi", "cuda" if interface.on_gpu else "cpu"]
+    inputs = ["library.c", *(str(SOURCES / "exported" / f"{part}.c") for part in parts)]
+    libinfo = import_without_torch("tvm_ffi").libinfo
+    includes = SOURCES, libinfo.find_include_path(), libinfo.find_dlpack_include_path()
+    flags = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
+    objects = {name: built for variant in variants for name, built in variant.objects.items()}
+    for name, built in objects.items():
+        (folder / f"{name}.{'cubin' if interface.on_gpu else 'o'}").write_bytes(built.code)
+    for name, ptx in (item for variant in variants for item in variant.ptx.items()):
+        (folder / f"{name}.ptx").write_bytes(ptx)
+    if not interface.on_gpu:
+        inputs += [str(SOURCES / "pool.c"), *(f"{name}.o" for name in objects)]
+    if any(built.needs_tvm_hooks for built in objects.values()):
+        inputs.append(str(SOURCES / "tvm_hooks.c"))
+        flags.append("-DTVMOPS_TVM_HOOKS")
+    joining = ["-r", "-nostdlib", "-Wl,--force-group-allocation,-z,noexecstack"]
+    run_tool([*compiler, *flags, *joining, *inputs, "-o", _OBJECT], folder)
+    (folder / "symbols").write_text("".join(f"{symbol}\n" for symbol in interface.symbols))
+    run_tool([_tool(compiler, "objcopy"), "--keep-global-symbols=symbols", _OBJECT], folder)
+
+
+def link_shared(folder: Path, compiler: Sequence[str], name: str) -> Path:
+    """With `-Bsymbolic` its calls stay its own, even beside another library of the same name."""
+    flags = ["-shared", "-s", "-Wl,-Bsymbolic,--as-needed", "-Xlinker", f"-soname={name}"]
+    run_tool([*compiler, *flags, _OBJECT, "-pthread", "-lm", "-ldl", "-o", "shared"], folder)
+    return folder / "shared"
+
+
+def archive(folder: Path, compiler: Sequence[str]) -> Path:
+    run_tool([_tool(compiler, "ar"), "rcsD", "static", _OBJECT], folder)
+    return folder / "static"
+
+
+def _tool(compiler: Sequence[str], name: str) -> str:
+    return run_tool([*compiler, f"-print-prog-name={name}"]).strip()

@@ -1,0 +1,145 @@
+"""Writes the C source that describes one library to the runtime, in the tables of exported.h."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tvmops.core import dtypes
+from tvmops.core.targets import Gpu
+from tvmops.deploy.interface import Interface, Parameter, Signature, filled
+from tvmops.deploy.names import literal
+from tvmops.deploy.variants import HostFunction, Variant
+from tvmops.deploy.weights import StoredWeights
+from tvmops.runtime.exported.manifest import SECTION
+
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+
+
+def library_source(
+    interface: Interface, variants: Sequence[Variant], weights: StoredWeights, simulator: str | None
+) -> str:
+    """It embeds manifest.json, the weights and any GPU images from the folder of the build."""
+    lines = [line for n, variant in enumerate(variants) for line in _code(n, variant)]
+    if weights.embedded:
+        lines.append(f'TVMOPS_EMBED(tvmops_weights, ".rodata.weights", "{weights.file.name}");')
+    fields = {
+        "entry_count": len(interface.entries),
+        "variant_count": len(variants),
+        "signatures": _array("const tvmops_signature", map(_signature, interface.entries)),
+        "variants": _array("tvmops_variant", map(_variant, range(len(variants)), variants)),
+        "weights": "tvmops_weights" if weights.embedded else "NULL",
+        "weights_file": literal(weights.file.name),
+        "weights_bytes": weights.nbytes,
+        "weights_digest": _braces(*weights.sha256),
+        "weights_checksum": f"{weights.checksum}u",
+        "simulator": literal(simulator) if simulator else "NULL",
+    }
+    lines.append("const tvmops_description tvmops_library = {")
+    lines += [*(f"    .{key} = {value}," for key, value in fields.items()), "};"]
+    return filled(
+        "library.c.in",
+        name=interface.name,
+        host="cuda/host.h" if interface.on_gpu else "host.h",
+        section=SECTION,
+        definitions="\n".join(lines),
+        entries="\n".join(_entry(interface, n) for n in range(len(interface.entries))),
+    )
+
+
+def _entry(interface: Interface, number: int) -> str:
+    entry = interface.entries[number]
+    arrays = [f"(void *){p.identifier}" for p in entry.parameters]
+    arrays += [arrays[n] for n in entry.state]
+    stream = "stream" if interface.on_gpu else "NULL"
+    head = f"{entry.symbol}, {interface.prototype(entry)}, {number}, {stream}"
+    return f"TVMOPS_EXPORT({head}, {', '.join(arrays)})"
+
+
+def _signature(entry: Signature) -> str:
+    arguments = [_argument(p, -1) for p in entry.parameters]
+    arguments += [_argument(entry.inputs[n], n) for n in entry.state]
+    counts = len(entry.inputs), len(entry.outputs), len(arguments)
+    return _braces(literal(entry.symbol), *counts, _array("const tvmops_argument", arguments))
+
+
+def _argument(parameter: Parameter, state_of: int) -> str:
+    spec = parameter.spec
+    return _braces(
+        literal(f"{parameter.identifier} ({spec})"),
+        spec.nbytes,
+        _DLPACK_CODES[spec.dtype.rstrip("0123456789")],
+        dtypes.itemsize(spec.dtype),
+        len(spec.shape),
+        _array("const int64_t", spec.shape),
+        state_of,
+    )
+
+
+def _code(number: int, variant: Variant) -> Iterator[str]:
+    """Each graph's functions have the same two names, so a macro renames them."""
+    for n, compiled in enumerate(variant.entries):
+        for function in compiled.functions:
+            symbol = function.entry.symbol
+            yield f"#define {symbol} {symbol}_{number}_{n}\n{function.source}#undef {symbol}"
+    for name, built in variant.objects.items() if isinstance(variant.target, Gpu) else ():
+        yield f'TVMOPS_MODULE({name}_module, "{name}.cubin");'
+        if name in variant.ptx:
+            yield f'TVMOPS_EMBED({name}_ptx, ".rodata", "{name}.ptx");'
+        for phase, f in enumerate(built.functions):
+            launch = ", ".join(map(str, (f.threads, f.scratch_bytes, *f.sizes)))
+            yield f'TVMOPS_DEFINE({f.symbol}, {name}_module, "phase{phase}", {launch});'
+    yield f"static void *tvmops_addresses_{number}[{len(variant.blocks) + 1}];"
+
+
+def _variant(number: int, variant: Variant) -> str:
+    on_gpu = isinstance(variant.target, Gpu)
+    features = [_braces(literal(name), *query) for name, query in variant.features.items()]
+    kernels = [
+        _braces(f"&{function.symbol}", f"{name}_ptx" if name in variant.ptx else "NULL")
+        for name, built in variant.objects.items()
+        for function in built.functions
+        if on_gpu
+    ]
+    programs = [
+        _braces(
+            *(_function(f, f"{number}_{n}") for f in (each.main, each.prepare)),
+            _array("const int", [*each.folded, -1]),
+        )
+        for n, each in enumerate(variant.entries)
+    ]
+    blocks = [_braces(block.offset, block.nbytes, int(block.kept)) for block in variant.blocks]
+    return _braces(
+        literal(variant.target.name),
+        variant.target.cpu.removeprefix("sm_") if on_gpu else 0,
+        _array("const tvmops_feature", [*features, "{0}"]),
+        _array("const tvmops_gpu_kernel", [*kernels, "{0}"]),
+        _array("const tvmops_program", programs),
+        variant.arena_bytes,
+        variant.scratch_bytes,
+        len(blocks),
+        _array("const tvmops_block", blocks),
+        f"tvmops_addresses_{number}",
+        0,
+    )
+
+
+def _function(function: HostFunction | None, suffix: str) -> str:
+    if function is None:
+        return "{0}"
+    faults = []
+    for number, message in enumerate(function.entry.faults, 1):
+        before, index, after = message.partition("{index}")
+        status = "TOO_MANY_STEPS" if number in function.entry.overruns else "BAD_INDEX"
+        faults.append(_braces(f"TVMOPS_{status}", literal(before), literal(after) if index else 0))
+    return _braces(
+        f"(void (*)(void)){function.entry.symbol}_{suffix}",
+        _array("const int", [*function.constants, -1]),
+        _array("const tvmops_fault", faults),
+    )
+
+
+def _array(element: str, items: Iterable[object]) -> str:
+    listed = list(items)
+    return f"({element}[]){_braces(*listed)}" if listed else "NULL"
+
+
+def _braces(*items: object) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"

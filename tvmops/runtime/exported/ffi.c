@@ -1,0 +1,80 @@
+/* Serves the entries to callers that use the tvm-ffi convention, on one context that they share. */
+#include <pthread.h>
+#include <tvm/ffi/c_api.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "exported.h"
+
+/* Only a process that calls this way has tvm-ffi, and the library must load in the others too. */
+#pragma weak TVMFFIErrorSetRaisedFromCStr
+#pragma weak TVMFFIEnvGetStream
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static tvmops_session *session;
+static void *last_stream;
+
+static const DLTensor *tensor_of(const TVMFFIAny *value) {
+  if (value->type_index == kTVMFFIDLTensorPtr) return value->v_ptr;
+  if (value->type_index != kTVMFFITensor) return NULL;
+  return (const DLTensor *)((char *)value->v_obj + sizeof(TVMFFIObject));
+}
+
+static bool fits(const DLTensor *tensor, const tvmops_argument *wanted) {
+  if (!tensor || tensor->device.device_type != (tvmops_on_gpu ? kDLCUDA : kDLCPU) ||
+      tensor->device.device_id || tensor->ndim != wanted->rank || tensor->dtype.lanes != 1 ||
+      tensor->dtype.code != wanted->dlpack_code || tensor->dtype.bits != 8 * wanted->item_bytes)
+    return false;
+  int64_t stride = 1;
+  for (int n = tensor->ndim - 1; n >= 0; stride *= tensor->shape[n--]) {
+    if (tensor->shape[n] != wanted->shape[n]) return false;
+    if (wanted->bytes && tensor->strides && tensor->shape[n] > 1 && tensor->strides[n] != stride)
+      return false;
+  }
+  return true;
+}
+
+static int call(int entry, const TVMFFIAny *values, int32_t count) {
+  const tvmops_signature *signature = &tvmops_library.signatures[entry];
+  if (count != signature->inputs + signature->outputs)
+    return tvmops_fail(TVMOPS_BAD_ARGUMENT, "%s takes %d inputs and %d outputs, but got %d tensors",
+                       signature->name, signature->inputs, signature->outputs, count);
+  void *arrays[signature->count + 1];
+  for (int n = 0; n < count; n++) {
+    const DLTensor *tensor = tensor_of(&values[n]);
+    if (!fits(tensor, &signature->arguments[n]))
+      return tvmops_fail(TVMOPS_BAD_ARGUMENT, "%s: %s must have that dtype and shape, and be "
+                         "contiguous on the %s", signature->name, signature->arguments[n].name,
+                         tvmops_on_gpu ? "first GPU" : "CPU");
+    arrays[n] = (char *)tensor->data + tensor->byte_offset;
+  }
+  for (int n = count; n < signature->count; n++) arrays[n] = arrays[signature->arguments[n].state_of];
+  void *stream = tvmops_on_gpu && TVMFFIEnvGetStream ? TVMFFIEnvGetStream(kDLCUDA, 0) : NULL;
+  pthread_mutex_lock(&lock);
+  /* Two streams must not use one arena at once. Destroying a context waits for its work. */
+  tvmops_session *old = session;
+  if (!session || stream != last_stream) {
+    session = tvmops_create(0, NULL, NULL);
+    tvmops_destroy(old);
+  }
+  last_stream = stream;
+  int status = session ? tvmops_call(session, entry, arrays, stream) : tvmops_last_status();
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
+int tvmops_ffi_call(int entry, const void *arguments, int32_t count) {
+  int status = call(entry, arguments, count);
+  const char *kind = status == TVMOPS_BAD_ARGUMENT ? "ValueError"
+                     : status == TVMOPS_BAD_INDEX  ? "IndexError"
+                                                   : "RuntimeError";
+  if (status && TVMFFIErrorSetRaisedFromCStr) TVMFFIErrorSetRaisedFromCStr(kind, tvmops_last_error());
+  return status ? -1 : 0;
+}
+
+/* No worker may outlive the library's code. */
+__attribute__((destructor)) static void unload(void) {
+  if (pthread_mutex_trylock(&lock)) return;
+  tvmops_destroy(session);
+  session = NULL;
+  pthread_mutex_unlock(&lock);
+}

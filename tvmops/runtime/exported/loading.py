@@ -1,0 +1,147 @@
+"""`load`: an exported library as a `Program`."""
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+import numpy as np
+
+from tvmops.core import errors
+from tvmops.core.cuda_driver import Driver, gpu_driver
+from tvmops.core.errors import BadValue, Error, Unavailable, Unsupported, suggestion
+from tvmops.core.limits import resolve_threads
+from tvmops.core.spec import Spec
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.cuda.function import DeviceFunction
+from tvmops.runtime.cuda.program import Deferred, DeviceProgram
+from tvmops.runtime.exported.binding import Binding
+from tvmops.runtime.exported.manifest import Manifest, manifest_in, opened
+from tvmops.runtime.program import KernelInfo, Program
+
+ERRORS: dict[str, type[Exception]] = {
+    "BAD_ARGUMENT": BadValue,
+    "BAD_INDEX": errors.BadIndex,
+    "TOO_MANY_STEPS": errors.TooManySteps,
+    "BAD_WEIGHTS": errors.BadFile,
+    "NO_MEMORY": errors.TooLarge,
+    "UNAVAILABLE": Unavailable,
+}
+_libraries: dict[tuple[int, int], ctypes.CDLL] = {}
+_simulator = functools.cache(Driver)
+
+
+def load(
+    library: str | os.PathLike[str],
+    *,
+    entry: str | None = None,
+    threads: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+) -> Any:
+    """The `Program` in an exported library; with several entries, a dict of them by name.
+
+    It needs neither TVM nor a C compiler. It runs the library's code, so trust the file.
+
+    Args:
+        entry: the one entry to return.
+        threads: how many threads a run may use; by default the usable cores.
+        weights: the file of weights, if it is not beside the library.
+        target: one of the targets in the manifest; by default the best that runs here.
+    """
+    count = resolve_threads(threads)
+    with opened(library) as file:
+        manifest = manifest_in(file)
+        try:
+            code = _dlopen(file, manifest)
+            binding = Binding(code, manifest["name"], ERRORS, count, weights, target)
+            programs = _programs(manifest, binding, count, Path(file.name).resolve().parent)
+        except Error:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise BadValue(f"{file.name}: its manifest is damaged; export it again") from None
+    if entry is None:
+        return programs if len(programs) > 1 else next(iter(programs.values()))
+    if entry not in programs:
+        hint = suggestion(str(entry), programs) or f"; its entries are {list(programs)}"
+        raise BadValue(f"{file.name} has no entry {entry!r}{hint}")
+    return programs[entry]
+
+
+def _dlopen(file: BinaryIO, manifest: Manifest) -> ctypes.CDLL:
+    """By its descriptor: by its path, the loader would give an earlier export of the same name."""
+    if os.pread(file.fileno(), 7, 0) == b"!<arch>":
+        raise BadValue(f"{file.name} is a static library; export a .so to load it")
+    if manifest["architecture"] != platform.machine():
+        raise Unavailable(
+            f"{file.name} cannot run here: it is {manifest['architecture']} code and this "
+            f"machine is {platform.machine()}"
+        )
+    about = os.fstat(file.fileno())
+    if (key := (about.st_dev, about.st_ino)) not in _libraries:
+        descriptor = os.dup(file.fileno())  # stays open, so that no other library gets its name
+        try:
+            _libraries[key] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        except OSError as error:
+            os.close(descriptor)
+            raise Unavailable(f"{file.name} cannot be loaded: {error}") from error
+    return _libraries[key]
+
+
+def _programs(
+    manifest: Manifest, binding: Binding, threads: int, folder: Path
+) -> dict[str, Program]:
+    (variant,) = (each for each in manifest["targets"] if each["name"] == binding.target)
+    programs, lock = {}, threading.RLock()
+    for number, entry in enumerate(manifest["entries"]):
+        inputs, outputs = (
+            {each["name"]: Spec(each["shape"], each["dtype"]) for each in entry[side]}
+            for side in ("inputs", "outputs")
+        )
+        state = entry["updates"]
+        kernels = [
+            KernelInfo(k["workload"], k["template"], k["tuned"], k["calls"])
+            for k in variant["kernels"][entry["name"]]
+        ]
+        about = _no_variant, inputs, outputs, state, binding.target
+        if manifest["device"] == "cpu":
+            run = functools.partial(_run, binding, number)
+            programs[entry["name"]] = Program(run, *about, threads, kernels)
+        else:
+            simulator = manifest["simulator"]
+            driver = _simulator(str(folder / simulator)) if simulator else gpu_driver()
+            start = functools.partial(
+                _Queued, driver, binding, number, len(outputs) + len(state), lock
+            )
+            programs[entry["name"]] = DeviceProgram(Deferred(start), *about, 1, kernels)
+    return programs
+
+
+def _run(binding: Binding, entry: int, *arrays: Array) -> None:
+    whole = [a if a.flags.c_contiguous and a.flags.aligned else np.array(a, order="C") for a in arrays]
+    binding.call(entry, [array.ctypes.data for array in whole])
+    for array, copy in zip(arrays, whole):
+        if copy is not array and array.flags.c_contiguous and array.flags.writeable:
+            array[...] = copy  # it may be an output that is not aligned
+
+
+class _Queued(DeviceFunction):
+    """An entry whose weights and arena belong to the library."""
+
+    def __init__(
+        self, driver: Driver, binding: Binding, number: int, outputs: int, lock: Any
+    ) -> None:
+        self.driver, self._outputs, self._lock, self._staging = driver, outputs, lock, []
+        self._binding, self._number = binding, number
+
+    def queue(self, addresses: Sequence[int], stream: int = 0) -> None:
+        with self._lock:
+            self._binding.queue(self._number, addresses, stream)
+
+
+def _no_variant(requests: Sequence[str]) -> NoReturn:
+    raise Unsupported("an exported program only writes its outputs, so req must be 'write'")

@@ -37,14 +37,19 @@ def bench(
     """Time the compiled program, alone or in turns with a peer whose outputs must agree."""
     from tvmops.cli.inputs import complete_inputs, read_inputs
     from tvmops.cli.peers import agreement, start_peer
+    from tvmops.cli.programs import exported_program
     from tvmops.cli.work import load_work
     from tvmops.compiler.pipeline import compile
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
     given = read_inputs(inputs)
-    work = load_work(name, shape, dtype, attr, backward, given)
-    program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
-    feed = complete_inputs(work.graph, given, seed)
+    program = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
+    if program and vs:
+        raise BadValue("--vs needs the model or the operator itself, and not an export of it")
+    if program is None:
+        work = load_work(name, shape, dtype, attr, backward, given)
+        program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
+    feed = complete_inputs(program, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
     if peer and isinstance(program, DeviceProgram):
         raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")

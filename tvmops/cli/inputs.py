@@ -10,6 +10,7 @@ from tvmops.core.errors import BadFile, BadValue
 from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
+from tvmops.runtime.program import Program
 
 
 def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
@@ -30,7 +31,7 @@ def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
     return arrays
 
 
-def complete_inputs(graph: Graph, given: list[tuple[str, Array]], seed: int) -> dict[str, Array]:
+def complete_inputs(graph: Graph | Program, given: list[tuple[str, Array]], seed: int) -> dict[str, Array]:
     if given:
         named = by_name(given, list(graph.inputs))
         if missing := [name for name in graph.inputs if name not in named]:

@@ -30,15 +30,18 @@ def run(
 ) -> None:
     """Compile and run once, and describe or save the outputs."""
     from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.programs import exported_program
     from tvmops.cli.work import load_work
     from tvmops.compiler.pipeline import compile
+    from tvmops.runtime.program import Program
 
     given = read_inputs(inputs)
-    graph = load_work(name, shape, dtype, attr, backward, given).graph
+    exported = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
+    graph = exported or load_work(name, shape, dtype, attr, backward, given).graph
     kinds = (".npz", ".npy") if len(graph.outputs) == 1 else (".npz",)
     if output and output.suffix.lower() not in kinds:
         raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")
-    program = compile(graph, target, threads=threads, logs=logs, winograd=winograd)
+    program = graph if isinstance(graph, Program) else compile(graph, target, threads=threads, logs=logs, winograd=winograd)
     result = program(*complete_inputs(graph, given, seed).values())
     arrays = dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
     if output:

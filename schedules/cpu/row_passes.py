@@ -1,13 +1,15 @@
 """Writes the passes over a block of rows. Those that can share one loop along the row do."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.kernel import Stage, remap, with_loads
 from tvmops.ir.rewrite import find, substitute
+from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.cpu.nest import (
     across_lanes,
     finish,
@@ -47,6 +49,8 @@ class Block:
     held: Mapping[Tensor, Held]
     reach: Expr | None = None
     lasting: Collection[Tensor] = ()
+    ahead: Mapping[Tensor, int] = field(default_factory=dict)
+    """Buffers to prefetch, and by how many rows, while the second loop works within the cache."""
 
 
 def write_passes(
@@ -56,7 +60,9 @@ def write_passes(
 
     Each runs over all the block's rows, so that one row's latency hides behind the others.
     """
-    for run in _runs(stages):
+    runs = _runs(stages)
+    fetching = [run for run in runs if _along(run[0]) is not None][1:2]
+    for run in runs:
         read_later = {load.value for stage in stages if stage not in run for load in stage.loads}
         passing = {load.value for s in run for load in s.loads if load.value is not s.out}
         passing -= {*read_later, *results, *block.lasting}
@@ -64,12 +70,17 @@ def write_passes(
         with b.loop(block.count) as step:
             row = block.row(step)
             copies = [_for_row(stage, results, block, row, step) for stage in run]
-            if _along(run[0]) is None:
+            if (along := _along(run[0])) is None:
                 for copy in copies[0]:
                     _odd_pass(b, copy, count)
                 continue
             # A result that only this loop reads stays in registers.
-            _sweep(b, copies, [stage.out in passing for stage in run], block, count)
+            size = run[0].shape[0] * along.extent
+            streams = {
+                t: (row + n) * along.extent for t, n in block.ahead.items() if t.size == size
+            }
+            private = [stage.out in passing for stage in run]
+            _sweep(b, copies, private, block.reach, streams if run in fetching else {}, count)
 
 
 def _along(stage: Stage) -> Expr | None:
@@ -148,7 +159,12 @@ def _odd_pass(b: Builder, stage: Stage, count: int) -> None:
 
 
 def _sweep(
-    b: Builder, copies: list[list[Stage]], private: list[bool], block: Block, count: int
+    b: Builder,
+    copies: list[list[Stage]],
+    private: list[bool],
+    reach: Expr | None,
+    streams: Mapping[Tensor, Expr],
+    count: int,
 ) -> None:
     stages = [each[0] for each in copies]
     axes = [axis for stage in stages if (axis := _along(stage)) is not None]
@@ -177,8 +193,11 @@ def _sweep(
                     finish_at = substitute(copy.position, {axes[n]: slot + start})
                     b.store(copy.out, finish_at, register[slot])
 
-    reach = ix.index(length) if block.reach is None else block.reach
+    reach = ix.index(length) if reach is None else reach
     with b.loop(reach // step) as number:
+        for source, start in streams.items():
+            for line in range(0, step, ALIGNMENT // dtypes.itemsize(source.dtype)):
+                b.prefetch(source, start + number * step + line)
         turn(number * step, step)
     if length % step:
         with b.when(reach.equals(length)):

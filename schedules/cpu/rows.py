@@ -32,6 +32,8 @@ def rows_in_cache(row_bytes: int) -> int:
 class Rows(Template):
     """Knobs: the `rows` of a block, and the `vectors` of one turn along a row.
 
+    If the data outgrows the cache, `prefetch` overlaps its way there with the arithmetic.
+
     A stage with fewer rows than the first adds up a chunk of rows, as a weight's gradient does.
     """
 
@@ -42,7 +44,17 @@ class Rows(Template):
         return cls(kernel, machine) if len(kernel.stages) > 1 else None
 
     def space(self) -> Space:
-        return {"rows": (1, 2, 4, 8, 16), "vectors": (1, 2, 4), "tasks": task_counts(self.machine)}
+        return {
+            "rows": (1, 2, 4, 8, 16),
+            "vectors": (1, 2, 4),
+            "tasks": task_counts(self.machine),
+            **({"prefetch": (False, True)} if self._streams else {}),
+        }
+
+    @property
+    def _streams(self) -> bool:
+        nbytes = sum(tensor.nbytes for tensor in (*self.kernel.inputs, self.kernel.output))
+        return nbytes > 2 * self.machine.target.l2_bytes
 
     def default(self) -> Knobs:
         stages = self.kernel.stages
@@ -52,6 +64,7 @@ class Rows(Template):
             "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
             "vectors": 4 if self.machine.target.registers > 16 else 2,
             "tasks": default_tasks(self.machine, sum(stage.work for stage in stages)),
+            **({"prefetch": True} if self._streams else {}),
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
@@ -67,6 +80,9 @@ class Rows(Template):
             for stage in self.kernel.stages
             if (out := stage.out) not in results
         }
+        # The inputs of the next block, and the lines that this block's results will fill.
+        streams = [*self.kernel.inputs, self.kernel.output] if knobs.get("prefetch") else []
+        ahead = {tensor: 0 if tensor in results else size for tensor in streams}
         with b.share(-(-rows // chunk)) as item:
             for stage in sums:
                 zeros = Stage(stage.out, stage.shape, const(0, stage.out.dtype))
@@ -75,7 +91,7 @@ class Rows(Template):
             with b.loop(-(-chunk // size)) as part:
                 top = item * chunk + part * size
                 count = call("min", call("min", rows - top, chunk - part * size), size)
-                block = Block(count, lambda step: b.narrow(top + step, rows), held)
+                block = Block(count, lambda step: b.narrow(top + step, rows), held, ahead=ahead)
                 write_passes(b, stages, results, block, knobs["vectors"])
         return [b.finish(self.stage.out)]
 

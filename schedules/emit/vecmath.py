@@ -168,9 +168,7 @@ def tanh(x: Expr) -> Expr:
 
 def sigmoid(x: Expr) -> Expr:
     size = call("fabs", x)
-    vanishes = size > 104
-    p, n = _reduce(-select(vanishes, 0, size))
-    small = _scale(p + 1, n, vanishes)
+    small = exp_nonpositive(-size)
     total = 1 + small
     result = select(x < 0, small, 1) / total
     # Make up for the rounding of the sum. 1 / total is 1 - result for negative x, else result.

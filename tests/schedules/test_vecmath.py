@@ -92,9 +92,10 @@ def test_stays_within_its_bound(name, target, chunks, rng):
     assert error <= REFERENCES_AND_ULPS[name][1], f"{name}({where!r}) is off by {error:.2f} ulp"
 
 
-def test_gelu_stays_within_its_bound_for_every_float_where_roundings_add_up():
+@pytest.mark.parametrize("target", TARGETS)
+def test_gelu_stays_within_its_bound_for_every_float_where_roundings_add_up(target):
     runs = [both_signs(bits_of(end) - np.arange(CHUNK // 2)) for end in (2.0**-10, 2.55)]
-    assert worst_error("gelu", TARGETS[-1], runs)[0] <= REFERENCES_AND_ULPS["gelu"][1]
+    assert worst_error("gelu", target, runs)[0] <= REFERENCES_AND_ULPS["gelu"][1]
 
 
 def symbols_called(function, folder, monkeypatch):

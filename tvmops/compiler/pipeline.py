@@ -42,7 +42,7 @@ def compile(
     records = Lookup(logs, machine.target.tuned_as)
 
     def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
-        planned = plan(graph)
+        planned = plan(graph, tiled=not isinstance(machine.target, Gpu))
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
         return _loaded(planned, library, machine), planned, schedules

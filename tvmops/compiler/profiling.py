@@ -38,7 +38,7 @@ def profile(
 ) -> list[KernelProfile]:
     """Each distinct kernel of a run, in the order of first use, with its median time."""
     planned = plan(graph)
-    records = Lookup(logs, machine.target.name)
+    records = Lookup(logs, machine.target.tuned_as)
     schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
     objects = {kernel: cached_object(schedule) for kernel, schedule in schedules.items()}
     library = assemble(planned, objects)

@@ -12,6 +12,7 @@ from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
 from tvmops.core.errors import BadValue, TuningFailed
 from tvmops.core.limits import require_memory
+from tvmops.core.targets import Gpu
 from tvmops.core.toolchain import c_compiler
 from tvmops.graph.graph import Graph
 from tvmops.records.log import Logs, Lookup, require_writable
@@ -54,7 +55,8 @@ def tune(
         raise BadValue(f"seconds must be a number above 0, not {seconds!r}")
     machine = machine_for(graph, target, threads, winograd)
     c_compiler()
-    calls = Counter(call.kernel for call in plan(graph).calls if not call.output.static)
+    planned = plan(graph, tiled=not isinstance(machine.target, Gpu))
+    calls = Counter(call.kernel for call in planned.calls if not call.output.static)
     if not calls:
         raise TuningFailed("there is nothing to tune: the graph has no kernel to run")
     for kernel in calls:

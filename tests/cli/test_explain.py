@@ -1,0 +1,78 @@
+import json
+import sys
+
+import pytest
+
+LAYERS = """
+from tvmops import ops
+
+def layers(x, w):
+    for _ in range(3):
+        x = ops.softmax(ops.relu(x @ w) + 1)
+    return x
+"""
+WORK = "explain layers.py:layers --shape 2x24 --shape 24x24 --threads 1"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("tvmops.compiler.profiling._SECONDS", 0)
+    monkeypatch.setattr("tvmops.core.roofline._ROUNDS", 1)
+    (tmp_path / "layers.py").write_text(LAYERS)
+
+
+def test_each_kernel_is_described_and_counted_as_it_runs(command):
+    status, out, _ = command(f"{WORK} --json")
+    document = json.loads(out)
+    product, softmax = document["kernels"]
+    assert status == 0
+    assert (product["fused"], softmax["fused"]) == (["matmul", "relu", "add"], ["softmax"])
+    assert (softmax["template"], softmax["tuned"]) == ("rows", False)
+    assert set(softmax["knobs"]) == {"rows", "vectors", "tasks"}
+    assert product["calls"] == softmax["calls"] == 3
+    assert product["flops"] == pytest.approx(2 * 2 * 24 * 24, rel=0.05)
+    assert product["bytes"] == 4 * (2 * 24 + 24 * 24 + 2 * 24)
+    assert product["share_of_time"] + softmax["share_of_time"] == pytest.approx(1)
+    assert product["share_of_roofline"] > 0
+    both = product["microseconds"] + softmax["microseconds"]
+    assert document["microseconds"] == pytest.approx(3 * both)
+    assert "asm" not in product
+
+
+def test_the_table_and_the_code_of_one_kernel(command):
+    status, out, _ = command(f"{WORK} --kernel 2 --tir --asm")
+    assert status == 0
+    assert "softmax" in out and "matmul" not in out and "GFLOP/s" in out
+    assert "def phase0(" in out and "phase0:" in out
+
+
+def test_a_record_shows_as_tuned(command, tmp_path):
+
+    document = json.loads(command(f"{WORK} --json")[1])
+    entry, knobs = document["kernels"][1], {"rows": 16, "vectors": 1, "tasks": 0}
+    line = {
+        "format": 1, "workload": entry["workload"], "key": entry["key"], "threads": 1,
+        "target": document["target"], "template": "rows", "template_version": 1, "knobs": knobs,
+        "microseconds": 1.0, "error": 0.0, "tvm": "0",
+    }  # fmt: skip
+    folder = tmp_path / "logs" / document["target"].replace(":", "-")
+    folder.mkdir(parents=True)
+    (folder / "records.jsonl").write_text(json.dumps(line))
+    kernels = json.loads(command(f"{WORK} --json --logs logs")[1])["kernels"]
+    assert [kernel["tuned"] for kernel in kernels] == [False, True]
+    assert kernels[1]["knobs"] == knobs
+
+
+def test_work_without_kernels_has_an_empty_table(command):
+    status, out, _ = command("explain relu --shape 0x3 --json")
+    assert (status, json.loads(out)["kernels"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--kernel 3", "no kernel 3"), ("--target cuda-sim", "on a CPU")]
+)
+def test_bad_requests_are_named(command, flags, cause):
+    status, out, err = command(f"{WORK} {flags}")
+    assert (status, out) == (2, "") and cause in err

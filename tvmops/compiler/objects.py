@@ -55,21 +55,31 @@ def build_object(schedule: Schedule) -> Object:
     phases = {f"{name}_{n}": phase for n, phase in enumerate(template.phases(schedule.knobs))}
     code = _code(phases, template.machine.target)
     functions = tuple(_function(symbol, phase) for symbol, phase in phases.items())
-    own = [p.writes for p in phases.values() if p.writes is not template.kernel.output]
+    own = [p.writes for p in phases.values() if p.writes not in template.kernel.results]
     temporaries = {t.name: Temporary(t.size, t.dtype, t.static) for t in own}
     return Object(code, functions, temporaries, template.depends_on_tvm)
 
 
 def _code(phases: dict[str, Phase], target: Target) -> bytes:
     if isinstance(target, Gpu):
-        source = cuda_source(list(phases.values()))
-        if target.simulated:
-            return compile_kernels(source, SKELETONS)
-        return compile_cubin(source, SKELETONS, target.cpu)
+        return _image(cuda_source(list(phases.values())), target)
     module = generate({symbol: phase.function for symbol, phase in phases.items()}, target)
     with tempfile.TemporaryDirectory() as folder:
         module.write_to_file(f"{folder}/kernel.o")
         return Path(folder, "kernel.o").read_bytes()
+
+
+def _image(source: str, target: Gpu) -> bytes:
+    """Kernels and knobs that give the same source share it."""
+
+    def build(draft: Path) -> None:
+        if target.simulated:
+            draft.write_bytes(compile_kernels(source, SKELETONS))
+        else:
+            draft.write_bytes(compile_cubin(source, SKELETONS, target.cpu))
+
+    headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
+    return cached(f"images/{digest(source, headers, target.name)}", build).read_bytes()
 
 
 def _function(symbol: str, phase: Phase) -> Function:

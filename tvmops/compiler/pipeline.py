@@ -42,10 +42,10 @@ def compile(
     records = Lookup(logs, machine.target.tuned_as)
 
     def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
-        planned = plan(graph, tiled=not isinstance(machine.target, Gpu))
+        planned = plan_for(graph, machine)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        return _loaded(planned, library, machine), planned, schedules
+        return loaded(planned, library, machine), planned, schedules
 
     function, planned, schedules = build(graph)
     calls = Counter(call.kernel for call in planned.calls if not call.output.static)
@@ -75,7 +75,11 @@ def machine_for(
     return machine
 
 
-def _loaded(planned: Plan, library: Library, machine: Machine) -> Function:
+def plan_for(graph: Graph, machine: Machine) -> Plan:
+    return plan(graph, tiled=not isinstance(machine.target, Gpu))
+
+
+def loaded(planned: Plan, library: Library, machine: Machine) -> Function:
     if isinstance(machine.target, Gpu):
         path = DeviceLibrary.of(library).cached()
         return Deferred(functools.partial(load_on_device, planned, library, path, machine.target))

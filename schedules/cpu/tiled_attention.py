@@ -24,7 +24,7 @@ TILE_ROWS = 24
 
 
 def tile_rows(machine: Machine, width: int) -> int:
-    """As many as leave registers for a row of the panel, a broadcast and, without FMA, a product."""
+    """Registers must remain for a row of the panel, a broadcast and, without FMA, a product."""
     target = machine.target
     spare = (1 if target.has_fma else 2) + 2 * (target.architecture == "aarch64")
     # LLVM gives up an accumulator of a taller tile for one more broadcast.

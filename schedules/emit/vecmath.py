@@ -37,7 +37,7 @@ _GELU = (
     -0.010101791, -0.000815721, 0.0014511773, 0.00018016866,
 )  # fmt: skip
 
-# exp(x**2 / 2) erfc(x / sqrt(2)) / 2 in powers of (4 - x) / (4 + x), as far as GELU's slope needs it
+# exp(x**2 / 2) erfc(x / sqrt(2)) / 2 in powers of (4 - x) / (4 + x), for GELU's slope
 _GELU_SLOPE = (
     0.09441061, 0.17039818, 0.12438036, 0.071695596, 0.030864969, 0.00856606, 0.0004418066,
     -0.0007575797,

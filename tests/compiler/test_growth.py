@@ -1,4 +1,4 @@
-"""The work of planning grows linearly with the graph, counted in calls so that load is no matter."""
+"""The work of planning grows linearly with the graph. It is counted in calls, not timed."""
 
 import cProfile
 import pstats

@@ -18,7 +18,6 @@ from tvmops.compiler.link import assemble
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
-from tvmops.graph.graph import constant
 from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Machine
 
@@ -157,22 +156,16 @@ def test_tiles_are_skipped_only_where_the_score_is_surely_minus_infinity():
 def test_a_causal_mask_by_hand_with_any_offset(offset, fill, rng):
     """Below the diagonal, the first queries see nothing. A finite fill hides nothing exactly."""
 
-    def function(lib, q, k, v, shown):
-        scores = lib.where(lib.tril(shown, k=offset), q @ k.T, fill)
+    def function(lib, q, k, v):
+        scores = q @ k.T * 0.5
+        scores = lib.where(lib.tril(lib.ones_like(scores), k=offset) == 0, fill, scores)
         return (ops.softmax if lib is ops else ops.softmax.reference)(scores) @ v
 
     q, k, v = normal(rng, 3, 200, 6)
-    graph = tvmops.trace(
-        lambda *values: function(
-            ops, *values, ops.broadcast_to(constant(np.array(True)), shape=(200, 200))
-        ),
-        q,
-        k,
-        v,
-    )
+    graph = tvmops.trace(lambda *values: function(ops, *values), q, k, v)
     assert (only_schedule(graph).template.form.visible is None) == np.isfinite(fill)
     with np.errstate(invalid="ignore"):
-        wanted = function(np, *map(widened, (q, k, v)), np.ones((200, 200), bool))
+        wanted = function(np, *map(widened, (q, k, v)))
     assert_close(tvmops.compile(graph, threads=2)(q, k, v), wanted)
 
 

@@ -42,13 +42,7 @@ def _read_through_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
             return const(0, part.dtype)  # never used: it is guarded, or fails a check
         if part.op == "load" and part.value in views:
             return at_load(bodies[part.value], part)
-        literals = all(a.op == "const" and a.dtype in ("float32", "float64") for a in part.args)
-        if part.op in _ON_LITERALS and literals:
-            # The slope of x ** 2 is 2 * x ** (2 - 1), which should not call libm.
-            return const(_ON_LITERALS[part.op](*(arg.value for arg in part.args)), part.dtype)
-        if part.op == "pow" and part.args[1] is const(3, part.dtype):
-            return part.args[0] * part.args[0] * part.args[0]  # as in GELU's tanh form
-        return part
+        return _with_literals(part)
 
     tensors = producers(outputs)
     uses = Counter([*outputs, *(source for tensor in tensors for source in tensor.sources)])
@@ -60,11 +54,36 @@ def _read_through_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
         passed_on = body.op == "load" and unshared.issuperset(tensor.sources)
         # The product itself will store in this order, as attention does to join its heads.
         stored = passed_on and _permutes(tensor, body, bodies[body.value])
+        # And a mask is applied once, where the scores are made, not by each pass over them.
+        stored |= any(uses[s] == 1 and _masks(tensor, body, s) for s in tensor.sources)
         if _is_view(body) and not stored:
             views.add(tensor)
         if uses[tensor] == 1 and (passed_on or _multiplies_inputs(body)):
             unshared.add(tensor)
     return bodies
+
+
+def _with_literals(part: Expr) -> Expr:
+    """Operators are defined on tensors, so only here does it show that an operand is a number."""
+    if part.op == "pow" and part.args[1] is const(3, part.dtype):
+        return part.args[0] * part.args[0] * part.args[0]  # as in GELU's tanh form
+    if part.op not in _ON_LITERALS or part.args[0].dtype not in ("float32", "float64"):
+        return part
+    (left, right), function = part.args, _ON_LITERALS[part.op]
+    if left.op == right.op == "const":  # the slope of x ** 2 is 2 * x ** (2 - 1)
+        return const(function(left.value, right.value), part.dtype)
+    choices = left.args[1:] if left.op == "select" and part.dtype == "bool" else ()
+    if choices and all(each.op == "const" for each in (*choices, right)):  # tril(ones) == 0
+        return select(
+            left.args[0], *(const(function(c.value, right.value), "bool") for c in choices)
+        )
+    return part
+
+
+def _masks(tensor: Tensor, body: Expr, source: Tensor) -> bool:
+    """Whether it leaves each element of `source` in its place, or puts a number there."""
+    alike = source.shape == tensor.shape and source.body is not None
+    return alike and body.op == "select" and source[tensor.axes] in body.args[1:]
 
 
 def _multiplies_inputs(body: Expr) -> bool:

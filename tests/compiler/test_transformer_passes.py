@@ -200,3 +200,10 @@ def test_columns_of_a_wide_matrix_are_reduced_in_strips(op, target, rng, tmp_pat
     graph, chance = tvmops.trace(op, x, axis=1), random.Random(target)
     run = with_sampled_knobs(graph, target, 2, chance, tmp_path / "kernel.so", strip=16)
     np.testing.assert_array_equal(*run(x), op.reference(x, axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float64"])
+@pytest.mark.parametrize(("length", "phases"), [(33, 2), (21, 3)])
+def test_phases_of_any_type_are_interleaved(dtype, length, phases, rng):
+    x = rng.integers(0, 3, (2, length)).astype(dtype)
+    np.testing.assert_array_equal(ops.repeat(x, repeats=phases, axis=1), x.repeat(phases, 1))

@@ -57,7 +57,7 @@ def profile(
     runs: list[list[int]] = []
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
         for clock in clocks.values():
-            clock[:] = 0, 0
+            clock[:] = [0, 0]
         program(*inputs, out=results)
         runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
     return [

@@ -53,7 +53,9 @@ class Rows(Template):
 
     @property
     def _streams(self) -> bool:
-        nbytes = sum(tensor.nbytes for tensor in (*self.kernel.inputs, self.kernel.output))
+        widest = max(stage.terms or stage.out.size for stage in self.kernel.stages)
+        buffers = (*self.kernel.inputs, self.kernel.output)
+        nbytes = sum(tensor.nbytes for tensor in buffers if tensor.size <= widest)  # not a table
         return nbytes > 2 * self.machine.target.l2_bytes
 
     def default(self) -> Knobs:

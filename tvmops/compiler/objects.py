@@ -55,7 +55,7 @@ def build_object(schedule: Schedule) -> Object:
     phases = {f"{name}_{n}": phase for n, phase in enumerate(template.phases(schedule.knobs))}
     code = _code(phases, template.machine.target)
     functions = tuple(_function(symbol, phase) for symbol, phase in phases.items())
-    own = [p.writes for p in phases.values() if p.writes is not template.kernel.output]
+    own = [p.writes for p in phases.values() if p.writes not in template.kernel.results]
     temporaries = {t.name: Temporary(t.size, t.dtype, t.static) for t in own}
     return Object(code, functions, temporaries, template.depends_on_tvm)
 

@@ -14,7 +14,26 @@ from tvmops.schedules.emit import vecmath
 
 def legalize(expr: Expr, target: Target) -> Expr:
     """The result uses "raw_" operations where it has made the machine's own ones safe."""
+    if expr.op == "cast" and expr.dtype in dtypes.HALVES and _only_moves(expr.args[0], expr.dtype):
+        expr = reinterpret(_moved_bits(expr.args[0], expr.dtype), expr.dtype)
     return rewrite(expr, functools.partial(_rule, target))
+
+
+def _only_moves(value: Expr, half: str) -> bool:
+    """Whether `value` is picked among widened halves and constants. It need not be widened then,
+    which would change the bits of a signalling NaN."""
+    if value.op == "select":
+        return all(_only_moves(arg, half) for arg in value.args[1:])
+    return value.op == "const" or (value.op == "cast" and value.args[0].dtype == half)
+
+
+def _moved_bits(value: Expr, half: str) -> Expr:
+    if value.op == "select":
+        return select(value.args[0], *(_moved_bits(arg, half) for arg in value.args[1:]))
+    if value.op == "const":
+        narrowed = np.array(const(value.value, half).value, dtypes.NUMPY[half])
+        return const(int(narrowed.view("uint16")), "uint16")
+    return reinterpret(value.args[0], "uint16")
 
 
 def _rule(target: Target, expr: Expr) -> Expr:

@@ -5,7 +5,9 @@ import pytest
 from differencing import assert_gradient_matches_differences
 
 import tvmops
+from tvmops.core.dtypes import HALVES
 from tvmops.graph.registry import built_in
+from tvmops.harness import check_op
 
 DIFFERENTIABLE = [
     op
@@ -31,9 +33,16 @@ WITH_FLOATS = list(filter(has_float_case, DIFFERENTIABLE))
 
 
 @pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
-def test_gradient_matches_finite_differences(op, rng):
-    for graph, arrays in float_cases(op, rng):
-        assert_gradient_matches_differences(graph, arrays, rng)
+def test_gradient_matches_finite_differences(op):
+    assert check_op(op, dtypes="float32", checks="backward", schedules="tuned", threads=1).passed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
+def test_gradient_holds_in_a_half_type(op):
+    half = HALVES[WITH_FLOATS.index(op) % 2]
+    dtype = half if half in op.dtypes else "float64"
+    assert check_op(op, dtypes=dtype, checks="backward", schedules="tuned", threads=1).passed
 
 
 @pytest.mark.full

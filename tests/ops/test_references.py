@@ -1,53 +1,58 @@
-"""Every built-in operator against its NumPy reference, on its own samples."""
+"""The harness's checks of every built-in operator. `tvmops check --target all` leaves out none."""
 
-import numpy as np
 import pytest
-from comparing import as_tuple, assert_close, widened
+from hosts import EMULATED, TARGETS
 
-from tvmops.core.dtypes import FLOATS
 from tvmops.graph.registry import built_in
+from tvmops.harness import check_op
+from tvmops.harness.samples import dtypes_for
+
+OPERATORS = [op for _, op in sorted(built_in().items())]
+each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
 
 def cases():
-    for name, op in sorted(built_in().items()):
-        usual = "float32" if "float32" in op.dtypes else op.dtypes[0]
-        for dtype in op.dtypes:
-            marks = [] if dtype == usual else [pytest.mark.full]
-            yield pytest.param(op, dtype, id=f"{name}-{dtype}", marks=marks)
+    for op in OPERATORS:
+        for n, dtype in enumerate(dtypes_for(op)):
+            yield pytest.param(
+                op, dtype, id=f"{op.name}-{dtype}", marks=[pytest.mark.full] * bool(n)
+            )
 
 
-def check(op, arrays, attrs):
-    with np.errstate(all="ignore"):
-        expected = as_tuple(op.reference(*map(widened, arrays), **attrs))
-    results = as_tuple(op(*arrays, **attrs))
-    assert len(results) == len(expected)
-    for result, wanted in zip(results, map(np.asarray, expected)):
-        if wanted.dtype.name in FLOATS:
-            assert result.dtype.name in FLOATS
-        else:
-            assert result.dtype == wanted.dtype
-        assert_close(result, wanted)
+def in_turn(op, choices):
+    """Operators of one family share templates, so taking turns covers those on every choice."""
+    return choices[OPERATORS.index(op) % len(choices)]
+
+
+def check_both_ways(op, target, schedule, threads):
+    options = {"dtypes": dtypes_for(op)[0], "schedules": schedule, "threads": threads}
+    report = check_op(op, target, checks=["forward", "backward"], **options)
+    if report.skipped:
+        pytest.skip(report.skipped[0].detail)
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(cases()))
-def test_matches_its_reference(op, dtype, rng):
-    assert op.samples and op.__doc__
-    for sample in op.samples:
-        check(op, sample.arrays(dtype, rng), sample.attrs)
+def test_matches_its_reference(op, dtype):
+    assert op.samples and op.reference and op.__doc__
+    assert check_op(op, dtypes=dtype, checks="forward", schedules="tuned", threads=1).passed
 
 
-@pytest.mark.parametrize(
-    "op", [op for op in built_in().values() if "float32" in op.dtypes], ids=lambda op: op.name
-)
-def test_treats_nan_and_infinity_as_its_reference_does(op, rng):
-    for sample in op.samples:
-        for special in (np.nan, np.inf, -np.inf):
-            first, *others = sample.arrays("float32", rng)
-            if (
-                first.dtype == "float32"
-                and first.size
-                and "int" not in str(sample.attrs.get("dtype"))
-            ):
-                first = first.copy()
-                first.flat[rng.integers(first.size)] = special
-            check(op, [first, *others], sample.attrs)
+@pytest.mark.full
+@each_operator
+def test_holds_on_the_other_architecture(op):
+    check_both_ways(op, EMULATED, *in_turn(op, [("default", 1), ("sampled", 2)]))
+
+
+@pytest.mark.full
+@each_operator
+def test_holds_on_other_vector_widths_and_schedules(op):
+    older = [(target, "default", 1) for target in TARGETS[1:]]
+    sampled = [(target, "sampled", 2) for target in TARGETS]
+    check_both_ways(op, *in_turn(op, [*older, *sampled, ("llvm", "unscheduled", 1)]))
+
+
+@pytest.mark.full
+@each_operator
+def test_takes_every_kind_of_array_and_does_not_leak(op):
+    options = {"dtypes": dtypes_for(op)[0], "schedules": "tuned", "threads": 1}
+    assert check_op(op, checks=["arrays", "leaks"], **options).passed

@@ -22,6 +22,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.arrays import Array, aligned_empty
 from tvmops.runtime.program import KernelInfo, Program
+from tvmops.schedules.catalogue import alternatives
 from tvmops.schedules.cpu.unscheduled import Unscheduled
 from tvmops.schedules.template import Machine
 
@@ -62,9 +63,10 @@ def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Sch
     default = default_schedule(kernel, machine)
     rng = random.Random(f"{seed} {kernel.key}")
     for _ in range(_DRAWS if schedule == "sampled" else 0):
-        sampled = Schedule(default.template, default.template.sample(rng))
+        template = rng.choice([t for t in alternatives(default.template) if not t.depends_on_tvm])
+        sampled = Schedule(template, template.sample(rng))
         try:
-            if default.template.accepts(sampled.knobs) and cached_object(sampled):
+            if template.accepts(sampled.knobs) and cached_object(sampled):
                 return sampled
         except Unsupported:
             continue  # a template may refuse knobs, as it does for the tuner

@@ -1,6 +1,7 @@
 """From one sample of an operator to its graphs, their inputs, and what they must give."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,7 +34,7 @@ from tvmops.harness.places import Place
 from tvmops.harness.reference import evaluated, term_sizes
 from tvmops.runtime.arrays import Array
 
-_FIRST_TAG = 2.0**40 + 0.5
+_FIRST_TAG = 12345.25
 """Elements are numbered from here, where no constant of an operator is likely to lie."""
 
 
@@ -125,7 +126,8 @@ class Trial:
             return evaluated(self.wide, inputs)[:count]
         each = iter(inputs)
         arguments = [None if a is None else widened(next(each)).copy() for a in self._given]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # as of the mean of nothing
             result = self.op.reference(*arguments, **self.sample.attrs)
         results = result if isinstance(result, tuple | list) else [result]
         if len(results) != count:
@@ -144,7 +146,9 @@ class Trial:
         cases = [self.forward_case("random values", self.inputs, "close")]
         if not any(is_float(array) and array.size for array in self.inputs):
             return cases
-        if structure.only_copies(self.wide):
+        values = *self.graph.arguments.values(), *self.graph.ends
+        one_type = len({value.dtype for value in values} & set(dtypes.FLOATS)) == 1
+        if one_type and structure.only_copies(self.wide):
             cases.append(self._copy_case(fills.random_bits(self.inputs, rng)))
         elif self._is_exact(self.wide, dtypes.arithmetic(self.dtype)):
             integers = fills.small_integers(self.inputs, rng)
@@ -226,7 +230,7 @@ class Trial:
                     result = moved.astype(dtypes.NUMPY[end.dtype])
                 for tag, array in zip(tags, inputs):
                     if array.size and array.dtype == result.dtype:
-                        here = (moved >= tag.min()) & (moved <= tag.max())
+                        here = np.isin(moved, tag)
                         origins = np.asarray(moved[here] - tag.min(), "int64")
                         bits(result)[here] = bits(array).ravel()[origins]
                 moved = result

@@ -22,7 +22,7 @@ from tvmops.harness.structure import reduction_length
 from tvmops.runtime.arrays import Array
 
 Strictness = Literal["close", "signed", "equal", "bits"]
-""""signed" is close, and with the same sign on a zero. "equal" allows for no error but that sign."""
+"""Beyond being close, a "signed" zero has the right sign. "equal" allows no error but that."""
 
 ROUNDINGS = 16
 REORDERED_SHARE = 2e-5
@@ -120,6 +120,8 @@ def _describe(wrong: Any, actual: Array, expected: Array, limit: str) -> str | N
     got, wanted, error = actual[worst].item(), expected[worst].item(), float(errors[worst])
     text = f"{wrong.sum()} of {wrong.size} elements are wrong; the worst, at "
     text += f"{[int(n) for n in worst]}, is {got!r} and not {wanted!r}"
+    if got != got and wanted != wanted and actual.dtype == expected.dtype:
+        text += f": bits {bits(actual)[worst]:#x} and not {bits(expected)[worst]:#x}"
     if actual.dtype.name in dtypes.FLOATS and math.isfinite(error):
         text += f": off by {error:.3g}, or {error / _ulp(wanted, actual.dtype):,.1f} ulps"
     return f"{text} ({limit})"

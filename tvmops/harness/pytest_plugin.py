@@ -50,7 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     """`golden(executor, name=None)` checks it against this test's snapshot, in `goldens/`.
 
-    All targets share one snapshot. With --update-goldens the first writes it, and the rest check it.
+    All targets share one snapshot. With --update-goldens the first writes it and the rest check.
     """
     words = [request.path.stem, getattr(request.cls, "__name__", ""), request.node.name]
     if "target" in getattr(getattr(request.node, "callspec", None), "params", ()):

@@ -108,8 +108,8 @@ def test_state_moves_once_a_call_and_only_in_training(mode):
 
 def test_the_backward_can_be_named_or_switched_off():
     @tvmops.op
-    def tanh_backward(grad, out, x):
-        return te.compute(x.shape, lambda *i: grad(*i) * (1 - out(*i) * out(*i)))
+    def tanh_backward(grad, y, x):
+        return te.compute(x.shape, lambda *i: grad(*i) * (1 - y(*i) * y(*i)))
 
     named = Executor("tanh", (3, 5), backward="tanh_backward")
     assert_close(named.backward()["x"], Executor("tanh", (3, 5)).backward()["x"])

@@ -143,7 +143,9 @@ def test_the_plugin_keeps_one_golden_for_all_targets(tmp_path):
     chosen = "-k", "changed", "--tvmops-target", "host", "--tvmops-target", "llvm:native"
     assert "run pytest with --update-goldens" in run_pytest(folder, *chosen)
     assert "2 passed" in run_pytest(folder, *chosen, "--update-goldens")
-    assert os.listdir(folder / "goldens") == os.listdir(PROJECT / "goldens")
+    assert [file.name for file in (folder / "goldens").iterdir()] == [
+        "test_my_ops-test_soft_cap_has_not_changed.golden"
+    ]
     test = folder / "test_my_ops.py"
     test.write_text(test.read_text().replace("2.0", "3.25"))
     assert "is stale: it has the attributes" in run_pytest(folder, *chosen)

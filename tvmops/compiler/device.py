@@ -8,10 +8,10 @@ from pathlib import Path
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library
 from tvmops.core.cache import cached, digest, source_digest
-from tvmops.core.cuda_driver import DeviceMemory
-from tvmops.core.targets import Gpu
+from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
+from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import link_library
-from tvmops.runtime.cuda.function import DeviceFunction, driver_for, on_device
+from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
 from tvmops.runtime.native import SOURCES
 
 
@@ -30,20 +30,27 @@ class DeviceLibrary(Library):
             image.write_bytes(compiled.code)
             lines.append(f'TVMOPS_MODULE(module{n}, "{image.name}");')
             for phase, function in enumerate(compiled.functions):
-                launch = ", ".join(map(str, (function.threads, function.scratch_bytes, *function.sizes)))
-                lines.append(f'TVMOPS_DEFINE({function.symbol}, module{n}, "phase{phase}", {launch});')
+                launch = ", ".join(
+                    map(str, (function.threads, function.scratch_bytes, *function.sizes))
+                )
+                lines.append(
+                    f'TVMOPS_DEFINE({function.symbol}, module{n}, "phase{phase}", {launch});'
+                )
         source = path.with_suffix(".c")
         source.write_text("\n".join([*lines, ""]))
         search = ["-Xassembler", f"-I{path.parent}"]
         link_library(path, [source], ["-O1", f"-I{SOURCES / 'cuda'}", *search])
 
     def cached(self) -> Path:
-        return cached(f"programs/{digest(self.source, source_digest('runtime'), 'cuda')}.so", self.write)
+        return cached(
+            f"programs/{digest(self.source, source_digest('runtime'), 'cuda')}.so", self.write
+        )
 
 
 def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> DeviceFunction:
     """Constants are folded and packed there, and only those that a run reads stay."""
-    driver = driver_for(target)
+    require_runnable(target)
+    driver = simulated_driver() if target.simulated else gpu_driver()
     wanted = dict.fromkeys(t for t in (*library.given, *library.constants) if t in plan.constants)
     blocks = {tensor: on_device(driver, plan.constants[tensor]) for tensor in wanted}
     blocks |= {tensor: DeviceMemory(driver, tensor.nbytes) for tensor in library.folded}

@@ -62,7 +62,9 @@ def complete(
         wanted = not optional or (len(given) == 1 and not (name == "bias" and hints.get("no_bias")))
         if name in (*_WEIGHTS, *_PER_CHANNEL) and wanted:
             found = list(_parameter_shapes(name, given[0], hints, attrs.get("groups", 1)))
-            options.append([*found, *([None] if optional else [] if hints else [last])])
+            # An operator whose samples have weights like the data takes the last shape again.
+            alike = not hints and all(len(set(map(repr, s.inputs))) == 1 for s in op.samples)
+            options.append([*found, *([None] if optional else [last] if alike else [])])
         else:
             options.append([None] if optional else [last, (), last[:1], last[::-1]])
     errors = []

@@ -109,7 +109,7 @@ def test_the_command_checks_a_model_and_a_golden(command, tmp_path):
         ("relu --target llvm:haswel", "did you mean 'haswell'"),
         ("relu --only leak", "did you mean 'leaks'"),
         ("relu --sample 9", "has 3 samples"),
-        ("relu --attr x=1", "unknown attribute"),
+        ("relu --attr slope=1", "unknown attribute"),
         ("matmul --shape 2x3 --shape 4x5", "matmul"),
         ("--shape 3", "one operator"),
         ("absent.py", "no such file"),

@@ -29,6 +29,7 @@ from tvmops.harness import (
     isolation,
 )
 from tvmops.harness.places import Place, why_not
+from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray
 from tvmops.schedules.emit.builder import Builder
 
@@ -296,7 +297,7 @@ class Overrunning(Faulty):
 
     def phases(self, knobs):
         b, out = Builder(self.machine), self.stage.out
-        b.store(out, out.size, out[self.stage.axes[0] * 0])
+        b.store(out, {"near": out.size, "far": 1 << 44}[knobs["mode"]], const(1, out.dtype))
         return [b.finish(out)]
 
 
@@ -318,8 +319,8 @@ def plant(monkeypatch, template, mode, where):
     [
         (Faulty, "wrong", "ulps"),
         (Faulty, "skips one", "not written"),
-        (Faulty, "crashes", "crashed"),
-        (Overrunning, "fast", "it wrote (past|outside)"),
+        (Overrunning, "far", "crashed"),
+        (Overrunning, "near", "it wrote (past|outside)"),
     ],
 )
 def test_a_wrong_schedule_is_caught_on_any_target(monkeypatch, where, template, mode, sign):
@@ -334,16 +335,17 @@ def test_a_wrong_schedule_is_caught_on_any_target(monkeypatch, where, template, 
 @pytest.mark.parametrize("against", [None, "llvm"])
 @pytest.mark.parametrize("only_when_fused", [False, True])
 def test_the_first_wrong_node_of_a_graph_is_named(monkeypatch, against, only_when_fused):
-    graph = tvmops.trace(lambda x: ops.cumsum(ops.tanh(ops.sin(ops.cumsum(x)))), Spec((37,)))
-    monkeypatch.setattr(Faulty, "name", "faulty_tanh")
+    def layers(x):
+        sums = ops.cumsum(x)
+        middle = ops.tanh(ops.sin(sums))
+        # Being results keeps these from being fused into the sums.
+        return ops.cumsum(middle), middle, sums
 
     def where(label):
         return label == "sin+tanh" or (label == "tanh" and not only_when_fused)
 
     plant(monkeypatch, Faulty, "wrong", where)
-    # A result of its own keeps the faulty kernel from being fused into the last sum.
-    results = {"middle": graph.nodes[2].outputs[0], **graph.results}
-    graph = tvmops.Graph(graph.arguments, results)
+    graph = tvmops.trace(layers, Spec((37,)))
     with pytest.raises(
         AssertionError, match=r"first parts from .* at node 2, tanh\(float32\[37\]\)"
     ):

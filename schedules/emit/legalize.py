@@ -17,14 +17,20 @@ def legalize(expr: Expr, target: Target) -> Expr:
     """The result uses "raw_" operations where it has made the machine's own ones safe."""
     if target.has_fma:
         expr = substitute(expr, _gelu_slopes(expr))
-    if expr.op == "cast" and expr.dtype in dtypes.HALVES and _only_moves(expr.args[0], expr.dtype):
-        expr = reinterpret(_moved_bits(expr.args[0], expr.dtype), expr.dtype)
+    if expr.dtype in dtypes.HALVES:
+        expr = _unwidened(expr)
     return rewrite(expr, functools.partial(_rule, target))
 
 
+def _unwidened(half: Expr) -> Expr:
+    """A half that is only moved need not be widened, which would change a signalling NaN."""
+    if half.op == "cast" and _only_moves(half.args[0], half.dtype):
+        return reinterpret(_moved_bits(half.args[0], half.dtype), half.dtype)
+    return half
+
+
 def _only_moves(value: Expr, half: str) -> bool:
-    """Whether `value` is picked among widened halves and constants. It need not be widened then,
-    which would change the bits of a signalling NaN."""
+    """Whether `value` is picked among widened halves and constants."""
     if value.op == "select":
         return all(_only_moves(arg, half) for arg in value.args[1:])
     return value.op == "const" or (value.op == "cast" and value.args[0].dtype == half)
@@ -36,7 +42,7 @@ def _moved_bits(value: Expr, half: str) -> Expr:
     if value.op == "const":
         narrowed = np.array(const(value.value, half).value, dtypes.NUMPY[half])
         return const(int(narrowed.view("uint16")), "uint16")
-    return reinterpret(value.args[0], "uint16")
+    return reinterpret(_unwidened(value.args[0]), "uint16")
 
 
 def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:

@@ -62,7 +62,7 @@ def computed_in(wide: Graph, narrow: Graph) -> Graph:
     """The arithmetic of `wide`, between the inputs and outputs of `narrow`."""
 
     def like(value: Value, model: Value) -> Value:
-        return value if value.dtype == model.dtype else ops.cast(value, dtype=model.dtype)  # type: ignore[no-any-return]
+        return value if value.dtype == model.dtype else ops.cast(value, dtype=model.dtype)
 
     new: dict[Any, Any] = {v: like(narrow.arguments[name], v) for name, v in wide.arguments.items()}
     for node in wide.nodes:

@@ -90,7 +90,9 @@ def complete(
 
 def _separated(op: Op, attrs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The operator's own attributes, and those that only describe its inputs."""
-    own, hints, known = {}, {}, op.signature.attributes
+    own: dict[str, Any] = {}
+    hints: dict[str, Any] = {}
+    known = op.signature.attributes
     usual = {word: name for name, words in _SPELLINGS.items() for word in words}
     for key, value in attrs.items():
         name = key if key in known else usual.get(key, key)
@@ -103,7 +105,7 @@ def _separated(op: Op, attrs: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
 def _parameter_shapes(
     name: str, data: Shape, hints: Mapping[str, Any], groups: int
 ) -> Iterator[Shape]:
-    filters, kernel = hints.get("filters"), hints.get("kernel_size")
+    filters, kernel = hints.get("filters", 0), hints.get("kernel_size")
     if name not in _WEIGHTS or not (filters or kernel):
         yield from [(filters,)] if filters else dict.fromkeys([data[1:2], data[-1:]])
     elif kernel is None:

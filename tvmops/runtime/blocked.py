@@ -49,7 +49,7 @@ class BlockedArray(CarriesLayout):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.data.dtype
+        return np.dtype(self.data.dtype)
 
     @property
     def size(self) -> int:

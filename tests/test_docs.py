@@ -13,7 +13,9 @@ from tvmops.graph.registry import built_in
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["../README.md", "writing-operators.md", "gradients.md", "checking.md"])
+@pytest.mark.parametrize(
+    "page", ["../README.md", "writing-operators.md", "gradients.md", "checking.md"]
+)
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)

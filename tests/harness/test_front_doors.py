@@ -47,6 +47,15 @@ def test_an_operator_with_no_reference_or_samples_is_checked_against_its_express
     assert report.passed and "(19, 19)" in report.results[0].case
 
 
+def test_a_restricted_domain_or_an_underivable_gradient_is_no_fault():
+    options = {"samples": Sample((19,)), "schedules": "tuned", "threads": 1, "checks": "backward"}
+    for function in (te.log, te.sqrt):
+        op = Op(lambda x, *, f=function: te.compute(x.shape, lambda i: f(x[i])), "partial")
+        assert check_op(op, **options).passed
+    with pytest.warns(UserWarning, match="write its gradient|give blocked a gradient"):
+        assert not check_op(Op(lambda x: ops.stop_gradient(x), "blocked"), **options).passed
+
+
 def test_terms_that_cancel_are_no_false_alarm():
     x = np.random.default_rng(0).standard_normal(500, "float32")
     sample = Sample(np.concatenate([x, -x[::-1] * np.float32(1.000001)]))

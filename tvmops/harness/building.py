@@ -21,7 +21,7 @@ from tvmops.graph.graph import Graph
 from tvmops.harness.emulation import EmulatedFunction
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
-from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.arrays import aligned_empty
 from tvmops.runtime.cuda.program import DeviceProgram
 from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.catalogue import alternatives

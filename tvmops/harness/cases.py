@@ -10,7 +10,7 @@ import numpy as np
 
 from tvmops.autodiff.vjp import vjp
 from tvmops.core import dtypes
-from tvmops.core.errors import Error
+from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
@@ -111,6 +111,22 @@ class Trial:
 
     @property
     def has_gradient(self) -> bool:
+        return self._claims_gradient and not self.underivable
+
+    @functools.cached_property
+    def underivable(self) -> str | None:
+        """Why no gradient can be derived, though the operator does not say that it has none."""
+        try:
+            if self._claims_gradient:
+                self.backward  # noqa: B018
+        except Unsupported as error:
+            return str(error)
+        except Exception:
+            pass  # a fault of a written gradient, which the backward check reports
+        return None
+
+    @property
+    def _claims_gradient(self) -> bool:
         sides = self.graph.inputs.values(), self.graph.outputs.values()
         floats = all(any(spec.dtype in dtypes.FLOATS for spec in side) for side in sides)
         return floats and (self.op.differentiable or self.op.gradient_rule is not None)
@@ -157,6 +173,9 @@ class Trial:
 
     @functools.cached_property
     def backward_cases(self) -> list[Case]:
+        return list(self.each_backward_case())
+
+    def each_backward_case(self) -> Iterator[Case]:
         """What is expected is the backward graph in float64, which `slope_faults` vouches for."""
         rng, wide = self.rng("backward"), vjp(self.wide)
         seeds = list(self.backward.inputs.values())[len(self.inputs) :]
@@ -167,10 +186,9 @@ class Trial:
         # A gradient may read the forward result, and round a term, in a half type.
         halves = {array.dtype.name for array in ordinary} & set(dtypes.HALVES)
         extra = 2 * max(map(dtypes.epsilon, halves), default=0)
-        return [
-            Case(fill, x, evaluated(wide, x), rules_for(self.backward, x, strictness, wide, extra))
-            for fill, x, strictness in filled
-        ]
+        for fill, inputs, strictness in filled:
+            rules = rules_for(self.backward, inputs, strictness, wide, extra)
+            yield Case(fill, inputs, evaluated(wide, inputs), rules)
 
     def slope_faults(self) -> list[str]:
         """Where the backward graph, in float64, departs from differences of the reference."""
@@ -185,11 +203,17 @@ class Trial:
 
         # An output that the reference itself rounds has no slope to measure.
         halves = any(spec.dtype in dtypes.HALVES for spec in self.wide.outputs.values())
+        outputs = floats(inputs)
         upstream = [
-            np.asarray(rng.standard_normal(y.shape) * (y.dtype == "float64" and not halves))
-            for y in floats(inputs)
+            np.where(
+                np.isfinite(y) & (y.dtype == "float64" and not halves), rng.normal(size=y.shape), 0
+            )
+            for y in outputs
         ]
         gradients = evaluated(backward, [*inputs, *upstream])
+        if any(np.isnan(y).any() for y in outputs):
+            # Outside the operator's domain a gradient is a NaN too, even times zero.
+            gradients = [np.where(np.isnan(gradient), 0, gradient) for gradient in gradients]
         positions = [n for n, array in enumerate(inputs) if is_float(array)]
         return [
             f"{name}: {text}"
@@ -280,7 +304,7 @@ def edge_trials(op: Op, sample: Sample, dtype: str, seed: int) -> Iterator[tuple
         try:
             trial = Trial(op, changed, dtype, seed)
             trial.reference(trial.inputs)
-        except (Error, ArithmeticError, LookupError, TypeError, ValueError):
+        except Exception:
             continue  # the operator or its reference does not take such shapes
         yield name, trial
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadType, BadValue, suggestion
+from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
@@ -81,6 +81,7 @@ class Executor:
         given = as_shapes(shapes) or self._shapes_of(inputs, state)
         self._sample = complete(self.op, given, attrs, self.dtype)
         self.attrs = self._sample.attrs
+        self.mode = self.mode if self.attrs.get("training", True) else "inference"
         self.specs = [x and Spec(x.shape, x.dtype) for x in self._sample.inputs]  # type: ignore[union-attr]
         require_memory(3 * sum(spec.nbytes for spec in self.specs if spec), "the executor")
         self.graph = self._graph()
@@ -88,6 +89,7 @@ class Executor:
         self.backward_op = (
             None if backward is None or isinstance(backward, bool) else as_op(backward)
         )
+        self._no_backward = f"{self.op.name}: the backward is switched off, or there is no gradient"
         self.directions = self._directions(bool(backward))
 
         floats = directions.floats_of(self.graph.results) if self.has_backward else {}
@@ -133,7 +135,7 @@ class Executor:
     def init_backward(self) -> None:
         """The same for the backward direction, and so also for the forward one that it reads."""
         if self.directions.backward is None:
-            raise BadValue(f"{self.op.name}: the backward is switched off, or there is no gradient")
+            raise BadValue(self._no_backward)
         self.init_forward()
         if "backward" not in self._ready:
             self._prepare("backward", self.directions.backward, GROUPS[3:])
@@ -239,7 +241,10 @@ class Executor:
             return directions.named(self.graph, self._wrt(), self.backward_op, self.attrs)
         possible = self._wrt() and directions.floats_of(self.graph.results)
         if backward and possible and (self.op.differentiable or self.op.gradient_rule):
-            return directions.derived(self.graph, self._wrt())
+            try:
+                return directions.derived(self.graph, self._wrt())
+            except Unsupported as error:
+                self._no_backward = str(error)
         return directions.Directions(self.graph)
 
     def _accepted(self, group: str, given: Supplied) -> dict[str, Array]:

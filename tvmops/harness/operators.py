@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+from tvmops.core.errors import Unavailable
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
 from tvmops.harness.cases import Trial, edge_trials, faults_on
@@ -97,6 +98,12 @@ def _numerical(
 
     for place in places if "forward" in wanted else ():
         yield record("forward", place, partial(forward, place))
+
+    def underivable() -> list[str]:
+        raise Unavailable(trial.underivable)
+
+    if "backward" in wanted and trial.underivable:
+        yield record("backward", places[0], underivable, "finite differences")
     if "backward" in wanted and trial.has_gradient:
         if slopes:
             yield record("backward", places[0], trial.slope_faults, "finite differences")

@@ -91,7 +91,7 @@ def _faults(trial: Trial, place: Place, cells: Sequence[Cell], backward: bool) -
         raise Unavailable(f"{place.target} is simulated, and only ever sees copies of arrays")
     work = [("forward", trial.graph, trial.forward_case("", trial.inputs, "close"))]
     if backward and trial.has_gradient:
-        work.append(("backward", trial.backward, trial.backward_cases[0]))
+        work.append(("backward", trial.backward, next(trial.each_backward_case())))
     faults = []
     for direction, graph, case in work:
         program = place.compile(graph)

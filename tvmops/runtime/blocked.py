@@ -20,8 +20,8 @@ from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy
 class BlockedArray(CarriesLayout):
     """Memory in a layout such as nChw8c, which operators and programs read and write as `shape`.
 
-    Make one with `to_layout` or `wrap`. `reshape` and indexing the first axis give views, which keep
-    the memory as it is.
+    Make one with `to_layout` or `wrap`. `reshape` and indexing the first axis give views, which
+    keep the memory as it is.
 
     Attributes:
         data: the memory, with an axis for each of the layout's axes and blocks.

@@ -2,7 +2,9 @@
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.contraction import Contraction
-from tvmops.schedules.cpu.convolution import Convolution
+from tvmops.schedules.cpu.convolution import Convolution, PlanarConvolution
+from tvmops.schedules.cpu.depthwise import Depthwise
+from tvmops.schedules.cpu.dot_products import DotProducts
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
@@ -13,6 +15,7 @@ from tvmops.schedules.cpu.rows import Rows
 from tvmops.schedules.cpu.scan import Scanning
 from tvmops.schedules.cpu.scatter import Scattering
 from tvmops.schedules.cpu.transposition import Transposition
+from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.template import Machine, Rival, Template
 
@@ -31,7 +34,13 @@ TEMPLATES: tuple[type[Template], ...] = (
     Fallback,
 )
 
-RIVALS: tuple[type[Rival], ...] = (Winograd,)
+RIVALS: tuple[type[Rival], ...] = (
+    Winograd,
+    WinogradWeightGradient,
+    Depthwise,
+    PlanarConvolution,
+    DotProducts,
+)
 
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:

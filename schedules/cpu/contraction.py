@@ -13,6 +13,7 @@ from tvmops.schedules.cpu.product import Product, as_product
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _MOST_SCRATCH_BYTES = 8 << 20
+_FEW_ROWS = 8
 
 
 class Contraction(Template):
@@ -47,9 +48,6 @@ class Contraction(Template):
     def _space(self) -> Space:
         product = self.product
         _, m, n, k = product.sizes
-        packs = ["ahead"]
-        if not is_static(product.rhs):
-            packs += ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
         cuts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
         shortest = 8 if self._streams else 64
         tiles = sorted(self._tiles(), key=self._tile_cycles)
@@ -61,16 +59,27 @@ class Contraction(Template):
                 c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= shortest)
             ],
             "order": ("rows", "columns"),
-            "pack": packs,
+            "pack": self.packs(),
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
         }
 
+    def packs(self) -> list[str]:
+        product = self.product
+        if is_static(product.rhs):
+            return ["ahead"]
+        return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
+
     @property
     def _streams(self) -> bool:
-        """With a row or two, the time goes into reading `rhs` once, best along its own rows."""
-        product = self.product
-        return product.sizes[1] <= 2 and product.rhs_is_plain and not is_static(product.rhs)
+        """With few rows, the time goes into reading `rhs` once, best along its own rows."""
+        product, (_, m, n, k) = self.product, self.product.sizes
+        # More rows make partial sums dear, which pays only if `rhs` is wide and not in cache.
+        large = (
+            n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.target.l2_bytes
+        )
+        few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
+        return few and product.rhs_is_plain and not is_static(product.rhs)
 
     def _tiles(self) -> list[tuple[int, int]]:
         target, (_, m, n, _) = self.machine.target, self.product.sizes
@@ -97,8 +106,10 @@ class Contraction(Template):
         size, width = dtypes.itemsize(self.product.rhs.dtype), vectors * self.lanes
         # A block of `rhs` shares the cache with the next one, and with the rows of `lhs`.
         budget = self.machine.target.l2_bytes // 4
-        if m <= 2 * rows or n * k * size <= 32 << 10:
-            pack = "none" if "none" in space["pack"] else "ahead"
+        if m <= max(2 * rows, _FEW_ROWS) or n * k * size <= 32 << 10:
+            # In a batch, each task packs its own small operand while that is in the cache.
+            choices = ["none", *["task"] * (batch > threads), "ahead"]
+            pack = next(choice for choice in choices if choice in space["pack"])
         else:
             pack = "task" if "task" in space["pack"] else "ahead"
 
@@ -115,7 +126,9 @@ class Contraction(Template):
         wanted = self.machine.tasks(self.stage.work // self.lanes, 8)
         balanced = column_blocks >= wanted or column_blocks % threads == 0
         row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
-        if depth_blocks > 1:
+        if self._streams:
+            row_blocks = 1
+        elif depth_blocks > 1:
             row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
         keep_rows = pack != "task" and m > n
         if keep_rows and n > panels * width:

@@ -1,12 +1,17 @@
 """Brings the operands of a product into the forms that its inner loop reads."""
 
+from collections.abc import Sequence
+
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, by_stride, canonical
 from tvmops.ir.products import is_static, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import select
+from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.product import Product
+
+_WIDEST_STRIDE = 4
 
 
 def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
@@ -32,3 +37,30 @@ def pack_rhs(product: Product, width: int) -> tuple[Stage, Tensor, list[Expr]]:
     axes = [*batch, panel, *product.depth, within]
     packed = buffer("packed", ix.extent_of(axes), rhs.dtype, is_static(rhs))
     return canonical(packed, axes, select(position < column.extent, value, 0)), packed, batch
+
+
+def stored_as(name: str, value: Expr, order: Sequence[Expr]) -> tuple[Stage, Expr]:
+    """A stage that stores `value` with its axes in this order, and the load that reads it back."""
+    axes = [axis for axis in order if axis in value.axes]
+    held = buffer(name, ix.extent_of(axes), value.dtype, is_static(value))
+    return canonical(held, axes, value), held[ix.flatten(axes, [axis.extent for axis in axes])]
+
+
+def pad_along(data: Expr, depth: Sequence[Expr], column: Expr) -> tuple[Stage, Expr] | None:
+    """Like `materialize_lhs`, if a window slides along `column`, which then has a stride of 1.
+
+    A row that windows step through in strides is stored as that many shorter rows.
+    """
+    body, found = windows(data, depth)
+    across = next((window for window in found if window.output is column), None)
+    if across is None or across.stride > _WIDEST_STRIDE or across.tap.extent <= across.stride:
+        return None
+    position, stride = across.position, across.stride
+    phase, place = ix.axis("phase", stride), ix.axis("place", -(-position.extent // stride))
+    others = by_stride(sorted(body.axes - {position}, key=lambda axis: axis.value), body)
+    split = overshooting(body, {}, {position: place * stride + phase})
+    stage, load = stored_as("padded", split, [*others, phase, place])
+    spans = {window.position: window.span for window in found}
+    return stage, substitute(
+        load, spans | {phase: across.span % stride, place: across.span // stride}
+    )

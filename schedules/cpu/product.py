@@ -67,10 +67,10 @@ def as_product(stage: Stage, machine: Machine) -> Product | None:
             alone = (is_static(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)
             if rows or alone:
                 options.append(product)
-    return min(options, key=lambda product: _cycles(product, stage, machine), default=None)
+    return min(options, key=lambda product: product_cycles(product, stage, machine), default=None)
 
 
-def _cycles(product: Product, stage: Stage, machine: Machine) -> float:
+def product_cycles(product: Product, stage: Stage, machine: Machine) -> float:
     """Roughly: the multiplications, packing `rhs`, and transposing the result if need be."""
     batch, m, n, k = product.sizes
     vectors = -(-n // machine.lanes(product.rhs.dtype))

@@ -25,7 +25,9 @@ def interleave(b: Builder, vectors: Sequence[Expr], slot: Expr) -> Tensor:
         source, result = result, b.local(count * lanes, result.dtype)
         for n in range(count):
             pair = [source[(n // 2 + half) * lanes + slot] for half in (0, count // 2)]
-            b.store(result, n * lanes + slot, shuffle(pair, [p + n % 2 * lanes // 2 for p in zipped]))
+            b.store(
+                result, n * lanes + slot, shuffle(pair, [p + n % 2 * lanes // 2 for p in zipped])
+            )
     return result
 
 

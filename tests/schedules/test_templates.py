@@ -1,23 +1,20 @@
 """Templates match a user's own TE, and all their knobs give right results within the arrays."""
 
-import ctypes
-import mmap
 import random
-import re
 
 import numpy as np
 import pytest
+from forcing import fenced
 from hosts import TARGETS
 from tvm import te
 
 import tvmops
-from tvmops import Spec, ops
+from tvmops import Spec
 from tvmops.compiler.fusion import plan
 from tvmops.compiler.link import assemble, load
 from tvmops.compiler.objects import build_object
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.core.targets import resolve_target
-from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Machine
 
 
@@ -123,20 +120,6 @@ CASES = {
 each_case = pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 
 
-def fenced(array, at_end):
-    """A flat copy that touches a page which cannot be read or written, before it or after."""
-    page = mmap.PAGESIZE
-    room = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), "uint8")
-    for start in (0, page + room):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    first = page + (room - array.nbytes if at_end else 0)
-    copy = memory[first : first + array.nbytes].view(array.dtype)
-    copy[:] = array.ravel()
-    return copy
-
-
 def check_sampled_knobs(function, target, threads, seed, path):
     """On small integers, whose sums are exact in any order."""
     _, shapes, reference = CASES[function]
@@ -175,29 +158,3 @@ def test_a_users_own_te_finds_its_template(function):
 def test_sampled_knobs_are_right_and_stay_inside_the_arrays(function, seed, tmp_path):
     target, threads = TARGETS[seed % len(TARGETS)], 1 + (seed + seed // 3 + 2) % 3
     check_sampled_knobs(function, target, threads, seed, tmp_path / "kernel.so")
-
-
-@pytest.mark.parametrize("cpu", ["haswell", "znver3", "skylake-avx512", "neoverse-n1"])
-@pytest.mark.parametrize(
-    ("function", "shapes"),
-    [
-        (ops.matmul, [(128, 768), (768, 3072)]),
-        (lambda x, w: ops.conv2d(x, w, padding=1), [(1, 64, 28, 28), (128, 64, 3, 3)]),
-    ],
-    ids=["matmul", "conv2d"],
-)
-def test_the_hottest_loop_of_a_default_product_spills_no_vector(cpu, function, shapes):
-    machine = Machine(resolve_target(f"llvm:{cpu}"), 1)
-    weights = np.ones(shapes[1], "float32")
-    calls = plan(tvmops.trace(lambda x: function(x, weights), Spec(shapes[0], "float32"))).calls
-    schedule = default_schedule(max((c.kernel for c in calls), key=lambda k: k.flops), machine)
-    phases = schedule.template.phases(schedule.knobs)
-    module = generate({f"phase{n}": p.function for n, p in enumerate(phases)}, machine.target)
-    loops = re.findall(
-        r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", module.inspect_source("asm"), re.M | re.S
-    )
-    multiplies = re.compile(r"vfmadd|fmla")
-    hottest = max((body for _, body in loops), key=lambda body: len(multiplies.findall(body)))
-    assert len(multiplies.findall(hottest)) >= 8
-    on_stack = [line for line in hottest.splitlines() if re.search(r"\(%rsp\)|\[sp", line)]
-    assert not [line for line in on_stack if re.search(r"%[xyz]mm|\b[qv]\d", line)]

@@ -56,7 +56,9 @@ def compile(
     return Program(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
 
 
-def machine_for(graph: Graph, target: object, threads: int | None, winograd: bool = True) -> Machine:
+def machine_for(
+    graph: Graph, target: object, threads: int | None, winograd: bool = True
+) -> Machine:
     """The machine to build for, once it is clear that the graph can run on it here."""
     require_graph(graph)
     if not isinstance(winograd, bool):

@@ -5,11 +5,12 @@ All the constants that can be fitted to a machine are here.
 
 import math
 
+from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage
-from tvmops.ir.products import is_static
 from tvmops.schedules.cpu.blocking import step_cycles
-from tvmops.schedules.cpu.winograd.plan import Filtering, Plan
+from tvmops.schedules.cpu.winograd.plan import LINE, Filtering, Plan
 from tvmops.schedules.cpu.winograd.transforms import TAPS
+from tvmops.schedules.cpu.winograd.weight_gradient import Correlation, GradientPlan
 from tvmops.schedules.template import Machine
 
 STREAM_BYTES = 4.0
@@ -26,6 +27,10 @@ TURN = 6.0
 """Changing one vector between NCHW and channels-last."""
 ACCUMULATOR = 2.0
 """Starting and storing one accumulator of a register tile."""
+LINE_CYCLES = 1.0
+"""What the products wait, on average, for a line from the second-level cache."""
+FIRST_LEVEL_BYTES = 24 << 10
+"""The weights of a plane up to this size stay in the first-level cache for all its tiles."""
 CACHE_SHARE = 0.85
 """How much of the second-level cache can be filled before the contents are evicted."""
 MARGIN = 0.9
@@ -70,14 +75,42 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
     # The weights that pass through the cache evict a block that nearly fills it.
     evicted = max(0.0, block_bytes - 0.75 * cache) * panels
     streamed = weights / (rounds if resident else 1) + min(block_bytes * panels, 2 * evicted)
-    multiplying = overlapped(batches * panels * steps * step, streamed)
+    kept = plan.inline or 4 * plan.channels * plan.width <= FIRST_LEVEL_BYTES
+    lines = (weights * (1 if kept else batches) + block_bytes * panels) / (4 * LINE)
+    multiplying = overlapped(batches * panels * steps * step + lines * LINE_CYCLES, streamed)
 
     turn_in = plan.filtering.planar * TURN * plan.points * plan.size
     turn_out = (plan.filters is not stage.axes[-1]) * TURN * plan.size**2
     inputs = math.ceil(plan.channels / plan.lanes) * (plan.planes * PLANE_IN + turn_in)
     outputs = panels * plan.vectors * (plan.planes * PLANE_OUT + turn_out)
     total = rounds * (multiplying + tiles * (inputs + outputs))
-    if not plan.inline and not is_static(plan.filtering.product.rhs):
+    if not plan.inline and not plan.filtering.static:
         writing = plan.weight_bytes / STREAM_BYTES * (plan.weight_bytes > cache * threads)
         total += (plan.weight_bytes / 4 / plan.lanes * PLANE_WEIGHTS + writing) / threads
     return total
+
+
+def direct_gradient_cycles(found: Correlation, machine: Machine) -> float:
+    lanes, positions = machine.lanes("float32"), math.prod(found.grid(1))
+    vectors = math.ceil(found.filters.extent / lanes)
+    each = TAPS**2 * found.channel.extent * vectors * DIRECT_FMA
+    copying = (found.channel.extent / lanes + vectors) * TURN
+    return ix.extent_of(found.groups) * positions * (each + copying) / machine.threads
+
+
+def gradient_cycles(plan: GradientPlan) -> float:
+    """Of the thread with the most to do, with operands in NCHW."""
+    planes, vectors = plan.points**2, plan.filters // plan.lanes
+    rounds = math.ceil(math.prod(plan.grid) / plan.machine.threads)
+    runs, tiles = math.ceil(plan.runs / plan.chunks), plan.tiles / plan.chunks
+    register_tiles = math.ceil(plan.channels / plan.rows) * vectors / plan.vectors
+    multiplying = planes * tiles * register_tiles * step_cycles(plan.rows, plan.vectors)
+    adding = planes * runs * plan.channels * vectors * 2 * ACCUMULATOR
+    each = planes * PLANE_IN + TURN * plan.points * plan.size
+    inputs = tiles * (math.ceil(plan.channels / plan.lanes) + vectors) * each
+    outputs = plan.channels * vectors * (planes * PLANE_OUT + TURN * TAPS**2)
+    # The images pass through the cache too, once for each block.
+    streamed = 4 * tiles * plan.size**2 * (plan.channels + plan.filters)
+    excess = max(0.0, plan.scratch_bytes - CACHE_SHARE * plan.machine.target.l2_bytes)
+    streamed += runs * min(plan.scratch_bytes, 3 * excess)
+    return rounds * (multiplying + adding + inputs + outputs + streamed / STREAM_BYTES)

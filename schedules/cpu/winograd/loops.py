@@ -6,47 +6,24 @@ it multiplies plane by plane and transforms the products back, so neither leaves
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, const
+from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.nest import Point, finish, point_at
 from tvmops.schedules.cpu.operands import pack_rhs
 from tvmops.schedules.cpu.prefetch import fetch_run
-from tvmops.schedules.cpu.registers import hold, interleave, sum_of_lanes
+from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
-from tvmops.schedules.cpu.winograd.tiles import TileRun, transform_square
-from tvmops.schedules.cpu.winograd.transforms import TAPS, collect, evaluate, spread
+from tvmops.schedules.cpu.winograd.tiles import ZERO, TileRun, transform_back, transform_square
+from tvmops.schedules.cpu.winograd.transforms import TAPS, evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Phase
-
-ZERO = const(0, "float32")
-
-
-def transform_back(
-    b: Builder, read: Callable[[Expr], Expr], points: int, size: int, slot: Expr
-) -> tuple[Tensor, Expr]:
-    """`size` x `size` vectors from the planes of products, and whether any is not finite."""
-    lanes = slot.extent
-    outputs, total = b.local(size * size * lanes, "float32"), b.local(lanes, "float32")
-    b.store(total, slot, ZERO)
-    column_values: list[Expr] = []
-
-    def write(row: int, column: Expr, value: Expr) -> None:
-        column_values.append(hold(b, value, slot))
-        b.store(outputs, (column + row * size) * lanes + slot, column_values[-1])
-        if row == size - 1:
-            b.store(total, slot, total[slot] + sum(column_values[1:], start=column_values[0]))
-
-    back = functools.partial(collect, count=size)
-    transform_square(b, back, points, lambda y, x: read(y * points + x), write, slot)
-    overall = hold(b, sum_of_lanes(total[slot], lanes), ix.index(0))
-    return outputs, call("isnan", overall - overall)
 
 
 class WinogradLoops:
@@ -190,7 +167,9 @@ class WinogradLoops:
                     for column in columns
                     for nth in (batch * plan.rows + k for k in range(plan.rows))
                 }
-                totals = {cell: hold(b, self.products[at], self.slot) for cell, at in places.items()}
+                totals = {
+                    cell: hold(b, self.products[at], self.slot) for cell, at in places.items()
+                }
                 with b.loop(call("min", plan.channels - first, depth), rolled=True) as step:
                     if plan.prefetch:
                         fetch(step, 1)
@@ -215,7 +194,11 @@ class WinogradLoops:
         number, down, across = (b.narrow(p, n) for p, n in zip(places, image.grid))
         where = point_at(group, self.product.batch) | point_at(number, image.leading)
         outputs, spoilt = transform_back(
-            b, lambda n: self.products[self.product_at(n, nth, vector)], plan.points, size, self.slot
+            b,
+            lambda n: self.products[self.product_at(n, nth, vector)],
+            plan.points,
+            size,
+            self.slot,
         )
         with b.when(spoilt):
             start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage
-from tvmops.ir.products import Window, factors, windows
+from tvmops.ir.products import Window, factors, is_static, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.product import Product
 from tvmops.schedules.cpu.winograd.tiles import Image
@@ -35,6 +35,15 @@ class Filtering:
     @functools.cached_property
     def planar(self) -> bool:
         return self.image(2).planar
+
+    @functools.cached_property
+    def static(self) -> bool:
+        return is_static(self.product.rhs)
+
+    @functools.cached_property
+    def tiles(self) -> dict[int, int]:
+        """How many there are of each size."""
+        return {size: math.prod(self.image(size).grid) for size in (2, 4)}
 
 
 def as_filtering(stage: Stage) -> Filtering | None:
@@ -94,11 +103,11 @@ class Plan:
     def filters(self) -> Expr:
         return self.filtering.product.column
 
-    @property
+    @functools.cached_property
     def groups(self) -> int:
         return ix.extent_of(self.filtering.product.batch)
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
         return self.machine.lanes("float32")
 
@@ -110,13 +119,13 @@ class Plan:
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    @property
+    @functools.cached_property
     def panels(self) -> int:
         return -(-self.filters.extent // self.width)
 
-    @functools.cached_property
+    @property
     def tiles(self) -> int:
-        return math.prod(self.filtering.image(self.size).grid)
+        return self.filtering.tiles[self.size]
 
     @property
     def batches(self) -> int:

@@ -5,7 +5,6 @@ import itertools
 from typing import Self
 
 from tvmops.ir.kernel import Kernel
-from tvmops.ir.products import is_static
 from tvmops.schedules.cpu.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
@@ -68,7 +67,7 @@ class Winograd(Rival):
         def held(knobs: Knobs) -> bool:
             plan = self._plan(knobs)
             large = not plan.inline and plan.weight_bytes > costs.MOST_HELD_BYTES
-            return large and is_static(self.filtering.product.rhs)
+            return large and self.filtering.static
 
         return next(knobs for knobs in self._best if not held(knobs))
 
@@ -96,7 +95,7 @@ class Winograd(Rival):
         for size, weights in itertools.product((4, 2), ("ahead", "inline")):
             methods = [f"F{size} {weights} {r}x{c}" for r, c in self._tiles(size, weights)]
             rough = sorted(methods, key=lambda method: self._cycles(self._knobs(method, 512, 1)))
-            fitted = sorted(map(self._fitted, rough[: 2 * _TILES_PER_METHOD]), key=self._cycles)
+            fitted = sorted(map(self._fitted, rough[: _TILES_PER_METHOD + 1]), key=self._cycles)
             chosen += fitted[:_TILES_PER_METHOD]
         return sorted(chosen, key=self._cycles)
 
@@ -104,16 +103,18 @@ class Winograd(Rival):
         target, points = self.machine.target, size + TAPS - 1
         if weights == "ahead":
             return register_tiles(target, "float32", 14, self.vectors)
-        # The transform needs three columns, two results and its constants. Only AVX-512 takes
-        # those and the tiles straight from memory.
-        spare = (8 if target.vector_bytes == 64 else 10) - 3 * (size == 2)
+        # The transform needs three columns, two results and its constants. On x86, LLVM
+        # loads some of those again, and does not hold tiles ahead.
+        spare = (10 if target.architecture == "aarch64" else 6) - (size == 2)
         room = target.registers - spare - (not target.has_fma)
         return [(rows, n) for n in (2, points) for rows in range(1, room // n + 1)]
 
     def _fitted(self, method: str) -> Knobs:
         """Of equal estimates, the smallest block wins."""
-        options = [self._knobs(method, size, parts) for size in _KILOBYTES for parts in self._parts]
-        return min((k for k in options if k["parts"] <= self._plan(k).panels), key=self._cycles)
+        sizes = [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
+        panels = self._plan(self._knobs(method, sizes[0], 1)).panels
+        options = itertools.product(sizes, (n for n in self._parts if n <= panels))
+        return min((self._knobs(method, *option) for option in options), key=self._cycles)
 
     def _knobs(self, method: str, kilobytes: int, parts: int) -> Knobs:
         rows, columns = map(int, method.split()[-1].split("x"))

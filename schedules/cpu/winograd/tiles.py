@@ -1,17 +1,21 @@
 """Cuts an image into tiles and transforms them, with vectors along its channels."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import dominant_load
-from tvmops.ir.scalar import call
+from tvmops.ir.scalar import call, const
 from tvmops.schedules.cpu.borders import interior, overshooting
 from tvmops.schedules.cpu.nest import Point, point_at
-from tvmops.schedules.cpu.registers import hold, interleave
+from tvmops.schedules.cpu.registers import hold, interleave, sum_of_lanes
+from tvmops.schedules.cpu.winograd.transforms import collect
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
+
+ZERO = const(0, "float32")
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 Put = Callable[[Expr, Expr, Expr, Expr], None]
@@ -44,7 +48,9 @@ class Image:
         return load is not None and ix.stride_along(load.args[0], self.channel) != 1
 
     def at(self, image: Point, y: Expr, x: Expr, channel: Expr) -> Expr:
-        return overshooting(self.body, image | {self.channel: channel}, {self.down: y, self.across: x})
+        return overshooting(
+            self.body, image | {self.channel: channel}, {self.down: y, self.across: x}
+        )
 
 
 def transform_square(
@@ -66,6 +72,27 @@ def transform_square(
         values = [hold(b, half[(column * size + n) * width + slot], slot) for n in range(size)]
         for n, value in enumerate(transform(values)):
             write(n, column, value)
+
+
+def transform_back(
+    b: Builder, read: Callable[[Expr], Expr], points: int, size: int, slot: Expr
+) -> tuple[Tensor, Expr]:
+    """`size` x `size` vectors from the planes of products, and whether any is not finite."""
+    lanes = slot.extent
+    outputs, total = b.local(size * size * lanes, "float32"), b.local(lanes, "float32")
+    b.store(total, slot, ZERO)
+    column_values: list[Expr] = []
+
+    def write(row: int, column: Expr, value: Expr) -> None:
+        column_values.append(hold(b, value, slot))
+        b.store(outputs, (column + row * size) * lanes + slot, column_values[-1])
+        if row == size - 1:
+            b.store(total, slot, total[slot] + sum(column_values[1:], start=column_values[0]))
+
+    back = functools.partial(collect, count=size)
+    transform_square(b, back, points, lambda y, x: read(y * points + x), write, slot)
+    overall = hold(b, sum_of_lanes(total[slot], lanes), ix.index(0))
+    return outputs, call("isnan", overall - overall)
 
 
 class TileRun:
@@ -104,7 +131,9 @@ class TileRun:
     def _vectors(self, nth: Expr, where: Point, top: Expr, left: Expr) -> None:
         with self.b.loop(self.vectors) as vector:
             channels = self._start(vector) + self.slot
-            self._tile(nth, channels, lambda y, x: self.image.at(where, top + y, left + x, channels))
+            self._tile(
+                nth, channels, lambda y, x: self.image.at(where, top + y, left + x, channels)
+            )
 
     def _planar(self, first: Expr, count: Expr) -> None:
         """For each row of tiles and vector of channels, a band is first turned channels-last."""

@@ -1,0 +1,252 @@
+"""The weight gradient of a 3x3 convolution of stride 1, by F(3,4) or F(3,2).
+
+The output's gradient takes the filter's part. Tiles of it and of the image are transformed, their
+products are summed over all the tiles, and only those sums are transformed back.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage, buffer, canonical
+from tvmops.ir.products import Window, factors, windows
+from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call, select
+from tvmops.schedules.cpu.nest import Point, point_at
+from tvmops.schedules.cpu.registers import hold
+from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.plan import odd_lines
+from tvmops.schedules.cpu.winograd.tiles import ZERO, Image, TileRun, Transform, transform_back
+from tvmops.schedules.cpu.winograd.transforms import TAPS, evaluate, spread
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane
+from tvmops.schedules.template import Machine, Phase
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """The sum of `image` times `gradient`. Here a window's taps are axes of the result."""
+
+    image: Expr
+    gradient: Expr
+    groups: tuple[Expr, ...]
+    leading: tuple[Expr, ...]
+    down: Window
+    across: Window
+    channel: Expr
+    filters: Expr
+
+    def grid(self, size: int) -> tuple[int, int, int]:
+        down, across = (-(-window.output.extent // size) for window in (self.down, self.across))
+        return ix.extent_of(self.leading), down, across
+
+
+def as_correlation(stage: Stage) -> Correlation | None:
+    pair = factors(stage.reduction)
+    if pair is None or stage.reduction is None or pair[0].dtype != "float32":
+        return None
+    depth = stage.reduction.axes
+    for data, gradient in (pair, pair[::-1]):
+        own = [axis for axis in stage.axes if axis in data.axes - gradient.axes]
+        body, found = windows(data, [axis for axis in own if axis.extent == TAPS][-2:])
+        filters = [axis for axis in stage.axes if axis in gradient.axes - data.axes]
+        if len(found) != 2 or len(own) != 3 or len(filters) != 1:
+            continue
+        if any((w.stride, w.dilation) != (1, 1) or w.output not in depth for w in found):
+            continue
+        if any(window.output.extent <= TAPS for window in found):
+            continue
+        down, across = sorted(found, key=lambda window: depth.index(window.output))
+        (channel,) = (axis for axis in own if axis not in (down.tap, across.tap))
+        groups = tuple(axis for axis in stage.axes if axis not in (*own, *filters))
+        leading = tuple(axis for axis in depth if axis not in (down.output, across.output))
+        return Correlation(body, gradient, groups, leading, down, across, channel, filters[0])
+    return None
+
+
+@dataclass(frozen=True)
+class GradientPlan:
+    """The knobs of `WinogradWeightGradient`, and the sizes that follow."""
+
+    correlation: Correlation
+    machine: Machine
+    size: int
+    rows: int
+    vectors: int
+    channels: int
+    filters: int
+    run: int
+    chunks: int
+
+    @property
+    def points(self) -> int:
+        return self.size + TAPS - 1
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes("float32")
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.correlation.grid(self.size))
+
+    @property
+    def runs(self) -> int:
+        return -(-self.tiles // self.run)
+
+    @property
+    def grid(self) -> tuple[int, int, int, int]:
+        """The items: chunks of tiles, groups, blocks of channels and blocks of filters."""
+        found = self.correlation
+        blocks = -(-found.channel.extent // self.channels), -(-found.filters.extent // self.filters)
+        return self.chunks, ix.extent_of(found.groups), *blocks
+
+    @property
+    def scratch_bytes(self) -> int:
+        floats = self.channels * self.filters + self.run * (self.channels + self.filters)
+        return 4 * self.points**2 * floats
+
+
+class GradientLoops:
+    def __init__(self, stage: Stage, plan: GradientPlan) -> None:
+        self.stage, self.plan, self.found = stage, plan, plan.correlation
+        self.slot, self.planes = lane(plan.lanes), plan.points**2
+        chunks, groups, down, across = plan.grid
+        self.shape = chunks, groups, down * plan.channels, TAPS**2, across * plan.filters
+        self.partials = buffer("partials", math.prod(self.shape), "float32")
+        self.sum_pitch = odd_lines(plan.channels * plan.filters)
+
+    def phases(self) -> list[Phase]:
+        plan, items = self.plan, math.prod(self.plan.grid)
+        b = Builder(plan.machine, min(items, plan.machine.tasks(self.stage.work // plan.lanes, 16)))
+        self.sums = b.scratch(self.planes * self.sum_pitch, "float32")
+        with b.share(items) as item:
+            place = [b.narrow(p, n) for p, n in zip(ix.unflatten(item, plan.grid), plan.grid)]
+            image, gradient = self.images(point_at(place[1], self.found.groups), *place[2:])
+            with b.loop(self.sums.size // plan.lanes) as n:
+                b.store(self.sums, n * plan.lanes + self.slot, ZERO)
+            with b.share(plan.runs, place[0], plan.chunks) as run:
+                first = run * plan.run
+                count = b.narrow(call("min", plan.tiles - first, plan.run), plan.run + 1)
+                widen = functools.partial(evaluate, points=plan.points)
+                left = self.transformed(b, image, spread, first, count)
+                right = self.transformed(b, gradient, widen, first, count)
+                self.multiply(b, left, right, count)
+            with b.loop(plan.channels) as channel, b.loop(plan.filters // plan.lanes) as vector:
+                self.finish_filter(b, place, (image, gradient), channel, vector * plan.lanes)
+        return [b.finish(self.partials), *copy_phases(self.add_chunks(), plan.machine)]
+
+    def images(self, group: Point, channel_block: Expr, filter_block: Expr) -> tuple[Image, Image]:
+        """Of one block. Past the last channel they are junk, and past its edge the gradient is 0."""
+        plan, found, size = self.plan, self.found, self.plan.size
+        channel, filters = ix.axis("channel", plan.channels), ix.axis("filter", plan.filters)
+        group = group | {
+            found.channel: ix.inside(channel_block * plan.channels + channel, found.channel.extent),
+            found.filters: ix.inside(filter_block * plan.filters + filters, found.filters.extent),
+        }
+        y, x = (ix.axis(name, n * size) for name, n in zip("yx", found.grid(size)[1:]))
+        height, width = found.down.output, found.across.output
+        clamped = {height: ix.inside(y, height.extent), width: ix.inside(x, width.extent)}
+        gradient = substitute(found.gradient, group | clamped)
+        gradient = select((y < height.extent) & (x < width.extent), gradient, ZERO)
+        axes = found.down.position, found.across.position, channel
+        return (
+            Image(substitute(found.image, group), found.leading, *axes, size, plan.points),
+            Image(gradient, found.leading, y, x, filters, size, size),
+        )
+
+    def transformed(
+        self, b: Builder, image: Image, transform: Transform, first: Expr, count: Expr
+    ) -> Tensor:
+        """A run of tiles as [plane, tile, channel]."""
+        pitch = odd_lines(self.plan.run * image.channel.extent)
+        held = b.scratch(self.planes * pitch, "float32")
+
+        def put(nth: Expr, plane: Expr, channels: Expr, value: Expr) -> None:
+            b.store(held, plane * pitch + nth * image.channel.extent + channels, value)
+
+        TileRun(b, image, transform, self.plan.points, put).emit(first, count)
+        return held
+
+    def multiply(self, b: Builder, left: Tensor, right: Tensor, count: Expr) -> None:
+        plan, slot, width = self.plan, self.slot, self.plan.vectors * self.plan.lanes
+        with b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
+            with b.loop(-(-plan.channels // plan.rows)) as row_tile:
+                for top, rows in b.tile(row_tile, plan.channels, plan.rows):
+                    columns = [panel * width + n * plan.lanes + slot for n in range(plan.vectors)]
+                    cells = itertools.product((top + n for n in range(rows)), columns)
+                    totals = {cell: hold(b, ZERO, slot) for cell in cells}
+                    with b.loop(count, rolled=True) as nth:
+                        for (row, column), total in totals.items():
+                            x = left[plane * (left.size // self.planes) + nth * plan.channels + row]
+                            start = plane * (right.size // self.planes) + nth * plan.filters
+                            b.store(total.value, slot, call("fma", x, right[start + column], total))
+                    for (row, column), total in totals.items():
+                        place = plane * self.sum_pitch + row * plan.filters + column
+                        b.store(self.sums, place, self.sums[place] + total)
+
+    def finish_filter(
+        self,
+        b: Builder,
+        place: Sequence[Expr],
+        images: tuple[Image, Image],
+        channel: Expr,
+        left: Expr,
+    ) -> None:
+        plan, slot = self.plan, self.slot
+        start = channel * plan.filters + left + slot
+        taps, spoilt = transform_back(
+            b, lambda plane: self.sums[plane * self.sum_pitch + start], plan.points, TAPS, slot
+        )
+        with b.when(spoilt):
+            self.correlate_directly(b, taps, place[0], images, channel, left + slot)
+        for tap in range(TAPS**2):
+            where = place[2] * plan.channels + channel, tap, place[3] * plan.filters + left + slot
+            offset = ix.flatten([*place[:2], *where], self.shape)
+            b.store(self.partials, offset, taps[tap * plan.lanes + slot])
+
+    def correlate_directly(
+        self,
+        b: Builder,
+        taps: Tensor,
+        chunk: Expr,
+        images: tuple[Image, Image],
+        channel: Expr,
+        filters: Expr,
+    ) -> None:
+        """The transforms smear a NaN or an infinity over the taps, and can overflow early."""
+        plan, found, slot, size = self.plan, self.found, self.slot, self.plan.size
+        totals = [hold(b, ZERO, slot) for _ in range(TAPS**2)]
+        with b.share(plan.runs, chunk, plan.chunks) as run:
+            sums = [hold(b, ZERO, slot) for _ in totals]
+            with b.loop(call("min", plan.tiles - run * plan.run, plan.run)) as nth:
+                grid = found.grid(size)
+                number, down, across = ix.unflatten(
+                    b.narrow(run * plan.run + nth, plan.tiles), grid
+                )
+                where, top, left = point_at(number, found.leading), down * size, across * size
+                with b.loop(call("min", found.down.output.extent - top, size), True) as y:
+                    with b.loop(call("min", found.across.output.extent - left, size), True) as x:
+                        weight = hold(b, images[1].at(where, top + y, left + x, filters), slot)
+                        for tap, total in enumerate(sums):
+                            at = top + y + tap // TAPS, left + x + tap % TAPS
+                            seen = images[0].at(where, *at, channel)
+                            b.store(total.value, slot, call("fma", seen, weight, total))
+            for total, part in zip(totals, sums):
+                b.store(total.value, slot, total + part)
+        for tap, total in enumerate(totals):
+            b.store(taps, tap * plan.lanes + slot, total)
+
+    def add_chunks(self) -> Stage:
+        """It also brings the filters into the result's order, and applies the epilogue."""
+        stage, found = self.stage, self.found
+        assert stage.reduced is not None
+        group = ix.flatten(found.groups, [axis.extent for axis in found.groups])
+        where = group, found.channel, found.down.tap * TAPS + found.across.tap, found.filters
+        parts = [self.partials[ix.flatten([n, *where], self.shape)] for n in range(self.shape[0])]
+        total = sum(parts[1:], start=parts[0])
+        return canonical(stage.out, stage.axes, substitute(stage.body, {stage.reduced: total}))

@@ -8,6 +8,7 @@ from tvmops.schedules.cpu.dot_products import DotProducts
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
+from tvmops.schedules.cpu.interleaving import Interleaving
 from tvmops.schedules.cpu.pooling import Pooling
 from tvmops.schedules.cpu.ranking import RadixRanking
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
@@ -35,9 +36,10 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 RIVALS: tuple[type[Rival], ...] = (
+    Interleaving,
+    Depthwise,
     Winograd,
     WinogradWeightGradient,
-    Depthwise,
     PlanarConvolution,
     DotProducts,
 )

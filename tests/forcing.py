@@ -37,16 +37,16 @@ def sampled(template, chance, **wanted):
 
 def forced(graph, machine, name, choose, path):
     """A function of the graph's inputs, with template `name` for every kernel that it fits."""
-    planned, objects, chosen = plan(graph), {}, []
+    planned, objects, chosen = plan(graph), {}, {}
     for call in planned.calls:
         schedule = default_schedule(call.kernel, machine)
         for template in alternatives(schedule.template):
             if template.name == name:
                 schedule = Schedule(template, choose(template))
-                chosen.append(schedule.knobs)
+                chosen[call.kernel] = schedule.knobs
         objects[call.kernel] = build_object(schedule)
-    assert chosen, f"{name} fits none of {[call.kernel.describe() for call in planned.calls]}"
-    print(name, chosen)
+    assert chosen, f"{name} fits none of {[kernel.describe() for kernel in objects]}"
+    print(name, {kernel.describe(): knobs for kernel, knobs in chosen.items()})
     library = assemble(planned, objects)
     library.write(path)
     function, (spec,) = load(planned, library, path, machine.threads), graph.outputs.values()

@@ -169,7 +169,8 @@ class BlockedProduct:
         """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
         plan, product, (left, width) = self.plan, self.product, columns
         assert self.stage.reduction is not None
-        padded = width if plan.pack == "none" else width + -width % self.lanes
+        exact = plan.pack == "none" and not product.overreads
+        padded = width if exact else width + -width % self.lanes
         slots = vectors(0, padded, self.lanes)
         totals = [b.local(padded, self.dtype) for _ in range(rows[1])]
         for total in totals:

@@ -29,7 +29,7 @@ def interior(b: Builder, body: Expr, corner: Point, spans: Mapping[Expr, int]) -
     counts = {axis: len(ranges[axis]) - spans[axis] + 1 for axis in corner}
     gaps = {axis: corner[axis] - ranges[axis].start for axis in corner}
     within = all_of((gaps[axis] >= 0) & (gaps[axis] < counts[axis]) for axis in corner)
-    for holds in b.cases(within if min(counts.values()) > 0 else FALSE):
+    for holds in b.cases(within if min(counts.values(), default=1) > 0 else FALSE):
         if holds:
             yield {axis: b.narrow(gaps[axis], counts[axis]) + ranges[axis].start for axis in corner}
         else:

@@ -45,9 +45,11 @@ class PlanarConvolution(Contraction, Rival):
             assert stage.reduction is not None
             depth, column = stage.reduction.axes, stage.axes[-1]
             rows = tuple(axis for axis in stage.axes if axis in weights.axes - data.axes)
-            if rows and column not in weights.axes and (padded := pad_along(data, depth, column)):
+            if not rows or column in weights.axes:
+                continue
+            if padded := pad_along(data, depth, column, machine.lanes(data.dtype)):
                 batch = tuple(axis for axis in stage.axes[:-1] if axis not in rows)
-                product = Product(weights, padded[1], batch, rows, column, depth)
+                product = Product(weights, padded[1], batch, rows, column, depth, overreads=True)
                 template = cls(kernel, machine, product)
                 template.padding = padded[0]
                 return template

@@ -18,10 +18,11 @@ from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
 from tvmops.ir.products import Window, factors, slides, windows
 from tvmops.ir.rewrite import find, substitute
-from tvmops.schedules.cpu.borders import interior, unpadded
+from tvmops.ir.scalar import call
+from tvmops.schedules.cpu.borders import interior, overshooting, unpadded
 from tvmops.schedules.cpu.nest import Point, finish, fold, lanes_for, point_at
 from tvmops.schedules.cpu.operands import stored_as
-from tvmops.schedules.cpu.registers import hold
+from tvmops.schedules.cpu.registers import hold, whole_width
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, shuffle
@@ -37,6 +38,8 @@ from tvmops.schedules.template import (
 )
 
 _MOST_TAPS, _MOST_OUTPUTS = 15, 14
+_LARGEST_GROUP, _MOST_MIXED_OUTPUTS = 8, 8
+"""The code for a tile is repeated for each channel of a group."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Sliding:
         last = self.stage.axes[-1]
         return next((window.position for window in self.others if window.output is last), last)
 
+    @property
+    def vector_stride(self) -> int:
+        return next((w.stride for w in self.others if w.output is self.stage.axes[-1]), 1)
+
 
 def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
     reduction = stage.reduction
@@ -66,14 +73,16 @@ def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
         return None
     pair = factors(reduction)
     for data, weights in (pair, pair[::-1]) if pair else [(reduction.sources[0], None)]:
-        body, found = windows(data, [a for a in reduction.axes if a.extent <= _MOST_TAPS])
-        found.sort(
-            key=lambda window: stage.axes.index(window.output) if _moves(window, stage) else 0
-        )
-        tiled = [window for window in found if window.output is not stage.axes[-1]]
-        if not tiled or not all(_moves(window, stage) for window in found):
+        taps = [axis for axis in reduction.axes if axis.extent <= _MOST_TAPS]
+        # The channels of a group look like a window too, but each group has its own weights.
+        fixed = set(stage.axes) - (set() if weights is None else weights.axes)
+        taps = [window.tap for window in windows(data, taps)[1] if window.output in fixed]
+        body, found = windows(data, taps)
+        if not all(window.output in fixed for window in found):
             continue
-        if weights is not None and any(window.output in weights.axes for window in found):
+        found.sort(key=lambda window: stage.axes.index(window.output))
+        tiled = [window for window in found if window.output is not stage.axes[-1]]
+        if not tiled:
             continue
         others = tuple(window for window in found if window is not tiled[-1])
         sliding = Sliding(stage, body, weights, tiled[-1], others, ix.index(0))
@@ -85,18 +94,19 @@ def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
     return None
 
 
-def _moves(window: Window, stage: Stage) -> bool:
-    return window.output in stage.axes
-
-
 def _join_groups(sliding: Sliding, channel: Expr, lanes: int) -> Sliding | None:
-    """One axis for the groups and their filters, if a vector holds several square groups."""
+    """One axis for the groups and their filters, if a vector holds whole, square groups."""
     stage, size = sliding.stage, channel.extent
     if sliding.weights is None or len(stage.axes) < 3 or stage.shape[-1] != size:
         return None
     group, member = stage.axes[-2:]
     spatial = {window.output for window in (sliding.along, *sliding.others)}
-    if size == lanes or lanes % size or member in sliding.data.axes or spatial & {group, member}:
+    if (
+        size > _LARGEST_GROUP
+        or lanes % size
+        or member in sliding.data.axes
+        or spatial & {group, member}
+    ):
         return None
     shape = (*stage.shape[:-2], group.extent * size)
     both = ix.output_axes(shape)[-1]
@@ -123,11 +133,19 @@ class Depthwise(Rival):
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         stage = kernel.stages[-1]
-        sliding = as_sliding(stage, lanes_for(machine, stage)) if stage.reduction else None
+        fits = stage.reduction and stage.shape[-1] > 1
+        sliding = as_sliding(stage, lanes_for(machine, stage)) if fits else None
         return cls(kernel, machine, sliding) if sliding else None
 
     def preferred(self) -> bool:
-        """Windows that do not overlap have no load to share."""
+        """Windows that do not overlap have no load to share, and wide groups make a product."""
+        sliding = self.sliding
+        if sliding.mixed.extent == self.lanes:
+            return False
+        # A weight gradient has a large window with few outputs, and a batch has no window at all.
+        for window in (sliding.along, *sliding.others):
+            if max(window.tap.extent // 2, abs(window.dilation)) >= window.output.extent:
+                return False
         reduction = self.stage.reduction
         assert reduction is not None
         return any(slides(load, reduction.axes) for load in find(reduction.sources[0], "load"))
@@ -136,7 +154,8 @@ class Depthwise(Rival):
         along, target = self.sliding.along, self.machine.target
         weights = 0 if self.sliding.weights is None else along.tap.extent
         room = target.registers - weights - 4 - (not target.has_fma)
-        most = max(2, min(room, _MOST_OUTPUTS, along.output.extent))
+        room = min(room, _MOST_OUTPUTS if self.sliding.mixed.extent == 1 else _MOST_MIXED_OUTPUTS)
+        most = max(2, min(room, along.output.extent))
         return {"outputs": range(1, most + 1), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
@@ -158,12 +177,12 @@ class Depthwise(Rival):
             point = point_at(item // tiles, outer)
             point = {axis: b.narrow(place, axis.extent) for axis, place in point.items()}
             for first, count in _tiles(b, sliding, b.narrow(item % tiles, tiles), knobs["outputs"]):
-                whole, rest = divmod(last.extent, self.lanes)
-                if whole:
-                    with b.loop(whole) as n:
-                        _slide(b, sliding, point, (first, count), n * self.lanes, self.lanes)
-                if rest:
-                    _slide(b, sliding, point, (first, count), ix.index(whole * self.lanes), rest)
+                # The last vector overlaps the one before it, and an only one reads past the end.
+                width = whole_width(last.extent, self.lanes)
+                final = max(0, last.extent - width)
+                with b.loop(-(-last.extent // width)) as n:
+                    left = b.narrow(call("min", n * width, final), final + 1)
+                    _slide(b, sliding, point, (first, count), left, lane(width))
         return [*(p for s in copies for p in copy_phases(s, self.machine)), b.finish(stage.out)]
 
 
@@ -176,7 +195,6 @@ def _in_runs(sliding: Sliding) -> tuple[list[Stage], Sliding]:
         copy, data = stored_as("data", sliding.data, [positions.get(a, a) for a in stage.axes])
         copies, sliding = [copy], dataclasses.replace(sliding, data=data)
     if sliding.weights is not None:
-        assert stage.reduction is not None
         strides = {
             ix.stride_along(e.args[0], stage.axes[-1]) for e in find(sliding.weights, "load")
         }
@@ -208,31 +226,29 @@ def _tiles(b: Builder, sliding: Sliding, tile: Expr, size: int) -> Iterator[tupl
 
 
 def _slide(
-    b: Builder, sliding: Sliding, outer: Point, tile: tuple[Expr, int], left: Expr, width: int
+    b: Builder, sliding: Sliding, outer: Point, tile: tuple[Expr, int], left: Expr, slot: Expr
 ) -> None:
     """One register tile of vectors that start at `left`."""
-    stage, (first, count), slot = sliding.stage, tile, lane(width)
+    stage, (first, count), width = sliding.stage, tile, slot.extent
     assert stage.reduction is not None
     last, identity = stage.axes[-1], stage.reduction.identities[0]
     totals = [hold(b, identity, slot) for _ in range(count)]
     with ExitStack() as stack:
         taps = {w.tap: stack.enter_context(b.loop(w.tap.extent, True)) for w in sliding.others}
-        corner = {
-            w.position: substitute(w.span, outer | taps | {last: left}) for w in sliding.others
-        }
-        steps = {w.position: w.stride * (w.output is last) for w in sliding.others}
-        spans = {position: (width - 1) * step + 1 for position, step in steps.items()}
+        point = outer | taps | {last: left}
+        corner = {window.position: substitute(window.span, point) for window in sliding.others}
+        spans = dict.fromkeys(corner, 1)
+        if sliding.vector_axis in spans:
+            spans[sliding.vector_axis] = (width - 1) * sliding.vector_stride + 1
         for place in interior(b, sliding.data, corner, spans):
-            point = outer | taps | {last: left + slot}
-            point |= {position: place[position] + slot * step for position, step in steps.items()}
             for member in range(sliding.mixed.extent):
-                _accumulate(b, sliding, point, member, first, totals, slot)
-    results = b.local(count * width, identity.dtype)
+                _accumulate(b, sliding, point | place, member, first, totals, slot)
+    results, stored = b.local(count * width, identity.dtype), lane(min(width, last.extent))
     for n, total in enumerate(totals):
         b.store(results, n * width + slot, total)
     with b.loop(count) as nth:
-        point = outer | {sliding.along.output: first + nth, last: left + slot}
-        finish(b, stage, point, results[nth * width + slot])
+        point = outer | {sliding.along.output: first + nth, last: left + stored}
+        finish(b, stage, point, results[nth * width + stored])
 
 
 def _accumulate(
@@ -247,20 +263,34 @@ def _accumulate(
     """One line of the window: each position is loaded once, for all the outputs that see it."""
     window, reduction, size = sliding.along, sliding.stage.reduction, sliding.mixed.extent
     assert reduction is not None
-    users, weights = defaultdict(list), []
+    users, weights, last = defaultdict(list), [], sliding.stage.axes[-1]
     for tap in range(window.tap.extent):
         if sliding.weights is not None:
             where = point | {window.tap: ix.index(tap), sliding.mixed: ix.index(member)}
-            weights.append(hold(b, substitute(sliding.weights, where), slot))
+            weight = _vector(sliding.weights, where, last, slot)
+            weights.append(hold(b, weight, slot))
         for n, total in enumerate(totals):
             seen = substitute(window.span, {window.output: ix.index(n), window.tap: ix.index(tap)})
             users[seen.value].append((total, tap))
     for offset in sorted(users):
-        position = first * window.stride + offset
-        value = hold(b, substitute(sliding.data, point | {window.position: position}), slot)
+        value = _load(b, sliding, point | {window.position: first * window.stride + offset}, slot)
         if size > 1:
             picks = [n // size * size + member for n in range(slot.extent)]
             value = hold(b, shuffle([value], picks), slot)
         for total, tap in users[offset]:
             term = value * weights[tap] if weights else value
             b.store(total.value, slot, *fold(reduction, [total], [term]))
+
+
+def _load(b: Builder, sliding: Sliding, point: Point, slot: Expr) -> Expr:
+    """With a stride of 2, the even lanes of one vector and the odd lanes of the next."""
+    data, axis, width = sliding.data, sliding.vector_axis, slot.extent
+    if sliding.vector_stride != 2:
+        return hold(b, _vector(data, point, axis, slot * sliding.vector_stride), slot)
+    halves = [hold(b, _vector(data, point, axis, slot + n), slot) for n in (0, width - 1)]
+    return hold(b, shuffle(halves, [2 * n + (2 * n >= width) for n in range(width)]), slot)
+
+
+def _vector(expr: Expr, point: Point, axis: Expr, offsets: Expr) -> Expr:
+    rest = {other: place for other, place in point.items() if other is not axis}
+    return overshooting(expr, rest, {axis: point[axis] + offsets})

@@ -1,7 +1,7 @@
 """Products with few rows or few outputs, whose large operand is read once, where it lies.
 
 Each output of a register tile has a vector of partial sums along the reduction. That suits a few
-rows times a transposed matrix, and the weight gradient of a depthwise filter. If that filter's
+rows times a transposed matrix, and the weight gradient of narrow groups. If a depthwise filter's
 images are channels-last, the vectors run along the channels instead.
 """
 
@@ -15,10 +15,12 @@ from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
 from tvmops.ir.products import factors, is_static
 from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import reduce
+from tvmops.ir.scalar import reduce, select
+from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, compute_points, lanes_for, point_at, reduce_rows
 from tvmops.schedules.cpu.operands import stored_as
 from tvmops.schedules.cpu.product import as_product, product_cycles
+from tvmops.schedules.cpu.registers import whole_width
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -35,8 +37,10 @@ from tvmops.schedules.template import (
 
 _FEW, _MOST_TAPS = 12, 121
 _SHORTEST = 4
-_SUM_OF_LANES, _MARGIN = 8, 0.8
-"""The cycles that finish one output, and how much of a blocked product's time is worth it."""
+_STEP, _MASKED_STEP, _SUM_OF_LANES = 0.55, 1.0, 8
+"""Cycles: of one vector of terms, in a matrix and in an image, and of finishing one output."""
+_MARGIN = 0.8
+"""It must take less than this share of a blocked product's time to be the default."""
 
 
 class DotProducts(Rival):
@@ -66,7 +70,8 @@ class DotProducts(Rival):
             shifted = len(self.depth) > 1 and 0 < ix.extent_of(self.many) <= _MOST_TAPS
             sliding = ix.extent_of(self.depth) > ix.extent_of(self.many)
             return shifted and sliding and (self._along_depth or self._channels is not None)
-        return len(self.depth) == 1 and ix.extent_of(self.few) <= 4 * _FEW and self._along_depth
+        most = 4 * _FEW if len(self.depth) == 1 else _FEW
+        return ix.extent_of(self.few) <= most and self._along_depth
 
     @functools.cached_property
     def _along_depth(self) -> bool:
@@ -86,16 +91,19 @@ class DotProducts(Rival):
         product = as_product(self.stage, self.machine)
         if product is None or ix.extent_of(self.few) > _FEW:
             return product is None
-        length = self.depth[0].extent
-        copying = not _runs(self.small, self.depth[0], 1) and not is_static(self.small)
-        cycles = self.stage.out.size * (0.55 * math.ceil(length / self.lanes) + _SUM_OF_LANES)
+        *rows, last = self.depth
+        steps = ix.extent_of(rows) * math.ceil(last.extent / self.lanes)
+        copying = not _runs(self.small, last, 1) and not is_static(self.small)
+        cycles = self.stage.out.size * (steps * (_MASKED_STEP if rows else _STEP) + _SUM_OF_LANES)
         cycles += copying * ix.extent_of(self.small.axes)
         return cycles < _MARGIN * product_cycles(product, self.stage, self.machine)
 
     @property
     def _tiled(self) -> tuple[list[Expr], list[Expr]]:
         """The axes down and across the register tile."""
-        return (self.many, self.few) if self.few else (self.many[:-1], self.many[-1:])
+        if not self.few:
+            return self.many[:-1], self.many[-1:]
+        return self.many[-1:] if len(self.depth) > 1 else self.many, self.few
 
     def space(self) -> Space:
         down, across = map(ix.extent_of, self._tiled)
@@ -119,7 +127,7 @@ class DotProducts(Rival):
         return {"tile": self.space()["tile"][0], "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        copies, stage = self._with_small_in_runs()
+        copies, stage = self._in_runs()
         (down, across), channels = self._tiled, self._channels
         rows, columns = map(int, knobs["tile"].split("x"))
         outer = [axis for axis in stage.axes if axis not in (*down, *across, channels)]
@@ -149,17 +157,24 @@ class DotProducts(Rival):
         for left, width in b.tile(vector, channels.extent, self.lanes):
             compute_points(b, stage, [point | {channels: left + lane(width)} for point in points])
 
-    def _with_small_in_runs(self) -> tuple[list[Stage], Stage]:
-        stage = self.stage
+    def _in_runs(self) -> tuple[list[Stage], Stage]:
+        """A stage whose operands both lie along the vectors, and the copy that this may take."""
+        stage, copies, pair, depth = self.stage, [], [self.large, self.small], [*self.depth]
         assert stage.reduced is not None
-        along = self.depth[-1] if self._channels is None else self._channels
-        if _runs(self.small, along, 1):
-            return [], stage
-        order = sorted([*stage.axes, *self.depth], key=lambda axis: axis is along)
-        copy, small = stored_as("small", self.small, order)
-        reduced = reduce("add", self.large * small, self.depth)
-        body = substitute(stage.body, {stage.reduced: reduced})
-        return [copy], Stage(stage.out, stage.shape, body)
+        along = depth[-1] if self._channels is None else self._channels
+        if not _runs(self.small, along, 1):
+            order = sorted([*stage.axes, *depth], key=lambda axis: axis is along)
+            copy, pair[1] = stored_as("small", self.small, order)
+            copies.append(copy)
+        if along is depth[-1] and len(depth) > 1:
+            # Each row of an image has a ragged end. Zeros in a whole vector cost less than that.
+            width = whole_width(along.extent, self.lanes)
+            depth[-1] = whole = ix.axis("whole", -(-along.extent // width) * width)
+            pair = [
+                select(whole < along.extent, overshooting(x, {}, {along: whole}), 0) for x in pair
+            ]
+        body = substitute(stage.body, {stage.reduced: reduce("add", pair[0] * pair[1], depth)})
+        return copies, Stage(stage.out, stage.shape, body)
 
 
 def _runs(expr: Expr, axis: Expr, widest: int) -> bool:

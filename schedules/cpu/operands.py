@@ -39,27 +39,34 @@ def pack_rhs(product: Product, width: int) -> tuple[Stage, Tensor, list[Expr]]:
     return canonical(packed, axes, select(position < column.extent, value, 0)), packed, batch
 
 
-def stored_as(name: str, value: Expr, order: Sequence[Expr]) -> tuple[Stage, Expr]:
-    """A stage that stores `value` with its axes in this order, and the load that reads it back."""
+def stored_as(name: str, value: Expr, order: Sequence[Expr], slack: int = 0) -> tuple[Stage, Expr]:
+    """A stage that stores `value` with its axes in this order, and the load that reads it back.
+
+    The buffer has `slack` more elements, which hold junk.
+    """
     axes = [axis for axis in order if axis in value.axes]
-    held = buffer(name, ix.extent_of(axes), value.dtype, is_static(value))
+    held = buffer(name, ix.extent_of(axes) + slack, value.dtype, is_static(value))
     return canonical(held, axes, value), held[ix.flatten(axes, [axis.extent for axis in axes])]
 
 
-def pad_along(data: Expr, depth: Sequence[Expr], column: Expr) -> tuple[Stage, Expr] | None:
+def pad_along(
+    data: Expr, depth: Sequence[Expr], column: Expr, slack: int
+) -> tuple[Stage, Expr] | None:
     """Like `materialize_lhs`, if a window slides along `column`, which then has a stride of 1.
 
     A row that windows step through in strides is stored as that many shorter rows.
     """
     body, found = windows(data, depth)
     across = next((window for window in found if window.output is column), None)
-    if across is None or across.stride > _WIDEST_STRIDE or across.tap.extent <= across.stride:
+    if across is None or across.stride > _WIDEST_STRIDE:
+        return None
+    if across.position.extent >= column.extent * across.tap.extent:  # no two windows overlap
         return None
     position, stride = across.position, across.stride
     phase, place = ix.axis("phase", stride), ix.axis("place", -(-position.extent // stride))
     others = by_stride(sorted(body.axes - {position}, key=lambda axis: axis.value), body)
     split = overshooting(body, {}, {position: place * stride + phase})
-    stage, load = stored_as("padded", split, [*others, phase, place])
+    stage, load = stored_as("padded", split, [*others, phase, place], slack)
     spans = {window.position: window.span for window in found}
     return stage, substitute(
         load, spans | {phase: across.span % stride, place: across.span // stride}

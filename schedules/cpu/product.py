@@ -26,6 +26,8 @@ class Product:
     rows: tuple[Expr, ...]
     column: Expr
     depth: tuple[Expr, ...]
+    overreads: bool = False
+    """Whether a whole vector of `rhs` may be read from its last columns."""
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

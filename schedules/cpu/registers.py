@@ -1,4 +1,4 @@
-"""Small moves of whole vectors: holding one, interleaving several, and adding up the lanes."""
+"""Whole vectors: their width, holding one, interleaving several, and adding up the lanes."""
 
 from collections.abc import Sequence
 
@@ -36,3 +36,8 @@ def sum_of_lanes(vector: Expr, lanes: int) -> Expr:
     while lanes := lanes // 2:
         vector = shuffle([vector], range(lanes)) + shuffle([vector], range(lanes, 2 * lanes))
     return vector
+
+
+def whole_width(extent: int, lanes: int) -> int:
+    """The lanes to cover `extent` with. LLVM loads a vector of any other width in pieces."""
+    return min(lanes, 1 << (extent - 1).bit_length())

@@ -146,7 +146,8 @@ class Translator:
                 unsigned = _type("uint64", lanes)
                 divisor = _spread(tirx.IntImm("uint64", expr.value), lanes)
                 divide = tirx.Div if op == "quotient" else tirx.Mod
-                return tirx.Cast(dtype, divide(tirx.Cast(unsigned, args[0]), divisor))
+                # Of a cast, TVM works out the range, and fails if it cannot rule out negatives.
+                return tirx.Cast(dtype, divide(tirx.reinterpret(unsigned, args[0]), divisor))
             case "inside":
                 last = _spread(int64(expr.value - 1), lanes)
                 return tirx.Max(tirx.Min(args[0], last), _spread(int64(0), lanes))

@@ -9,28 +9,25 @@ from hosts import TARGETS
 
 import tvmops
 from tvmops import ops
+from tvmops.autodiff.vjp import backpropagate
 from tvmops.core.targets import resolve_target
 from tvmops.ops.convolution import numpy_convolve
 from tvmops.schedules.template import Machine
 from tvmops.tune.oracle import relative_error
 
 
-def in_network(layer):
-    """Between two pools that change nothing but the layout, as a layer lies inside a network."""
+def in_network(layer, transpose):
+    """With its image and its result channels-last, as inside a network."""
 
-    def copied(x):
-        ones = np.ones((x.shape[1], 1, 1, 2), "float32")
-        ones[..., 1] = 0
-        return ops.conv2d(x, ones, padding=(0, (0, 1)), groups=x.shape[1])
+    def wrapped(x, *rest):
+        return transpose(layer(transpose(x, axes=(0, 3, 1, 2)), *rest), axes=(0, 2, 3, 1))
 
-    return lambda x, *rest: copied(layer(copied(x), *rest))
+    return wrapped
 
 
-def numpy_in_network(layer):
-    def copied(x):
-        return x + 0 * np.pad(x[..., 1:], [(0, 0)] * 3 + [(0, 1)])
-
-    return lambda x, *rest: copied(layer(copied(x), *rest))
+def channels_last(shapes, ours, theirs):
+    (n, c, h, w), *rest = shapes
+    return [(n, h, w, c), *rest], in_network(ours, ops.transpose), in_network(theirs, np.transpose)
 
 
 def image_sizes(chance, least):
@@ -56,9 +53,7 @@ def convolution(chance, channels, filters, groups, kernel, inside, **options):
         y = numpy_convolve(x, w, bias, **options) + x[:, :1, :1, :1]
         return np.where(y > 0, y, y / 2)
 
-    if inside:
-        return shapes, in_network(ours), numpy_in_network(theirs)
-    return shapes, ours, theirs
+    return channels_last(shapes, ours, theirs) if inside else (shapes, ours, theirs)
 
 
 def three_by_three(chance, inside=False):
@@ -105,28 +100,22 @@ def max_pool_inside(chance):
         return ops.max_pool2d(x, kernel_size=3, stride=stride, padding=1)
 
     shapes = [(2, chance.randint(2, 40), *image_sizes(chance, 4))]
-    return shapes, in_network(ours), numpy_in_network(theirs)
+    return channels_last(shapes, ours, theirs)
 
 
-def gradient(chance, channels, filters, groups, which, stride=1, channels_last=False):
+def gradient(chance, channels, filters, groups, which, stride=1, inside=False):
     """Of a 3x3 convolution, for its image (0) or its weights (1)."""
     pads, batch, sizes = paddings(chance, 2), chance.randint(1, 4), image_sizes(chance, 9)
     x, w = (batch, channels * groups, *sizes), (filters * groups, channels, 3, 3)
     outputs = [(n + sum(pad) - 3) // stride + 1 for n, pad in zip(sizes, pads)]
     dy = (batch, w[0], *outputs)
-    first, last = ((0, 3, 1, 2), (0, 2, 3, 1)) if channels_last else ((0, 1, 2, 3),) * 2
-    forward = tvmops.trace(
-        lambda x, w: ops.conv2d(x, w, padding=pads, groups=groups, stride=stride),
-        *map(tvmops.Spec, (x, w)),
-    )
+    first, last = ((0, 3, 1, 2), (0, 2, 3, 1)) if inside else ((0, 1, 2, 3),) * 2
 
     def ours(dy, other):
-        dy, other = (
-            ops.transpose(dy, axes=first),
-            ops.transpose(other, axes=first) if which else other,
-        )
-        unused = np.zeros((x, w)[which], "float32")
-        return tvmops.vjp(forward)(*((other, unused) if which else (unused, other)), dy)[which]
+        wanted = ops.sum(dy) + np.zeros((x, w)[which], "float32")
+        pair = (ops.transpose(other, axes=first), wanted) if which else (wanted, other)
+        y = ops.conv2d(*pair, padding=pads, groups=groups, stride=stride)
+        return backpropagate([(y, ops.transpose(dy, axes=first))], [wanted])[0]
 
     def theirs(dy, other):
         dy = dy.transpose(first).reshape(batch, groups, filters, *outputs)
@@ -158,7 +147,7 @@ def data_gradient(chance):
 
 def weight_gradient(chance):
     sizes = chance.randint(4, 70), chance.randint(2, 70), chance.choice([1, 1, 2])
-    return gradient(chance, *sizes, 1, channels_last=chance.random() < 0.5)
+    return gradient(chance, *sizes, 1, inside=chance.random() < 0.5)
 
 
 def depthwise_data_gradient(chance):
@@ -167,7 +156,15 @@ def depthwise_data_gradient(chance):
 
 def depthwise_weight_gradient(chance):
     groups, stride = chance.randint(3, 40), chance.randint(1, 2)
-    return gradient(chance, 1, 1, groups, 1, stride, channels_last=chance.random() < 0.5)
+    return gradient(chance, 1, 1, groups, 1, stride, inside=chance.random() < 0.5)
+
+
+def grouped_weight_gradient(chance):
+    return gradient(chance, chance.randint(2, 5), chance.randint(2, 8), chance.randint(1, 4), 1)
+
+
+def strided_data_gradient(chance):
+    return gradient(chance, 1, 1, chance.randint(2, 9), 0, stride=2)
 
 
 def few_rows(chance):
@@ -189,6 +186,8 @@ CASES = {
     max_pool_inside: "depthwise",
     stem: "planar_convolution",
     depthwise_weight_gradient: "dot_products",
+    grouped_weight_gradient: "dot_products",
+    strided_data_gradient: "interleaving",
     few_rows: "dot_products",
 }
 

@@ -25,8 +25,8 @@ PLANE_IN, PLANE_OUT, PLANE_WEIGHTS = 4.5, 4.0, 3.0
 """Transforming a tile, its products or a filter, for each vector of each plane."""
 TURN = 6.0
 """Changing one vector between NCHW and channels-last."""
-ACCUMULATOR = 2.0
-"""Starting and storing one accumulator of a register tile."""
+ACCUMULATOR, LOOP = 1.5, 12.0
+"""Starting and storing one accumulator of a register tile, and entering and leaving its loop."""
 LINE_CYCLES = 1.0
 """What the products wait, on average, for a line from the second-level cache."""
 FIRST_LEVEL_BYTES = 24 << 10
@@ -49,9 +49,13 @@ def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float
     product, lanes = filtering.product, machine.lanes("float32")
     groups, m, n, k = product.sizes
     padding = m * k / TAPS**2 / lanes * TURN / 2
-    turning = 0 if product.column is stage.axes[-1] else m * n / lanes * TURN
-    multiplying = overlapped(m * k * math.ceil(n / lanes) * DIRECT_FMA, 4 * k * n)
-    return groups * (multiplying + padding + turning) / machine.threads
+    multiplying = m * k * math.ceil(n / lanes) * DIRECT_FMA
+    if product.column is not stage.axes[-1]:
+        # Either the result is transposed, or the vectors run along its rows.
+        row = stage.shape[-1]
+        along_rows = m / row * math.ceil(row / lanes) * k * n * DIRECT_FMA
+        multiplying = min(multiplying + m * n / lanes * TURN, along_rows)
+    return groups * (overlapped(multiplying, 4 * k * n) + padding) / machine.threads
 
 
 def winograd_cycles(plan: Plan, stage: Stage) -> float:
@@ -65,10 +69,15 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
     if plan.inline:
         # Three columns of the filter are folded down, and then the row is spread over the planes.
         operations = accumulators + plan.points - 2 + plan.columns
-        step = max(operations * INLINE_OPERATION, 5) + accumulators * ACCUMULATOR / plan.depth
+        step = max(operations * INLINE_OPERATION, 5) + (
+            2 * accumulators * ACCUMULATOR + LOOP
+        ) / min(plan.depth, plan.channels)
         steps = plan.planes / plan.columns * plan.channels
     else:
-        step = step_cycles(plan.rows, plan.columns) + accumulators * ACCUMULATOR / plan.channels
+        step = (
+            step_cycles(plan.rows, plan.columns)
+            + (accumulators * ACCUMULATOR + LOOP) / plan.channels
+        )
         steps = plan.planes * plan.channels
     weights = plan.weight_bytes / plan.groups / plan.panels * panels
     resident = plan.groups == 1 and weights + block_bytes <= cache
@@ -105,7 +114,7 @@ def gradient_cycles(plan: GradientPlan) -> float:
     runs, tiles = math.ceil(plan.runs / plan.chunks), plan.tiles / plan.chunks
     register_tiles = math.ceil(plan.channels / plan.rows) * vectors / plan.vectors
     multiplying = planes * tiles * register_tiles * step_cycles(plan.rows, plan.vectors)
-    adding = planes * runs * plan.channels * vectors * 2 * ACCUMULATOR
+    adding = planes * runs * plan.channels * vectors * 3 * ACCUMULATOR
     each = planes * PLANE_IN + TURN * plan.points * plan.size
     inputs = tiles * (math.ceil(plan.channels / plan.lanes) + vectors) * each
     outputs = plan.channels * vectors * (planes * PLANE_OUT + TURN * TAPS**2)

@@ -24,7 +24,8 @@ class WinogradWeightGradient(Rival):
 
     size: a tile of the output's gradient is 4 or 2 positions square.
     vectors: of filters, in the register tile. Its rows are as many channels as then fit.
-    channels, filters: at most so many are in a block, whose sums stay in the cache.
+    channels, panels: a block has at most so many channels, and is so many register tiles wide.
+        Its sums stay in the cache.
     run: about how many tiles are transformed at a time.
     chunks: into how many parts the tiles are cut, for threads to share.
     """
@@ -47,15 +48,12 @@ class WinogradWeightGradient(Rival):
 
     def space(self) -> Space:
         found = self.correlation
-
-        def blocks(extent: int) -> list[int]:
-            return [n for n, less in zip(_BLOCKS, (0, *_BLOCKS)) if less < extent]
-
+        blocks = [n for n, less in zip(_BLOCKS, (0, *_BLOCKS)) if less < found.channel.extent]
         return {
             "size": (4, 2),
             "vectors": [n for n in (1, 2, 3, 4) if (n - 1) * self.lanes < found.filters.extent],
-            "channels": blocks(found.channel.extent),
-            "filters": blocks(found.filters.extent),
+            "channels": blocks,
+            "panels": [n for n in (1, 2, 3, 4, 6) if (n - 1) * self.lanes < found.filters.extent],
             "run": _RUNS,
             "chunks": [n for n in (1, 2, 4) if n < 2 * self.machine.threads],
         }
@@ -86,7 +84,7 @@ class WinogradWeightGradient(Rival):
         found, size, vectors = self.correlation, knobs["size"], knobs["vectors"]
         width = vectors * self.lanes
         channels = min(knobs["channels"], found.channel.extent)
-        filters = -(-min(knobs["filters"], found.filters.extent) // width) * width
+        filters = min(knobs["panels"], -(-found.filters.extent // width)) * width
         rows = -(-channels // -(-channels // self._most_rows[vectors]))
         # Whole rows of tiles, where they are short.
         across = found.grid(size)[2]

@@ -108,9 +108,9 @@ class WinogradLoops:
         TileRun(b, image, spread, plan.points, put).emit(first, count)
         if plan.tiles % plan.rows:
             # The products of the last batch's spare rows go unused, but a denormal would be slow.
-            with b.loop(batches * plan.rows - count) as spare, b.loop(plan.planes) as plane:
-                with b.loop(-(-plan.channels // plan.lanes)) as vector:
-                    put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
+            spares, vectors = batches * plan.rows - count, -(-plan.channels // plan.lanes)
+            with b.loop(spares) as spare, b.loop(plan.planes) as plane, b.loop(vectors) as vector:
+                put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
 
     def multiply(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """By weights that were transformed ahead. The next plane's are fetched meanwhile."""

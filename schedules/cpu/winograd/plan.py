@@ -56,7 +56,8 @@ def as_filtering(stage: Stage) -> Filtering | None:
         columns = [axis for axis in stage.axes if axis in weights.axes - data.axes]
         if len(depth) != 3 or len(found) != 2 or not columns:
             continue
-        if any(w.stride != 1 or abs(w.dilation) != 1 or w.output in weights.axes for w in found):
+        spatial = set(stage.axes) - weights.axes
+        if any(w.stride != 1 or abs(w.dilation) != 1 or w.output not in spatial for w in found):
             continue
         down, across = sorted(found, key=lambda window: stage.axes.index(window.output))
         (channel,) = (axis for axis in depth if axis not in (down.tap, across.tap))

@@ -13,7 +13,7 @@ from tvmops.schedules.cpu.winograd.transforms import TAPS
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
-_FEWEST_CHANNELS, _MOST_CHANNELS = 4, 4096
+_FEWEST_CHANNELS, _MOST_CHANNELS = 4, 2048
 _TILES_PER_METHOD = 3
 _INLINE_BYTES = 18 << 10
 """The weights that the passes of the inline loop share in the first-level cache."""
@@ -92,11 +92,12 @@ class Winograd(Rival):
     def _best(self) -> list[Knobs]:
         """The most promising register tiles of each kind with their best blocks, best first."""
         chosen = []
+        sizes = [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
         for size, weights in itertools.product((4, 2), ("ahead", "inline")):
             methods = [f"F{size} {weights} {r}x{c}" for r, c in self._tiles(size, weights)]
-            rough = sorted(methods, key=lambda method: self._cycles(self._knobs(method, 512, 1)))
-            fitted = sorted(map(self._fitted, rough[: _TILES_PER_METHOD + 1]), key=self._cycles)
-            chosen += fitted[:_TILES_PER_METHOD]
+            rough = sorted(methods, key=lambda method: self._cycles(self._fitted(method, [512])))
+            fitted = [self._fitted(method, sizes) for method in rough[: 2 * _TILES_PER_METHOD]]
+            chosen += sorted(fitted, key=self._cycles)[:_TILES_PER_METHOD]
         return sorted(chosen, key=self._cycles)
 
     def _tiles(self, size: int, weights: str) -> list[tuple[int, int]]:
@@ -109,9 +110,8 @@ class Winograd(Rival):
         room = target.registers - spare - (not target.has_fma)
         return [(rows, n) for n in (2, points) for rows in range(1, room // n + 1)]
 
-    def _fitted(self, method: str) -> Knobs:
+    def _fitted(self, method: str, sizes: list[int]) -> Knobs:
         """Of equal estimates, the smallest block wins."""
-        sizes = [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
         panels = self._plan(self._knobs(method, sizes[0], 1)).panels
         options = itertools.product(sizes, (n for n in self._parts if n <= panels))
         return min((self._knobs(method, *option) for option in options), key=self._cycles)

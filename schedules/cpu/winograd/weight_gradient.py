@@ -141,7 +141,7 @@ class GradientLoops:
         return [b.finish(self.partials), *copy_phases(self.add_chunks(), plan.machine)]
 
     def images(self, group: Point, channel_block: Expr, filter_block: Expr) -> tuple[Image, Image]:
-        """Of one block. Past the last channel they are junk, and past its edge the gradient is 0."""
+        """Of one block. Past the last channel both are junk. Past its edge the gradient is 0."""
         plan, found, size = self.plan, self.found, self.plan.size
         channel, filters = ix.axis("channel", plan.channels), ix.axis("filter", plan.filters)
         group = group | {
@@ -174,20 +174,20 @@ class GradientLoops:
 
     def multiply(self, b: Builder, left: Tensor, right: Tensor, count: Expr) -> None:
         plan, slot, width = self.plan, self.slot, self.plan.vectors * self.plan.lanes
-        with b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
-            with b.loop(-(-plan.channels // plan.rows)) as row_tile:
-                for top, rows in b.tile(row_tile, plan.channels, plan.rows):
-                    columns = [panel * width + n * plan.lanes + slot for n in range(plan.vectors)]
-                    cells = itertools.product((top + n for n in range(rows)), columns)
-                    totals = {cell: hold(b, ZERO, slot) for cell in cells}
-                    with b.loop(count, rolled=True) as nth:
-                        for (row, column), total in totals.items():
-                            x = left[plane * (left.size // self.planes) + nth * plan.channels + row]
-                            start = plane * (right.size // self.planes) + nth * plan.filters
-                            b.store(total.value, slot, call("fma", x, right[start + column], total))
+        panels, row_tiles = plan.filters // width, -(-plan.channels // plan.rows)
+        with b.loop(self.planes) as plane, b.loop(panels) as panel, b.loop(row_tiles) as row_tile:
+            for top, rows in b.tile(row_tile, plan.channels, plan.rows):
+                columns = [panel * width + n * plan.lanes + slot for n in range(plan.vectors)]
+                cells = itertools.product((top + n for n in range(rows)), columns)
+                totals = {cell: hold(b, ZERO, slot) for cell in cells}
+                with b.loop(count, rolled=True) as nth:
                     for (row, column), total in totals.items():
-                        place = plane * self.sum_pitch + row * plan.filters + column
-                        b.store(self.sums, place, self.sums[place] + total)
+                        x = left[plane * (left.size // self.planes) + nth * plan.channels + row]
+                        start = plane * (right.size // self.planes) + nth * plan.filters
+                        b.store(total.value, slot, call("fma", x, right[start + column], total))
+                for (row, column), total in totals.items():
+                    place = plane * self.sum_pitch + row * plan.filters + column
+                    b.store(self.sums, place, self.sums[place] + total)
 
     def finish_filter(
         self,
@@ -229,13 +229,14 @@ class GradientLoops:
                     b.narrow(run * plan.run + nth, plan.tiles), grid
                 )
                 where, top, left = point_at(number, found.leading), down * size, across * size
-                with b.loop(call("min", found.down.output.extent - top, size), True) as y:
-                    with b.loop(call("min", found.across.output.extent - left, size), True) as x:
-                        weight = hold(b, images[1].at(where, top + y, left + x, filters), slot)
-                        for tap, total in enumerate(sums):
-                            at = top + y + tap // TAPS, left + x + tap % TAPS
-                            seen = images[0].at(where, *at, channel)
-                            b.store(total.value, slot, call("fma", seen, weight, total))
+                height = call("min", found.down.output.extent - top, size)
+                width = call("min", found.across.output.extent - left, size)
+                with b.loop(height, rolled=True) as y, b.loop(width, rolled=True) as x:
+                    weight = hold(b, images[1].at(where, top + y, left + x, filters), slot)
+                    for tap, total in enumerate(sums):
+                        at = top + y + tap // TAPS, left + x + tap % TAPS
+                        seen = images[0].at(where, *at, channel)
+                        b.store(total.value, slot, call("fma", seen, weight, total))
             for total, part in zip(totals, sums):
                 b.store(total.value, slot, total + part)
         for tap, total in enumerate(totals):

@@ -1,0 +1,148 @@
+"""Winograd convolution: each method, its error, its memory, and how it is switched off."""
+
+import random
+
+import numpy as np
+import pytest
+from forcing import forced, sampled
+from hosts import TARGETS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tvmops
+from tvmops import Spec, ops
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.scheduling import default_schedule, tvm_version
+from tvmops.core.targets import resolve_target
+from tvmops.ops.convolution import numpy_convolve
+from tvmops.records.log import store
+from tvmops.records.record import Record
+from tvmops.schedules.catalogue import alternatives
+from tvmops.schedules.template import Machine
+from tvmops.tune import tune
+from tvmops.tune.oracle import relative_error
+from tvmops.tune.session import Session
+
+METHODS = ["F4 ahead", "F4 inline", "F2 ahead", "F2 inline"]
+
+
+def convolution(x, w):
+    return tvmops.trace(lambda v: ops.conv2d(v, w, padding=1), x)
+
+
+def random_layer(channels, size, filters):
+    numbers = np.random.default_rng(0)
+    shapes = (1, channels, size, size), (filters, channels, 3, 3)
+    return [numbers.standard_normal(shape, "float32") for shape in shapes]
+
+
+def expected(x, w):
+    with np.errstate(invalid="ignore"):
+        return numpy_convolve(x.astype("float64"), w.astype("float64"), padding=1)
+
+
+def with_method(x, w, method, path, target="llvm"):
+    def choose(template):
+        return sampled(template, random.Random(0), method=method)
+
+    machine = Machine(resolve_target(target), 2)
+    return forced(convolution(x, w), machine, "winograd", choose, path / "kernel.so")
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "target", [TARGETS[0], *(pytest.param(t, marks=pytest.mark.full) for t in TARGETS[1:])]
+)
+def test_values_that_are_not_finite_stay_where_direct_convolution_has_them(
+    method, target, tmp_path
+):
+    x, w = random_layer(37, 11, 21)
+    w[3, 5, 0, 0], w[4, 7, 1, 1] = 0, np.inf
+    x[0, 5, 4, 4], x[0, 9, 0, 10], x[0, 2, 8, 3] = np.inf, -np.inf, np.nan
+    reference = expected(x, w)
+    assert 0.5 < np.isfinite(reference).mean() < 1
+    assert relative_error(with_method(x, w, method, tmp_path, target)(x), reference) < 2e-5
+
+
+def test_a_transform_that_overflows_does_not_spoil_a_finite_result(tmp_path):
+    x, w = random_layer(8, 8, 8)
+    x, w = np.sign(x) * np.float32(2e38), w / 100
+    assert relative_error(with_method(x, w, "F4", tmp_path)(x), expected(x, w)) < 2e-5
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_the_longest_sum_stays_within_the_contract(method, tmp_path):
+    x, w = random_layer(2048, 8, 16)
+    run = with_method(x, w, method, tmp_path)
+    for image in (x, x.clip(0), x + 10):
+        assert relative_error(run(image), expected(image, w)) < 2e-5
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.integers(4, 1100), st.integers(2, 1100), st.integers(3, 60), st.integers(1, 9))
+def test_the_default_is_in_its_own_space_and_holds_little_memory(channels, filters, size, threads):
+    graph = convolution(Spec((1, channels, size, size)), np.ones((filters, channels, 3, 3), "f4"))
+    (call,) = plan(graph).calls
+    schedule = default_schedule(call.kernel, Machine(resolve_target("llvm:haswell"), threads))
+    assert all(t.accepts(t.default()) for t in alternatives(schedule.template))
+    held = [p.writes.nbytes for p in schedule.template.phases(schedule.knobs) if p.writes.static]
+    assert sum(held) <= 4 * 9 * channels * (filters + 64) + (5 << 20)
+
+
+def templates(program):
+    return [(kernel.template, kernel.tuned) for kernel in program.kernels]
+
+
+def test_it_can_be_switched_off_and_then_small_integers_are_exact():
+    x, w = (array.round() for array in random_layer(32, 16, 32))
+    assert templates(tvmops.compile(convolution(x, w), threads=1)) == [("winograd", False)]
+    direct = tvmops.compile(convolution(x, w), threads=1, winograd=False)
+    jitted = tvmops.jit(lambda v: ops.conv2d(v, w, padding=1), threads=1, winograd=False)
+    np.testing.assert_array_equal(direct(x), expected(x, w))
+    np.testing.assert_array_equal(jitted(x), expected(x, w))
+    with pytest.raises(tvmops.Error, match="winograd must be True or False, not 'no'"):
+        tvmops.compile(convolution(x, w), winograd="no")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["winograd", "convolution"])
+def test_a_record_of_either_template_applies_unless_it_is_switched_off(name, tmp_path):
+    graph = convolution(*random_layer(32, 16, 32))
+    kernel, machine = plan(graph).calls[0].kernel, machine_for(graph, "llvm", 1)
+    (template,) = (
+        t for t in alternatives(default_schedule(kernel, machine).template) if t.name == name
+    )
+    record = Record(
+        workload=kernel.describe(),
+        key=kernel.key,
+        target=machine.target.name,
+        threads=1,
+        template=name,
+        template_version=template.version,
+        knobs=template.default(),
+        microseconds=1.0,
+        error=0.0,
+        tvm=tvm_version(),
+    )
+    store(record, tmp_path)
+    assert templates(tvmops.compile(graph, threads=1, logs=tmp_path)) == [(name, True)]
+    ((chosen, tuned),) = templates(tvmops.compile(graph, threads=1, logs=tmp_path, winograd=False))
+    assert chosen != "winograd" and tuned == (name != "winograd")
+
+
+@pytest.mark.parametrize("winograd", [True, False])
+def test_the_tuner_tries_each_template_that_is_allowed(winograd, tmp_path, monkeypatch):
+    tried, attempt = set(), Session._try
+
+    def noted(self, task, schedule, built):
+        tried.add(schedule.template.name)
+        return attempt(self, task, schedule, built)
+
+    monkeypatch.setattr(Session, "_try", noted)
+    graph = convolution(*random_layer(8, 8, 8))
+    result = tune(graph, threads=1, trials=3, logs=tmp_path, winograd=winograd)
+    assert not result.failures
+    machine = machine_for(graph, "llvm", 1, winograd)
+    tried.add(default_schedule(plan(graph).calls[0].kernel, machine).template.name)
+    assert tried == {"convolution", "planar_convolution", *["winograd"] * winograd}

@@ -168,7 +168,7 @@ class Depthwise(Rival):
         return {"outputs": min(self.space()["outputs"], key=cycles), "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        copies, sliding = _in_runs(self.sliding)
+        copies, sliding = _in_runs(self.sliding, self.machine)
         stage, along = sliding.stage, sliding.along.output
         *outer, last = (axis for axis in stage.axes if axis is not along)
         tiles = -(-along.extent // knobs["outputs"])
@@ -186,12 +186,15 @@ class Depthwise(Rival):
         return [*(p for s in copies for p in copy_phases(s, self.machine)), b.finish(stage.out)]
 
 
-def _in_runs(sliding: Sliding) -> tuple[list[Stage], Sliding]:
+def _in_runs(sliding: Sliding, machine: Machine) -> tuple[list[Stage], Sliding]:
     """Stages that copy the operands which do not lie along the vectors, and what reads them."""
     copies, stage = [], sliding.stage
     positions = {window.output: window.position for window in (sliding.along, *sliding.others)}
     load = dominant_load(sliding.data)
-    if load is not None and ix.stride_along(load.args[0], sliding.vector_axis) not in (1, 2):
+    axis = sliding.vector_axis
+    # SSE and NEON have no masked loads, so there a padded copy is cheaper than the borders.
+    unmasked = machine.target.vector_bytes == 16 and len(unpadded(sliding.data, axis)) < axis.extent
+    if load is not None and (unmasked or ix.stride_along(load.args[0], axis) not in (1, 2)):
         copy, data = stored_as("data", sliding.data, [positions.get(a, a) for a in stage.axes])
         copies, sliding = [copy], dataclasses.replace(sliding, data=data)
     if sliding.weights is not None:

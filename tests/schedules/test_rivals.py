@@ -65,6 +65,11 @@ def three_by_three_inside(chance):
     return three_by_three(chance, True)
 
 
+def other_filters(chance):
+    sizes = chance.randint(6, 50), chance.randint(2, 50), 1, chance.choice([2, 5])
+    return convolution(chance, *sizes, inside=chance.random() < 0.5)
+
+
 def depthwise(chance, inside=False):
     options = {"stride": chance.choice([1, 1, 2]), "dilation": chance.choice([1, 1, 2])}
     kernel = chance.choice([3, 5, 7] if options["dilation"] == 1 else [3])
@@ -177,6 +182,7 @@ def few_rows(chance):
 CASES = {
     three_by_three: "winograd",
     three_by_three_inside: "winograd",
+    other_filters: "winograd",
     data_gradient: "winograd",
     weight_gradient: "winograd",
     depthwise: "depthwise",

@@ -14,6 +14,9 @@ from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Machine
 
 MULTIPLY = re.compile(r"vfn?m(add|sub)|fml[as]")
+LOOP = re.compile(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", re.M | re.S)
+BOUNDARY = re.compile(r"\n\.LBB\w+:|\n\s+(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*")
+STORE = re.compile(r"%[xyz]mm\d+, -?\d*\(%(?!rsp)|st[ur]*[rp]\s+q.*\[x")
 STACK, VECTOR = re.compile(r"\(%rsp\)|\[sp"), re.compile(r"%[xyz]mm|\b[qv]\d")
 
 
@@ -47,8 +50,8 @@ CASES = {
     "product": ("contraction", constant(ops.matmul, (128, 768), (768, 3072))),
     "strided": ("convolution", layer(128, 28, 3, stride=2)),
     "stem": ("planar_convolution", STEM),
-    "winograd ahead": ("winograd", layer(64, 56, 3)),
-    "winograd inline": ("winograd", layer(512, 14, 3)),
+    "winograd early": ("winograd", layer(64, 56, 3)),
+    "winograd late": ("winograd", layer(512, 14, 3)),
     "winograd gradient": ("winograd", weight_gradient),
     "depthwise 3x3": ("depthwise", layer(96, 28, 3, groups=96)),
     "depthwise 7x7": ("depthwise", layer(96, 14, 7, groups=96)),
@@ -58,12 +61,16 @@ CASES = {
 CPUS = ["haswell", "skylake-avx512", "neoverse-n1", pytest.param("znver3", marks=pytest.mark.full)]
 
 
-def multiplying_blocks(assembly):
-    """The straight runs of code in which at least half of the instructions multiply."""
+def multiplying_blocks(assembly, whole_loops):
+    """Straight runs, or whole loops, that are dense in multiplications and store no result."""
     lines = [line for line in assembly.splitlines() if not re.match(r"\s*(\.[a-z]|\.Ltmp)", line)]
-    blocks = re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*", "\n".join(lines))
-    counts = {block: len(MULTIPLY.findall(block)) for block in blocks}
-    return [block for block, n in counts.items() if n >= 8 and 2 * n >= block.count("\n")]
+    code = "\n".join(lines)
+    blocks = [body for _, body in LOOP.findall(code)] if whole_loops else BOUNDARY.split(code)
+    return [
+        block
+        for block in blocks
+        if len(MULTIPLY.findall(block)) >= max(8, block.count("\n") / 3) and not STORE.search(block)
+    ]
 
 
 @pytest.mark.parametrize("cpu", CPUS)
@@ -75,7 +82,8 @@ def test_no_hot_loop_of_a_default_schedule_spills_a_vector(case, cpu):
     assert schedule.template.name == name
     phases = [p for p in schedule.template.phases(schedule.knobs) if not p.writes.static]
     module = generate({f"phase{n}": p.function for n, p in enumerate(phases)}, machine.target)
-    blocks = multiplying_blocks(module.inspect_source("asm"))
+    # Half a transform is a straight run too, and keeps its 36 vectors on the stack by design.
+    blocks = multiplying_blocks(module.inspect_source("asm"), whole_loops=name == "winograd")
     assert blocks
     lines = [line for block in blocks for line in block.splitlines()]
     assert not [line for line in lines if STACK.search(line) and VECTOR.search(line)], (

@@ -24,16 +24,16 @@ from tvmops.tune import tune
 from tvmops.tune.oracle import relative_error
 from tvmops.tune.session import Session
 
-METHODS = ["F4 ahead", "F4 inline", "F2 ahead", "F2 inline"]
+METHODS = [f"F{size} {weights}" for size in (4, 2) for weights in ("ahead", "staged", "inline")]
 
 
 def convolution(x, w):
     return tvmops.trace(lambda v: ops.conv2d(v, w, padding=1), x)
 
 
-def random_layer(channels, size, filters):
+def random_layer(channels, size, filters, taps=3):
     numbers = np.random.default_rng(0)
-    shapes = (1, channels, size, size), (filters, channels, 3, 3)
+    shapes = (1, channels, size, size), (filters, channels, taps, taps)
     return [numbers.standard_normal(shape, "float32") for shape in shapes]
 
 
@@ -71,9 +71,11 @@ def test_a_transform_that_overflows_does_not_spoil_a_finite_result(tmp_path):
     assert relative_error(with_method(x, w, "F4", tmp_path)(x), expected(x, w)) < 2e-5
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
-def test_the_longest_sum_stays_within_the_contract(method, tmp_path):
-    x, w = random_layer(2048, 8, 16)
+@pytest.mark.parametrize(
+    ("method", "taps"), [*((method, 3) for method in METHODS[:3]), ("F5 ahead", 2), ("F2 ahead", 5)]
+)
+def test_the_longest_sum_stays_within_the_contract(method, taps, tmp_path):
+    x, w = random_layer(1024 if taps == 2 else 2048, 12, 16, taps)
     run = with_method(x, w, method, tmp_path)
     for image in (x, x.clip(0), x + 10):
         assert relative_error(run(image), expected(image, w)) < 2e-5
@@ -146,3 +148,13 @@ def test_the_tuner_tries_each_template_that_is_allowed(winograd, tmp_path, monke
     machine = machine_for(graph, "llvm", 1, winograd)
     tried.add(default_schedule(plan(graph).calls[0].kernel, machine).template.name)
     assert tried == {"convolution", "planar_convolution", *["winograd"] * winograd}
+
+
+def test_the_commands_can_switch_it_off(command, tmp_path):
+    x, w = (array.round() for array in random_layer(32, 16, 32))
+    np.savez(tmp_path / "in.npz", x, w)
+    line = f"run conv2d --attr padding=1 --input {tmp_path}/in.npz --output {tmp_path}/out.npz"
+    for flag, exact in (("--winograd", False), ("--no-winograd", True)):
+        assert command(f"{line} --threads 1 {flag}")[0] == 0
+        (result,) = np.load(tmp_path / "out.npz").values()
+        assert np.array_equal(result, expected(x, w)) == exact

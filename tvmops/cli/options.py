@@ -23,7 +23,7 @@ Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Logs = Annotated[
     Path | None, Option(help="The folder of tuning records: else $TVMOPS_LOGS, else ./tuning_logs.")
 ]
-Winograd = Annotated[bool, Option(help="Whether 3x3 convolutions may use Winograd's algorithm.")]
+Winograd = Annotated[bool, Option(help="Whether convolutions may use Winograd's algorithm.")]
 Seed = Annotated[int, Option(min=0, help="Of random inputs and of the search.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of a table.")]
 Inputs = Annotated[

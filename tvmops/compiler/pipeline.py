@@ -36,7 +36,7 @@ def compile(
         threads: how many threads a run may use; by default the usable cores.
         logs: the folder of tuning records to read before the shipped ones; by default
             `$TVMOPS_LOGS`, else `./tuning_logs`.
-        winograd: whether 3x3 convolutions may use Winograd's algorithm, which rounds more.
+        winograd: whether convolutions may use Winograd's algorithm, which rounds more.
     """
     machine = machine_for(graph, target, threads, winograd)
     records = Lookup(logs, machine.target.tuned_as)

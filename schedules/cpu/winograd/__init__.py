@@ -1,1 +1,1 @@
-"""3x3 convolutions and their gradients with fewer multiplications."""
+"""Convolutions with small square filters, and their gradients, with fewer multiplications."""

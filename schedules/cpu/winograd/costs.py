@@ -9,8 +9,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage
 from tvmops.schedules.cpu.blocking import step_cycles
 from tvmops.schedules.cpu.winograd.plan import LINE, Filtering, Plan
-from tvmops.schedules.cpu.winograd.transforms import TAPS
-from tvmops.schedules.cpu.winograd.weight_gradient import Correlation, GradientPlan
+from tvmops.schedules.cpu.winograd.weight_gradient import TAPS, Correlation, GradientPlan
 from tvmops.schedules.template import Machine
 
 STREAM_BYTES = 4.0
@@ -19,8 +18,9 @@ UNHIDDEN = 0.25
 """The share of the shorter of streaming and multiplying that the longer does not hide."""
 DIRECT_FMA = 0.6
 """One vector multiply-add of a direct convolution."""
-INLINE_OPERATION = 0.6
-"""One vector operation of the loop that transforms weights in registers."""
+INLINE_OPERATION, NARROW_OPERATION = 0.6, 0.75
+"""One vector operation of the loop that transforms weights in registers: with AVX-512, which
+broadcasts from memory for free, and without."""
 PLANE_IN, PLANE_OUT, PLANE_WEIGHTS = 4.5, 4.0, 3.0
 """Transforming a tile, its products or a filter, for each vector of each plane."""
 TURN = 6.0
@@ -48,7 +48,7 @@ def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float
     """Without the packing of weights, which both need."""
     product, lanes = filtering.product, machine.lanes("float32")
     groups, m, n, k = product.sizes
-    padding = m * k / TAPS**2 / lanes * TURN / 2
+    padding = m * k / filtering.taps**2 / lanes * TURN / 2
     multiplying = m * k * math.ceil(n / lanes) * DIRECT_FMA
     if product.column is not stage.axes[-1]:
         # Either the result is transposed, or the vectors run along its rows.
@@ -66,34 +66,35 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
     tiles, block_bytes = batches * plan.rows, plan.block_batches * plan.batch_bytes
 
     accumulators = plan.rows * plan.columns
+    starting = ((1 if plan.ahead else 2) * accumulators * ACCUMULATOR + LOOP) / plan.block_depth
     if plan.inline:
         # Three columns of the filter are folded down, and then the row is spread over the planes.
         operations = accumulators + plan.points - 2 + plan.columns
-        step = max(operations * INLINE_OPERATION, 5) + (
-            2 * accumulators * ACCUMULATOR + LOOP
-        ) / min(plan.depth, plan.channels)
-        steps = plan.planes / plan.columns * plan.channels
+        each = INLINE_OPERATION if plan.machine.target.vector_bytes == 64 else NARROW_OPERATION
+        step, steps = max(operations * each, 5), plan.planes / plan.columns * plan.channels
     else:
-        step = (
-            step_cycles(plan.rows, plan.columns)
-            + (accumulators * ACCUMULATOR + LOOP) / plan.channels
-        )
-        steps = plan.planes * plan.channels
+        step, steps = step_cycles(plan.rows, plan.columns), plan.planes * plan.channels
     weights = plan.weight_bytes / plan.groups / plan.panels * panels
+    read, staging = weights, 0.0
+    if plan.weights == "staged":
+        read = weights * plan.planes / plan.taps**2
+        staging = read / (4 * plan.lanes) * PLANE_WEIGHTS
+        block_bytes += 4 * plan.planes * plan.block_depth * plan.width
     resident = plan.groups == 1 and weights + block_bytes <= cache
     # The weights that pass through the cache evict a block that nearly fills it.
     evicted = max(0.0, block_bytes - 0.75 * cache) * panels
     streamed = weights / (rounds if resident else 1) + min(block_bytes * panels, 2 * evicted)
-    kept = plan.inline or 4 * plan.channels * plan.width <= FIRST_LEVEL_BYTES
-    lines = (weights * (1 if kept else batches) + block_bytes * panels) / (4 * LINE)
-    multiplying = overlapped(batches * panels * steps * step + lines * LINE_CYCLES, streamed)
+    kept = plan.inline or 4 * plan.block_depth * plan.width <= FIRST_LEVEL_BYTES
+    lines = (read * (1 if kept else batches) + batches * plan.batch_bytes * panels) / (4 * LINE)
+    computing = batches * panels * steps * (step + starting) + lines * LINE_CYCLES
+    multiplying = staging + overlapped(computing, streamed)
 
     turn_in = plan.filtering.planar * TURN * plan.points * plan.size
     turn_out = (plan.filters is not stage.axes[-1]) * TURN * plan.size**2
     inputs = math.ceil(plan.channels / plan.lanes) * (plan.planes * PLANE_IN + turn_in)
     outputs = panels * plan.vectors * (plan.planes * PLANE_OUT + turn_out)
     total = rounds * (multiplying + tiles * (inputs + outputs))
-    if not plan.inline and not plan.filtering.static:
+    if plan.ahead and not plan.filtering.static:
         writing = plan.weight_bytes / STREAM_BYTES * (plan.weight_bytes > cache * threads)
         total += (plan.weight_bytes / 4 / plan.lanes * PLANE_WEIGHTS + writing) / threads
     return total

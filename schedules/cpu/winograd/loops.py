@@ -6,6 +6,7 @@ it multiplies plane by plane and transforms the products back, so neither leaves
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 from tvmops.ir import index as ix
@@ -15,12 +16,13 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.nest import Point, finish, point_at
 from tvmops.schedules.cpu.operands import pack_rhs
-from tvmops.schedules.cpu.prefetch import fetch_run
+from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.lookahead import fetch_share, streams
 from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
 from tvmops.schedules.cpu.winograd.tiles import ZERO, TileRun, transform_back, transform_square
-from tvmops.schedules.cpu.winograd.transforms import TAPS, evaluate, spread
+from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Phase
@@ -29,17 +31,24 @@ from tvmops.schedules.template import Phase
 class WinogradLoops:
     def __init__(self, stage: Stage, plan: Plan) -> None:
         self.stage, self.plan, self.product = stage, plan, plan.filtering.product
+        self.taps = plan.taps
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
         self.packing, self.packed, _ = pack_rhs(self.product, plan.width)
         self.block_tiles = plan.block_batches * plan.rows
+        self.weight_pitch = odd_lines(plan.block_depth * plan.width)
         self.tile_pitch = odd_lines(plan.channels)
         self.plane_pitch = odd_lines(self.block_tiles * self.tile_pitch)
 
     def phases(self) -> list[Phase]:
         plan, machine = self.plan, self.plan.machine
         before = copy_phases(self.packing, machine)
-        if not plan.inline:
-            before.append(self.transform_weights())
+        if plan.ahead:
+            before.append(self.transform_ahead())
+        multiply = {
+            "ahead": self.multiply_ahead,
+            "staged": self.multiply_staged,
+            "inline": self.multiply_inline,
+        }[plan.weights]
         b = Builder(machine, min(plan.items, machine.tasks(self.stage.work // plan.lanes, 16)))
         self.tiles = b.scratch(plan.planes * self.plane_pitch, "float32")
         self.products = b.scratch(self.block_tiles * plan.width * (plan.planes + 1), "float32")
@@ -53,8 +62,9 @@ class WinogradLoops:
             count = b.narrow(count, self.block_tiles + 1)
             where = point_at(group, self.product.batch)
             self.transform_tiles(b, where, first, count, batches)
+            ahead = plan.lookahead and plan.ahead and plan.parts == 1
+            self.streams = streams(b, self.stage, plan, where, first + count) if ahead else []
             with b.share(plan.panels, part, plan.parts) as panel:
-                multiply = self.multiply_inline if plan.inline else self.multiply
                 multiply(b, group * plan.panels + panel, batches)
                 left = -(-plan.filters.extent // plan.lanes) - panel * plan.vectors
                 with b.loop(call("min", left, plan.vectors)) as vector, b.loop(count) as nth:
@@ -63,7 +73,7 @@ class WinogradLoops:
 
     def raw(self, panel: Expr, channel: Expr, tap: Expr | int) -> Expr:
         """Where the packed weights of one tap start."""
-        return ((panel * self.plan.channels + channel) * TAPS**2 + tap) * self.plan.width
+        return ((panel * self.plan.channels + channel) * self.taps**2 + tap) * self.plan.width
 
     def tile_at(self, plane: Expr | int, nth: Expr, channel: Expr) -> Expr:
         return nth * self.tile_pitch + plane * self.plane_pitch + channel
@@ -72,29 +82,31 @@ class WinogradLoops:
         plan = self.plan
         return ((nth * plan.vectors + vector) * (plan.planes + 1) + plane) * plan.lanes + self.slot
 
-    def transform_weights(self) -> Phase:
-        """To [panel, plane, channel, filter], in the order in which they are read."""
-        plan, slot = self.plan, self.slot
-        self.weight_pitch = odd_lines(plan.channels * plan.width)
-        shape = plan.groups * plan.panels, plan.channels, plan.vectors
-        size = shape[0] * plan.planes * self.weight_pitch
-        self.weights = buffer("transformed", size, "float32", self.packed.static)
-        b = Builder(plan.machine, plan.machine.tasks(size))
-        with b.share(shape[0] * shape[1]) as item, b.loop(plan.vectors) as vector:
-            panel, channel = ix.unflatten(item, shape[:2])
-            within = vector * plan.lanes + slot
+    def transform_ahead(self) -> Phase:
+        """All the weights, to [panel, plane, channel, filter]: the order in which they are read."""
+        plan = self.plan
+        panels, each = plan.groups * plan.panels, plan.planes * self.weight_pitch
+        self.weights = buffer("transformed", panels * each, "float32", self.packed.static)
+        b = Builder(plan.machine, plan.machine.tasks(self.weights.size))
+        with b.share(panels * plan.channels) as item:
+            panel, channel = ix.unflatten(item, [panels, plan.channels])
+            self.transform_weights(b, panel, channel, panel * each + channel * plan.width)
+        return b.finish(self.weights)
+
+    def transform_weights(self, b: Builder, panel: Expr, channel: Expr, start: Expr) -> None:
+        plan = self.plan
+        with b.loop(plan.vectors) as vector:
+            within = vector * plan.lanes + self.slot
 
             def read(row: Expr, column: int) -> Expr:
-                return self.packed[self.raw(panel, channel, row * TAPS + column) + within]
+                return self.packed[self.raw(panel, channel, row * self.taps + column) + within]
 
             def write(row: int, column: Expr, value: Expr) -> None:
-                plane = panel * plan.planes + row * plan.points + column
-                place = plane * self.weight_pitch + channel * plan.width + within
-                b.store(self.weights, place, value)
+                plane = column + row * plan.points
+                b.store(self.weights, start + plane * self.weight_pitch + within, value)
 
             transform = functools.partial(evaluate, points=plan.points)
-            transform_square(b, transform, TAPS, read, write, slot)
-        return b.finish(self.weights)
+            transform_square(b, transform, self.taps, read, write, self.slot)
 
     def transform_tiles(
         self, b: Builder, group: Point, first: Expr, count: Expr, batches: Expr
@@ -112,35 +124,67 @@ class WinogradLoops:
             with b.loop(spares) as spare, b.loop(plan.planes) as plane, b.loop(vectors) as vector:
                 put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
 
-    def multiply(self, b: Builder, panel: Expr, batches: Expr) -> None:
-        """By weights that were transformed ahead. The next plane's are fetched meanwhile."""
-        plan, slot = self.plan, self.slot
+    def multiply_ahead(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """The next plane's weights are fetched meanwhile."""
+        plan = self.plan
         pace = -(-plan.width // (plan.batches // plan.blocks))
         with b.loop(plan.planes) as plane, b.loop(batches) as batch:
             start = (panel * plan.planes + plane) * self.weight_pitch
             ahead = start + self.weight_pitch + batch * (pace * plan.channels)
-            fetch = fetch_run(b, self.weights, ahead, pace)
-            cells = [(row, vector) for row in range(plan.rows) for vector in range(plan.vectors)]
-            totals = {cell: hold(b, ZERO, slot) for cell in cells}
+            fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
+            nth = (batch * plan.panels + panel % plan.panels) * plan.planes + plane
+            loops = plan.batches // plan.blocks * plan.panels * plan.planes
+            for stream in self.streams:
+                fetches += fetch_share(b, stream, nth, loops, plan.channels)
+            self.multiply_batch(b, plane, batch, ix.index(0), start, fetches)
 
-            def step(channel: Expr) -> None:
-                for (row, vector), total in totals.items():
-                    tile = self.tiles[self.tile_at(plane, batch * plan.rows + row, channel)]
-                    weight = self.weights[start + channel * plan.width + vector * plan.lanes + slot]
-                    b.store(total.value, slot, call("fma", tile, weight, total))
+    def multiply_staged(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """Transforms a few channels' weights into scratch, while the next ones are fetched."""
+        plan, depth = self.plan, self.plan.block_depth
+        self.weights = b.scratch(plan.planes * self.weight_pitch, "float32")
+        pace = -(-(self.taps**2) * plan.width // (plan.planes * (plan.batches // plan.blocks)))
+        self.clear_products(b, batches)
+        with b.loop(-(-plan.channels // depth)) as block:
+            first = block * depth
+            with b.loop(call("min", plan.channels - first, depth)) as n:
+                self.transform_weights(b, panel, first + n, n * plan.width)
+            with b.loop(plan.planes) as plane, b.loop(batches) as batch:
+                share = (batch * plan.planes + plane) * (pace * depth)
+                fetch = fetch_run(b, self.packed, self.raw(panel, first + depth, 0) + share, pace)
+                start = plane * self.weight_pitch
+                self.multiply_batch(b, plane, batch, first, start, [fetch] * plan.prefetch)
 
-            turns, rest = divmod(plan.channels, plan.unroll)
-            with b.loop(turns, rolled=True) as turn:
-                if plan.prefetch:
-                    fetch(turn * plan.unroll, plan.unroll)
-                for n in range(plan.unroll):
-                    step(turn * plan.unroll + n)
-            if rest:
-                with b.loop(rest, rolled=True) as extra:
-                    step(turns * plan.unroll + extra)
-            for (row, vector), total in totals.items():
-                place = self.product_at(plane, batch * plan.rows + row, vector)
-                b.store(self.products, place, total)
+    def multiply_batch(
+        self, b: Builder, plane: Expr, batch: Expr, first: Expr, start: Expr, fetches: list[Fetch]
+    ) -> None:
+        """One register tile, over a block of channels from `first`, with weights from `start`."""
+        plan, slot = self.plan, self.slot
+        cells = itertools.product(range(plan.rows), range(plan.vectors))
+        totals = {(batch * plan.rows + row, vector): hold(b, ZERO, slot) for row, vector in cells}
+
+        def step(n: Expr) -> None:
+            for (nth, vector), total in totals.items():
+                tile = self.tiles[self.tile_at(plane, nth, first + n)]
+                weight = self.weights[start + n * plan.width + vector * plan.lanes + slot]
+                b.store(total.value, slot, call("fma", tile, weight, total))
+
+        count = call("min", plan.channels - first, plan.block_depth)
+        with b.loop(count // plan.unroll, rolled=True) as turn:
+            for fetch in fetches:
+                fetch(turn * plan.unroll, plan.unroll)
+            for n in range(plan.unroll):
+                step(turn * plan.unroll + n)
+        if plan.channels % plan.unroll:
+            with b.loop(count % plan.unroll, rolled=True) as extra:
+                step(count // plan.unroll * plan.unroll + extra)
+        for (nth, vector), total in totals.items():
+            place = self.product_at(plane, nth, vector)
+            b.store(self.products, place, total if plan.ahead else self.products[place] + total)
+
+    def clear_products(self, b: Builder, batches: Expr) -> None:
+        plan = self.plan
+        with b.loop(batches * (plan.rows * plan.vectors * (plan.planes + 1))) as n:
+            b.store(self.products, n * plan.lanes + self.slot, ZERO)
 
     def multiply_inline(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """Transforms the weights in registers, so that only nine for each channel are ever stored.
@@ -153,10 +197,9 @@ class WinogradLoops:
             for row in range(plan.points)
             for column in range(0, plan.points, plan.columns)
         ]
-        depth = min(plan.depth, plan.channels)
-        pace = -(-(TAPS**2) * plan.lanes // (len(passes) * (plan.batches // plan.blocks)))
-        with b.loop(batches * plan.rows * (plan.planes + 1)) as n:
-            b.store(self.products, n * plan.lanes + self.slot, ZERO)
+        depth = plan.block_depth
+        pace = -(-(self.taps**2) * plan.lanes // (len(passes) * (plan.batches // plan.blocks)))
+        self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block, b.loop(batches) as batch:
             first = block * depth
             for n, (row, columns) in enumerate(passes):
@@ -182,8 +225,8 @@ class WinogradLoops:
                     b.store(self.products, places[cell], total)
 
     def row_of_weights(self, b: Builder, panel: Expr, channel: Expr, row: int) -> Sequence[Expr]:
-        taps = [self.packed[self.raw(panel, channel, n) + self.slot] for n in range(TAPS**2)]
-        halves = [evaluate(taps[n::TAPS], self.plan.points)[row] for n in range(TAPS)]
+        taps = [self.packed[self.raw(panel, channel, n) + self.slot] for n in range(self.taps**2)]
+        halves = [evaluate(taps[n :: self.taps], self.plan.points)[row] for n in range(self.taps)]
         return evaluate([hold(b, half, self.slot) for half in halves], self.plan.points)
 
     def finish_tile(
@@ -217,9 +260,9 @@ class WinogradLoops:
         plan, slot, size = self.plan, self.slot, self.plan.size
         with b.loop(size, rolled=True) as row:
             totals = [hold(b, ZERO, slot) for _ in range(size)]
-            with b.loop(plan.channels) as channel, b.loop(TAPS**2, rolled=True) as tap:
+            with b.loop(plan.channels) as channel, b.loop(self.taps**2, rolled=True) as tap:
                 weight = self.packed[start + self.raw(ix.index(0), channel, tap) + slot]
-                y, x = corner[0] + row + tap // TAPS, corner[1] + tap % TAPS
+                y, x = corner[0] + row + tap // self.taps, corner[1] + tap % self.taps
                 for n, total in enumerate(totals):
                     seen = self.image.at(where, y, x + n, channel)
                     b.store(total.value, slot, call("fma", seen, weight, total))
@@ -240,8 +283,10 @@ class WinogradLoops:
     ) -> None:
         """For an output that is not channels-last: a short run of positions for each filter."""
         plan, axis = self.plan, self.plan.filtering.across.output
-        turned = interleave(b, [held[start + self.slot] for start in at], self.slot)
+        pitch = 1 << (plan.size - 1).bit_length()
+        row = [held[at[min(n, plan.size - 1)] + self.slot] for n in range(pitch)]
+        turned = interleave(b, row, self.slot)
         for left, width in b.tile(across, axis.extent, plan.size):
             with b.loop(call("min", plan.filters.extent - filters * plan.lanes, plan.lanes)) as n:
                 point = where | {axis: left + lane(width), plan.filters: filters * plan.lanes + n}
-                finish(b, self.stage, point, turned[n * plan.size + lane(width)])
+                finish(b, self.stage, point, turned[n * pitch + lane(width)])

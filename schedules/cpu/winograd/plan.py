@@ -1,6 +1,7 @@
-"""Which products are 3x3 convolutions, and how one is cut into blocks of tiles."""
+"""Which products are convolutions that Winograd's algorithm fits, and how one is cut into blocks of tiles."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,8 +12,10 @@ from tvmops.ir.products import Window, factors, is_static, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.product import Product
 from tvmops.schedules.cpu.winograd.tiles import Image
-from tvmops.schedules.cpu.winograd.transforms import TAPS
 from tvmops.schedules.template import Machine
+
+SIZES = {3: (4, 2), 2: (5, 3), 5: (2,)}
+"""For each size of filter, those of the tiles that take six or four points."""
 
 LINE = 16
 """The floats in a cache line."""
@@ -26,11 +29,15 @@ class Filtering:
     down: Window
     across: Window
 
+    @property
+    def taps(self) -> int:
+        return self.down.tap.extent
+
     def image(self, size: int) -> Image:
         product, outputs = self.product, (self.down.output, self.across.output)
         leading = tuple(axis for axis in product.rows if axis not in outputs)
         axes = self.down.position, self.across.position, product.depth[0]
-        return Image(product.lhs, leading, *axes, size, size + TAPS - 1)
+        return Image(product.lhs, leading, *axes, size, size + self.taps - 1)
 
     @functools.cached_property
     def planar(self) -> bool:
@@ -43,7 +50,7 @@ class Filtering:
     @functools.cached_property
     def tiles(self) -> dict[int, int]:
         """How many there are of each size."""
-        return {size: math.prod(self.image(size).grid) for size in (2, 4)}
+        return {size: math.prod(self.image(size).grid) for size in SIZES[self.taps]}
 
 
 def as_filtering(stage: Stage) -> Filtering | None:
@@ -51,8 +58,8 @@ def as_filtering(stage: Stage) -> Filtering | None:
     if pair is None or stage.reduction is None or pair[0].dtype != "float32":
         return None
     depth = stage.reduction.axes
-    for data, weights in (pair, pair[::-1]):
-        body, found = windows(data, [axis for axis in depth if axis.extent == TAPS])
+    for (data, weights), size in itertools.product((pair, pair[::-1]), SIZES):
+        body, found = windows(data, [axis for axis in depth if axis.extent == size])
         columns = [axis for axis in stage.axes if axis in weights.axes - data.axes]
         if len(depth) != 3 or len(found) != 2 or not columns:
             continue
@@ -62,7 +69,7 @@ def as_filtering(stage: Stage) -> Filtering | None:
         down, across = sorted(found, key=lambda window: stage.axes.index(window.output))
         (channel,) = (axis for axis in depth if axis not in (down.tap, across.tap))
         # A data gradient slides the filter backwards.
-        flips = {w.tap: TAPS - 1 - w.tap for w in found if w.dilation < 0}
+        flips = {w.tap: size - 1 - w.tap for w in found if w.dilation < 0}
         rows = tuple(axis for axis in stage.axes if axis not in weights.axes)
         groups = tuple(a for a in stage.axes if a in weights.axes and a is not columns[-1])
         taps = channel, down.tap, across.tap
@@ -78,7 +85,7 @@ class Plan:
     filtering: Filtering
     machine: Machine
     size: int
-    inline: bool
+    weights: str
     rows: int
     columns: int
     """Of the register tile: vectors of filters, or planes if the weights are transformed inline."""
@@ -87,10 +94,28 @@ class Plan:
     depth: int
     unroll: int
     prefetch: bool
+    lookahead: bool
+
+    @property
+    def ahead(self) -> bool:
+        return self.weights == "ahead"
+
+    @property
+    def inline(self) -> bool:
+        return self.weights == "inline"
+
+    @property
+    def block_depth(self) -> int:
+        """The channels that are multiplied at a time."""
+        return self.channels if self.ahead else min(self.depth, self.channels)
+
+    @property
+    def taps(self) -> int:
+        return self.filtering.taps
 
     @property
     def points(self) -> int:
-        return self.size + TAPS - 1
+        return self.size + self.taps - 1
 
     @property
     def planes(self) -> int:
@@ -155,7 +180,7 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         """As the products read them."""
-        each = TAPS**2 if self.inline else self.planes
+        each = self.planes if self.ahead else self.taps**2
         return 4 * each * self.groups * self.channels * self.panels * self.width
 
 

@@ -1,35 +1,41 @@
-"""3x3 convolutions of stride 1 by F(4,3) or F(2,3): their knobs, and the defaults."""
+"""Convolutions of stride 1 by Winograd's algorithm: their knobs, and the defaults.
+
+Filters are 3x3 or 5x5, or 2x2 as in the phases of a transposed convolution.
+"""
 
 import functools
 import itertools
+import random
 from typing import Self
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
-from tvmops.schedules.cpu.winograd.plan import Filtering, Plan, as_filtering
-from tvmops.schedules.cpu.winograd.transforms import TAPS
+from tvmops.schedules.cpu.winograd.plan import SIZES, Filtering, Plan, as_filtering
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
-_FEWEST_CHANNELS, _MOST_CHANNELS = 4, 2048
-_TILES_PER_METHOD = 3
-_INLINE_BYTES = 18 << 10
-"""The weights that the passes of the inline loop share in the first-level cache."""
+_FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
+"""By the size of the filter. A longer sum could round by more than the contract allows."""
+_TILES_PER_METHOD, _MANY_BLOCKS = 3, 4
+_DEPTH_BYTES = 2 << 10
+"""Of one tap's weights. Nine times as much stays in the first-level cache."""
 
 
 class Winograd(Rival):
     """Knobs:
 
-    method: such as "F4 ahead 6x4". An output tile is 4 or 2 positions square. The weights are
-        transformed "ahead" (once, if they are constant), and the register tile is tiles x vectors;
-        or "inline", in registers, and it is tiles x planes.
+    method: such as "F4 ahead 6x4". The first word is an output tile's size. The weights are
+        transformed "ahead" (once, if they are constant); or "staged" by each task, a few
+        channels at a time; or "inline", in registers. The register tile is tiles x vectors, but
+        tiles x planes if inline.
     kilobytes: the most that a block of transformed tiles may take.
     parts: into how many parts the filters are cut. Each part transforms the tiles for itself.
-    depth: how many channels the inline loop takes at a time.
-    unroll: channels in one turn of the other loop.
+    depth: how many channels are taken at a time, unless the weights are transformed ahead.
+    unroll: channels in one turn of the inner loop, unless it is inline.
     prefetch: whether the inner loop fetches the next weights meanwhile.
+    lookahead: whether it fetches the next block's images too, if the weights are transformed ahead.
     """
 
     name = "winograd"
@@ -44,8 +50,9 @@ class Winograd(Rival):
         filtering = as_filtering(kernel.stages[-1])
         if filtering is None or not machine.winograd:
             return None
-        # A longer sum could round by more than the contract allows.
-        fits = _FEWEST_CHANNELS <= filtering.product.depth[0].extent <= _MOST_CHANNELS
+        fits = (
+            _FEWEST_CHANNELS <= filtering.product.depth[0].extent <= _MOST_CHANNELS[filtering.taps]
+        )
         return cls(kernel, machine, filtering) if fits else None
 
     def preferred(self) -> bool:
@@ -53,31 +60,54 @@ class Winograd(Rival):
         return self._cycles(self.default()) < costs.MARGIN * direct
 
     def space(self) -> Space:
-        depth = self._best[0]["depth"]
+        depth = _DEPTH_BYTES // (4 * self.lanes)
         return {
-            "method": [knobs["method"] for knobs in self._best],
+            "method": [method for methods in self._methods for method in methods],
             "kilobytes": _KILOBYTES,
             "parts": self._parts,
             "depth": [depth // 2, depth, depth * 2, depth * 8],
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
+            "lookahead": (False, True),
         }
 
     def default(self) -> Knobs:
         def held(knobs: Knobs) -> bool:
             plan = self._plan(knobs)
-            large = not plan.inline and plan.weight_bytes > costs.MOST_HELD_BYTES
+            large = plan.ahead and plan.weight_bytes > costs.MOST_HELD_BYTES
             return large and self.filtering.static
 
-        return next(knobs for knobs in self._best if not held(knobs))
+        return self._completed(next(knobs for knobs in self._best if not held(knobs)))
+
+    def _completed(self, knobs: Knobs) -> Knobs:
+        """Weights that stay in the cache for many blocks leave the prefetches to large images."""
+        plan, cache = self._plan(knobs), self.machine.target.l2_bytes
+        staying = plan.ahead and plan.weight_bytes < 0.6 * cache
+        if staying and plan.blocks >= _MANY_BLOCKS * self.machine.threads:
+            image_bytes = 4 * plan.tiles * plan.size**2 * (plan.channels + plan.filters.extent)
+            large = image_bytes / self.machine.threads + plan.weight_bytes > cache
+            return knobs | {"prefetch": False, "lookahead": large}
+        return knobs
 
     def accepts(self, knobs: Knobs) -> bool:
         return super().accepts(knobs) and knobs["parts"] <= self._plan(knobs).panels
 
+    def sample(self, rng: random.Random) -> Knobs:
+        """A record may name any method, but the search tries only the promising ones."""
+        return super().sample(rng) | {"method": rng.choice(self._best)["method"]}
+
+    def mutate(self, knobs: Knobs, rng: random.Random) -> Knobs:
+        changed = super().mutate(knobs, rng)
+        return (
+            changed
+            if changed["method"] == knobs["method"]
+            else self._completed(rng.choice(self._best))
+        )
+
     def features(self, knobs: Knobs) -> list[float]:
         plan = self._plan(knobs)
-        sizes = plan.size, plan.inline, plan.rows, plan.columns, plan.block_batches, plan.items
-        return [*super().features(knobs), *sizes, self._cycles(knobs)]
+        tile, blocks = (plan.size, plan.rows, plan.columns), (plan.block_batches, plan.items)
+        return [*super().features(knobs), *tile, *blocks, plan.weight_bytes, self._cycles(knobs)]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         return WinogradLoops(self.stage, self._plan(knobs)).phases()
@@ -89,24 +119,32 @@ class Winograd(Rival):
         return sorted(n for n in counts if n <= self.vectors)
 
     @functools.cached_property
+    def _methods(self) -> list[list[str]]:
+        """For each size of tile and each way with the weights."""
+        taps = self.filtering.taps
+        kinds = ["ahead", "staged", *["inline"] * (taps <= 3)]  # registers hold no larger filter
+        return [
+            [f"F{size} {weights} {rows}x{columns}" for rows, columns in self._tiles(size, weights)]
+            for size, weights in itertools.product(SIZES[taps], kinds)
+        ]
+
+    @functools.cached_property
     def _best(self) -> list[Knobs]:
         """The most promising register tiles of each kind with their best blocks, best first."""
-        chosen = []
-        sizes = [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
-        for size, weights in itertools.product((4, 2), ("ahead", "inline")):
-            methods = [f"F{size} {weights} {r}x{c}" for r, c in self._tiles(size, weights)]
+        chosen, sizes = [], [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
+        for methods in self._methods:
             rough = sorted(methods, key=lambda method: self._cycles(self._fitted(method, [512])))
             fitted = [self._fitted(method, sizes) for method in rough[: 2 * _TILES_PER_METHOD]]
             chosen += sorted(fitted, key=self._cycles)[:_TILES_PER_METHOD]
         return sorted(chosen, key=self._cycles)
 
     def _tiles(self, size: int, weights: str) -> list[tuple[int, int]]:
-        target, points = self.machine.target, size + TAPS - 1
-        if weights == "ahead":
+        target, points = self.machine.target, size + self.filtering.taps - 1
+        if weights != "inline":
             return register_tiles(target, "float32", 14, self.vectors)
         # The transform needs three columns, two results and its constants. On x86, LLVM
         # loads some of those again, and does not hold tiles ahead.
-        spare = (10 if target.architecture == "aarch64" else 6) - (size == 2)
+        spare = (10 if target.architecture == "aarch64" else 6) - (points == 4)
         room = target.registers - spare - (not target.has_fma)
         return [(rows, n) for n in (2, points) for rows in range(1, room // n + 1)]
 
@@ -122,9 +160,11 @@ class Winograd(Rival):
             "method": method,
             "kilobytes": kilobytes,
             "parts": parts,
-            "depth": _INLINE_BYTES // (4 * TAPS**2 * self.lanes),
-            "unroll": unroll_for(rows, columns),
+            "depth": _DEPTH_BYTES // (4 * self.lanes),
+            # On NEON, LLVM holds the rows' broadcasts ahead too.
+            "unroll": unroll_for(rows, columns + (self.machine.target.architecture == "aarch64")),
             "prefetch": True,
+            "lookahead": False,
         }
 
     def _cycles(self, knobs: Knobs) -> float:
@@ -134,5 +174,4 @@ class Winograd(Rival):
         size, weights, tile = knobs["method"].split()
         rows, columns = map(int, tile.split("x"))
         rest = {name: value for name, value in knobs.items() if name != "method"}
-        inline = weights == "inline"
-        return Plan(self.filtering, self.machine, int(size[1:]), inline, rows, columns, **rest)
+        return Plan(self.filtering, self.machine, int(size[1:]), weights, rows, columns, **rest)

@@ -11,8 +11,6 @@ import numpy as np
 from tvmops.ir.expr import Expr
 from tvmops.ir.scalar import call
 
-TAPS = 3
-
 _PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
 """Nearly reciprocal, which loses far fewer digits than the usual 1 and 2, and exact in binary."""
 

@@ -16,15 +16,17 @@ from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.products import Window, factors, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, select
-from tvmops.schedules.cpu.nest import Point, point_at
+from tvmops.schedules.cpu.nest import Point, point_at, vectors
 from tvmops.schedules.cpu.registers import hold
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.plan import odd_lines
 from tvmops.schedules.cpu.winograd.tiles import ZERO, Image, TileRun, Transform, transform_back
-from tvmops.schedules.cpu.winograd.transforms import TAPS, evaluate, spread
+from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Machine, Phase
+
+TAPS = 3
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class GradientLoops:
                 widen = functools.partial(evaluate, points=plan.points)
                 left = self.transformed(b, image, spread, first, count)
                 right = self.transformed(b, gradient, widen, first, count)
-                self.multiply(b, left, right, count)
+                self.multiply(b, (left, right), count)
             with b.loop(plan.channels) as channel, b.loop(plan.filters // plan.lanes) as vector:
                 self.finish_filter(b, place, (image, gradient), channel, vector * plan.lanes)
         return [b.finish(self.partials), *copy_phases(self.add_chunks(), plan.machine)]
@@ -172,22 +174,37 @@ class GradientLoops:
         TileRun(b, image, transform, self.plan.points, put).emit(first, count)
         return held
 
-    def multiply(self, b: Builder, left: Tensor, right: Tensor, count: Expr) -> None:
-        plan, slot, width = self.plan, self.slot, self.plan.vectors * self.plan.lanes
-        panels, row_tiles = plan.filters // width, -(-plan.channels // plan.rows)
-        with b.loop(self.planes) as plane, b.loop(panels) as panel, b.loop(row_tiles) as row_tile:
-            for top, rows in b.tile(row_tile, plan.channels, plan.rows):
-                columns = [panel * width + n * plan.lanes + slot for n in range(plan.vectors)]
-                cells = itertools.product((top + n for n in range(rows)), columns)
-                totals = {cell: hold(b, ZERO, slot) for cell in cells}
-                with b.loop(count, rolled=True) as nth:
-                    for (row, column), total in totals.items():
-                        x = left[plane * (left.size // self.planes) + nth * plan.channels + row]
-                        start = plane * (right.size // self.planes) + nth * plan.filters
-                        b.store(total.value, slot, call("fma", x, right[start + column], total))
-                for (row, column), total in totals.items():
-                    place = plane * self.sum_pitch + row * plan.filters + column
-                    b.store(self.sums, place, self.sums[place] + total)
+    def multiply(self, b: Builder, operands: tuple[Tensor, Tensor], count: Expr) -> None:
+        plan, width = self.plan, self.plan.vectors * self.plan.lanes
+        whole, rest = divmod(plan.channels, plan.rows)
+        with b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
+            columns = vectors(panel * width, width, plan.lanes)
+            with b.loop(whole) as tile:
+                rows = [tile * plan.rows + n for n in range(plan.rows)]
+                self.multiply_tile(b, operands, count, plane, rows, columns)
+            if rest:
+                rows = [ix.index(whole * plan.rows + n) for n in range(rest)]
+                self.multiply_tile(b, operands, count, plane, rows, columns)
+
+    def multiply_tile(
+        self,
+        b: Builder,
+        operands: tuple[Tensor, Tensor],
+        count: Expr,
+        plane: Expr,
+        rows: list[Expr],
+        columns: list[Expr],
+    ) -> None:
+        plan, slot, (left, right) = self.plan, self.slot, operands
+        totals = {cell: hold(b, ZERO, slot) for cell in itertools.product(rows, columns)}
+        with b.loop(count, rolled=True) as nth:
+            x = plane * (left.size // self.planes) + nth * plan.channels
+            y = plane * (right.size // self.planes) + nth * plan.filters
+            for (row, column), total in totals.items():
+                b.store(total.value, slot, call("fma", left[x + row], right[y + column], total))
+        for (row, column), total in totals.items():
+            place = plane * self.sum_pitch + row * plan.filters + column
+            b.store(self.sums, place, self.sums[place] + total)
 
     def finish_filter(
         self,

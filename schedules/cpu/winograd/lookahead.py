@@ -1,0 +1,64 @@
+"""Fetches what the next block of tiles will read and write, while this one is being multiplied.
+
+The transforms do too little arithmetic to hide the images' traffic, and the products cause none.
+"""
+
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage, dominant_load
+from tvmops.ir.rewrite import find, substitute
+from tvmops.schedules.cpu.nest import Point, point_at
+from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.winograd.plan import Plan
+from tvmops.schedules.emit.builder import Builder
+
+_MOST_STREAMS, _MOST_RUNS = 3, 2
+"""Each run that a loop fetches takes a general register."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`runs` of `length` elements, `pitch` apart: one for each channel in NCHW, and else one."""
+
+    source: Tensor
+    start: Expr
+    runs: int
+    length: int
+    pitch: int
+
+
+def streams(b: Builder, stage: Stage, plan: Plan, group: Point, following: Expr) -> list[Stream]:
+    """From the tile `following` on, and a row of tiles later, so as to be ahead of the halo."""
+    image, filtering = plan.filtering.image(plan.size), plan.filtering
+    tile = b.narrow(ix.inside(following + image.grid[2], plan.tiles), plan.tiles)
+    number, down, across = ix.unflatten(tile, image.grid)
+    outputs = filtering.down.output, filtering.across.output, plan.filters
+    inner = set(find(stage.reduced, "load")) if stage.reduced is not None else set()
+    loads = [(stage.out[stage.position], outputs)]
+    if (load := dominant_load(image.body)) is not None:
+        loads.append((load, (image.down, image.across, image.channel)))
+    loads += [(e, outputs) for e in stage.loads if e not in inner and e.axes >= set(outputs)]
+
+    found = []
+    for load, (y, x, channel) in loads[:_MOST_STREAMS]:
+        step, pitch = (ix.stride_along(load.args[0], axis) for axis in (x, channel))
+        if not step or not pitch or 1 not in (step, pitch):
+            continue
+        corner = {y: ix.inside(down * plan.size, y.extent), x: ix.index(0), channel: ix.index(0)}
+        start = substitute(load.args[0], group | point_at(number, image.leading) | corner)
+        each = plan.size**2 * step
+        start = b.narrow(start + across * each, load.value.size)
+        runs = 1 if pitch == 1 else channel.extent
+        found.append(Stream(load.value, start, runs, plan.block_batches * plan.rows * each, pitch))
+    return found
+
+
+def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> list[Fetch]:
+    """What falls to the `nth` of some loops, each of so many steps."""
+    runs, shares = min(_MOST_RUNS, -(-stream.runs // loops)), max(1, loops // stream.runs)
+    pace = -(-stream.length // (shares * steps))
+    first = ix.inside(nth // shares * runs, stream.runs)
+    start = stream.start + first * stream.pitch + nth % shares * (pace * steps)
+    return [fetch_run(b, stream.source, start + n * stream.pitch, pace) for n in range(runs)]

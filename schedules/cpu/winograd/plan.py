@@ -1,4 +1,4 @@
-"""Which products are convolutions that Winograd's algorithm fits, and how one is cut into blocks of tiles."""
+"""Which products Winograd's algorithm fits, and how one is cut into blocks of tiles."""
 
 import functools
 import itertools

@@ -158,3 +158,21 @@ def test_the_commands_can_switch_it_off(command, tmp_path):
         assert command(f"{line} --threads 1 {flag}")[0] == 0
         (result,) = np.load(tmp_path / "out.npz").values()
         assert np.array_equal(result, expected(x, w)) == exact
+
+
+@pytest.mark.parametrize("method", ["F4 staged", "F4 inline"])
+@pytest.mark.parametrize("backwards", [False, True])
+def test_weights_that_change_can_be_packed_by_each_task(method, backwards, tmp_path):
+    """Also as a data gradient has them: with the filters inside the channels, and flipped."""
+    x, w = random_layer(70, 9, 37)
+    x[0, 3, 2, 2] = np.inf
+    stored = w.transpose(1, 0, 2, 3)[..., ::-1, ::-1].copy() if backwards else w
+    function = ops.conv_transpose2d if backwards else ops.conv2d
+    graph = tvmops.trace(lambda x, w: function(x, w, padding=1), x, stored)
+
+    def choose(template):
+        return sampled(template, random.Random(backwards), method=method, pack="task")
+
+    target = resolve_target(TARGETS[-1 if method == "F4 staged" else 0])
+    run = forced(graph, Machine(target, 2), "winograd", choose, tmp_path / "kernel.so")
+    assert relative_error(run(x, stored), expected(x, w)) < 2e-5

@@ -44,8 +44,15 @@ def overlapped(multiplying: float, streamed_bytes: float) -> float:
     return longer + UNHIDDEN * shorter
 
 
+def packing_cycles(filtering: Filtering, machine: Machine) -> float:
+    """Of a pass that packs the weights. Large ones are read from memory, and written to it."""
+    groups, _, n, k = filtering.product.sizes
+    share = 0 if filtering.static else 4 * groups * n * k / machine.threads
+    moved = 2 * share * (share > machine.target.l2_bytes / 2)
+    return share / machine.target.vector_bytes * TURN + moved / STREAM_BYTES
+
+
 def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float:
-    """Without the packing of weights, which both need."""
     product, lanes = filtering.product, machine.lanes("float32")
     groups, m, n, k = product.sizes
     padding = m * k / filtering.taps**2 / lanes * TURN / 2
@@ -55,7 +62,8 @@ def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float
         row = stage.shape[-1]
         along_rows = m / row * math.ceil(row / lanes) * k * n * DIRECT_FMA
         multiplying = min(multiplying + m * n / lanes * TURN, along_rows)
-    return groups * (overlapped(multiplying, 4 * k * n) + padding) / machine.threads
+    each = groups * (overlapped(multiplying, 4 * k * n) + padding) / machine.threads
+    return each + packing_cycles(filtering, machine)
 
 
 def winograd_cycles(plan: Plan, stage: Stage) -> float:
@@ -80,6 +88,8 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
         read = weights * plan.planes / plan.taps**2
         staging = read / (4 * plan.lanes) * PLANE_WEIGHTS
         block_bytes += 4 * plan.planes * plan.block_depth * plan.width
+    if plan.packs_in_task:
+        staging += weights / (4 * plan.lanes) * TURN
     resident = plan.groups == 1 and weights + block_bytes <= cache
     # The weights that pass through the cache evict a block that nearly fills it.
     evicted = max(0.0, block_bytes - 0.75 * cache) * panels
@@ -94,6 +104,8 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
     inputs = math.ceil(plan.channels / plan.lanes) * (plan.planes * PLANE_IN + turn_in)
     outputs = panels * plan.vectors * (plan.planes * PLANE_OUT + turn_out)
     total = rounds * (multiplying + tiles * (inputs + outputs))
+    if not plan.packs_in_task:
+        total += packing_cycles(plan.filtering, plan.machine)
     if plan.ahead and not plan.filtering.static:
         writing = plan.weight_bytes / STREAM_BYTES * (plan.weight_bytes > cache * threads)
         total += (plan.weight_bytes / 4 / plan.lanes * PLANE_WEIGHTS + writing) / threads

@@ -14,8 +14,8 @@ from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.winograd.plan import Plan
 from tvmops.schedules.emit.builder import Builder
 
-_MOST_STREAMS, _MOST_RUNS = 3, 2
-"""Each run that a loop fetches takes a general register."""
+_MOST_STREAMS, _MOST_PREFETCHES = 3, 6
+"""In one loop. Each stream takes a general register, and each prefetch the place of a load."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,16 @@ def streams(b: Builder, stage: Stage, plan: Plan, group: Point, following: Expr)
     return found
 
 
-def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> list[Fetch]:
+def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: int) -> list[Fetch]:
     """What falls to the `nth` of some loops, each of so many steps."""
-    runs, shares = min(_MOST_RUNS, -(-stream.runs // loops)), max(1, loops // stream.runs)
-    pace = -(-stream.length // (shares * steps))
-    first = ix.inside(nth // shares * runs, stream.runs)
-    start = stream.start + first * stream.pitch + nth % shares * (pace * steps)
-    return [fetch_run(b, stream.source, start + n * stream.pitch, pace) for n in range(runs)]
+    fetches = []
+    for stream in found:
+        runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // loops))
+        shares = max(1, loops // stream.runs)
+        pace = -(-stream.length // (shares * steps))
+        first = ix.inside(nth // shares * runs, stream.runs)
+        start = stream.start + first * stream.pitch + nth % shares * (pace * steps)
+        fetches += [
+            fetch_run(b, stream.source, start + n * stream.pitch, pace) for n in range(runs)
+        ]
+    return fetches

@@ -7,19 +7,21 @@ it multiplies plane by plane and transforms the products back, so neither leaves
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call
+from tvmops.ir.scalar import call, select
+from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, finish, point_at
 from tvmops.schedules.cpu.operands import pack_rhs
 from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
-from tvmops.schedules.cpu.winograd.lookahead import fetch_share, streams
+from tvmops.schedules.cpu.winograd.lookahead import Stream, fetch_shares, streams
+from tvmops.schedules.cpu.winograd.packing import as_runs, block_stream, pack_block
 from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
 from tvmops.schedules.cpu.winograd.tiles import ZERO, TileRun, transform_back, transform_square
 from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
@@ -31,7 +33,7 @@ from tvmops.schedules.template import Phase
 class WinogradLoops:
     def __init__(self, stage: Stage, plan: Plan) -> None:
         self.stage, self.plan, self.product = stage, plan, plan.filtering.product
-        self.taps = plan.taps
+        self.taps, self.runs = plan.taps, as_runs(self.product) if plan.packs_in_task else None
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
         self.packing, self.packed, _ = pack_rhs(self.product, plan.width)
         self.block_tiles = plan.block_batches * plan.rows
@@ -41,7 +43,7 @@ class WinogradLoops:
 
     def phases(self) -> list[Phase]:
         plan, machine = self.plan, self.plan.machine
-        before = copy_phases(self.packing, machine)
+        before = [] if self.runs else copy_phases(self.packing, machine)
         if plan.ahead:
             before.append(self.transform_ahead())
         multiply = {
@@ -90,16 +92,18 @@ class WinogradLoops:
         b = Builder(plan.machine, plan.machine.tasks(self.weights.size))
         with b.share(panels * plan.channels) as item:
             panel, channel = ix.unflatten(item, [panels, plan.channels])
-            self.transform_weights(b, panel, channel, panel * each + channel * plan.width)
+            self.transform_weights(
+                b, self.raw(panel, channel, 0), panel * each + channel * plan.width
+            )
         return b.finish(self.weights)
 
-    def transform_weights(self, b: Builder, panel: Expr, channel: Expr, start: Expr) -> None:
+    def transform_weights(self, b: Builder, raw: Expr, start: Expr) -> None:
         plan = self.plan
         with b.loop(plan.vectors) as vector:
             within = vector * plan.lanes + self.slot
 
             def read(row: Expr, column: int) -> Expr:
-                return self.packed[self.raw(panel, channel, row * self.taps + column) + within]
+                return self.packed[raw + (row * self.taps + column) * plan.width + within]
 
             def write(row: int, column: Expr, value: Expr) -> None:
                 plane = column + row * plan.points
@@ -134,25 +138,39 @@ class WinogradLoops:
             fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
             nth = (batch * plan.panels + panel % plan.panels) * plan.planes + plane
             loops = plan.batches // plan.blocks * plan.panels * plan.planes
-            for stream in self.streams:
-                fetches += fetch_share(b, stream, nth, loops, plan.channels)
+            fetches += fetch_shares(b, self.streams, nth, loops, plan.channels)
             self.multiply_batch(b, plane, batch, ix.index(0), start, fetches)
+
+    def raw_block(self, b: Builder, panel: Expr, first: Expr) -> tuple[Expr, list[Stream]]:
+        """Where the packed weights of a block of channels start, and what the next block reads."""
+        plan, following = self.plan, first + self.plan.block_depth
+        if self.runs is None:
+            start = self.raw(panel, following, 0)
+            length = plan.block_depth * self.taps**2 * plan.width
+            return self.raw(panel, first, 0), [
+                Stream(self.packed, start, 1, length, 0)
+            ] * plan.prefetch
+        group = point_at(panel // plan.panels, self.product.batch)
+        left = b.narrow(panel % plan.panels, plan.panels) * plan.width
+        self.packed = pack_block(b, plan, self.runs, group, (first, left))
+        more = following < plan.channels
+        corner = select(more, following, 0), select(more, left, left + plan.width)
+        return ix.index(0), [block_stream(b, plan, self.runs, group, corner)] * plan.prefetch
 
     def multiply_staged(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """Transforms a few channels' weights into scratch, while the next ones are fetched."""
         plan, depth = self.plan, self.plan.block_depth
         self.weights = b.scratch(plan.planes * self.weight_pitch, "float32")
-        pace = -(-(self.taps**2) * plan.width // (plan.planes * (plan.batches // plan.blocks)))
+        loops = plan.planes * (plan.batches // plan.blocks)
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
             first = block * depth
+            raw, coming = self.raw_block(b, panel, first)
             with b.loop(call("min", plan.channels - first, depth)) as n:
-                self.transform_weights(b, panel, first + n, n * plan.width)
+                self.transform_weights(b, raw + self.raw(ix.index(0), n, 0), n * plan.width)
             with b.loop(plan.planes) as plane, b.loop(batches) as batch:
-                share = (batch * plan.planes + plane) * (pace * depth)
-                fetch = fetch_run(b, self.packed, self.raw(panel, first + depth, 0) + share, pace)
-                start = plane * self.weight_pitch
-                self.multiply_batch(b, plane, batch, first, start, [fetch] * plan.prefetch)
+                fetches = fetch_shares(b, coming, batch * plan.planes + plane, loops, depth)
+                self.multiply_batch(b, plane, batch, first, plane * self.weight_pitch, fetches)
 
     def multiply_batch(
         self, b: Builder, plane: Expr, batch: Expr, first: Expr, start: Expr, fetches: list[Fetch]
@@ -198,36 +216,41 @@ class WinogradLoops:
             for column in range(0, plan.points, plan.columns)
         ]
         depth = plan.block_depth
-        pace = -(-(self.taps**2) * plan.lanes // (len(passes) * (plan.batches // plan.blocks)))
+        loops = len(passes) * (plan.batches // plan.blocks)
         self.clear_products(b, batches)
-        with b.loop(-(-plan.channels // depth)) as block, b.loop(batches) as batch:
-            first = block * depth
-            for n, (row, columns) in enumerate(passes):
-                ahead = self.raw(panel, first + depth, 0) + (batch * len(passes) + n) * pace * depth
-                fetch = fetch_run(b, self.packed, ahead, pace)
-                places = {
-                    (column, nth): self.product_at(row * plan.points + column, nth, 0)
-                    for column in columns
-                    for nth in (batch * plan.rows + k for k in range(plan.rows))
-                }
-                totals = {
-                    cell: hold(b, self.products[at], self.slot) for cell, at in places.items()
-                }
-                with b.loop(call("min", plan.channels - first, depth), rolled=True) as step:
-                    if plan.prefetch:
-                        fetch(step, 1)
-                    weights = self.row_of_weights(b, panel, first + step, row)
-                    for (column, nth), total in totals.items():
-                        plane = row * plan.points + column
-                        tile = self.tiles[self.tile_at(plane, nth, first + step)]
-                        b.store(total.value, self.slot, call("fma", tile, weights[column], total))
-                for cell, total in totals.items():
-                    b.store(self.products, places[cell], total)
+        with b.loop(-(-plan.channels // depth)) as block:
+            raw, coming = self.raw_block(b, panel, block * depth)
+            with b.loop(batches) as batch:
+                for n, planes in enumerate(passes):
+                    fetches = fetch_shares(b, coming, batch * len(passes) + n, loops, depth)
+                    self.multiply_pass(b, planes, batch, block * depth, raw, fetches)
 
-    def row_of_weights(self, b: Builder, panel: Expr, channel: Expr, row: int) -> Sequence[Expr]:
-        taps = [self.packed[self.raw(panel, channel, n) + self.slot] for n in range(self.taps**2)]
-        halves = [evaluate(taps[n :: self.taps], self.plan.points)[row] for n in range(self.taps)]
-        return evaluate([hold(b, half, self.slot) for half in halves], self.plan.points)
+    def multiply_pass(
+        self,
+        b: Builder,
+        planes: tuple[int, range],
+        batch: Expr,
+        first: Expr,
+        raw: Expr,
+        fetches: list[Fetch],
+    ) -> None:
+        """One register tile: a batch, in some columns of one row of planes."""
+        plan, slot, (row, columns) = self.plan, self.slot, planes
+        cells = itertools.product(columns, (batch * plan.rows + n for n in range(plan.rows)))
+        places = {cell: self.product_at(row * plan.points + cell[0], cell[1], 0) for cell in cells}
+        totals = {cell: hold(b, self.products[place], slot) for cell, place in places.items()}
+        with b.loop(call("min", plan.channels - first, plan.block_depth), rolled=True) as step:
+            for fetch in fetches:
+                fetch(step, 1)
+            start = raw + self.raw(ix.index(0), step, 0) + slot
+            taps = [self.packed[start + n * plan.width] for n in range(self.taps**2)]
+            halves = [evaluate(taps[n :: self.taps], plan.points)[row] for n in range(self.taps)]
+            weights = evaluate([hold(b, half, slot) for half in halves], plan.points)
+            for (column, nth), total in totals.items():
+                tile = self.tiles[self.tile_at(row * plan.points + column, nth, first + step)]
+                b.store(total.value, slot, call("fma", tile, weights[column], total))
+        for cell, total in totals.items():
+            b.store(self.products, places[cell], total)
 
     def finish_tile(
         self, b: Builder, group: Expr, panel: Expr, vector: Expr, first: Expr, nth: Expr
@@ -244,24 +267,37 @@ class WinogradLoops:
             self.slot,
         )
         with b.when(spoilt):
+            filters = panel * plan.width + vector * plan.lanes + self.slot
             start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes
-            self.convolve_directly(b, outputs, where, (down * size, across * size), start)
-        filters = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
+
+            def weight(channel: Expr, tap: Expr) -> Expr:
+                if self.runs is None:
+                    return self.packed[start + self.raw(ix.index(0), channel, tap) + self.slot]
+                depth = point_at(channel * self.taps**2 + tap, self.product.depth)
+                return overshooting(self.product.rhs, where | depth, {plan.filters: filters})
+
+            self.convolve_directly(b, outputs, where, (down * size, across * size), weight)
+        number = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
         height = plan.filtering.down.output
         with b.loop(call("min", height.extent - down * size, size)) as row:
             vectors = [(row * size + n) * plan.lanes for n in range(size)]
             store = self.store_row if plan.filters is self.stage.axes[-1] else self.store_turned
-            store(b, where | {height: down * size + row}, filters, across, outputs, vectors)
+            store(b, where | {height: down * size + row}, number, across, outputs, vectors)
 
     def convolve_directly(
-        self, b: Builder, outputs: Tensor, where: Point, corner: tuple[Expr, Expr], start: Expr
+        self,
+        b: Builder,
+        outputs: Tensor,
+        where: Point,
+        corner: tuple[Expr, Expr],
+        weights: Callable[[Expr, Expr], Expr],
     ) -> None:
         """The transforms smear a NaN or an infinity over the tile, and can overflow early."""
         plan, slot, size = self.plan, self.slot, self.plan.size
         with b.loop(size, rolled=True) as row:
             totals = [hold(b, ZERO, slot) for _ in range(size)]
             with b.loop(plan.channels) as channel, b.loop(self.taps**2, rolled=True) as tap:
-                weight = self.packed[start + self.raw(ix.index(0), channel, tap) + slot]
+                weight = hold(b, weights(channel, tap), slot)
                 y, x = corner[0] + row + tap // self.taps, corner[1] + tap % self.taps
                 for n, total in enumerate(totals):
                     seen = self.image.at(where, y, x + n, channel)

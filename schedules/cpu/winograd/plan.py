@@ -95,6 +95,7 @@ class Plan:
     unroll: int
     prefetch: bool
     lookahead: bool
+    pack: str
 
     @property
     def ahead(self) -> bool:
@@ -103,6 +104,10 @@ class Plan:
     @property
     def inline(self) -> bool:
         return self.weights == "inline"
+
+    @property
+    def packs_in_task(self) -> bool:
+        return self.pack == "task" and not self.ahead
 
     @property
     def block_depth(self) -> int:

@@ -12,6 +12,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
+from tvmops.schedules.cpu.winograd.packing import as_runs
 from tvmops.schedules.cpu.winograd.plan import SIZES, Filtering, Plan, as_filtering
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space
 
@@ -35,6 +36,7 @@ class Winograd(Rival):
     depth: how many channels are taken at a time, unless the weights are transformed ahead.
     unroll: channels in one turn of the inner loop, unless it is inline.
     prefetch: whether the inner loop fetches the next weights meanwhile.
+    pack: weights that are not constant are packed "ahead" for all tasks, or by each "task".
     lookahead: whether it fetches the next block's images too, if the weights are transformed ahead.
     """
 
@@ -69,6 +71,7 @@ class Winograd(Rival):
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
             "lookahead": (False, True),
+            "pack": self._packs,
         }
 
     def default(self) -> Knobs:
@@ -119,6 +122,11 @@ class Winograd(Rival):
         return sorted(n for n in counts if n <= self.vectors)
 
     @functools.cached_property
+    def _packs(self) -> list[str]:
+        fresh = not self.filtering.static and as_runs(self.filtering.product) is not None
+        return ["ahead", *["task"] * fresh]
+
+    @functools.cached_property
     def _methods(self) -> list[list[str]]:
         """For each size of tile and each way with the weights."""
         taps = self.filtering.taps
@@ -150,11 +158,11 @@ class Winograd(Rival):
 
     def _fitted(self, method: str, sizes: list[int]) -> Knobs:
         """Of equal estimates, the smallest block wins."""
-        panels = self._plan(self._knobs(method, sizes[0], 1)).panels
-        options = itertools.product(sizes, (n for n in self._parts if n <= panels))
+        panels = self._plan(self._knobs(method, sizes[0], 1, "ahead")).panels
+        options = itertools.product(sizes, (n for n in self._parts if n <= panels), self._packs)
         return min((self._knobs(method, *option) for option in options), key=self._cycles)
 
-    def _knobs(self, method: str, kilobytes: int, parts: int) -> Knobs:
+    def _knobs(self, method: str, kilobytes: int, parts: int, pack: str) -> Knobs:
         rows, columns = map(int, method.split()[-1].split("x"))
         return {
             "method": method,
@@ -165,6 +173,7 @@ class Winograd(Rival):
             "unroll": unroll_for(rows, columns + (self.machine.target.architecture == "aarch64")),
             "prefetch": True,
             "lookahead": False,
+            "pack": pack,
         }
 
     def _cycles(self, knobs: Knobs) -> float:

@@ -1,4 +1,4 @@
-"""A kernel as it is written: one element at a time, on one thread. Checks compare others with it."""
+"""A kernel as it is written: one element at a time, on one thread, for checks to compare with."""
 
 from typing import Self
 

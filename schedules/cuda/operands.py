@@ -1,4 +1,4 @@
-"""A sum of products seen as a batch of matrix products, and how its operands reach shared memory."""
+"""A sum of products seen as a batch of matrix products, and how its operands are fetched."""
 
 from __future__ import annotations
 

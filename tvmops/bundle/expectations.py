@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -51,25 +52,27 @@ def stored_case(payload: Payload, graph: Graph, case: Case, reordered: bool) -> 
 def kernel_cases(payload: Payload, kernel: Kernel) -> tuple[dict[Tensor, Entry], list[Entry]]:
     """Its weights, then ordinary values and the same with a NaN and both infinities planted."""
     positions = oracle.index_inputs(kernel)
-    inputs = {t: seeded(t.size, t.dtype, n, t in positions) for n, t in enumerate(kernel.inputs)}
-    floats = [t for t in kernel.inputs if t.dtype in dtypes.FLOATS and t not in positions]
-    stretches, expected = _evaluated(kernel, inputs)
-    if np.isfinite(expected).mean() < 0.9:
+    inputs = {t: seeded(t.size, t.dtype, n, t in positions) for n, t in enumerate(kernel.sources)}
+    floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
+    ordinary = _evaluated(kernel, inputs)
+    if np.isfinite(ordinary[-1].values).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {tensor: inputs[tensor] | {"range": (0.5, 1.5)} for tensor in floats}
-        expected = _evaluated(kernel, inputs)[1]
-    fills = [("random values", inputs, expected)]
+        ordinary = _evaluated(kernel, inputs)
+    fills = [("random values", inputs, ordinary)]
     if planted := {t: inputs[t] | {"special": True} for t in floats if not t.static}:
-        fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)[1]))
-    spec, share = Spec(kernel.output.shape, kernel.output.dtype), oracle.tolerance(kernel)
-    size = _largest(expected)
+        fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)))
+    share, sizes = oracle.tolerance(kernel), [_largest(each.values) for each in ordinary]
     return inputs, [
         {
             "fill": fill,
-            "inputs": [entries[tensor] for tensor in kernel.inputs if not tensor.static],
-            "outputs": [_output(payload, spec, values, stretches, share, size)],
+            "inputs": [entries[tensor] for tensor in kernel.sources if not tensor.static],
+            "outputs": [
+                _output(payload, Spec(result.shape, result.dtype), *kept, share, size)
+                for result, kept, size in zip(kernel.results, expected, sizes)
+            ],
         }
-        for fill, entries, values in fills
+        for fill, entries, expected in fills
     ]
 
 
@@ -93,27 +96,33 @@ def _bands(rows: int, width: int) -> list[tuple[int, int]]:
     return [(start, start + count) for start in (0, (rows - count) // 2, rows - count)]
 
 
-def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> tuple[list[Stretch], Array]:
-    """In float64, for some of the rows along the first axis, which no other row depends on."""
+class _Kept(NamedTuple):
+    values: Array
+    stretches: list[Stretch]
+
+
+def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> list[_Kept]:
+    """Each result in float64, for some rows of the first axis, as no row depends on another."""
     arrays = {tensor: drawn(entry) for tensor, entry in inputs.items()}
     rows = kernel.stages[-1].shape[0]
-    width = kernel.output.size // rows
-    stretches, kept = [], []
-    for first, stop in _bands(rows, width):
-        row = ix.axis("band", stop - first)
+    independent = all(stage.shape[0] == rows for stage in kernel.stages)
+    kept: dict[Tensor, list[tuple[Array, Stretch]]] = {stage.out: [] for stage in kernel.stages}
+    for band in _bands(rows, kernel.output.size // rows) if independent else [None]:
         for stage in kernel.stages:
+            (first, stop), width = band or (0, stage.shape[0]), stage.out.size // stage.shape[0]
+            row = ix.axis("band", stop - first)
             inner = stage.reduction.axes if stage.reduction else ()
             body = remap(stage.body, {stage.axes[0]: row + first}, inner)
-            part = evaluate_over(
-                body, (row, *stage.axes[1:]), arrays, (stop - first, *stage.shape[1:])
-            )
-            if stage.out is not kernel.output:
-                whole = arrays.setdefault(stage.out, np.zeros(stage.out.size, part.dtype))
-                whole.reshape(rows, -1)[first:stop] = part.reshape(stop - first, -1)
-        step = part.size // (3 * _KEPT) | 1
-        stretches.append((first * width, stop * width, step))
-        kept.append(part.reshape(-1)[::step])
-    return stretches, np.concatenate(kept)
+            shape = stop - first, *stage.shape[1:]
+            part = evaluate_over(body, (row, *stage.axes[1:]), arrays, shape).reshape(-1)
+            whole = arrays.setdefault(stage.out, np.zeros(stage.out.size, part.dtype))
+            whole[first * width : stop * width] = part
+            step = part.size // (3 * _KEPT) | 1
+            kept[stage.out].append((part[::step], (first * width, stop * width, step)))
+    return [
+        _Kept(np.concatenate([part for part, _ in kept[t]]), [stretch for _, stretch in kept[t]])
+        for t in kernel.results
+    ]
 
 
 def _largest(values: Array) -> float:

@@ -168,7 +168,7 @@ def _kernel_job(payload: Payload, kind: str, entrants: Sequence[tuple[str, Sched
     kernel = template.kernel
     inputs, cases = kernel_cases(payload, kernel)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
-    weights = dict(zip(planned.constants, (inputs[t] for t in kernel.inputs if t.static)))
+    weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.static)))
     return {
         "kind": kind,
         "name": kernel.describe(),

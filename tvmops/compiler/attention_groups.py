@@ -1,7 +1,7 @@
 """Joins passes over rows with the product before them and the one after, as in attention."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tvmops.compiler.row_groups import Group, multiplies_matrices, reads_own_row
 from tvmops.ir.expr import Tensor
@@ -11,11 +11,8 @@ from tvmops.ir.rewrite import find
 from tvmops.schedules.cpu.attention_form import as_attention
 
 
-def join_attention(groups: Sequence[Group], kept: Collection[Tensor], sharing: bool) -> list[Group]:
-    """The three take the place of the last or of the middle one, whichever keeps the order.
-
-    Only with `sharing` may others need what the first two make.
-    """
+def join_attention(groups: Sequence[Group]) -> list[Group]:
+    """The three take the place of the last or of the middle one, whichever keeps the order."""
     places = {group: n for n, group in enumerate(groups)}
     makers = {stage.out: group for group in groups for stage in group.stages}
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -41,11 +38,7 @@ def join_attention(groups: Sequence[Group], kept: Collection[Tensor], sharing: b
             due = min((places[user] for user in users if user not in chain), default=len(groups))
             free = [places[member] for member in chain[1:] if ready < places[member] < due]
             joined = Group(stages, chain[1].rows, {stages[-1].out})
-            private = all(
-                stage.out not in kept and all(makers[r] in chain for r in readers[stage.out])
-                for stage in stages[:-1]
-            )
-            if free and (sharing or private) and as_attention(joined.by_rows()):
+            if free and as_attention(joined.by_rows()):
                 for member in chain:
                     del places[member]
                 places[joined] = free[-1]

@@ -36,16 +36,15 @@ def group(
     kept: Collection[Tensor],
     labels: Mapping[Tensor, Sequence[str]],
     tiled: bool = True,
-    sharing: bool = True,
 ) -> list[Call]:
     """`kept` buffers are needed outside, so they stay results of kernels.
 
-    Unless `tiled`, a kernel is one stage or passes over rows. With both that and `sharing`, it may
-    have other results than its output, and then `stages` must be all the work there is to order.
+    Unless `tiled`, a kernel is one stage or passes over rows. Otherwise it may have
+    other results than its output, and then `stages` must be all the work there is to order.
     """
     groups = _private_rows(stages, kept)
     if tiled:
-        groups = join_attention(join_shared_rows(groups) if sharing else groups, kept, sharing)
+        groups = join_attention(join_shared_rows(groups))
     needed = set(kept)
     for members in groups:
         loaded = {load.value for stage in members.stages for load in stage.loads}

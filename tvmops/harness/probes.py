@@ -1,4 +1,4 @@
-"""Small graphs on ragged shapes that together reach every template for a GPU, and small networks."""
+"""Small graphs on ragged shapes that reach every template for a GPU, and small networks."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.core import dtypes
 from tvmops.core.spec import Shape, Spec
+from tvmops.graph.control_flow import cond, scan, while_loop
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.samples import random_array
@@ -100,10 +101,25 @@ def _transformer(x: Any, attend: Any, up: Any, down: Any, gain: Any) -> Any:
     return x + ops.gelu(ops.layer_norm(x, gain) @ up) @ down
 
 
+def _recurrence(x: Any, weights: Any) -> Any:
+    """A scan, then a loop with a branch in it. The rows of `x` are not whole vectors."""
+
+    def step(state: Any, row: Any) -> Any:
+        state = ops.tanh(state @ weights + row)
+        return state, state
+
+    def grow(count: Any, value: Any) -> Any:
+        return count + 1, cond(count < 2, lambda v: v * 1.5, ops.sin, value)
+
+    states = scan(step, x[0], x)[1]
+    return while_loop(lambda count, _: count < 4, grow, (np.int32(0), states), max_steps=6)[1]
+
+
 def networks() -> dict[str, Callable[[], Graph]]:
     forward = {
         "a CNN": _probe(_cnn, (2, 3, 12, 12), (8, 3, 3, 3), (8, 8, 3, 3), (10, 8)),
         "a transformer": _probe(_transformer, (2, 9, 16), (16, 48), (16, 24), (24, 16), (16,)),
+        "loops and branches": _probe(_recurrence, (5, 3, 6), (6, 6)),
     }
     return forward | {f"{name}, backward": _backward(make) for name, make in forward.items()}
 

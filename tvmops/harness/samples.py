@@ -35,7 +35,7 @@ def samples_for(op: Op, given: Sample | Iterable[Sample] | None, dtype: str) -> 
     samples = samples or [s for shape in _GUESSES if (s := _guess(op, shape, dtype))]
     if not samples:
         raise BadValue(
-            f"{op.name} has no samples; add samples=[Sample(...)] to it, or give shapes with --shape"
+            f"{op.name} has no samples; add samples=[Sample(...)], or give shapes with --shape"
         )
     return samples
 

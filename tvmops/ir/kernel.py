@@ -97,6 +97,11 @@ class Kernel:
         """The buffers that it fills for other kernels, the output last."""
         return (*(stage.out for stage in self.stages if stage.out in self.inputs), self.output)
 
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        """The inputs that it reads."""
+        return tuple(tensor for tensor in self.inputs if tensor not in self.results)
+
     @functools.cached_property
     def key(self) -> str:
         """Equal for kernels that compute the same thing on buffers of the same sizes."""

@@ -21,7 +21,8 @@ _ROUNDINGS = 168
 @dataclass(frozen=True)
 class Case:
     inputs: dict[Tensor, Array]
-    expected: Array
+    expected: list[Array]
+    """For each of the kernel's results."""
 
 
 def index_inputs(kernel: Kernel) -> set[Tensor]:
@@ -42,11 +43,11 @@ def cases(kernel: Kernel) -> list[Case]:
         t: rng.integers(0, 2, t.shape).astype(dtypes.NUMPY[t.dtype])
         if t in positions
         else random_array(Spec(t.shape, t.dtype), rng)
-        for t in kernel.inputs
+        for t in kernel.sources
     }
-    floats = [t for t in kernel.inputs if t.dtype in dtypes.FLOATS and t not in positions]
+    floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
     plain = _case(kernel, inputs)
-    if np.isfinite(plain.expected).mean() < 0.9:
+    if np.isfinite(plain.expected[-1]).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
         plain = _case(kernel, inputs)
@@ -60,7 +61,9 @@ def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> Case:
     arrays = dict(inputs)
     for stage in kernel.stages:
         arrays[stage.out] = evaluate_over(stage.body, stage.axes, arrays, stage.shape).reshape(-1)
-    return Case({t: frozen_copy(array) for t, array in inputs.items()}, arrays[kernel.output])
+    return Case(
+        {t: frozen_copy(array) for t, array in inputs.items()}, [arrays[t] for t in kernel.results]
+    )
 
 
 def tolerance(kernel: Kernel) -> float:

@@ -96,18 +96,18 @@ def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
     for n in range(copies):
         own = {t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.static}
         constants |= {copy: arrays[tensor] for tensor, copy in own.items()}
-        output = buffer(f"out{n}", kernel.output.size, kernel.output.dtype)
-        calls.append(Call(kernel, tuple(own.get(t, t) for t in kernel.inputs), output))
-    inputs = [tensor for tensor in kernel.inputs if not tensor.static]
-    return Plan(inputs, [calls[-1].output], constants, calls, {})
+        own |= {t: buffer(f"{t.name}_{n}", t.size, t.dtype) for t in kernel.results}
+        calls.append(Call(kernel, tuple(own.get(t, t) for t in kernel.inputs), own[kernel.output]))
+    inputs = [tensor for tensor in kernel.sources if not tensor.static]
+    return Plan(inputs, [own[tensor] for tensor in kernel.results], constants, calls, {})
 
 
 _cases = functools.lru_cache(maxsize=32)(oracle.cases)
 
 
 @functools.lru_cache(maxsize=32)
-def _output(kernel: Kernel) -> Array:
-    return aligned_empty(kernel.output.shape, dtypes.NUMPY[kernel.output.dtype])
+def _outputs(kernel: Kernel) -> list[Array]:
+    return [aligned_empty(result.shape, dtypes.NUMPY[result.dtype]) for result in kernel.results]
 
 
 _loaded: dict[Path, tuple[Callable[[], None], float]] = {}
@@ -125,7 +125,7 @@ def _checked(built: Built) -> tuple[Callable[[], None], float]:
 
 def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
     kernel, errors, runs = built.kernel, [], []
-    cases, output = _cases(kernel), _output(kernel)
+    cases, outputs = _cases(kernel), _outputs(kernel)
     plan = plan_of(kernel, built.copies, cases[0].inputs)
     function: Function
     if isinstance(target := built.machine.target, Gpu):
@@ -133,11 +133,12 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
     else:
         function = load(plan, built.library, built.path, built.machine.threads)
     for case in cases:
-        arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), output)]
+        arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), *outputs)]
         runs.append(functools.partial(function, *arrays))
-        arrays[-1][:] = 0x7F  # an element that is never written must not pass
+        for array in arrays[len(plan.inputs) :]:
+            array[:] = 0x7F  # an element that is never written must not pass
         runs[-1]()
-        errors.append(oracle.relative_error(output, case.expected))
+        errors.append(max(map(oracle.relative_error, outputs, case.expected)))
         if errors[-1] > oracle.tolerance(kernel):
             raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
     if isinstance(function, DeviceFunction):

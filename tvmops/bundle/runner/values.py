@@ -21,7 +21,8 @@ def array_of(entry: dict[str, Any], payload: Path) -> Array:
     if "file" in entry:
         return np.fromfile(payload / entry["file"], storage(dtype))
     # NumPy keeps this generator's stream the same in all its versions.
-    drawn = np.random.RandomState(entry["seed"]).uniform(*entry["range"], min(size, _PERIOD))
+    low, high = entry["range"]
+    drawn = np.random.RandomState(entry["seed"]).uniform(low, high, min(size, _PERIOD))
     array = np.resize(_narrowed(drawn, dtype), size)
     if entry["special"]:
         array[[size // 2, size - 1, 0]] = _narrowed(np.array([np.inf, -np.inf, np.nan]), dtype)
@@ -67,4 +68,4 @@ def checked(
 def _narrowed(values: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return (values.astype("float32").view("uint32") >> 16).astype("uint16")
-    return (values if "float" in dtype else np.floor(values)).astype(dtype)
+    return np.asarray(values if "float" in dtype else np.floor(values), dtype)

@@ -49,7 +49,7 @@ class Launcher:
         self._streams: dict[int, tuple[_Context, DeviceMemory]] = {}
 
     def __call__(self, addresses: Sequence[int], stream: int = 0) -> tuple[int, int]:
-        """Queue a run on the inputs, then the outputs. Gives the failed check or 0, and its index."""
+        """Queue a run on the inputs and outputs. Gives the failed check or 0, and its index."""
         context = (self._streams.get(stream) or self._open(stream))[0]
         context.error = 0
         with self._driver:

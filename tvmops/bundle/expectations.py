@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tvmops.bundle.payload import Entry, Payload
@@ -13,7 +12,7 @@ from tvmops.core import dtypes
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
 from tvmops.harness.cases import Case
-from tvmops.harness.comparison import REORDERED_SHARE, widened
+from tvmops.harness.comparison import REORDERED_SHARE, float_limits, widened
 from tvmops.ir import index as ix
 from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import Tensor
@@ -144,7 +143,7 @@ def _output(
             rounded = widened(expected.astype(dtypes.NUMPY[spec.dtype]))
         expected = np.where(np.isinf(rounded), rounded, widened(expected)) if share else rounded
         if share:
-            limits = ml_dtypes.finfo(dtypes.NUMPY[spec.dtype])
+            limits = float_limits(dtypes.NUMPY[spec.dtype])
             relative = float(limits.eps)
             absolute = share * max(_largest(expected), size) + float(limits.smallest_subnormal)
     return {

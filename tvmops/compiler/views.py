@@ -4,6 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
+from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.products import factors, is_static
@@ -128,6 +129,8 @@ def _through_rectifiers(bodies: dict[Tensor, Expr]) -> dict[Tensor, Expr]:
 
 def _is_view(body: Expr) -> bool:
     """Whether it only moves the elements of one tensor, or makes them from the indices."""
+    if body.op == "cast" and body.dtype == "float32" and body.args[0].dtype in dtypes.HALVES:
+        body = body.args[0]  # an operator moves halves widened, and then narrows them again
     steps = list(topological([body], lambda e: () if e.op == "load" else e.args))
     loads = [step for step in steps if step.op == "load"]
     if len(loads) > 1 or size_of(body) > _LARGEST_VIEW:

@@ -28,7 +28,7 @@ ROUNDINGS = 16
 REORDERED_SHARE = 2e-5
 """The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
 _REORDERING_TEMPLATES = ("winograd",)
-_limits: Callable[[Any], Any] = ml_dtypes.finfo
+float_limits: Callable[[Any], Any] = ml_dtypes.finfo
 
 
 def share_of(dtype: str, length: int = 0) -> float:
@@ -90,7 +90,7 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
         flipped = (got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))
         if rule.strictness == "signed" and flipped.any():
             return _describe(flipped, actual, wanted, "a zero must keep its sign")
-        finite, limits = np.isfinite(wanted), _limits(actual.dtype)
+        finite, limits = np.isfinite(wanted), float_limits(actual.dtype)
         excess = np.abs(got - wanted) - float(limits.eps) * np.abs(wanted)
         excess = np.where(same, 0, excess - float(limits.smallest_subnormal))
         allowed = rule.share * np.abs(wanted[finite]).max(initial=0)
@@ -129,6 +129,6 @@ def _describe(wrong: Any, actual: Array, expected: Array, limit: str) -> str | N
 
 
 def _ulp(value: float, dtype: Any) -> float:
-    limits = _limits(dtype)
+    limits = float_limits(dtype)
     exponent = math.frexp(max(abs(value), float(limits.smallest_normal)))[1]
     return math.ldexp(float(limits.eps), exponent - 1)

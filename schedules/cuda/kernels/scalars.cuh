@@ -42,7 +42,10 @@ template <class T, int LANES> struct Words<T, LANES, true> {
 };
 
 template <int LANES, class T> __device__ __forceinline__ Vector<T, LANES> load(const T *from) {
-  return bits_as<Vector<T, LANES>>(*(const typename Words<T, LANES>::Type *)from);
+  if constexpr (sizeof(T) < 4)
+    return bits_as<Vector<T, LANES>>(*(const typename Words<T, LANES>::Type *)from);
+  else
+    return *(const Vector<T, LANES> *)from;
 }
 
 template <class T, class... Values> __device__ __forceinline__ void store(T *to, Values... values) {

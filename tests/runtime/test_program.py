@@ -1,6 +1,8 @@
+import gc
 import multiprocessing
 import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -238,3 +240,17 @@ def test_a_forked_child_gets_the_same_bits(threaded, rng):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_program_with_large_weights_keeps_only_its_packed_copy(rng):
+    weights = rng.standard_normal((600, 600), "float32")
+    x = rng.standard_normal((16, 600), "float32")
+    graph = tvmops.trace(lambda x: (x @ weights, x + 1, -x), x)
+    program, held = tvmops.compile(graph), weakref.ref(graph.nodes[0].inputs[1].array)
+    del graph
+    gc.collect()
+    assert held() is None
+    out = [np.ones_like(x) for _ in range(3)]
+    program(x, out=out, req=("add", "null", "write"))
+    np.testing.assert_allclose(out[0], x.astype("float64") @ weights + 1, atol=2e-4)
+    assert (out[1] == 1).all() and np.array_equal(out[2], -x)

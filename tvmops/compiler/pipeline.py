@@ -3,21 +3,24 @@
 import functools
 from collections import Counter
 
-from tvmops import ops
 from tvmops.compiler.device import DeviceLibrary, load_on_device
 from tvmops.compiler.fusion import Plan, plan
 from tvmops.compiler.link import Library, assemble, load
 from tvmops.compiler.objects import cached_object
+from tvmops.compiler.requests import in_two_steps, recompiled
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.errors import BadType
 from tvmops.core.limits import require_memory, resolve_threads
 from tvmops.core.targets import Gpu, require_runnable, resolve_target
-from tvmops.graph.graph import Graph, Value, require_graph
+from tvmops.graph.graph import Graph, require_graph
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.cuda.program import Deferred, DeviceProgram
 from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.template import Machine
+
+_FEW_WEIGHT_BYTES = 1 << 20
+"""With more, a program lets go of its graph, which holds the weights a second time, unpacked."""
 
 
 def compile(
@@ -53,10 +56,20 @@ def compile(
         KernelInfo(k.describe(), schedules[k].template.name, schedules[k].record is not None, count)
         for k, count in calls.items()
     ]
-    variant = functools.cache(lambda requests: build(_with_requests(graph, requests))[0])
+    on_gpu, weights = isinstance(machine.target, Gpu), planned.constants.values()
+
+    def rebuild(graph: Graph) -> Function:
+        return build(graph)[0]
+
+    variant = functools.partial(recompiled, graph, rebuild)
+    if not on_gpu and sum(array.nbytes for array in weights) > _FEW_WEIGHT_BYTES:
+        outputs = list(graph.outputs.values())
+        variant = functools.partial(in_two_steps, function, len(graph.inputs), outputs, rebuild)
     about = machine.target.name, machine.threads, kernels
-    kind = DeviceProgram if isinstance(machine.target, Gpu) else Program
-    return kind(function, variant, graph.inputs, graph.outputs, list(graph.updates), *about)
+    kind = DeviceProgram if on_gpu else Program
+    return kind(
+        function, functools.cache(variant), graph.inputs, graph.outputs, list(graph.updates), *about
+    )
 
 
 def machine_for(
@@ -84,15 +97,3 @@ def loaded(planned: Plan, library: Library, machine: Machine) -> Function:
         path = DeviceLibrary.of(library).cached()
         return Deferred(functools.partial(load_on_device, planned, library, path, machine.target))
     return load(planned, library, library.cached(), machine.threads)
-
-
-def _with_requests(graph: Graph, requests: tuple[str, ...]) -> Graph:
-    """Without the outputs that are "null", and with a last input for each that is added to."""
-    arguments, results = dict(graph.arguments), {}
-    for (name, value), request in zip(graph.results.items(), requests):
-        if request == "add":
-            old = arguments[f"\0{name}"] = Value(value.spec)
-            results[name] = ops.add(old, value)
-        elif request == "write":
-            results[name] = value
-    return Graph(arguments, results, graph.updates)

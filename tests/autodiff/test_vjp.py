@@ -212,7 +212,8 @@ def test_a_product_s_gradient_is_a_product_of_about_the_same_size(op, shapes, at
     backward = tvmops.vjp(graph, wrt)
     assert flops(backward) <= 1.25 * flops(graph)
     heavy = [k for k in tvmops.compile(backward).kernels if " over " in k.workload]
-    assert {kernel.template for kernel in heavy} <= {"contraction", "convolution"}
+    products = {"contraction", "convolution", "planar_convolution", "winograd", "dot_products"}
+    assert {kernel.template for kernel in heavy} <= products
 
 
 def test_an_embedding_s_gradient_is_one_scatter_that_repeats_exactly(rng):

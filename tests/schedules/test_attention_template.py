@@ -152,6 +152,23 @@ def test_tiles_are_skipped_only_where_the_score_is_surely_minus_infinity():
     assert only_schedule(traced("biased", 90, 90, 8, 8)).template.form.visible is None
 
 
+@pytest.mark.parametrize(("offset", "fill"), [(40, -np.inf), (-30, -np.inf), (-30, -9.0)])
+def test_a_causal_mask_by_hand_with_any_offset(offset, fill, rng):
+    """Below the diagonal, the first queries see nothing. A finite fill hides nothing exactly."""
+
+    def function(lib, q, k, v):
+        scores = q @ k.T * 0.5
+        scores = lib.where(lib.tril(lib.ones_like(scores), k=offset) == 0, fill, scores)
+        return (ops.softmax if lib is ops else ops.softmax.reference)(scores) @ v
+
+    q, k, v = normal(rng, 3, 200, 6)
+    graph = tvmops.trace(lambda *values: function(ops, *values), q, k, v)
+    assert (only_schedule(graph).template.form.visible is None) == np.isfinite(fill)
+    with np.errstate(invalid="ignore"):
+        wanted = function(np, *map(widened, (q, k, v)))
+    assert_close(tvmops.compile(graph, threads=2)(q, k, v), wanted)
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 def test_other_types_are_fused(dtype, rng):
     graph = traced("causal", 30, 70, 8, 9, dtype=dtype)

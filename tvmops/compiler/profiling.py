@@ -38,7 +38,7 @@ def profile(
 ) -> list[KernelProfile]:
     """Each distinct kernel of a run, in the order of first use, with its median time."""
     planned = plan(graph)
-    records = Lookup(logs, machine.target.name)
+    records = Lookup(logs, machine.target.tuned_as)
     schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
     objects = {kernel: cached_object(schedule) for kernel, schedule in schedules.items()}
     library = assemble(planned, objects)
@@ -57,7 +57,7 @@ def profile(
     runs: list[list[int]] = []
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
         for clock in clocks.values():
-            clock[:] = 0, 0
+            clock[:] = [0, 0]
         program(*inputs, out=results)
         runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
     return [

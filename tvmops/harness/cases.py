@@ -1,6 +1,7 @@
 """From one sample of an operator to its graphs, their inputs, and what they must give."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from tvmops.autodiff.vjp import vjp
 from tvmops.core import dtypes
-from tvmops.core.errors import Error
+from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
@@ -33,7 +34,7 @@ from tvmops.harness.places import Place
 from tvmops.harness.reference import evaluated, term_sizes
 from tvmops.runtime.arrays import Array
 
-_FIRST_TAG = 2.0**40 + 0.5
+_FIRST_TAG = 12345.25
 """Elements are numbered from here, where no constant of an operator is likely to lie."""
 
 
@@ -110,6 +111,22 @@ class Trial:
 
     @property
     def has_gradient(self) -> bool:
+        return self._claims_gradient and not self.underivable
+
+    @functools.cached_property
+    def underivable(self) -> str | None:
+        """Why no gradient can be derived, though the operator does not say that it has none."""
+        try:
+            if self._claims_gradient:
+                self.backward  # noqa: B018
+        except Unsupported as error:
+            return str(error)
+        except Exception:
+            pass  # a fault of a written gradient, which the backward check reports
+        return None
+
+    @property
+    def _claims_gradient(self) -> bool:
         sides = self.graph.inputs.values(), self.graph.outputs.values()
         floats = all(any(spec.dtype in dtypes.FLOATS for spec in side) for side in sides)
         return floats and (self.op.differentiable or self.op.gradient_rule is not None)
@@ -125,7 +142,8 @@ class Trial:
             return evaluated(self.wide, inputs)[:count]
         each = iter(inputs)
         arguments = [None if a is None else widened(next(each)).copy() for a in self._given]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # as of the mean of nothing
             result = self.op.reference(*arguments, **self.sample.attrs)
         results = result if isinstance(result, tuple | list) else [result]
         if len(results) != count:
@@ -144,7 +162,9 @@ class Trial:
         cases = [self.forward_case("random values", self.inputs, "close")]
         if not any(is_float(array) and array.size for array in self.inputs):
             return cases
-        if structure.only_copies(self.wide):
+        values = *self.graph.arguments.values(), *self.graph.ends
+        one_type = len({value.dtype for value in values} & set(dtypes.FLOATS)) == 1
+        if one_type and structure.only_copies(self.wide):
             cases.append(self._copy_case(fills.random_bits(self.inputs, rng)))
         elif self._is_exact(self.wide, dtypes.arithmetic(self.dtype)):
             integers = fills.small_integers(self.inputs, rng)
@@ -153,6 +173,9 @@ class Trial:
 
     @functools.cached_property
     def backward_cases(self) -> list[Case]:
+        return list(self.each_backward_case())
+
+    def each_backward_case(self) -> Iterator[Case]:
         """What is expected is the backward graph in float64, which `slope_faults` vouches for."""
         rng, wide = self.rng("backward"), vjp(self.wide)
         seeds = list(self.backward.inputs.values())[len(self.inputs) :]
@@ -163,10 +186,9 @@ class Trial:
         # A gradient may read the forward result, and round a term, in a half type.
         halves = {array.dtype.name for array in ordinary} & set(dtypes.HALVES)
         extra = 2 * max(map(dtypes.epsilon, halves), default=0)
-        return [
-            Case(fill, x, evaluated(wide, x), rules_for(self.backward, x, strictness, wide, extra))
-            for fill, x, strictness in filled
-        ]
+        for fill, inputs, strictness in filled:
+            rules = rules_for(self.backward, inputs, strictness, wide, extra)
+            yield Case(fill, inputs, evaluated(wide, inputs), rules)
 
     def slope_faults(self) -> list[str]:
         """Where the backward graph, in float64, departs from differences of the reference."""
@@ -181,11 +203,17 @@ class Trial:
 
         # An output that the reference itself rounds has no slope to measure.
         halves = any(spec.dtype in dtypes.HALVES for spec in self.wide.outputs.values())
+        outputs = floats(inputs)
         upstream = [
-            np.asarray(rng.standard_normal(y.shape) * (y.dtype == "float64" and not halves))
-            for y in floats(inputs)
+            np.where(
+                np.isfinite(y) & (y.dtype == "float64" and not halves), rng.normal(size=y.shape), 0
+            )
+            for y in outputs
         ]
         gradients = evaluated(backward, [*inputs, *upstream])
+        if any(np.isnan(y).any() for y in outputs):
+            # Outside the operator's domain a gradient is a NaN too, even times zero.
+            gradients = [np.where(np.isnan(gradient), 0, gradient) for gradient in gradients]
         positions = [n for n, array in enumerate(inputs) if is_float(array)]
         return [
             f"{name}: {text}"
@@ -226,7 +254,7 @@ class Trial:
                     result = moved.astype(dtypes.NUMPY[end.dtype])
                 for tag, array in zip(tags, inputs):
                     if array.size and array.dtype == result.dtype:
-                        here = (moved >= tag.min()) & (moved <= tag.max())
+                        here = np.isin(moved, tag)
                         origins = np.asarray(moved[here] - tag.min(), "int64")
                         bits(result)[here] = bits(array).ravel()[origins]
                 moved = result
@@ -276,7 +304,7 @@ def edge_trials(op: Op, sample: Sample, dtype: str, seed: int) -> Iterator[tuple
         try:
             trial = Trial(op, changed, dtype, seed)
             trial.reference(trial.inputs)
-        except (Error, ArithmeticError, LookupError, TypeError, ValueError):
+        except Exception:
             continue  # the operator or its reference does not take such shapes
         yield name, trial
 

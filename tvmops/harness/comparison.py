@@ -22,12 +22,13 @@ from tvmops.harness.structure import reduction_length
 from tvmops.runtime.arrays import Array
 
 Strictness = Literal["close", "signed", "equal", "bits"]
-""""signed" is close, and with the same sign on a zero. "equal" allows for no error but that sign."""
+"""Beyond being close, a "signed" zero has the right sign. "equal" allows no error but that."""
 
 ROUNDINGS = 16
 REORDERED_SHARE = 2e-5
 """The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
 _REORDERING_TEMPLATES = ("winograd",)
+float_limits: Callable[[Any], Any] = ml_dtypes.finfo
 
 
 def share_of(dtype: str, length: int = 0) -> float:
@@ -89,7 +90,7 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
         flipped = (got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))
         if rule.strictness == "signed" and flipped.any():
             return _describe(flipped, actual, wanted, "a zero must keep its sign")
-        finite, limits = np.isfinite(wanted), ml_dtypes.finfo(actual.dtype)
+        finite, limits = np.isfinite(wanted), float_limits(actual.dtype)
         excess = np.abs(got - wanted) - float(limits.eps) * np.abs(wanted)
         excess = np.where(same, 0, excess - float(limits.smallest_subnormal))
         allowed = rule.share * np.abs(wanted[finite]).max(initial=0)
@@ -120,12 +121,14 @@ def _describe(wrong: Any, actual: Array, expected: Array, limit: str) -> str | N
     got, wanted, error = actual[worst].item(), expected[worst].item(), float(errors[worst])
     text = f"{wrong.sum()} of {wrong.size} elements are wrong; the worst, at "
     text += f"{[int(n) for n in worst]}, is {got!r} and not {wanted!r}"
+    if got != got and wanted != wanted and actual.dtype == expected.dtype:
+        text += f": bits {bits(actual)[worst]:#x} and not {bits(expected)[worst]:#x}"
     if actual.dtype.name in dtypes.FLOATS and math.isfinite(error):
         text += f": off by {error:.3g}, or {error / _ulp(wanted, actual.dtype):,.1f} ulps"
     return f"{text} ({limit})"
 
 
 def _ulp(value: float, dtype: Any) -> float:
-    limits = ml_dtypes.finfo(dtype)
+    limits = float_limits(dtype)
     exponent = math.frexp(max(abs(value), float(limits.smallest_normal)))[1]
     return math.ldexp(float(limits.eps), exponent - 1)

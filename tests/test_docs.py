@@ -15,7 +15,15 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 @pytest.mark.parametrize(
     "page",
-    ["../README.md", "writing-operators.md", "gradients.md", "scopes.md", "checking.md", "cuda.md"],
+    [
+        "../README.md",
+        "writing-operators.md",
+        "gradients.md",
+        "scopes.md",
+        "checking.md",
+        "cuda.md",
+        "deploying.md",
+    ],
 )
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

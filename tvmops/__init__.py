@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from tvmops.compiler.pipeline import compile
     from tvmops.compiler.training import value_and_grad
     from tvmops.core.spec import Spec
-    from tvmops.frontends.graph_state import GraphState
     from tvmops.deploy.exporting import export
+    from tvmops.frontends.graph_state import GraphState
     from tvmops.frontends.onnx.importer import from_onnx
     from tvmops.frontends.pytorch import to_torch
     from tvmops.graph.control_flow import cond, scan, while_loop

@@ -3,18 +3,25 @@
 import concurrent.futures
 import json
 import os
+import random
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from exported import WEIGHTS, affine, assert_dense, dense, need, output_of, pick
+from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
+from tvmops.compiler import scheduling
+from tvmops.core import dtypes
 from tvmops.deploy import checking, linking, variants
+from tvmops.harness.isolation import Fault, in_child
 from tvmops.runtime.cuda.function import on_device
+from tvmops.schedules.cpu.generated import Generated
 
 ROOT = Path(__file__).parents[2]
 
@@ -176,6 +183,42 @@ def test_only_a_right_library_replaces_an_earlier_one(tmp_path, monkeypatch, x):
     assert_dense(second(x), x, -WEIGHTS)
 
 
+def test_a_killed_export_leaves_the_earlier_library(tmp_path, monkeypatch):
+    path = tmp_path / "libmodel.so"
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(checking, "obstacle", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(Fault, match="SIGKILL"):
+        in_child(lambda: tvmops.export(affine(), path))
+    assert path.read_bytes() == b"earlier"
+
+
+def test_every_dtype_scalars_and_empty_arrays_pass_through(tmp_path):
+    arrays = [np.arange(3).astype(dtype) for dtype in dtypes.NUMPY.values()]
+    arrays += [np.array(2.5), np.zeros((0, 3), "float32")]
+    graph = tvmops.trace(lambda *xs: (*xs, xs[0] * np.ones(3, "float16")), *arrays)
+    results = tvmops.load(tvmops.export(graph, tmp_path / "libtypes.so"))(*arrays)
+    for result, array in zip(results, [*arrays, arrays[0]], strict=True):
+        assert result.dtype == array.dtype and np.array_equal(result, array)
+
+
+@pytest.mark.full
+def test_a_kernel_from_metaschedule_needs_no_tvm_either(tmp_path, monkeypatch, rng):
+    def scrambled(x):
+        return te.compute(x.shape, lambda i, j: x[i, j * j % 64] * 2 + x[i, j])
+
+    def generated(kernel, machine):
+        template = Generated.match(kernel, machine)
+        return scheduling.Schedule(template, template.sample(random.Random(1)))
+
+    monkeypatch.setattr(scheduling, "default_schedule", generated)
+    x = rng.standard_normal((512, 64), "float32")
+    done = tvmops.export(tvmops.trace(tvmops.op(scrambled), x), tmp_path / "libodd.so", threads=2)
+    assert " U TVM" not in output_of("nm", "-D", done.library)
+    program = tvmops.load(done)
+    assert program.kernels[0].template == "metaschedule"
+    assert np.array_equal(program(x), x[:, np.arange(64) ** 2 % 64] * 2 + x)
+
+
 def test_code_that_cannot_run_here_is_reported_and_folds_its_weights_later(
     tmp_path, monkeypatch, x
 ):
@@ -243,7 +286,9 @@ def test_a_cuda_export_holds_cubins_and_ptx_and_names_the_driver(tmp_path):
 
 def test_the_commands_export_describe_and_run(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    status, out, _ = command("export tanh --entry small:3 --entry 'large: 2,5' --with-backward --json")
+    status, out, _ = command(
+        "export tanh --entry small:3 --entry 'large: 2,5' --with-backward --json"
+    )
     assert status == 0
     assert [Path(file).name for file in json.loads(out)["files"]] == ["tanh.h", "libtanh.so"]
     entries = json.loads(command("manifest libtanh.so")[1])["entries"]

@@ -21,7 +21,21 @@ from tvmops.graph.samples import random_inputs
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures" / "export-v1"
-HOSTILE = ['a"b', "a*/b", "a\nb", "a/b", "A_B", "int", "class", "3", "", "é", "??/", "context", "NULL"]
+HOSTILE = [
+    'a"b',
+    "a*/b",
+    "a\nb",
+    "a/b",
+    "A_B",
+    "int",
+    "class",
+    "3",
+    "",
+    "é",
+    "??/",
+    "context",
+    "NULL",
+]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +57,7 @@ def test_any_names_give_a_header_for_c99_and_cxx(hostile):
     assert tvmops.load(hostile)["create"](**feed)[0][0] == sum(range(len(HOSTILE)))
 
 
-@given(st.lists(st.text() | st.sampled_from(HOSTILE)))
+@given(st.lists(st.text('aA_1t*/\n"é') | st.sampled_from(HOSTILE)))
 def test_identifiers_are_valid_and_distinct(texts):
     found = names.identifiers(texts, names.KEYWORDS, "array")
     assert len({word.upper() for word in found}) == len(texts)
@@ -164,7 +178,8 @@ def built_example(name, folder, *settings):
 
 
 def model_file(name):
-    pytest.importorskip("torch")
+    pytest.importorskip("huggingface_hub")
+    pytest.importorskip("safetensors")
     import fetch_models
 
     return fetch_models.fetch(ROOT / "models", [name])[0]

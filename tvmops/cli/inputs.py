@@ -31,7 +31,9 @@ def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
     return arrays
 
 
-def complete_inputs(graph: Graph | Program, given: list[tuple[str, Array]], seed: int) -> dict[str, Array]:
+def complete_inputs(
+    graph: Graph | Program, given: list[tuple[str, Array]], seed: int
+) -> dict[str, Array]:
     if given:
         named = by_name(given, list(graph.inputs))
         if missing := [name for name in graph.inputs if name not in named]:

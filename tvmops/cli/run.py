@@ -41,7 +41,11 @@ def run(
     kinds = (".npz", ".npy") if len(graph.outputs) == 1 else (".npz",)
     if output and output.suffix.lower() not in kinds:
         raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")
-    program = graph if isinstance(graph, Program) else compile(graph, target, threads=threads, logs=logs, winograd=winograd)
+    program = (
+        graph
+        if isinstance(graph, Program)
+        else compile(graph, target, threads=threads, logs=logs, winograd=winograd)
+    )
     result = program(*complete_inputs(graph, given, seed).values())
     arrays = dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
     if output:

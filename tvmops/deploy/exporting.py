@@ -92,7 +92,9 @@ def export(
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent, prefix=".draft-") as folder:
-            drafts, manifest, checks = _build(Path(folder), library, graphs, targets, options, arrays)
+            drafts, manifest, checks = _build(
+                Path(folder), library, graphs, targets, options, arrays
+            )
             files = _publish(drafts, library.parent)
     except Error:
         raise
@@ -147,7 +149,9 @@ def _build(
         if interface.on_gpu or kind == "static":
             raise Unsupported("a wheel wraps a .so for a CPU, as it passes NumPy's arrays")
     threads = 1 if interface.on_gpu else options.threads
-    store = Weights(folder / ("weights" if options.embeds else f"lib{name}.weights"), options.embeds)
+    store = Weights(
+        folder / ("weights" if options.embeds else f"lib{name}.weights"), options.embeds
+    )
     machines = [Machine(target, threads, options.winograd) for target in targets]
     variants = [build_variant(graphs, machine, options.logs, store) for machine in machines]
     weights = store.finish()
@@ -175,7 +179,9 @@ def _build(
     if options.check:
         checks = tuple(check_library(shared, name, graphs, variants, inputs, options.seed))
     else:
-        checks = tuple(Check(e, t.name, False, "it was switched off") for e in graphs for t in targets)
+        checks = tuple(
+            Check(e, t.name, False, "it was switched off") for e in graphs for t in targets
+        )
     if options.wheel:
         wheel = write_wheel(folder, manifest, {**drafts, "library.so": shared})
         drafts[wheel.name] = wheel

@@ -77,7 +77,9 @@ def interface_of(name: str, graphs: Mapping[str, Graph], on_gpu: bool) -> Interf
     words = identifiers(graphs, [*FUNCTIONS, *_MACROS, "context"], "entry")
     entries = []
     for (entry, graph), word in zip(graphs.items(), words):
-        sides = [(n, s, "updated" if n in graph.updates else "input") for n, s in graph.inputs.items()]
+        sides = [
+            (n, s, "updated" if n in graph.updates else "input") for n, s in graph.inputs.items()
+        ]
         sides += [(n, s, "output") for n, s in graph.outputs.items()]
         # Lower case keeps them apart from the macros of the program that includes the header.
         taken = [*KEYWORDS, "context", "stream", f"{name}_context", f"{name}_call"]
@@ -94,7 +96,10 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
     wanted = [
         word
         for e in interface.entries
-        for word in (f"{e.symbol}_entry", *(f"{e.symbol}_{p.identifier}_size" for p in e.parameters))
+        for word in (
+            f"{e.symbol}_entry",
+            *(f"{e.symbol}_{p.identifier}_size" for p in e.parameters),
+        )
     ]
     macros = (word.upper() for word in identifiers(wanted, interface.symbols, upper))
     lines = []

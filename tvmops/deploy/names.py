@@ -20,7 +20,18 @@ unix unsigned using virtual void volatile while xor xor_eq
 """
 KEYWORDS = frozenset(_WORDS.split())
 """Of C and C++, with the lower-case macros that a program is likely to have defined."""
-_TAKEN_PREFIXES = {"tvmops", "pthread", "timer", "thrd", "tss", "mtx", "cnd", "sem", "epoll", "memfd"}
+_TAKEN_PREFIXES = {
+    "tvmops",
+    "pthread",
+    "timer",
+    "thrd",
+    "tss",
+    "mtx",
+    "cnd",
+    "sem",
+    "epoll",
+    "memfd",
+}
 
 
 def library_name(path: Path) -> str:
@@ -28,7 +39,9 @@ def library_name(path: Path) -> str:
     stem = path.stem.removeprefix("lib") or path.stem
     name = _identifier(stem, "model")
     if name.lower() in _TAKEN_PREFIXES or name.lower().startswith(("tvmops_", "pthread_")):
-        raise BadValue(f"{path.name}: the symbols {name}_* are taken; give the library another name")
+        raise BadValue(
+            f"{path.name}: the symbols {name}_* are taken; give the library another name"
+        )
     return name
 
 

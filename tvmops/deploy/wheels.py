@@ -25,8 +25,11 @@ def write_wheel(folder: Path, manifest: Manifest, files: Mapping[str, Path]) -> 
     """`files` go into the package under these names."""
     name, tag = manifest["name"], f"py3-none-linux_{manifest['architecture']}"
     info = f"{name.lower()}-{_VERSION}.dist-info"
-    code = {"__init__.py": Path(__file__).with_name("package.py.in"), "_binding.py": binding.__file__}
-    contents = {f"{name}/{key}": Path(file).read_bytes() for key, file in {**code, **files}.items()}
+    code = {
+        "__init__.py": Path(__file__).with_name("package.py.in"),
+        "_binding.py": Path(binding.__file__),
+    }
+    contents = {f"{name}/{key}": file.read_bytes() for key, file in {**code, **files}.items()}
     contents[f"{name}/manifest.json"] = json.dumps(manifest).encode()
     contents[f"{info}/METADATA"] = _fields(
         Metadata_Version="2.1",

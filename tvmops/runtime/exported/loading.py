@@ -122,7 +122,9 @@ def _programs(
 
 
 def _run(binding: Binding, entry: int, *arrays: Array) -> None:
-    whole = [a if a.flags.c_contiguous and a.flags.aligned else np.array(a, order="C") for a in arrays]
+    whole = [
+        a if a.flags.c_contiguous and a.flags.aligned else np.array(a, order="C") for a in arrays
+    ]
     binding.call(entry, [array.ctypes.data for array in whole])
     for array, copy in zip(arrays, whole):
         if copy is not array and array.flags.c_contiguous and array.flags.writeable:

@@ -1,27 +1,29 @@
-"""Compares a result with a float64 reference, by the harness's rule for one short operator."""
+"""Compares any result with a float64 reference, where there is no graph to derive a rule from."""
 
+import ml_dtypes
 import numpy as np
 
-from tvmops.core.dtypes import FLOATS, HALVES, epsilon
-from tvmops.harness.comparison import Rule, mismatch, share_of, widened
-
-__all__ = ["as_tuple", "assert_close", "normal", "widened"]
+from tvmops.core.dtypes import FLOATS
+from tvmops.harness.comparison import widened
 
 
 def assert_close(actual, expected):
-    """A half type may have been rounded once on the way."""
-    actual, expected, dtype = (
-        np.asarray(actual),
-        np.asarray(expected),
-        np.asarray(actual).dtype.name,
-    )
+    """Integers are equal. Floats are within 16 roundings of the largest finite expected value.
+
+    A half type is allowed one rounding, since it is computed in float32.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    if dtype not in FLOATS:
+    if actual.dtype.name not in FLOATS:
         np.testing.assert_array_equal(actual, expected)
         return
-    share = epsilon(dtype) if dtype in HALVES else share_of(dtype)
-    fault = mismatch(actual, expected.astype("float64"), Rule(share))
-    assert not fault, fault
+    with np.errstate(over="ignore"):
+        rounded = expected.astype(actual.dtype).astype("float64")
+    expected = np.where(np.isinf(rounded), rounded, expected)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    roundings = 1 if actual.dtype.itemsize == 2 else 16
+    tolerance = roundings * float(ml_dtypes.finfo(actual.dtype).eps) * scale
+    np.testing.assert_allclose(widened(actual), expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def as_tuple(result):

@@ -4,6 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
+from tvmops.core.dtypes import HALVES
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.products import factors, is_static
@@ -109,6 +110,9 @@ def _through_rectifiers(bodies: dict[Tensor, Expr]) -> dict[Tensor, Expr]:
 
 def _is_view(body: Expr) -> bool:
     """Whether it only moves the elements of one tensor, or makes them from the indices."""
+    if body.op == "cast" and body.dtype == "float32" and body.args[0].dtype in HALVES:
+        # Inside an operator even a reshape widens a half, which is cheaper to redo than to store.
+        return body.args[0].op == "load" and size_of(body) <= _LARGEST_VIEW
     steps = list(topological([body], lambda e: () if e.op == "load" else e.args))
     loads = [step for step in steps if step.op == "load"]
     if len(loads) > 1 or size_of(body) > _LARGEST_VIEW:

@@ -61,19 +61,6 @@ def neighbour_weights(mode: str, t: Any) -> list[Any]:
     return [a * t * s * s, *near, a * s * t * t]
 
 
-def nearest(x: te.Tensor, moves: dict[int, Positions]) -> te.Tensor:
-    """Along each axis of `moves`, in one stage."""
-    shape = shape_of(x)
-
-    def source(axis: int, output: Any) -> Any:
-        if (where := moves.get(axis)) is None:
-            return output
-        return te.max(0, te.min(where.numerator(output) // where.denominator, shape[axis] - 1))
-
-    result = as_shape([moves[n].count if n in moves else size for n, size in enumerate(shape)])
-    return te.compute(result, lambda *i: x(*map(source, range(len(i)), i)))
-
-
 def resample(x: te.Tensor, axis: int, where: Positions, mode: str) -> te.Tensor:
     """Interpolation gives the type of arithmetic, so that half types are rounded only once."""
     shape, wide = shape_of(x), dtypes.arithmetic(dtype_of(x))
@@ -93,6 +80,8 @@ def resample(x: te.Tensor, axis: int, where: Positions, mode: str) -> te.Tensor:
     def weight(tap: int) -> te.Tensor:
         return te.compute((where.count,), lambda n: neighbour_weights(mode, past(n))[tap])
 
+    if mode.startswith("nearest"):
+        return te.compute(result, lambda *i: neighbour(i, 0))
     offsets = (0, 1) if mode == "linear" else (-1, 0, 1, 2)
     weights = [weight(tap) for tap in range(len(offsets))]
 
@@ -193,17 +182,10 @@ def resize(
     if kind.startswith("nearest") and align_corners:
         raise BadValue(f"align_corners applies to linear and cubic modes, not to {mode!r}")
     dtype = dtype_of(x) if kind.startswith("nearest") else common_float(x)
-    moves = {}
     for n, (count, scale) in reversed(list(enumerate(_targets(sizes, size, scale_factor)))):
         # PyTorch's linear modes copy an axis that keeps its size, whatever the scale.
         if count != sizes[n] or (kind != "linear" and scale != 1 and not align_corners):
-            moves[n + 2] = positions(sizes[n], count, scale, kind, bool(align_corners))
-    if kind.startswith("nearest") and dtype in dtypes.HALVES:
-        return nearest(x, moves)  # between two stages, a half is widened and a NaN's bits change
-    for axis, where in moves.items():
-        x = (
-            nearest(x, {axis: where})
-            if kind.startswith("nearest")
-            else resample(x, axis, where, kind)
-        )
+            x = resample(
+                x, n + 2, positions(sizes[n], count, scale, kind, bool(align_corners)), kind
+            )
     return x if dtype_of(x) == dtype else elementwise(lambda v: v.astype(dtype), x)

@@ -1,9 +1,7 @@
-"""Builds a graph under sampled knobs, and runs it on arrays that end at a guarded page."""
-
-import ctypes
-import mmap
+"""The templates of all of a graph's kernels, and a run of them under sampled knobs."""
 
 import numpy as np
+from forcing import fenced, sampled
 
 from tvmops.compiler.fusion import plan
 from tvmops.compiler.link import assemble, load
@@ -11,17 +9,6 @@ from tvmops.compiler.objects import build_object
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine
-
-
-def guarded(array):
-    page = mmap.PAGESIZE
-    room = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, room + page), "uint8")
-    address = ctypes.c_void_p(memory.ctypes.data + room)
-    assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    copy = memory[room - array.nbytes : room].view(array.dtype)
-    copy[:] = array.ravel()
-    return copy
 
 
 def templates(graph, **options):
@@ -35,7 +22,7 @@ def with_sampled_knobs(graph, target, threads, chance, path, **fixed):
     planned, machine, objects = plan(graph), Machine(resolve_target(target), threads), {}
     for kernel in dict.fromkeys(call.kernel for call in planned.calls):
         template = default_schedule(kernel, machine).template
-        knobs = next(filter(template.accepts, (template.sample(chance) for _ in range(100))))
+        knobs = sampled(template, chance)
         knobs |= {name: value for name, value in fixed.items() if name in knobs}
         print(template.name, knobs)  # shown if the test fails
         objects[kernel] = build_object(Schedule(template, knobs))
@@ -45,8 +32,8 @@ def with_sampled_knobs(graph, target, threads, chance, path, **fixed):
 
     def run(*arrays):
         specs = graph.outputs.values()
-        results = [guarded(np.full(spec.shape, 77, spec.dtype)) for spec in specs]
-        function(*map(guarded, arrays), *results)
+        results = [fenced(np.full(spec.shape, 77, spec.dtype), True) for spec in specs]
+        function(*(fenced(array, True) for array in arrays), *results)
         return [result.reshape(spec.shape) for result, spec in zip(results, specs)]
 
     return run

@@ -6,63 +6,51 @@ it multiplies plane by plane and transforms the products back, so neither leaves
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, const
+from tvmops.ir.scalar import call, select
+from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, finish, point_at
 from tvmops.schedules.cpu.operands import pack_rhs
-from tvmops.schedules.cpu.prefetch import fetch_run
-from tvmops.schedules.cpu.registers import hold, interleave, sum_of_lanes
+from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.lookahead import Stream, fetch_shares, streams
+from tvmops.schedules.cpu.winograd.packing import as_runs, block_stream, pack_block
 from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
-from tvmops.schedules.cpu.winograd.tiles import TileRun, transform_square
-from tvmops.schedules.cpu.winograd.transforms import TAPS, collect, evaluate, spread
+from tvmops.schedules.cpu.winograd.tiles import ZERO, TileRun, transform_back, transform_square
+from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Phase
-
-ZERO = const(0, "float32")
-
-
-def transform_back(
-    b: Builder, read: Callable[[Expr], Expr], points: int, size: int, slot: Expr
-) -> tuple[Tensor, Expr]:
-    """`size` x `size` vectors from the planes of products, and whether any is not finite."""
-    lanes = slot.extent
-    outputs, total = b.local(size * size * lanes, "float32"), b.local(lanes, "float32")
-    b.store(total, slot, ZERO)
-    column_values: list[Expr] = []
-
-    def write(row: int, column: Expr, value: Expr) -> None:
-        column_values.append(hold(b, value, slot))
-        b.store(outputs, (column + row * size) * lanes + slot, column_values[-1])
-        if row == size - 1:
-            b.store(total, slot, total[slot] + sum(column_values[1:], start=column_values[0]))
-
-    back = functools.partial(collect, count=size)
-    transform_square(b, back, points, lambda y, x: read(y * points + x), write, slot)
-    overall = hold(b, sum_of_lanes(total[slot], lanes), ix.index(0))
-    return outputs, call("isnan", overall - overall)
 
 
 class WinogradLoops:
     def __init__(self, stage: Stage, plan: Plan) -> None:
         self.stage, self.plan, self.product = stage, plan, plan.filtering.product
+        self.taps, self.runs = plan.taps, as_runs(self.product) if plan.packs_in_task else None
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
         self.packing, self.packed, _ = pack_rhs(self.product, plan.width)
         self.block_tiles = plan.block_batches * plan.rows
+        self.weight_pitch = odd_lines(plan.block_depth * plan.width)
         self.tile_pitch = odd_lines(plan.channels)
         self.plane_pitch = odd_lines(self.block_tiles * self.tile_pitch)
 
     def phases(self) -> list[Phase]:
         plan, machine = self.plan, self.plan.machine
-        before = copy_phases(self.packing, machine)
-        if not plan.inline:
-            before.append(self.transform_weights())
+        before = [] if self.runs else copy_phases(self.packing, machine)
+        if plan.ahead:
+            before.append(self.transform_ahead())
+        multiply = {
+            "ahead": self.multiply_ahead,
+            "staged": self.multiply_staged,
+            "inline": self.multiply_inline,
+        }[plan.weights]
         b = Builder(machine, min(plan.items, machine.tasks(self.stage.work // plan.lanes, 16)))
         self.tiles = b.scratch(plan.planes * self.plane_pitch, "float32")
         self.products = b.scratch(self.block_tiles * plan.width * (plan.planes + 1), "float32")
@@ -76,8 +64,9 @@ class WinogradLoops:
             count = b.narrow(count, self.block_tiles + 1)
             where = point_at(group, self.product.batch)
             self.transform_tiles(b, where, first, count, batches)
+            ahead = plan.lookahead and plan.ahead and plan.parts == 1
+            self.streams = streams(b, self.stage, plan, where, first + count) if ahead else []
             with b.share(plan.panels, part, plan.parts) as panel:
-                multiply = self.multiply_inline if plan.inline else self.multiply
                 multiply(b, group * plan.panels + panel, batches)
                 left = -(-plan.filters.extent // plan.lanes) - panel * plan.vectors
                 with b.loop(call("min", left, plan.vectors)) as vector, b.loop(count) as nth:
@@ -86,7 +75,7 @@ class WinogradLoops:
 
     def raw(self, panel: Expr, channel: Expr, tap: Expr | int) -> Expr:
         """Where the packed weights of one tap start."""
-        return ((panel * self.plan.channels + channel) * TAPS**2 + tap) * self.plan.width
+        return ((panel * self.plan.channels + channel) * self.taps**2 + tap) * self.plan.width
 
     def tile_at(self, plane: Expr | int, nth: Expr, channel: Expr) -> Expr:
         return nth * self.tile_pitch + plane * self.plane_pitch + channel
@@ -95,29 +84,33 @@ class WinogradLoops:
         plan = self.plan
         return ((nth * plan.vectors + vector) * (plan.planes + 1) + plane) * plan.lanes + self.slot
 
-    def transform_weights(self) -> Phase:
-        """To [panel, plane, channel, filter], in the order in which they are read."""
-        plan, slot = self.plan, self.slot
-        self.weight_pitch = odd_lines(plan.channels * plan.width)
-        shape = plan.groups * plan.panels, plan.channels, plan.vectors
-        size = shape[0] * plan.planes * self.weight_pitch
-        self.weights = buffer("transformed", size, "float32", self.packed.static)
-        b = Builder(plan.machine, plan.machine.tasks(size))
-        with b.share(shape[0] * shape[1]) as item, b.loop(plan.vectors) as vector:
-            panel, channel = ix.unflatten(item, shape[:2])
-            within = vector * plan.lanes + slot
+    def transform_ahead(self) -> Phase:
+        """All the weights, to [panel, plane, channel, filter]: the order in which they are read."""
+        plan = self.plan
+        panels, each = plan.groups * plan.panels, plan.planes * self.weight_pitch
+        self.weights = buffer("transformed", panels * each, "float32", self.packed.static)
+        b = Builder(plan.machine, plan.machine.tasks(self.weights.size))
+        with b.share(panels * plan.channels) as item:
+            panel, channel = ix.unflatten(item, [panels, plan.channels])
+            self.transform_weights(
+                b, self.raw(panel, channel, 0), panel * each + channel * plan.width
+            )
+        return b.finish(self.weights)
+
+    def transform_weights(self, b: Builder, raw: Expr, start: Expr) -> None:
+        plan = self.plan
+        with b.loop(plan.vectors) as vector:
+            within = vector * plan.lanes + self.slot
 
             def read(row: Expr, column: int) -> Expr:
-                return self.packed[self.raw(panel, channel, row * TAPS + column) + within]
+                return self.packed[raw + (row * self.taps + column) * plan.width + within]
 
             def write(row: int, column: Expr, value: Expr) -> None:
-                plane = panel * plan.planes + row * plan.points + column
-                place = plane * self.weight_pitch + channel * plan.width + within
-                b.store(self.weights, place, value)
+                plane = column + row * plan.points
+                b.store(self.weights, start + plane * self.weight_pitch + within, value)
 
             transform = functools.partial(evaluate, points=plan.points)
-            transform_square(b, transform, TAPS, read, write, slot)
-        return b.finish(self.weights)
+            transform_square(b, transform, self.taps, read, write, self.slot)
 
     def transform_tiles(
         self, b: Builder, group: Point, first: Expr, count: Expr, batches: Expr
@@ -131,39 +124,85 @@ class WinogradLoops:
         TileRun(b, image, spread, plan.points, put).emit(first, count)
         if plan.tiles % plan.rows:
             # The products of the last batch's spare rows go unused, but a denormal would be slow.
-            with b.loop(batches * plan.rows - count) as spare, b.loop(plan.planes) as plane:
-                with b.loop(-(-plan.channels // plan.lanes)) as vector:
-                    put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
+            spares, vectors = batches * plan.rows - count, -(-plan.channels // plan.lanes)
+            with b.loop(spares) as spare, b.loop(plan.planes) as plane, b.loop(vectors) as vector:
+                put(count + spare, plane, vector * plan.lanes + self.slot, ZERO)
 
-    def multiply(self, b: Builder, panel: Expr, batches: Expr) -> None:
-        """By weights that were transformed ahead. The next plane's are fetched meanwhile."""
-        plan, slot = self.plan, self.slot
+    def multiply_ahead(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """The next plane's weights are fetched meanwhile."""
+        plan = self.plan
         pace = -(-plan.width // (plan.batches // plan.blocks))
         with b.loop(plan.planes) as plane, b.loop(batches) as batch:
             start = (panel * plan.planes + plane) * self.weight_pitch
             ahead = start + self.weight_pitch + batch * (pace * plan.channels)
-            fetch = fetch_run(b, self.weights, ahead, pace)
-            cells = [(row, vector) for row in range(plan.rows) for vector in range(plan.vectors)]
-            totals = {cell: hold(b, ZERO, slot) for cell in cells}
+            fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
+            nth = (batch * plan.panels + panel % plan.panels) * plan.planes + plane
+            loops = plan.batches // plan.blocks * plan.panels * plan.planes
+            fetches += fetch_shares(b, self.streams, nth, loops, plan.channels)
+            self.multiply_batch(b, plane, batch, ix.index(0), start, fetches)
 
-            def step(channel: Expr) -> None:
-                for (row, vector), total in totals.items():
-                    tile = self.tiles[self.tile_at(plane, batch * plan.rows + row, channel)]
-                    weight = self.weights[start + channel * plan.width + vector * plan.lanes + slot]
-                    b.store(total.value, slot, call("fma", tile, weight, total))
+    def raw_block(self, b: Builder, panel: Expr, first: Expr) -> tuple[Expr, list[Stream]]:
+        """Where the packed weights of a block of channels start, and what the next block reads."""
+        plan, following = self.plan, first + self.plan.block_depth
+        if self.runs is None:
+            start = self.raw(panel, following, 0)
+            length = plan.block_depth * self.taps**2 * plan.width
+            return self.raw(panel, first, 0), [
+                Stream(self.packed, start, 1, length, 0)
+            ] * plan.prefetch
+        group = point_at(panel // plan.panels, self.product.batch)
+        left = b.narrow(panel % plan.panels, plan.panels) * plan.width
+        self.packed = pack_block(b, plan, self.runs, group, (first, left))
+        more = following < plan.channels
+        corner = select(more, following, 0), select(more, left, left + plan.width)
+        return ix.index(0), [block_stream(b, plan, self.runs, group, corner)] * plan.prefetch
 
-            turns, rest = divmod(plan.channels, plan.unroll)
-            with b.loop(turns, rolled=True) as turn:
-                if plan.prefetch:
-                    fetch(turn * plan.unroll, plan.unroll)
-                for n in range(plan.unroll):
-                    step(turn * plan.unroll + n)
-            if rest:
-                with b.loop(rest, rolled=True) as extra:
-                    step(turns * plan.unroll + extra)
-            for (row, vector), total in totals.items():
-                place = self.product_at(plane, batch * plan.rows + row, vector)
-                b.store(self.products, place, total)
+    def multiply_staged(self, b: Builder, panel: Expr, batches: Expr) -> None:
+        """Transforms a few channels' weights into scratch, while the next ones are fetched."""
+        plan, depth = self.plan, self.plan.block_depth
+        self.weights = b.scratch(plan.planes * self.weight_pitch, "float32")
+        loops = plan.planes * (plan.batches // plan.blocks)
+        self.clear_products(b, batches)
+        with b.loop(-(-plan.channels // depth)) as block:
+            first = block * depth
+            raw, coming = self.raw_block(b, panel, first)
+            with b.loop(call("min", plan.channels - first, depth)) as n:
+                self.transform_weights(b, raw + self.raw(ix.index(0), n, 0), n * plan.width)
+            with b.loop(plan.planes) as plane, b.loop(batches) as batch:
+                fetches = fetch_shares(b, coming, batch * plan.planes + plane, loops, depth)
+                self.multiply_batch(b, plane, batch, first, plane * self.weight_pitch, fetches)
+
+    def multiply_batch(
+        self, b: Builder, plane: Expr, batch: Expr, first: Expr, start: Expr, fetches: list[Fetch]
+    ) -> None:
+        """One register tile, over a block of channels from `first`, with weights from `start`."""
+        plan, slot = self.plan, self.slot
+        cells = itertools.product(range(plan.rows), range(plan.vectors))
+        totals = {(batch * plan.rows + row, vector): hold(b, ZERO, slot) for row, vector in cells}
+
+        def step(n: Expr) -> None:
+            for (nth, vector), total in totals.items():
+                tile = self.tiles[self.tile_at(plane, nth, first + n)]
+                weight = self.weights[start + n * plan.width + vector * plan.lanes + slot]
+                b.store(total.value, slot, call("fma", tile, weight, total))
+
+        count = call("min", plan.channels - first, plan.block_depth)
+        with b.loop(count // plan.unroll, rolled=True) as turn:
+            for fetch in fetches:
+                fetch(turn * plan.unroll, plan.unroll)
+            for n in range(plan.unroll):
+                step(turn * plan.unroll + n)
+        if plan.channels % plan.unroll:
+            with b.loop(count % plan.unroll, rolled=True) as extra:
+                step(count // plan.unroll * plan.unroll + extra)
+        for (nth, vector), total in totals.items():
+            place = self.product_at(plane, nth, vector)
+            b.store(self.products, place, total if plan.ahead else self.products[place] + total)
+
+    def clear_products(self, b: Builder, batches: Expr) -> None:
+        plan = self.plan
+        with b.loop(batches * (plan.rows * plan.vectors * (plan.planes + 1))) as n:
+            b.store(self.products, n * plan.lanes + self.slot, ZERO)
 
     def multiply_inline(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """Transforms the weights in registers, so that only nine for each channel are ever stored.
@@ -176,38 +215,42 @@ class WinogradLoops:
             for row in range(plan.points)
             for column in range(0, plan.points, plan.columns)
         ]
-        depth = min(plan.depth, plan.channels)
-        pace = -(-(TAPS**2) * plan.lanes // (len(passes) * (plan.batches // plan.blocks)))
-        with b.loop(batches * plan.rows * (plan.planes + 1)) as n:
-            b.store(self.products, n * plan.lanes + self.slot, ZERO)
-        with b.loop(-(-plan.channels // depth)) as block, b.loop(batches) as batch:
-            first = block * depth
-            for n, (row, columns) in enumerate(passes):
-                ahead = self.raw(panel, first + depth, 0) + (batch * len(passes) + n) * pace * depth
-                fetch = fetch_run(b, self.packed, ahead, pace)
-                places = {
-                    (column, nth): self.product_at(row * plan.points + column, nth, 0)
-                    for column in columns
-                    for nth in (batch * plan.rows + k for k in range(plan.rows))
-                }
-                totals = {
-                    cell: hold(b, self.products[at], self.slot) for cell, at in places.items()
-                }
-                with b.loop(call("min", plan.channels - first, depth), rolled=True) as step:
-                    if plan.prefetch:
-                        fetch(step, 1)
-                    weights = self.row_of_weights(b, panel, first + step, row)
-                    for (column, nth), total in totals.items():
-                        plane = row * plan.points + column
-                        tile = self.tiles[self.tile_at(plane, nth, first + step)]
-                        b.store(total.value, self.slot, call("fma", tile, weights[column], total))
-                for cell, total in totals.items():
-                    b.store(self.products, places[cell], total)
+        depth = plan.block_depth
+        loops = len(passes) * (plan.batches // plan.blocks)
+        self.clear_products(b, batches)
+        with b.loop(-(-plan.channels // depth)) as block:
+            raw, coming = self.raw_block(b, panel, block * depth)
+            with b.loop(batches) as batch:
+                for n, planes in enumerate(passes):
+                    fetches = fetch_shares(b, coming, batch * len(passes) + n, loops, depth)
+                    self.multiply_pass(b, planes, batch, block * depth, raw, fetches)
 
-    def row_of_weights(self, b: Builder, panel: Expr, channel: Expr, row: int) -> Sequence[Expr]:
-        taps = [self.packed[self.raw(panel, channel, n) + self.slot] for n in range(TAPS**2)]
-        halves = [evaluate(taps[n::TAPS], self.plan.points)[row] for n in range(TAPS)]
-        return evaluate([hold(b, half, self.slot) for half in halves], self.plan.points)
+    def multiply_pass(
+        self,
+        b: Builder,
+        planes: tuple[int, range],
+        batch: Expr,
+        first: Expr,
+        raw: Expr,
+        fetches: list[Fetch],
+    ) -> None:
+        """One register tile: a batch, in some columns of one row of planes."""
+        plan, slot, (row, columns) = self.plan, self.slot, planes
+        cells = itertools.product(columns, (batch * plan.rows + n for n in range(plan.rows)))
+        places = {cell: self.product_at(row * plan.points + cell[0], cell[1], 0) for cell in cells}
+        totals = {cell: hold(b, self.products[place], slot) for cell, place in places.items()}
+        with b.loop(call("min", plan.channels - first, plan.block_depth), rolled=True) as step:
+            for fetch in fetches:
+                fetch(step, 1)
+            start = raw + self.raw(ix.index(0), step, 0) + slot
+            taps = [self.packed[start + n * plan.width] for n in range(self.taps**2)]
+            halves = [evaluate(taps[n :: self.taps], plan.points)[row] for n in range(self.taps)]
+            weights = evaluate([hold(b, half, slot) for half in halves], plan.points)
+            for (column, nth), total in totals.items():
+                tile = self.tiles[self.tile_at(row * plan.points + column, nth, first + step)]
+                b.store(total.value, slot, call("fma", tile, weights[column], total))
+        for cell, total in totals.items():
+            b.store(self.products, places[cell], total)
 
     def finish_tile(
         self, b: Builder, group: Expr, panel: Expr, vector: Expr, first: Expr, nth: Expr
@@ -224,25 +267,38 @@ class WinogradLoops:
             self.slot,
         )
         with b.when(spoilt):
+            filters = panel * plan.width + vector * plan.lanes + self.slot
             start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes
-            self.convolve_directly(b, outputs, where, (down * size, across * size), start)
-        filters = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
+
+            def weight(channel: Expr, tap: Expr) -> Expr:
+                if self.runs is None:
+                    return self.packed[start + self.raw(ix.index(0), channel, tap) + self.slot]
+                depth = point_at(channel * self.taps**2 + tap, self.product.depth)
+                return overshooting(self.product.rhs, where | depth, {plan.filters: filters})
+
+            self.convolve_directly(b, outputs, where, (down * size, across * size), weight)
+        number = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
         height = plan.filtering.down.output
         with b.loop(call("min", height.extent - down * size, size)) as row:
             vectors = [(row * size + n) * plan.lanes for n in range(size)]
             store = self.store_row if plan.filters is self.stage.axes[-1] else self.store_turned
-            store(b, where | {height: down * size + row}, filters, across, outputs, vectors)
+            store(b, where | {height: down * size + row}, number, across, outputs, vectors)
 
     def convolve_directly(
-        self, b: Builder, outputs: Tensor, where: Point, corner: tuple[Expr, Expr], start: Expr
+        self,
+        b: Builder,
+        outputs: Tensor,
+        where: Point,
+        corner: tuple[Expr, Expr],
+        weights: Callable[[Expr, Expr], Expr],
     ) -> None:
         """The transforms smear a NaN or an infinity over the tile, and can overflow early."""
         plan, slot, size = self.plan, self.slot, self.plan.size
         with b.loop(size, rolled=True) as row:
             totals = [hold(b, ZERO, slot) for _ in range(size)]
-            with b.loop(plan.channels) as channel, b.loop(TAPS**2, rolled=True) as tap:
-                weight = self.packed[start + self.raw(ix.index(0), channel, tap) + slot]
-                y, x = corner[0] + row + tap // TAPS, corner[1] + tap % TAPS
+            with b.loop(plan.channels) as channel, b.loop(self.taps**2, rolled=True) as tap:
+                weight = hold(b, weights(channel, tap), slot)
+                y, x = corner[0] + row + tap // self.taps, corner[1] + tap % self.taps
                 for n, total in enumerate(totals):
                     seen = self.image.at(where, y, x + n, channel)
                     b.store(total.value, slot, call("fma", seen, weight, total))
@@ -263,8 +319,10 @@ class WinogradLoops:
     ) -> None:
         """For an output that is not channels-last: a short run of positions for each filter."""
         plan, axis = self.plan, self.plan.filtering.across.output
-        turned = interleave(b, [held[start + self.slot] for start in at], self.slot)
+        pitch = 1 << (plan.size - 1).bit_length()
+        row = [held[at[min(n, plan.size - 1)] + self.slot] for n in range(pitch)]
+        turned = interleave(b, row, self.slot)
         for left, width in b.tile(across, axis.extent, plan.size):
             with b.loop(call("min", plan.filters.extent - filters * plan.lanes, plan.lanes)) as n:
                 point = where | {axis: left + lane(width), plan.filters: filters * plan.lanes + n}
-                finish(b, self.stage, point, turned[n * plan.size + lane(width)])
+                finish(b, self.stage, point, turned[n * pitch + lane(width)])

@@ -11,7 +11,7 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const, select
 from tvmops.schedules.cpu.blocking import Blocking
 from tvmops.schedules.cpu.nest import Point, finish, fold, loops, point_at, vectors
-from tvmops.schedules.cpu.operands import materialize_lhs, pack_rhs
+from tvmops.schedules.cpu.operands import materialize_lhs, pack_lhs, pack_rhs
 from tvmops.schedules.cpu.prefetch import Fetch, Rows, fetch_rows, fetch_run
 from tvmops.schedules.cpu.product import is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
@@ -48,6 +48,10 @@ class BlockedProduct:
             padding, lhs = materialize_lhs(self.product)
             self.product = dataclasses.replace(self.product, lhs=lhs)
             before.append(padding)
+        elif plan.strips:
+            packing, lhs = pack_lhs(self.product, plan.rows)
+            self.product = dataclasses.replace(self.product, lhs=lhs)
+            before.append(packing)
         if plan.pack == "ahead":
             packing, self.packed, self.packed_batch = pack_rhs(self.product, plan.width)
             before.append(packing)

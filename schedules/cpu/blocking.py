@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from tvmops.core import dtypes
 from tvmops.core.targets import Target
 from tvmops.ir import index as ix
-from tvmops.schedules.cpu.product import Product
+from tvmops.schedules.cpu.product import Product, is_plain
+
+_CLASHING_BYTES, _WORTH_PACKING = 2048, 128
 
 
 def register_tiles(
@@ -47,6 +49,19 @@ class Blocking:
     pack: str
     unroll: int
     prefetch: bool
+
+    @property
+    def strips(self) -> bool:
+        """Whether `lhs` is packed first: its steps would all fall in the same sets of the cache."""
+        product, (_, _, n, k) = self.product, self.product.sizes
+        if len(product.rows) != 1 or not is_plain(product.lhs, (*product.rows, *product.depth)):
+            return False
+        offset = product.lhs.args[0]
+        pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(
+            product.lhs.dtype
+        )
+        clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % _CLASHING_BYTES == 0
+        return clashing and min(n, k) >= _WORTH_PACKING
 
     @property
     def row_tiles(self) -> int:

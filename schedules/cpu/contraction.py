@@ -14,6 +14,8 @@ from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
+_BOUND_ROWS = 4
+"""With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
 
 
 class Contraction(Template):
@@ -141,7 +143,9 @@ class Contraction(Template):
             "order": "rows" if keep_rows else "columns",
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
-            "prefetch": batch * n * k * size > budget // 2 and not self._streams,
+            "prefetch": batch * n * k * size > budget // 2
+            and not self._streams
+            and m > _BOUND_ROWS,
         }
 
     def accepts(self, knobs: Knobs) -> bool:

@@ -40,6 +40,8 @@ from tvmops.schedules.template import (
 _MOST_TAPS, _MOST_OUTPUTS = 15, 14
 _LARGEST_GROUP, _MOST_MIXED_OUTPUTS = 8, 8
 """The code for a tile is repeated for each channel of a group."""
+_MOST_SHARING_FILTERS = 3
+"""More filters on the same data make a product, whose register tile shares its loads."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,9 @@ class Depthwise(Rival):
         """Windows that do not overlap have no load to share, and wide groups make a product."""
         sliding = self.sliding
         if sliding.mixed.extent == self.lanes:
+            return False
+        moving = sliding.data.axes | {w.output for w in (sliding.along, *sliding.others)}
+        if ix.extent_of(set(sliding.stage.axes) - moving) > _MOST_SHARING_FILTERS:
             return False
         # A weight gradient has a large window with few outputs, and a batch has no window at all.
         for window in (sliding.along, *sliding.others):

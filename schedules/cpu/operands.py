@@ -12,6 +12,7 @@ from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.product import Product
 
 _WIDEST_STRIDE = 4
+_STRIP_ROWS = 48
 
 
 def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
@@ -24,7 +25,9 @@ def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
     return canonical(held, axes, body), held[substitute(offset, spans)]
 
 
-def pack_rhs(product: Product, width: int) -> tuple[Stage, Tensor, list[Expr]]:
+def pack_rhs(
+    product: Product, width: int, name: str = "packed"
+) -> tuple[Stage, Tensor, list[Expr]]:
     """A stage that lays `rhs` out as [batch, panel, depth, `width`], padded with zeros.
 
     Also its buffer, and those batch axes along which it varies.
@@ -35,8 +38,19 @@ def pack_rhs(product: Product, width: int) -> tuple[Stage, Tensor, list[Expr]]:
     position = panel * width + within
     value = substitute(rhs, {column: ix.inside(position, column.extent)})
     axes = [*batch, panel, *product.depth, within]
-    packed = buffer("packed", ix.extent_of(axes), rhs.dtype, is_static(rhs))
+    packed = buffer(name, ix.extent_of(axes), rhs.dtype, is_static(rhs))
     return canonical(packed, axes, select(position < column.extent, value, 0)), packed, batch
+
+
+def pack_lhs(product: Product, rows: int) -> tuple[Stage, Expr]:
+    """A stage that lays `lhs` out in strips of whole register tiles, and the load that reads it."""
+    (row,), lhs, width = product.rows, product.lhs, rows * (_STRIP_ROWS // rows)
+    turned = Product(product.rhs, lhs, product.batch, (), row, product.depth)
+    stage, packed, batch = pack_rhs(turned, width, "strips")
+    indices = [*batch, row // width, *product.depth, row % width]
+    extents = [*(axis.extent for axis in batch), -(-row.extent // width)]
+    extents += [*(axis.extent for axis in product.depth), width]
+    return stage, packed[ix.flatten(indices, extents)]
 
 
 def stored_as(name: str, value: Expr, order: Sequence[Expr], slack: int = 0) -> tuple[Stage, Expr]:

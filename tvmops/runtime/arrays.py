@@ -1,5 +1,6 @@
 """Arrays in and out. Whatever the caller's library, a program sees NumPy views of its memory."""
 
+import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from tvmops.core.spec import Spec
 
 Array = np.ndarray[Any, Any]
 ALIGNMENT = 64
+_BYTE = np.dtype("uint8")
 _DLPACK_CPU = 1
 _ELSEWHERE = "copy it to the CPU first, or compile for the target 'cuda'"
 
@@ -88,9 +90,9 @@ def exportable(array: Array) -> Array:
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """An array that starts on a cache line, so that no vector straddles two."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % ALIGNMENT)
+    block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, _BYTE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # `block.ctypes` is much slower
+    return np.ndarray(shape, dtype, block, -address % ALIGNMENT)
 
 
 def frozen_copy(array: Array) -> Array:

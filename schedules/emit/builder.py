@@ -87,6 +87,17 @@ class Builder:
         body = _sequence(self._blocks.pop())
         self._blocks[-1].append(tirx.IfThenElse(test, body, None))
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Code that has all vector registers to itself.
+
+        LLVM keeps constants from outer loops alive through a register tile, and then shuffles and
+        spills the tile. No vector survives a call, so one that does nothing stands on each side.
+        """
+        self._blocks[-1].append(tirx.Evaluate(tirx.call_extern("int32", "fegetround")))
+        yield
+        self._blocks[-1].append(tirx.Evaluate(tirx.call_extern("int32", "fegetround")))
+
     def cases(self, condition: Expr) -> Iterator[bool]:
         """Yields True inside `if condition`, then False inside `else`, if each can occur."""
         if condition.op == "const":

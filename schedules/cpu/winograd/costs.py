@@ -18,7 +18,7 @@ UNHIDDEN = 0.25
 """The share of the shorter of streaming and multiplying that the longer does not hide."""
 DIRECT_FMA = 0.6
 """One vector multiply-add of a direct convolution."""
-INLINE_OPERATION, NARROW_OPERATION = 0.6, 0.75
+INLINE_OPERATION, NARROW_OPERATION = 0.85, 1.0
 """One vector operation of the loop that transforms weights in registers: with AVX-512, which
 broadcasts from memory for free, and without."""
 PLANE_IN, PLANE_OUT, PLANE_WEIGHTS = 4.5, 4.0, 3.0

@@ -132,7 +132,7 @@ class WinogradLoops:
         """The next plane's weights are fetched meanwhile."""
         plan = self.plan
         pace = -(-plan.width // (plan.batches // plan.blocks))
-        with b.loop(plan.planes) as plane, b.loop(batches) as batch:
+        with b.apart(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
             start = (panel * plan.planes + plane) * self.weight_pitch
             ahead = start + self.weight_pitch + batch * (pace * plan.channels)
             fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
@@ -168,7 +168,7 @@ class WinogradLoops:
             raw, coming = self.raw_block(b, panel, first)
             with b.loop(call("min", plan.channels - first, depth)) as n:
                 self.transform_weights(b, raw + self.raw(ix.index(0), n, 0), n * plan.width)
-            with b.loop(plan.planes) as plane, b.loop(batches) as batch:
+            with b.apart(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
                 fetches = fetch_shares(b, coming, batch * plan.planes + plane, loops, depth)
                 self.multiply_batch(b, plane, batch, first, plane * self.weight_pitch, fetches)
 
@@ -220,7 +220,7 @@ class WinogradLoops:
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
             raw, coming = self.raw_block(b, panel, block * depth)
-            with b.loop(batches) as batch:
+            with b.apart(), b.loop(batches) as batch:
                 for n, planes in enumerate(passes):
                     fetches = fetch_shares(b, coming, batch * len(passes) + n, loops, depth)
                     self.multiply_pass(b, planes, batch, block * depth, raw, fetches)

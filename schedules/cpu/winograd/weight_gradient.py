@@ -177,7 +177,7 @@ class GradientLoops:
     def multiply(self, b: Builder, operands: tuple[Tensor, Tensor], count: Expr) -> None:
         plan, width = self.plan, self.plan.vectors * self.plan.lanes
         whole, rest = divmod(plan.channels, plan.rows)
-        with b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
+        with b.apart(), b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
             columns = vectors(panel * width, width, plan.lanes)
             with b.loop(whole) as tile:
                 rows = [tile * plan.rows + n for n in range(plan.rows)]

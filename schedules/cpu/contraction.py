@@ -14,6 +14,8 @@ from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
+_SHALLOW = 48
+"""With no more depth, the time goes into storing, which is quicker in long runs."""
 _BOUND_ROWS = 4
 """With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
 
@@ -119,6 +121,8 @@ class Contraction(Template):
             return int(next((c for c in space[knob] if c >= needed), space[knob][-1]))
 
         block = max(width, 128 if m * k * size > 2 * budget else 64)
+        if k <= _SHALLOW:
+            block = max(block, 4 * width)
         panels = least("panels", min(block, n) // width)
         depth_blocks = least("depth_blocks", k * panels * width * size / budget)
         if self._streams:
@@ -132,6 +136,7 @@ class Contraction(Template):
             row_blocks = 1
         elif depth_blocks > 1:
             row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
+        bound = self._streams or m <= (_FEW_ROWS if pack == "none" else _BOUND_ROWS)
         keep_rows = pack != "task" and m > n
         if keep_rows and n > panels * width:
             row_blocks = max(row_blocks, m * k * size / budget / 2)
@@ -143,9 +148,7 @@ class Contraction(Template):
             "order": "rows" if keep_rows else "columns",
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
-            "prefetch": batch * n * k * size > budget // 2
-            and not self._streams
-            and m > _BOUND_ROWS,
+            "prefetch": batch * n * k * size > budget // 2 and not bound,
         }
 
     def accepts(self, knobs: Knobs) -> bool:

@@ -58,6 +58,11 @@ class Rows(Template):
         nbytes = sum(tensor.nbytes for tensor in buffers if tensor.size <= widest)  # not a table
         return nbytes > 2 * self.machine.target.l2_bytes
 
+    @property
+    def _computes(self) -> bool:
+        """Whether it spends long enough within the cache for prefetches to fill that time."""
+        return sum(stage.reduction is not None for stage in self.kernel.stages) > 1
+
     def default(self) -> Knobs:
         stages = self.kernel.stages
         rows = stages[0].shape[0]
@@ -66,7 +71,7 @@ class Rows(Template):
             "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
             "vectors": 4 if self.machine.target.registers > 16 else 2,
             "tasks": default_tasks(self.machine, sum(stage.work for stage in stages)),
-            **({"prefetch": True} if self._streams else {}),
+            **({"prefetch": self._computes} if self._streams else {}),
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:

@@ -23,7 +23,7 @@ from tvmops.schedules.template import (
     total_tasks,
 )
 
-_MOST_TRANSPOSED_LOADS = 4
+_MOST_TRANSPOSED_LOADS, _SHORT_ROW = 4, 256
 
 
 class Crosswise(NamedTuple):
@@ -66,13 +66,17 @@ class Transposition(Template):
     def space(self) -> Space:
         return {
             "tile": [n for n in (2, 4, 8, 16) if n <= lanes_for(self.machine, self.stage)],
-            "block": (1, 2, 4, 8, 16),
+            "block": (1, 2, 4, 8, 16, 32),
             "tasks": task_counts(self.machine),
         }
 
     def default(self) -> Knobs:
         tasks = default_tasks(self.machine, self.stage.work)
-        return {"tile": self.space()["tile"][-1], "block": 4, "tasks": tasks}
+        found = crosswise(self.stage)
+        assert found is not None
+        # Short rows are read whole anyway, so the writes can have long runs. Else the reads do.
+        short = found.down.extent <= min(_SHORT_ROW, found.stage.shape[-1])
+        return {"tile": self.space()["tile"][-1], "block": 32 if short else 2, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         found, size = crosswise(self.stage), knobs["tile"]

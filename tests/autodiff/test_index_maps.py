@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tvm import te
 
 import tvmops
+from tvmops import ops
 
 KINDS = ("guarded", "guarded", "guarded", "divided", "modular", "clamped", "looked up")
 
@@ -101,3 +102,19 @@ def test_gradient_of_random_index_maps(case):
 @given(cases())
 def test_gradient_of_many_random_index_maps(case):
     check(case)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((3, 4, 5, 6), (3, 120)),
+        ((2, 3, 4, 5, 6), (720,)),
+        ((4, 6, 2, 5), (8, 30)),
+        ((6, 20), (2, 3, 4, 5)),
+    ],
+)
+def test_the_gradient_of_a_reshape_is_a_plain_copy(before, after, rng):
+    graph = tvmops.vjp(tvmops.trace(lambda x: ops.reshape(x, after), tvmops.Spec(before)))
+    program, upstream = tvmops.compile(graph), rng.standard_normal(after, "float32")
+    assert [kernel.template for kernel in program.kernels] == ["elementwise"]
+    assert np.array_equal(program(np.zeros(before, "float32"), upstream), upstream.reshape(before))

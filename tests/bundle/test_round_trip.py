@@ -125,7 +125,7 @@ def test_a_run_that_was_cut_short_carries_on(make, python):
 def test_peers_are_timed_where_pytorch_is_installed(make, command):
     pytest.importorskip("torch")
     folder = make("softmax --shape 64x100 --target llvm --threads 1 --trials 0")
-    subprocess.run([sys.executable, folder / "run.py"], check=True)
+    subprocess.run([sys.executable, folder / "run.py"], check=True, capture_output=True)
     (row,) = json.loads(command(f"collect {folder}/results.jsonl --json")[1])["benchmark"]
     assert row["speedup"] > 0
 

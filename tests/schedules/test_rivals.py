@@ -217,3 +217,16 @@ def test_sampled_knobs_are_right_also_on_values_that_are_not_finite(case, seed, 
         with np.errstate(invalid="ignore"):
             expected = theirs(*(array.astype("float64") for array in arrays))
         assert relative_error(run(*given), expected) < 2e-5, (shapes, planted)
+
+
+@pytest.mark.parametrize("rows", [512, 1024])
+def test_a_left_operand_whose_rows_clash_in_the_cache_is_packed(rows, rng):
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in ((131, rows), (131, 139)))
+    program = tvmops.compile(tvmops.trace(lambda a, b: a.T[5:] @ b, a, b))
+    assert np.array_equal(program(a, b), a.T[5:] @ b)
+
+
+def test_a_stem_is_a_product_at_any_batch_size():
+    weights = np.ones((16, 3, 5, 5), "float32")
+    graph = tvmops.trace(lambda x: ops.conv2d(x, weights, stride=2), Spec((8, 3, 40, 40)))
+    assert "depthwise" not in [kernel.template for kernel in tvmops.compile(graph).kernels]

@@ -49,22 +49,25 @@ class _Solver:
 
     def name_divisions(self, indices: Sequence[Expr], targets: Sequence[Expr]) -> None:
         """For x // d and x % d, takes unknowns q and r and the linear equation x == q * d + r."""
-        pairs: dict[tuple[Expr, int], tuple[Expr, Expr]] = {}
+        plain = ("axis", "const", "linear", "quotient", "residue")
+        solvable = [index for index in indices if all(p.op in plain for p in postorder([index]))]
+        # The lowest digit first: x // 64 is then known as the quotient of (x // 8) % 8.
+        digits = sorted(
+            (part for part in postorder(solvable) if part.op == "residue"),
+            key=lambda digit: -digit.args[0].hi,
+        )
         names: dict[Expr, Expr] = {}
-        for n, (index, target) in enumerate(zip(indices, targets)):
-            parts = list(postorder([index]))
-            if any(p.op not in ("axis", "const", "linear", "quotient", "residue") for p in parts):
-                continue
-            for part in (part for part in parts if part.op in ("quotient", "residue")):
+        for part in postorder([*digits, *solvable]):
+            if part.op in ("quotient", "residue") and part not in names:
                 whole, divisor = part.args[0], part.value
-                if (whole, divisor) not in pairs:
-                    q, r = pairs[whole, divisor] = (
-                        self.unknown(whole.hi // divisor + 1),
-                        self.unknown(divisor),
-                    )
-                    self.equations.append(substitute(whole, names) - q * divisor - r)
-                names[part] = pairs[whole, divisor][part.op == "residue"]
-            self.equations[n] = substitute(index, names) - target
+                q, r = self.unknown(whole.hi // divisor + 1), self.unknown(divisor)
+                self.equations.append(substitute(whole, names) - q * divisor - r)
+                both = {whole // divisor: q, whole % divisor: r}
+                names = {e: name for e, name in both.items() if e.op in plain[3:]} | names
+                names[part] = r if part.op == "residue" else q
+        for n, (index, target) in enumerate(zip(indices, targets)):
+            if index in solvable:
+                self.equations[n] = substitute(index, names) - target
 
     def solve_simplest(self) -> None:
         solution, free = self.solution, set(self.solution.free)

@@ -64,7 +64,7 @@ class Program:
         self.target, self.threads, self.kernels = target, threads, tuple(kernels)
         self._function, self._variant = function, variant
         self._state = [list(inputs).index(name) for name in state]
-        self._expected = [(np.ndarray, s.shape, dtypes.NUMPY[s.dtype]) for s in inputs.values()]
+        self._expected = [(s.shape, dtypes.NUMPY[s.dtype]) for s in inputs.values()]
         self._results = [
             (
                 np.empty if s.nbytes < _WORTH_ALIGNING else aligned_empty,
@@ -77,9 +77,15 @@ class Program:
     def __call__(self, /, *args: Any, out: Any = None, req: Any = "write", **named: Any) -> Any:
         if named or len(args) != len(self._expected):
             args = self._bind(args, named)
-        kinds = [(np.ndarray, a.shape, a.dtype) for a in args if type(a) is np.ndarray]
-        plain = kinds == self._expected
+        plain = True
+        for array, (shape, dtype) in zip(args, self._expected):  # quicker than a comprehension
+            if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+                plain = False
         simple = plain and req == "write" and not self._state
+        if simple and out is None and len(self._results) == 1:
+            allocate, shape, dtype = self._results[0]
+            self._function(*args, result := allocate(shape, dtype))
+            return result
         if simple and out is None:
             results = [allocate(shape, dtype) for allocate, shape, dtype in self._results]
             self._function(*args, *results)

@@ -228,5 +228,5 @@ def test_a_left_operand_whose_rows_clash_in_the_cache_is_packed(rows, rng):
 
 def test_a_stem_is_a_product_at_any_batch_size():
     weights = np.ones((16, 3, 5, 5), "float32")
-    graph = tvmops.trace(lambda x: ops.conv2d(x, weights, stride=2), Spec((8, 3, 40, 40)))
+    graph = tvmops.trace(lambda x: ops.conv2d(x, weights, stride=2), tvmops.Spec((8, 3, 40, 40)))
     assert "depthwise" not in [kernel.template for kernel in tvmops.compile(graph).kernels]

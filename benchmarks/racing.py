@@ -1,4 +1,4 @@
-"""What the benchmarks share: programs with and without records, races, and a Markdown table."""
+"""What the benchmarks share: programs without records, races, and a Markdown table."""
 
 import statistics
 import sys
@@ -20,13 +20,6 @@ THREADS = (1, 2)
 def untuned(graph, threads):
     with tempfile.TemporaryDirectory() as empty, mock.patch.object(log, "SHIPPED", Path(empty)):
         return tvmops.compile(graph, threads=threads, logs=empty)
-
-
-def tuned(graph, threads):
-    program = tvmops.compile(graph, threads=threads)
-    if not any(kernel.tuned for kernel in program.kernels):
-        sys.exit(f"no records for {program.target}: run benchmarks/make_records.py first")
-    return program
 
 
 def require_close(actual, expected, tolerance):

@@ -136,8 +136,8 @@ def test_peers_are_timed_where_pytorch_is_installed(make, command):
 def test_results_of_format_1_open_however_they_were_saved(saved, command, tmp_path):
     (tmp_path / "r.jsonl").write_bytes(saved((FIXTURES / "results-v1.jsonl").read_bytes()))
     status, stdout, _ = command(f"collect {tmp_path}/r.jsonl --logs {tmp_path} --markdown")
-    assert status == 0 and "| matmul float32 4096x4096" in stdout
-    assert '"template": "contraction"' in (tmp_path / "cuda-sm_90/records.jsonl").read_text()
+    assert status == 0 and "| matmul 40x72 72x56 |" in stdout
+    assert '"template": "contraction"' in (tmp_path / "llvm-x86-64/records.jsonl").read_text()
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,21 @@ def test_holds_on_the_other_architecture(op):
     check_both_ways(op, EMULATED, *in_turn(op, [("default", 1), ("sampled", 2)]))
 
 
+@pytest.mark.parametrize(
+    "op",
+    [pytest.param(op, marks=[pytest.mark.full] * bool(n % 20)) for n, op in enumerate(OPERATORS)],
+    ids=lambda op: op.name,
+)
+def test_holds_on_the_simulated_gpu(op):
+    check_both_ways(op, "cuda-sim", in_turn(op, ["default", "default", "sampled"]), 1)
+
+
+@pytest.mark.full
+@each_operator
+def test_holds_on_a_gpu(op, gpu):
+    check_both_ways(op, "cuda", "tuned", 1)
+
+
 @pytest.mark.full
 @each_operator
 def test_holds_on_other_vector_widths_and_schedules(op):

@@ -22,7 +22,7 @@ def bundle(
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
-    trials: Annotated[int, Option(min=0, max=1000, help="Candidates for each kernel.")] = 24,
+    trials: Annotated[int, Option(min=0, max=1000, help="Candidates for each kernel.")] = 16,
     after: Annotated[
         list[Path] | None, Option(help="Results of an earlier bundle, to learn from.")
     ] = None,

@@ -14,6 +14,8 @@ from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
+_REREADING_TILES = 12
+"""More tiles than this repay a copy whose vectors do not straddle lines."""
 _SHALLOW = 48
 """With no more depth, the time goes into storing, which is quicker in long runs."""
 _BOUND_ROWS = 4
@@ -113,6 +115,8 @@ class Contraction(Template):
         if m <= max(2 * rows, _FEW_ROWS) or n * k * size <= 32 << 10:
             # In a batch, each task packs its own small operand while that is in the cache.
             choices = ["none", *["task"] * (batch > threads), "ahead"]
+            if batch > threads and m > _REREADING_TILES * rows:
+                choices.insert(0, "task")
             pack = next(choice for choice in choices if choice in space["pack"])
         else:
             pack = "task" if "task" in space["pack"] else "ahead"
@@ -127,7 +131,7 @@ class Contraction(Template):
         depth_blocks = least("depth_blocks", k * panels * width * size / budget)
         if self._streams:
             fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
-            panels, depth_blocks = fitting[-1], least("depth_blocks", k / 16)
+            panels, depth_blocks = fitting[-1], least("depth_blocks", k / (16 if m > 1 else 8))
         column_blocks = batch * math.ceil(n / (panels * width))
         wanted = self.machine.tasks(self.stage.work // self.lanes, 8)
         balanced = column_blocks >= wanted or column_blocks % threads == 0

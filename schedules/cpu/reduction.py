@@ -1,10 +1,13 @@
 """Reductions along rows, which are contiguous, and down columns, which are not."""
 
+import functools
+import math
 from typing import Self
 
 from tvmops.ir import index as ix
-from tvmops.ir.kernel import Kernel, Stage
+from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import substitute
+from tvmops.ir.scalar import call, reduce
 from tvmops.schedules.cpu.elementwise import loads_in_runs
 from tvmops.schedules.cpu.nest import (
     finish,
@@ -28,6 +31,7 @@ from tvmops.schedules.template import (
     total_tasks,
 )
 
+_PAGE_BYTES = 4096
 _BAND = 8
 """Rows that are read side by side: few enough for the hardware to follow each."""
 
@@ -105,11 +109,41 @@ class ColumnReduction(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs))
+        if knobs.get("strip") and b.tasks > 1 and self._shares_pages:
+            return self._by_rows(b, max(self._strips()))
         if knobs.get("strip"):
             _in_strips(b, self.stage, knobs["strip"])
         else:
             sweep(b, self.stage, knobs["vectors"], knobs.get("taps", 1))
         return [b.finish(self.stage.out)]
+
+    @property
+    def _shares_pages(self) -> bool:
+        """Whether threads that took columns would each have the others' prefetched for them too."""
+        stage, threads = self.stage, self.machine.threads
+        assert stage.reduction is not None
+        narrow = stage.out.nbytes < _PAGE_BYTES * threads
+        return len(stage.shape) == 1 and narrow and stage.reduction.length >= 8 * _BAND * threads
+
+    def _by_rows(self, b: Builder, strip: int) -> list[Phase]:
+        """Each thread totals a range of whole rows. A second phase adds those and the last few."""
+        stage, reduction = self.stage, self.stage.reduction
+        assert reduction is not None and stage.reduced is not None
+        (down,), (across,), term = reduction.axes, stage.axes, reduction.sources[0]
+        shape = self.machine.threads, across.extent
+        (part, column), within = ix.output_axes(shape), ix.axis("r0", down.extent // shape[0])
+        own = substitute(term, {across: column, down: part * within.extent + within})
+        partials = buffer("partials", math.prod(shape), term.dtype)
+        _in_strips(b, Stage(partials, shape, reduce(reduction.kind, own, [within])), strip)
+        rest = range(shape[0] * within.extent, down.extent)
+        terms = [partials[across + n * across.extent] for n in range(shape[0])]
+        terms += [substitute(term, {down: ix.index(n)}) for n in rest]
+        total = functools.reduce(functools.partial(call, reduction.kind), terms)
+        last = Builder(self.machine)
+        sweep(
+            last, Stage(stage.out, stage.shape, substitute(stage.body, {stage.reduced: total})), 1
+        )
+        return [b.finish(partials), last.finish(stage.out)]
 
 
 def _in_strips(b: Builder, stage: Stage, count: int) -> None:

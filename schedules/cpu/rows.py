@@ -21,6 +21,7 @@ from tvmops.schedules.template import (
     total_tasks,
 )
 
+_SHORT_ROW = 256
 _FIRST_LEVEL_BYTES = 16 << 10
 
 
@@ -61,15 +62,19 @@ class Rows(Template):
     @property
     def _computes(self) -> bool:
         """Whether it spends long enough within the cache for prefetches to fill that time."""
-        return sum(stage.reduction is not None for stage in self.kernel.stages) > 1
+        passes = sum(stage.reduction is not None for stage in self.kernel.stages)
+        return passes > 1 and len(self.kernel.results) == 1
 
     def default(self) -> Knobs:
         stages = self.kernel.stages
         rows = stages[0].shape[0]
         fitting = rows_in_cache(sum(stage.out.nbytes for stage in stages) // rows)
+        # Passes over a tall block would leave memory idle, and short rows have few vectors to add.
+        fitting = min(fitting, 2) if self._streams else fitting
+        long = max(stage.terms or stage.out.size for stage in stages) // rows > _SHORT_ROW
         return {
             "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
-            "vectors": 4 if self.machine.target.registers > 16 else 2,
+            "vectors": 4 if long and self.machine.target.registers > 16 else 2,
             "tasks": default_tasks(self.machine, sum(stage.work for stage in stages)),
             **({"prefetch": self._computes} if self._streams else {}),
         }

@@ -109,5 +109,6 @@ def test_bad_arrays_are_named(cupy, pair):
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
         program(x)
     with pytest.raises(ValueError, match="compile for the target 'cuda'"):
-        tvmops.compile(tvmops.trace(ops.negative, SQUARE))(SimpleNamespace(
-            __dlpack__=None, __dlpack_device__=lambda: (2, 0)))
+        tvmops.compile(tvmops.trace(ops.negative, SQUARE))(
+            SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (2, 0))
+        )

@@ -230,3 +230,13 @@ def test_a_stem_is_a_product_at_any_batch_size():
     weights = np.ones((16, 3, 5, 5), "float32")
     graph = tvmops.trace(lambda x: ops.conv2d(x, weights, stride=2), tvmops.Spec((8, 3, 40, 40)))
     assert "depthwise" not in [kernel.template for kernel in tvmops.compile(graph).kernels]
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("name", ["sum", "max"])
+def test_threads_share_a_tall_narrow_matrix_by_rows(name, threads, rng):
+    x = rng.integers(-9, 9, (1001, 333)).astype("float32")
+    x[-1, 5], x[-1, 6] = 100, np.nan
+    graph = tvmops.trace(lambda x: getattr(ops, name)(x, axis=0) + 1, x)
+    result = tvmops.compile(graph, threads=threads)(x)
+    assert np.array_equal(result, getattr(np, name)(x, axis=0) + 1, equal_nan=True)

@@ -35,8 +35,8 @@ CACHE_SHARE = 0.85
 """How much of the second-level cache can be filled before the contents are evicted."""
 MARGIN = 0.9
 """Winograd must be this much of direct convolution, or less, to be worth its rounding."""
-MOST_HELD_BYTES = 4 << 20
-"""Constant weights that would transform to more are by default kept as they are."""
+MOST_HELD_BYTES, MANY_TILES = (1 << 20, 4 << 20), 128
+"""Constant weights that would transform to more are kept as they are: with few tiles, and many."""
 
 
 def overlapped(multiplying: float, streamed_bytes: float) -> float:

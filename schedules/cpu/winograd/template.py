@@ -75,12 +75,13 @@ class Winograd(Rival):
         }
 
     def default(self) -> Knobs:
-        def held(knobs: Knobs) -> bool:
-            plan = self._plan(knobs)
-            large = plan.ahead and plan.weight_bytes > costs.MOST_HELD_BYTES
-            return large and self.filtering.static
+        return self._completed(next(knobs for knobs in self._best if not self._hoards(knobs)))
 
-        return self._completed(next(knobs for knobs in self._best if not held(knobs)))
+    def _hoards(self, knobs: Knobs) -> bool:
+        """Whether it keeps more transformed weights than their use repays."""
+        plan = self._plan(knobs)
+        most = costs.MOST_HELD_BYTES[plan.tiles >= costs.MANY_TILES]
+        return plan.ahead and self.filtering.static and plan.weight_bytes > most
 
     def _completed(self, knobs: Knobs) -> Knobs:
         """Weights that stay in the cache for many blocks leave the prefetches to large images."""
@@ -93,7 +94,8 @@ class Winograd(Rival):
         return knobs
 
     def accepts(self, knobs: Knobs) -> bool:
-        return super().accepts(knobs) and knobs["parts"] <= self._plan(knobs).panels
+        fits = super().accepts(knobs) and knobs["parts"] <= self._plan(knobs).panels
+        return fits and not self._hoards(knobs)
 
     def sample(self, rng: random.Random) -> Knobs:
         """A record may name any method, but the search tries only the promising ones."""

@@ -14,6 +14,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import find
 from tvmops.runtime.arrays import Array, frozen_copy
 
+_MALLOC_BYTES = 16
 _ROUNDINGS = 168
 """2e-5 in float32, the bound of the numerical contract for a reordered sum."""
 
@@ -62,8 +63,16 @@ def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> Case:
     for stage in kernel.stages:
         arrays[stage.out] = evaluate_over(stage.body, stage.axes, arrays, stage.shape).reshape(-1)
     return Case(
-        {t: frozen_copy(array) for t, array in inputs.items()}, [arrays[t] for t in kernel.results]
+        {t: _placed(t, array) for t, array in inputs.items()}, [arrays[t] for t in kernel.results]
     )
+
+
+def _placed(tensor: Tensor, array: Array) -> Array:
+    """A caller's array need not start on a line, and a winner must be quick on that too."""
+    if tensor.static:
+        return frozen_copy(array)
+    skipped = _MALLOC_BYTES // array.itemsize
+    return frozen_copy(np.concatenate([np.zeros(skipped, array.dtype), array]))[skipped:]
 
 
 def tolerance(kernel: Kernel) -> float:

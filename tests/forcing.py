@@ -35,6 +35,11 @@ def sampled(template, chance, **wanted):
     raise AssertionError(f"{template.name} takes no knobs like {wanted}")
 
 
+def fits(graph, machine, name):
+    defaults = (default_schedule(call.kernel, machine) for call in plan(graph).calls)
+    return any(each.name == name for default in defaults for each in alternatives(default.template))
+
+
 def forced(graph, machine, name, choose, path):
     """A function of the graph's inputs, with template `name` for every kernel that it fits."""
     planned, objects, chosen = plan(graph), {}, {}

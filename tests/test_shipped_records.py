@@ -1,5 +1,7 @@
 """The shipped records stay readable, and keep applying to the graphs that they were tuned for."""
 
+from pathlib import Path
+
 import pytest
 import results
 from operator_cases import LARGE_GEMM
@@ -7,7 +9,11 @@ from selection import all_cases
 
 import tvmops
 from tvmops import Spec, ops
+from tvmops.bundle import table
+from tvmops.bundle.results import read_results
+from tvmops.bundle.standard import workloads
 from tvmops.compiler.fusion import plan
+from tvmops.compiler.pipeline import plan_for
 from tvmops.compiler.scheduling import choose_schedules
 from tvmops.core.targets import resolve_target
 from tvmops.records.log import SHIPPED, Lookup, log_file
@@ -23,7 +29,8 @@ def tuned_share(graph, threads, logs):
     chosen = choose_schedules(
         kernels, Machine(resolve_target(TARGET), threads), Lookup(logs, TARGET)
     )
-    return sum(k.flops for k in kernels if chosen[k].record) / sum(k.flops for k in kernels)
+    work = {kernel: kernel.flops or kernel.output.size for kernel in kernels}  # a copy has none
+    return sum(work[k] for k in kernels if chosen[k].record) / sum(work[k] for k in kernels)
 
 
 def test_every_line_is_a_record_in_its_target_s_folder():
@@ -64,3 +71,13 @@ def test_what_is_published_as_tuned_still_finds_records(tmp_path):
             if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned_kernels]:
                 graph = case.build().graph
                 assert all(tuned_share(graph, row.threads, tmp_path) for row in own), case.name
+
+
+def test_the_gpu_benchmark_finds_its_records_and_is_what_the_docs_show(tmp_path):
+    machine = Machine(resolve_target("cuda:sm_90"), 1)
+    kernels = [call.kernel for each in workloads() for call in plan_for(each.graph, machine).calls]
+    chosen = choose_schedules(kernels, machine, Lookup(tmp_path, "cuda:sm_90"))
+    assert all(schedule.record for schedule in chosen.values())
+    root = Path(__file__).parent.parent
+    measured = table.rows(read_results(root / "benchmarks/cuda.jsonl"))
+    assert table.as_markdown(measured) in (root / "docs/cuda.md").read_text()

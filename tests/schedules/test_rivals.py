@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from forcing import forced, sampled
+from forcing import fits, forced, sampled
 from hosts import TARGETS
 
 import tvmops
@@ -204,11 +204,14 @@ CASES = {
 )
 def test_sampled_knobs_are_right_also_on_values_that_are_not_finite(case, seed, tmp_path):
     chance, numbers = random.Random(f"{case.__name__} {seed}"), np.random.default_rng(seed)
-    shapes, ours, theirs = case(chance)
-    arrays = [numbers.standard_normal(shape, "float32") for shape in shapes]
-    given = arrays[: chance.randint(1, len(arrays))]  # the rest are constants
-    graph = tvmops.trace(lambda *v: ours(*v, *arrays[len(v) :]), *given)
-    machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
+    for _ in range(3):  # now and then a drawn image is too small for the template
+        shapes, ours, theirs = case(chance)
+        arrays = [numbers.standard_normal(shape, "float32") for shape in shapes]
+        given = arrays[: chance.randint(1, len(arrays))]  # the rest are constants
+        graph = tvmops.trace(lambda *v, f=ours, rest=arrays: f(*v, *rest[len(v) :]), *given)
+        machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
+        if fits(graph, machine, CASES[case]):
+            break
     run = forced(graph, machine, CASES[case], lambda t: sampled(t, chance), tmp_path / "kernel.so")
     for planted in ([], [np.inf], [np.nan, -np.inf]):
         # A data gradient pads `dy`, which the reference does not: 0 times an infinite weight.

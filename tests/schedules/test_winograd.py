@@ -19,6 +19,7 @@ from tvmops.ops.convolution import numpy_convolve
 from tvmops.records.log import store
 from tvmops.records.record import Record
 from tvmops.schedules.catalogue import alternatives
+from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.template import Machine
 from tvmops.tune import tune
 from tvmops.tune.oracle import relative_error
@@ -74,7 +75,8 @@ def test_a_transform_that_overflows_does_not_spoil_a_finite_result(tmp_path):
 @pytest.mark.parametrize(
     ("method", "taps"), [*((method, 3) for method in METHODS[:3]), ("F5 ahead", 2), ("F2 ahead", 5)]
 )
-def test_the_longest_sum_stays_within_the_contract(method, taps, tmp_path):
+def test_the_longest_sum_stays_within_the_contract(method, taps, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "MOST_HELD_BYTES", (1 << 30,) * 2)  # as for weights that are inputs
     x, w = random_layer(1024 if taps == 2 else 2048, 12, 16, taps)
     run = with_method(x, w, method, tmp_path)
     for image in (x, x.clip(0), x + 10):

@@ -91,7 +91,7 @@ def exportable(array: Array) -> Array:
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     """An array that starts on a cache line, so that no vector straddles two."""
     block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, _BYTE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # `block.ctypes` is much slower
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # `.ctypes` is slower
     return np.ndarray(shape, dtype, block, -address % ALIGNMENT)
 
 

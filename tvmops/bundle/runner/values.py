@@ -67,5 +67,5 @@ def checked(
 
 def _narrowed(values: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
-        return (values.astype("float32").view("uint32") >> 16).astype("uint16")
+        return np.asarray(values.astype("float32").view("uint32") >> 16, "uint16")
     return np.asarray(values if "float" in dtype else np.floor(values), dtype)

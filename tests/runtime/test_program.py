@@ -254,3 +254,11 @@ def test_a_program_with_large_weights_keeps_only_its_packed_copy(rng):
     program(x, out=out, req=("add", "null", "write"))
     np.testing.assert_allclose(out[0], x.astype("float64") @ weights + 1, atol=2e-4)
     assert (out[1] == 1).all() and np.array_equal(out[2], -x)
+
+
+def test_adding_counts_once_where_a_kernel_stores_twice(rng):
+    x = rng.integers(-9, 9, (2, 3, 9, 37)).astype("float32")
+    pooled = ops.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+    total = np.ones_like(pooled)
+    ops.max_pool2d(x, kernel_size=3, stride=2, padding=1, out=total, req="add")
+    assert np.array_equal(total, pooled + 1)

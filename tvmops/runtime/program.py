@@ -183,13 +183,15 @@ def _run_into(
     function: Function, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
 ) -> None:
     """A target that overlaps an input goes through a copy: a kernel may write an element before
-    all that depends on it has been read. `olds` may overlap, as only the store reads each."""
+    all that depends on it has been read. What is added to is an input too, since some kernels
+    store an element twice, where their tiles overlap."""
+    arrays = [*arrays, *olds]
     direct = [
         target.flags.c_contiguous and not any(np.may_share_memory(target, a) for a in arrays)
         for target in targets
     ]
     results = [t if ok else np.empty(t.shape, t.dtype) for t, ok in zip(targets, direct)]
-    function(*arrays, *olds, *results)
+    function(*arrays, *results)
     for target, result in zip(targets, results):
         if target is not result:
             target[...] = result

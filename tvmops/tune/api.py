@@ -100,4 +100,5 @@ def tune(
         time.monotonic() - started,
         searching / max(1, session.trials),
         str(log),
+        tuple(session.curve),
     )

@@ -9,6 +9,7 @@ class KernelResult:
     """Times are microseconds for one call: of the default schedule, and of the one that won.
 
     `outcome` is "tuned", "default", "kept" (the existing record won), "untried" or "failed".
+    `flops` and `bytes` are the arithmetic and the memory traffic of one call.
     """
 
     workload: str
@@ -21,11 +22,26 @@ class KernelResult:
     outcome: str = "failed"
     knobs: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    flops: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """After so many `trials` and `seconds`, the whole graph's `best` time, in microseconds."""
+
+    trials: int
+    seconds: float
+    best: float
 
 
 @dataclass(frozen=True)
 class TuneResult:
-    """`failures` counts the trials that gave no time, by cause. `log` is the file written."""
+    """`failures` counts the trials that gave no time, by cause. `log` is the file written.
+
+    `curve` has the defaults' time, each trial that improved on it, and the last trial. Its times
+    are those of the trials, which the final race may correct.
+    """
 
     target: str
     threads: int
@@ -35,6 +51,7 @@ class TuneResult:
     seconds: float
     seconds_per_trial: float
     log: str
+    curve: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)

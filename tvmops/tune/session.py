@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tvmops.compiler.profiling import bytes_moved
 from tvmops.compiler.scheduling import Schedule, tvm_version
 from tvmops.core.errors import TuningFailed
 from tvmops.core.timing import ratio
@@ -14,7 +15,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, store
 from tvmops.records.record import Record
 from tvmops.tune.measuring import Bench
-from tvmops.tune.results import KernelResult, Progress
+from tvmops.tune.results import KernelResult, Progress, Step
 from tvmops.tune.search import Search
 from tvmops.tune.trial import SELF_WARMING_SECONDS, Built
 from tvmops.tune.workers import CallFailed
@@ -63,6 +64,7 @@ class Session:
     progress: Callable[[Progress], None] | None
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    curve: list[Step] = field(default_factory=list)
 
     def measure_defaults(self) -> None:
         self._report("building the default schedules")
@@ -77,6 +79,7 @@ class Session:
             else:
                 task.baseline, task.seconds = baseline, statistics.median(timed.seconds)
                 task.searches[0].learn(task.default.knobs, 1)
+        self._extend_curve()
 
     def search(self) -> None:
         """However short the time, one batch is tried."""
@@ -93,6 +96,7 @@ class Session:
             builds = self.bench.build([(schedule, task.copies) for schedule in schedules])
             for schedule, built in zip(schedules, builds):
                 search.learn(schedule.knobs, self._try(task, schedule, built))
+                self._extend_curve()
                 self._report(task.kernel.describe())
 
     def require_a_measurement(self) -> None:
@@ -110,7 +114,13 @@ class Session:
         kernel, name = task.kernel, task.default.template.name
         self._report(f"confirming {kernel.describe()}")
         result = KernelResult(
-            kernel.describe(), name, task.calls, task.trials, problem=task.problem
+            kernel.describe(),
+            name,
+            task.calls,
+            task.trials,
+            problem=task.problem,
+            flops=kernel.flops,
+            bytes=bytes_moved(kernel),
         )
         if task.baseline is None or (task.trials and not task.candidates):
             return result
@@ -167,6 +177,12 @@ class Session:
         except CallFailed:
             return None
         return built
+
+    def _extend_curve(self) -> None:
+        if len(self.curve) > 1 and self.curve[-1].best == self.curve[-2].best:
+            self.curve.pop()
+        best = sum(task.best_total for task in self.tasks) * 1e6
+        self.curve.append(Step(self.trials, time.monotonic() - self.started, best))
 
     def _done(self) -> float:
         spent = time.monotonic() - self.started + sum(task.final_seconds for task in self.tasks)

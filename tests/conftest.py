@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tvmops.core.cache import cache_folder
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import Unavailable
 from tvmops.graph import registry
@@ -50,6 +51,12 @@ def private_folders(tmp_path_factory):
         patch.setenv("TVMOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TVMOPS_LOGS", str(tmp_path_factory.mktemp("logs")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def private_history(private_folders):
+    """A test that tunes must not carry on from another's trials."""
+    (cache_folder() / "trials.sqlite").unlink(missing_ok=True)
 
 
 @pytest.fixture(autouse=True)

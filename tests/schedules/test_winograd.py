@@ -137,13 +137,13 @@ def test_a_record_of_either_template_applies_unless_it_is_switched_off(name, tmp
 
 @pytest.mark.parametrize("winograd", [True, False])
 def test_the_tuner_tries_each_template_that_is_allowed(winograd, tmp_path, monkeypatch):
-    tried, attempt = set(), Session._try
+    tried, attempt = set(), Session._tried
 
-    def noted(self, task, schedule, built):
+    def noted(self, task, search, schedule, outcome):
         tried.add(schedule.template.name)
-        return attempt(self, task, schedule, built)
+        return attempt(self, task, search, schedule, outcome)
 
-    monkeypatch.setattr(Session, "_try", noted)
+    monkeypatch.setattr(Session, "_tried", noted)
     graph = convolution(*random_layer(8, 8, 8))
     result = tune(graph, threads=1, trials=3, logs=tmp_path, winograd=winograd)
     assert not result.failures

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import sys
 from pathlib import Path
@@ -89,9 +90,9 @@ def test_workers_ignore_modules_in_the_working_folder(tmp_path, monkeypatch):
     (tmp_path / "numpy.py").write_text("raise ImportError")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    worker = Worker()
+    worker = Worker(tmp_path / "work")
     try:
-        assert worker.call(abs, -1, timeout=60) == 1
+        assert worker.call("builtins:abs", -1, timeout=60) == 1
     finally:
         worker.retire()
 
@@ -115,13 +116,13 @@ def unusual():
 def test_a_kernel_without_a_template_is_searched_in_metaschedules_space(
     unusual, tmp_path, monkeypatch
 ):
-    tried, build = [], measuring.Bench.build
+    tried, submit = [], measuring.Bench.submit
 
-    def spy(bench, jobs):
-        tried.extend(schedule.template.name for schedule, _ in jobs)
-        return build(bench, jobs)
+    def spy(bench, race):
+        tried.extend(pickle.loads(entry.schedule).template.name for entry in race.entries)
+        submit(bench, race)
 
-    monkeypatch.setattr(measuring.Bench, "build", spy)
+    monkeypatch.setattr(measuring.Bench, "submit", spy)
     result = tune(unusual, threads=1, trials=5, logs=tmp_path)
     assert set(tried) == {"fallback", "metaschedule"}
     assert not result.failures

@@ -11,6 +11,12 @@ from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
 from tvmops.tune.results import Progress, TuneResult
 
+_EARLY_STOPS = {
+    "exhausted": "all candidates have been tried",
+    "roofline": "at the roofline (--no-stop-early goes on)",
+    "stalled": "no longer improving (--no-stop-early goes on)",
+}
+
 
 def tune(
     name: options.Name,
@@ -18,8 +24,17 @@ def tune(
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
-    trials: Annotated[int | None, Option(help="Candidates to try, over all kernels.")] = None,
+    trials: Annotated[int | None, Option(help="New candidates to try, over all kernels.")] = None,
     seconds: Annotated[float | None, Option(help="About how long to tune.")] = None,
+    stop_early: Annotated[
+        bool, Option(help="Leave a kernel that is at the roofline or has stopped improving.")
+    ] = True,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Ignore earlier trials, and other kernels' records.")
+    ] = False,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Build and measure on a Dask cluster.")
+    ] = None,
     target: options.Target = "llvm",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -32,7 +47,7 @@ def tune(
     from tvmops.tune import api
 
     graph = load_work(name, shape, dtype, attr, backward).graph
-    with _live_progress() as progress:
+    with _notes_shown(), _live_progress() as progress:
         result = api.tune(
             graph,
             target=target,
@@ -43,11 +58,25 @@ def tune(
             seed=seed,
             winograd=winograd,
             progress=progress,
+            scheduler=scheduler,
+            fresh=fresh,
+            stop_early=stop_early,
         )
     if json:
         print_json(result)
     else:
         _print_result(result)
+
+
+@contextlib.contextmanager
+def _notes_shown() -> Iterator[None]:
+    """A run that is cut short notes what it has kept."""
+    try:
+        yield
+    except BaseException as stop:
+        for note in getattr(stop, "__notes__", ()):
+            print(f"tvmops: stopped; {note}", file=sys.stderr)
+        raise
 
 
 @contextlib.contextmanager
@@ -92,6 +121,7 @@ def _print_result(result: TuneResult) -> None:
             k.workload,
             k.template,
             k.outcome,
+            k.stopped or "-",
             str(k.calls),
             str(k.trials),
             duration(k.before),
@@ -104,15 +134,20 @@ def _print_result(result: TuneResult) -> None:
         sum(k.calls * (time or 0) for k, time in zip(kernels, times))
         for times in ([k.before for k in kernels], [k.after for k in kernels])
     ]
-    rows.append(["total", "", "", "", str(result.trials), *map(duration, totals), ""])
+    rows.append(["total", "", "", "", "", str(result.trials), *map(duration, totals), ""])
     print_table(
-        ["kernel", "template", "outcome", "calls", "trials", "before", "after", "GFLOP/s"],
+        ["kernel", "template", "outcome", "stop", "calls", "trials", "before", "after", "GFLOP/s"],
         rows,
-        left=3,
+        left=4,
     )
     for kernel in kernels:
         if kernel.outcome == "failed":
             print(f"{kernel.workload}: {kernel.problem}")
     failures = "".join(f", {count} {cause}" for cause, count in result.failures.items())
     print(f"{result.trials} trials in {result.seconds:.0f} s{failures}.")
+    if earlier := sum(kernel.earlier_trials for kernel in kernels):
+        print(f"Carried on from {earlier} earlier trials (--fresh starts anew).")
+    for stop, meaning in _EARLY_STOPS.items():
+        if count := sum(kernel.stopped == stop for kernel in kernels):
+            print(f"{count} of {len(kernels)} kernels stopped early: {meaning}.")
     print(f"Records for {result.target} with threads={result.threads} are in {result.log}")

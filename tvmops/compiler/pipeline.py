@@ -73,15 +73,20 @@ def compile(
 
 
 def machine_for(
-    graph: Graph, target: object, threads: int | None, winograd: bool = True
+    graph: Graph, target: object, threads: int | None, winograd: bool = True, here: bool = True
 ) -> Machine:
-    """The machine to build for, once it is clear that the graph can run on it, if it is a CPU."""
+    """The machine to build for, once it is clear that the graph can run on it, if it is a CPU.
+
+    Without `here` it is another machine, of which nothing is known.
+    """
     require_graph(graph)
     if not isinstance(winograd, bool):
         raise BadType(f"winograd must be True or False, not {winograd!r}")
     machine = Machine(resolve_target(target), resolve_threads(threads), winograd)
     if isinstance(machine.target, Gpu):
         return Machine(machine.target, 1)
+    if not here:
+        return machine
     require_runnable(machine.target)
     specs = [*graph.inputs.values(), *graph.outputs.values()]
     require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")

@@ -1,25 +1,37 @@
 """`tune`: finds a graph's distinct kernels, and tunes them."""
 
+import contextlib
+import functools
 import math
 import numbers
+import signal
+import threading
 import time
+import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from tvmops.compiler.eager import forget_programs
 from tvmops.compiler.pipeline import machine_for, plan_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
-from tvmops.core.errors import BadValue, TuningFailed
-from tvmops.core.limits import require_memory
+from tvmops.core.errors import BadFile, BadValue, TuningFailed, Unavailable
 from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import c_compiler
 from tvmops.graph.graph import Graph
-from tvmops.records.log import Logs, Lookup, require_writable
-from tvmops.schedules.catalogue import alternatives
+from tvmops.ir.kernel import Kernel
+from tvmops.records.log import Logs, Lookup, RecordWarning, require_writable
+from tvmops.schedules.template import Machine
+from tvmops.tune.calls import calls_per_run
+from tvmops.tune.cluster import Cluster
+from tvmops.tune.history import History
 from tvmops.tune.measuring import Bench
 from tvmops.tune.results import Progress, TuneResult
-from tvmops.tune.search import Search
-from tvmops.tune.session import Session, Task
+from tvmops.tune.session import Budget, Session
+from tvmops.tune.tasks import Task, same
+from tvmops.tune.transfer import Past
+from tvmops.tune.trial import require_checkable
+from tvmops.tune.verdicts import Verdicts
 
 _DEFAULT_TRIALS_PER_KERNEL, _DEFAULT_SECONDS = 64, 300.0
 _COLD_BYTES, _MOST_COPIES = 16 << 20, 8
@@ -36,6 +48,9 @@ def tune(
     seed: int = 0,
     winograd: bool = True,
     progress: Callable[[Progress], None] | None = None,
+    scheduler: str | None = None,
+    fresh: bool = False,
+    stop_early: bool = True,
 ) -> TuneResult:
     """Search for faster schedules of the graph's kernels, and store the best for `compile` to find.
 
@@ -46,55 +61,62 @@ def tune(
         logs: the folder to write to; by default `$TVMOPS_LOGS`, else `./tuning_logs`.
         seed: of the search. Measured times steer it too, so runs still differ.
         progress: called after each trial.
+        scheduler: the address of a Dask scheduler, whose workers then build and measure.
+        fresh: whether to ignore earlier trials, and the records of other kernels.
+        stop_early: whether to leave a kernel that is at the roofline or no longer improves.
+
+    Ctrl-C and SIGTERM store the best so far, and then raise `KeyboardInterrupt` or `SystemExit`.
     """
     started = time.monotonic()
     if trials is not None and not (isinstance(trials, numbers.Integral) and trials > 0):
         raise BadValue(f"trials must be a whole number of at least 1, not {trials!r}")
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise BadValue(f"seconds must be a number above 0, not {seconds!r}")
-    machine = machine_for(graph, target, threads, winograd)
+    machine = machine_for(graph, target, threads, winograd, here=scheduler is None)
     if isinstance(machine.target, Gpu) and machine.target.simulated:
         raise BadValue(
             "cuda-sim is a simulation, and is never timed; tune on a GPU, or in a bundle"
         )
-    require_runnable(machine.target)
-    c_compiler()
-    calls = Counter(
-        call.kernel for call in plan_for(graph, machine).calls if not call.output.static
-    )
+    calls = calls_per_run(plan_for(graph, machine))
     if not calls:
         raise TuningFailed("there is nothing to tune: the graph has no kernel to run")
-    for kernel in calls:
-        elements = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
-        require_memory(32 * elements, f"checking {kernel.describe()} in float64")
+    if scheduler is None:
+        require_runnable(machine.target)
+        c_compiler()
+        for kernel in calls:
+            require_checkable(kernel)
     log = require_writable(logs, machine.target.name)
     if trials is None and seconds is None:
         trials, seconds = _DEFAULT_TRIALS_PER_KERNEL * len(calls), _DEFAULT_SECONDS
+    budget = Budget(started, trials or math.inf, seconds or math.inf, stop_early)
 
-    current = choose_schedules(list(calls), machine, Lookup(logs, machine.target.name))
-    weights = {kernel: sum(t.nbytes for t in kernel.inputs if t.static) for kernel in calls}
-    cold = min(_COLD_BYTES, sum(weights[kernel] * count for kernel, count in calls.items()))
-    tasks = []
-    for n, (kernel, count) in enumerate(calls.items()):
-        default = default_schedule(kernel, machine)
-        copies = min(_MOST_COPIES, math.ceil(cold / weights[kernel])) if weights[kernel] else 1
-        searches = [Search(t, 1000 * seed + n, t.default()) for t in alternatives(default.template)]
-        existing = current[kernel] if current[kernel].record else None
-        tasks.append(Task(default, existing, count, copies, searches))
-
-    with Bench() as bench:
-        session = Session(bench, tasks, started, trials or math.inf, seconds or math.inf, progress)
-        session.measure_defaults()
-        searching = time.monotonic()
-        session.search()
-        searching = time.monotonic() - searching
-        session.require_a_measurement()
-        results = tuple(session.settle(task, logs) for task in tasks)
-    forget_programs()
+    tasks = tasks_for(calls, machine, seed)
+    records = Lookup(logs, machine.target.name)
+    _find_existing(tasks, records)
+    past, verdicts = Past(History(), functools.cache(records.all), fresh), Verdicts(logs)
+    with _exit_on_sigterm(), _track(scheduler, machine) as track:
+        session = Session(track, tasks, budget, past, progress)
+        try:
+            session.measure_defaults()
+            searching = time.monotonic()
+            session.search()
+            searching = time.monotonic() - searching
+            session.require_a_measurement()
+            _find_existing_again(tasks, logs)
+            session.confirm(verdicts)
+        except (KeyboardInterrupt, SystemExit, Unavailable) as stop:
+            _store_the_rest(tasks, verdicts)
+            if session.trials:
+                stop.add_note(_what_is_kept(verdicts, past.history, str(log)))
+            raise
+        _store_the_rest(tasks, verdicts)
+    past.history.save()
+    if verdicts.unwritable:
+        raise BadFile(f"{verdicts.unwritable}; {_prospects(past.history)}")
     return TuneResult(
         machine.target.name,
         machine.threads,
-        results,
+        tuple(map(verdicts.result, tasks)),
         session.trials,
         dict(session.failures),
         time.monotonic() - started,
@@ -102,3 +124,71 @@ def tune(
         str(log),
         tuple(session.curve),
     )
+
+
+def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]:
+    weights = {kernel: sum(t.nbytes for t in kernel.inputs if t.static) for kernel in calls}
+    cold = min(_COLD_BYTES, sum(weights[kernel] * count for kernel, count in calls.items()))
+    tasks = []
+    for n, (kernel, count) in enumerate(calls.items()):
+        copies = min(_MOST_COPIES, math.ceil(cold / weights[kernel])) if weights[kernel] else 1
+        tasks.append(Task(default_schedule(kernel, machine), count, copies, 1000 * seed + n))
+    return tasks
+
+
+def _track(scheduler: str | None, machine: Machine) -> Bench | Cluster:
+    return Bench() if scheduler is None else Cluster(scheduler, machine.target, machine.threads)
+
+
+def _find_existing(tasks: list[Task], records: Lookup) -> None:
+    machine = tasks[0].default.template.machine
+    chosen = choose_schedules([task.kernel for task in tasks], machine, records)
+    for task in tasks:
+        found = chosen[task.kernel] if chosen[task.kernel].record else None
+        if not same(found, task.last_found):
+            task.existing, task.last_found, task.kept = found, found, None
+
+
+def _find_existing_again(tasks: list[Task], logs: Logs) -> None:
+    """Another tuner may have stored a better record meanwhile, which must have its say."""
+    with warnings.catch_warnings(action="ignore", category=RecordWarning):
+        _find_existing(tasks, Lookup(logs, tasks[0].default.template.machine.target.name))
+
+
+def _store_the_rest(tasks: list[Task], verdicts: Verdicts) -> None:
+    """With no worker's help, so that it is quick."""
+    _find_existing_again(tasks, verdicts.logs)
+    for task in tasks:
+        verdicts.by_trials(task)
+    forget_programs()
+
+
+def _what_is_kept(verdicts: Verdicts, history: History, log: str) -> str:
+    stored = f"stored the best so far for {verdicts.stored} of the kernels in {log}"
+    return f"{verdicts.unwritable or stored}; {_prospects(history)}"
+
+
+def _prospects(history: History) -> str:
+    if history.save():
+        return "the trials are kept, so the next run carries on from them"
+    return f"some trials could not be kept in {history.file}"
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """A handler of the program's own stays in place."""
+
+    def leave(number: int, _: object) -> NoReturn:
+        raise SystemExit(128 + number)
+
+    ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if ours:
+        signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,56 +1,149 @@
 """Builds candidates on several workers at once, and then times them on one, with the rest idle."""
 
+import collections
+import functools
 import itertools
+import math
+import secrets
+import shutil
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from tvmops.compiler.scheduling import Schedule
+from tvmops.core.errors import Unavailable
 from tvmops.core.limits import usable_cores
-from tvmops.tune import trial
-from tvmops.tune.workers import CallFailed, Worker
+from tvmops.tune import turns
+from tvmops.tune.races import BATCH, CallFailed, Entry, Outcome, Race, Raced
+from tvmops.tune.workers import OutOfTime, Worker
 
 BUILD_SECONDS = 60.0
 RUN_SECONDS = 10.0
 """Allowed for a race, on top of a generous multiple of what its runs should take."""
 
 _MOST_WORKERS = 4
+_MOST_BUILDS = 512
+_PREPARED = 16
+"""How many kernels' references a worker is sure to remember."""
+_FULL_BYTES = 4 << 20
+_TRIAL = "tvmops.tune.trial"
 
 
 class Bench:
+    """The `Track` of this machine. It works only while its caller waits in `finished`."""
+
+    devices = 1
+
+    def __init__(self, workers: int | None = None) -> None:
+        # The workers make it, so that there is never a folder with nobody to remove it.
+        self._folder = Path(tempfile.gettempdir(), f"tvmops-{secrets.token_hex(8)}")
+        count = workers or min(usable_cores(), _MOST_WORKERS)
+        self._workers = [Worker(self._folder) for _ in range(count)]
+        self._threads = ThreadPoolExecutor(count)
+        self._waiting: collections.deque[Race] = collections.deque()
+        self._builds: dict[str, CallFailed | None] = {}
+        self._prepared: collections.deque[tuple[int, str]] = collections.deque(maxlen=_PREPARED)
+
     def __enter__(self) -> Self:
-        self._folder = tempfile.TemporaryDirectory(prefix="tvmops-", ignore_cleanup_errors=True)
-        self._workers = [Worker() for _ in range(min(usable_cores(), _MOST_WORKERS))]
-        self._threads = ThreadPoolExecutor(len(self._workers))
-        self._numbers = itertools.count()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for worker in self._workers:
             worker.retire()
         self._threads.shutdown(cancel_futures=True)
-        self._folder.cleanup()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def build(self, jobs: list[tuple[Schedule, int]]) -> list[trial.Built | CallFailed]:
-        """Each job is a schedule and its count of copies of the weights."""
-        paths = [Path(self._folder.name, f"{next(self._numbers)}.so") for _ in jobs]
-        pending, done = iter(range(len(jobs))), dict[int, trial.Built | CallFailed]()
+    @property
+    def room(self) -> int:
+        return 0 if self._waiting else BATCH
+
+    def submit(self, race: Race) -> None:
+        self._waiting.append(race)
+
+    def drop(self) -> None:
+        self._waiting.clear()
+
+    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
+        race = self._waiting[0]
+        try:
+            if any(entry.name not in self._builds for entry in race.entries):
+                batch = itertools.islice(self._waiting, BATCH)
+                self._build((entry for race in batch for entry in race.entries), until)
+            outcome = self.run(race, until)
+        except OutOfTime:
+            return []
+        return [(self._waiting.popleft(), outcome)]
+
+    def run(self, race: Race, until: float = math.inf) -> Outcome:
+        """One race, at once."""
+        self._build(race.entries, until)
+        # A failure is reported once, since whoever asks again wants another try.
+        failures = [self._builds.pop(e.name) for e in race.entries if self._builds.get(e.name)]
+        try:
+            outcome = next(filter(None, failures), None) or self._timed(race, until)
+        except CallFailed as failure:
+            outcome = failure
+        if isinstance(outcome, CallFailed):
+            self._require_room(outcome)
+        for worker in self._workers:
+            worker.rest()
+        return outcome
+
+    def ask(self, function: str, *args: Any) -> Any:
+        """What a function of `trial` gives in a worker."""
+        return self._workers[0].call(f"{_TRIAL}:{function}", *args, timeout=BUILD_SECONDS)
+
+    def _build(self, entries: Iterable[Entry], until: float) -> None:
+        wanted = {entry.name: entry for entry in entries}
+        for name in wanted.keys() & self._builds.keys():
+            self._builds[name] = self._builds.pop(name)
+        missing = [entry for name, entry in wanted.items() if name not in self._builds]
+        pending = iter(missing)
 
         def work(worker: Worker) -> None:
-            for n in pending:
+            call = functools.partial(worker.call, turn=turns.building, until=until)
+            for entry in pending:
                 try:
-                    done[n] = worker.call(trial.build, *jobs[n], paths[n], timeout=BUILD_SECONDS)
+                    call(f"{_TRIAL}:build_entry", entry, self._folder, timeout=BUILD_SECONDS)
+                    self._builds[entry.name] = None
                 except CallFailed as failure:
-                    done[n] = failure
+                    self._builds[entry.name] = failure
 
-        list(self._threads.map(work, self._workers))
-        return [done[n] for n in range(len(jobs))]
+        threads = [self._threads.submit(work, worker) for worker in self._workers[: len(missing)]]
+        # All must have ended before one's error is raised.
+        for error in [thread.exception() for thread in threads]:
+            if error:
+                raise error
+        for name in list(self._builds)[:-_MOST_BUILDS]:
+            del self._builds[name]
+            shutil.rmtree(self._folder / name, ignore_errors=True)
 
-    def race(self, contenders: list[trial.Built], rounds: int, seconds: float) -> list[trial.Timed]:
-        """`seconds` is about how long one call of the kernel takes."""
-        worker, first = self._workers[0], contenders[0]
-        # Working out the reference is not a candidate's fault, so it has a limit of its own.
-        worker.call(trial.prepare, first.kernel, timeout=10 * BUILD_SECONDS)
-        limit = RUN_SECONDS + 20 * seconds * first.copies * len(contenders) * (rounds + 2)
-        return worker.call(trial.race, contenders, rounds, timeout=limit)
+    def _timed(self, race: Race, until: float) -> Raced:
+        worker, folders = self._workers[0], [self._folder / entry.name for entry in race.entries]
+        call = functools.partial(worker.call, until=until)
+        worker.wake(until)
+        if (worker.starts, race.key) not in self._prepared:
+            # Working out the reference is not a candidate's fault, so it has a limit of its own.
+            call(f"{_TRIAL}:prepare", folders[0], timeout=10 * BUILD_SECONDS, turn=turns.building)
+            self._prepared.append((worker.starts, race.key))
+        runs = race.entries[0].copies * len(folders) * (race.rounds + 2)
+        raced: Raced = call(
+            f"{_TRIAL}:race_entries",
+            folders,
+            race.rounds,
+            race.wants_peaks,
+            timeout=RUN_SECONDS + 20 * race.seconds * runs,
+            turn=turns.timing_gpu if race.on_gpu else turns.timing_cpu,
+        )
+        return raced
+
+    def _require_room(self, failure: CallFailed) -> None:
+        """A full disk fails any candidate, in any way, and none must be blamed for it."""
+        if failure.kind in ("OSError", "BadFile"):
+            raise Unavailable(f"a tuning worker cannot write its files ({failure.detail})")
+        if shutil.disk_usage(self._folder.parent).free < _FULL_BYTES:
+            raise Unavailable(f"{self._folder.parent} is full; make room there, or set TMPDIR")

@@ -9,6 +9,8 @@ class KernelResult:
     """Times are microseconds for one call: of the default schedule, and of the one that won.
 
     `outcome` is "tuned", "default", "kept" (the existing record won), "untried" or "failed".
+    `stopped` says why it had no more trials: "budget", "exhausted" (all candidates are tried),
+    "roofline" or "stalled". `earlier_trials` are those of earlier runs, which were not repeated.
     `flops` and `bytes` are the arithmetic and the memory traffic of one call.
     """
 
@@ -24,6 +26,8 @@ class KernelResult:
     problem: str | None = None
     flops: int = 0
     bytes: int = 0
+    stopped: str | None = None
+    earlier_trials: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,217 +1,255 @@
-"""Spends a budget of trials where the time is, and then settles each kernel's winner."""
+"""Spends a budget of trials where the time is, and keeps as many under way as there is room for."""
 
-import dataclasses
+import functools
+import math
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tvmops.compiler.profiling import bytes_moved
-from tvmops.compiler.scheduling import Schedule, tvm_version
+from tvmops.compiler.scheduling import Schedule
 from tvmops.core.errors import TuningFailed
 from tvmops.core.timing import ratio
-from tvmops.ir.kernel import Kernel
-from tvmops.records.log import Logs, store
-from tvmops.records.record import Record
-from tvmops.tune.measuring import Bench
-from tvmops.tune.results import KernelResult, Progress, Step
+from tvmops.tune.races import BATCH, CallFailed, Outcome, Race, Raced, Track
+from tvmops.tune.results import Progress, Step
 from tvmops.tune.search import Search
-from tvmops.tune.trial import SELF_WARMING_SECONDS, Built
-from tvmops.tune.workers import CallFailed
+from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task, same
+from tvmops.tune.transfer import Past
+from tvmops.tune.verdicts import Verdicts
 
-_BATCH, _FINALISTS = 4, 3
-_TRIAL_ROUNDS, _FINAL_ROUNDS = 5, 25
+_LARGEST_BATCH = 16
+_GRACE_SECONDS = 5.0
+"""By how much the final races may pass the time allowed."""
+_CAUSES = {"WrongOutput": "wrong", "crashed": "crashed", "timed out": "timed out", "lost": "lost"}
 
 
-@dataclass(eq=False)
-class Task:
-    """One distinct kernel. Candidates are kept with their time over the default's."""
+@dataclass(frozen=True)
+class Budget:
+    """`started` is by `time.monotonic()`. A limit that was not given is infinite."""
 
-    default: Schedule
-    existing: Schedule | None
-    calls: int
-    copies: int
-    searches: list[Search]
-    baseline: Built | None = None
-    seconds: float = 0.0
-    trials: int = 0
-    candidates: list[tuple[float, Schedule, Built]] = field(default_factory=list)
-    problem: str | None = None
+    started: float
+    trials: float
+    seconds: float
+    stop_early: bool = True
 
     @property
-    def kernel(self) -> Kernel:
-        return self.default.template.kernel
-
-    @property
-    def best_total(self) -> float:
-        return self.calls * self.seconds * min([1, *(c[0] for c in self.candidates)])
-
-    @property
-    def final_seconds(self) -> float:
-        run = self.seconds * self.copies
-        turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
-        return 0.2 + _FINAL_ROUNDS * (_FINALISTS + 2) * turn if self.trials else 0.0
+    def end(self) -> float:
+        return self.started + self.seconds
 
 
 @dataclass
 class Session:
-    bench: Bench
+    track: Track
     tasks: list[Task]
-    started: float
-    most_trials: float
-    most_seconds: float
-    progress: Callable[[Progress], None] | None
+    budget: Budget
+    past: Past
+    progress: Callable[[Progress], None] | None = None
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     curve: list[Step] = field(default_factory=list)
+    _under_way: dict[Race, Callable[[Outcome], None]] = field(default_factory=dict)
 
     def measure_defaults(self) -> None:
+        """The largest kernels first. After the first, they may take half of the time left."""
         self._report("building the default schedules")
-        builds = self.bench.build([(task.default, task.copies) for task in self.tasks])
-        for task, built in zip(self.tasks, builds):
-            self._report(task.kernel.describe())
-            try:
-                baseline = _or_raise(built)
-                (timed,) = self.bench.race([baseline], _TRIAL_ROUNDS, task.kernel.flops * 1e-9)
-            except CallFailed as failure:
-                task.problem, task.searches = f"the default schedule failed ({failure})", []
-            else:
-                task.baseline, task.seconds = baseline, statistics.median(timed.seconds)
-                task.searches[0].learn(task.default.knobs, 1)
+        for task in sorted(self.tasks, key=_expected_work, reverse=True):
+            self._submit(task.race([], TRIAL_ROUNDS), functools.partial(self._timed_default, task))
+        while self._under_way and not any(task.baseline for task in self.tasks):
+            self._collect(math.inf)
+        now = time.monotonic()
+        self._drain(now + max(_GRACE_SECONDS / 2, (self.budget.end - now) / 2), finish_last=True)
         self._extend_curve()
 
     def search(self) -> None:
-        """However short the time, one batch is tried."""
-        while live := [task for task in self.tasks if task.searches]:
-            if self.trials and self._done() >= 1:
-                return
-            # Trials in proportion to each kernel's share of the graph's time.
-            task = max(live, key=lambda task: task.best_total / (task.trials + _BATCH))
-            search = max(task.searches, key=lambda search: search.claim)
-            count = int(min(_BATCH, self.most_trials - self.trials))
-            schedules = [Schedule(search.template, knobs) for knobs in search.propose(count)]
-            if not schedules:
-                task.searches.remove(search)
-            builds = self.bench.build([(schedule, task.copies) for schedule in schedules])
-            for schedule, built in zip(schedules, builds):
-                search.learn(schedule.knobs, self._try(task, schedule, built))
-                self._extend_curve()
-                self._report(task.kernel.describe())
+        """However short the time, one candidate is timed."""
+        for task in self.tasks:
+            task.earlier = {t: self.past.earlier(task.default, t) for t in task.templates}
+        begun = False
+        while not begun or self._time_spent() < 1:
+            while self.track.room and self._issue():
+                pass
+            if not self._under_way:
+                break
+            self._collect(self.budget.end if begun else math.inf)
+            begun = bool(self.trials) or any(task.finalists for task in self.tasks)
+        self._drop()
 
     def require_a_measurement(self) -> None:
-        if any(task.candidates for task in self.tasks):
+        if any(task.finalists for task in self.tasks):
             return
         if self.trials or not any(task.baseline for task in self.tasks):
             problem = next(task.problem for task in self.tasks if task.problem)
             raise TuningFailed(f"nothing was measured, so nothing was stored: {problem}")
 
-    def settle(self, task: Task, logs: Logs) -> KernelResult:
-        """Time the default, the existing record and the best candidates anew; store the fastest.
+    def confirm(self, verdicts: Verdicts) -> None:
+        """Times the default, the existing record and the best candidates anew, if time allows.
 
         The best of many noisy trials is partly luck, which a second race does not repeat.
         """
-        kernel, name = task.kernel, task.default.template.name
-        self._report(f"confirming {kernel.describe()}")
-        result = KernelResult(
-            kernel.describe(),
-            name,
-            task.calls,
-            task.trials,
-            problem=task.problem,
-            flops=kernel.flops,
-            bytes=bytes_moved(kernel),
-        )
-        if task.baseline is None or (task.trials and not task.candidates):
-            return result
-        if not task.trials and task.searches:
-            return _with_times(result, kernel, task.seconds, 1, "untried")
-        entrants = [(task.default, task.baseline, "default")]
-        if task.existing and (built := self._working(task, task.existing)):
-            entrants.append((task.existing, built, "kept"))
-        best = sorted(task.candidates, key=lambda candidate: candidate[0])[:_FINALISTS]
-        entrants += [(schedule, built, "tuned") for _, schedule, built in best]
-        try:
-            times = self.bench.race([e[1] for e in entrants], _FINAL_ROUNDS, task.seconds)
-        except CallFailed as failure:
-            return dataclasses.replace(result, problem=f"the final race failed ({failure})")
-        ratios = [ratio(timed.seconds, times[0].seconds) for timed in times]
-        winner = ratios.index(min(ratios))
-        (schedule, _, outcome), before = entrants[winner], statistics.median(times[0].seconds)
-        template = schedule.template
-        record = Record(
-            workload=kernel.describe(),
-            key=kernel.key,
-            target=template.machine.target.name,
-            threads=template.machine.threads,
-            template=template.name,
-            template_version=template.version,
-            knobs=schedule.knobs,
-            microseconds=float(f"{before * ratios[winner] * 1e6:.4g}"),
-            error=float(f"{times[winner].error:.2g}"),
-            tvm=tvm_version(),
-        )
-        store(record, logs)
-        result = dataclasses.replace(result, template=template.name, knobs=schedule.knobs)
-        return _with_times(result, kernel, before, ratios[winner], outcome)
+        tasks = [task for task in self.tasks if task.deserves_a_record]
+        tasks.sort(key=lambda task: -task.calls * task.seconds)
+        until = max(time.monotonic(), self.budget.end) + _GRACE_SECONDS
+        self._report("confirming the best candidates")
+        for task in tasks:
+            if not task.kept:
+                self._check_existing(task)
+        self._drain(until)
 
-    def _try(self, task: Task, schedule: Schedule, built: Built | CallFailed) -> float | None:
-        assert task.baseline is not None
+        def judge(task: Task, outcome: Outcome) -> None:
+            verdicts.by_final_race(task, outcome)
+            self._report(f"confirmed {task.kernel.describe()}")
+
+        for task in tasks:
+            if task.kept or not task.existing:
+                rivals = [entrant.schedule for entrant in task.entrants[1:]]
+                self._submit(task.race(rivals, FINAL_ROUNDS), functools.partial(judge, task))
+        self._drain(until)
+
+    def _timed_default(self, task: Task, outcome: Outcome) -> None:
+        if isinstance(outcome, CallFailed):
+            task.problem = f"the default schedule failed ({outcome})"
+        else:
+            task.seconds = statistics.median(outcome.times[0].seconds)
+            task.baseline = Candidate(task.default, 1.0, outcome.times[0].error, "default")
+        self._report(task.kernel.describe())
+
+    def _open(self, task: Task) -> None:
+        """Earlier times steer the search, but only what is checked anew can win."""
+        task.searches = []
+        for template in task.templates:
+            hints, experience = self.past.hints(template), self.past.experience(template)
+            start = template.default()
+            search = Search(template, task.seed, start, hints=hints, experience=experience)
+            if template is task.default.template:
+                search.learn(task.default.knobs, 1)
+            for trial in task.earlier[template]:
+                search.learn(trial.knobs, trial.ratio)
+            task.searches.append(search)
+        self._check_existing(task)
+        for schedule in task.earlier_best:
+            if not same(schedule, task.existing):
+                rechecked = functools.partial(self._rechecked, task, schedule)
+                self._submit(task.race([schedule], TRIAL_ROUNDS), rechecked)
+
+    def _rechecked(self, task: Task, schedule: Schedule, outcome: Outcome) -> None:
+        if isinstance(outcome, CallFailed):
+            self.past.keep(task.default, schedule, [], None, _cause(outcome))
+        else:
+            self._admit(task, _candidate(schedule, outcome))
+
+    def _check_existing(self, task: Task) -> None:
+        if (existing := task.existing) is None:
+            return
+
+        def checked(outcome: Outcome) -> None:
+            if isinstance(outcome, Raced):
+                task.kept = replace(_candidate(existing, outcome), outcome="kept")
+                task.stall.note(task.kept.ratio, task.issued)
+                for search in task.searches or []:
+                    if search.template.name == existing.template.name:
+                        search.learn(existing.knobs, task.kept.ratio)
+            elif outcome.kind != "lost":
+                task.existing = None  # a record that fails loses its place
+
+        self._submit(task.race([existing], TRIAL_ROUNDS), checked)
+
+    def _issue(self) -> bool:
+        """Sends off the next batch, if there is one."""
+        left = self.budget.trials - sum(task.issued for task in self.tasks)
+        live = [task for task in self.tasks if task.baseline and not task.stopped]
+        if not left or not live:
+            return False
+        # Trials in proportion to each kernel's share of the graph's time, once what an
+        # earlier run found and could not store has been taken up.
+        task = max(live, key=lambda t: (t.was_cut_short, t.best_total / (t.issued + BATCH)))
+        if task.searches is None:
+            self._open(task)
+            return True
+        search = max(task.searches, key=lambda search: search.claim)
+        proposed = search.propose(int(min(left, _LARGEST_BATCH, max(BATCH, self.track.room))))
+        if not proposed:
+            task.searches.remove(search)
+            task.stopped = None if task.searches else "exhausted"
+        wants_peaks = self.budget.stop_early and task.roof.wants_peaks(task.trials)
+        for knobs in proposed:
+            schedule = Schedule(search.template, knobs)
+            task.issued += 1
+            tried = functools.partial(self._tried, task, search, schedule)
+            self._submit(task.race([schedule], TRIAL_ROUNDS, wants_peaks), tried)
+        return True
+
+    def _tried(self, task: Task, search: Search, schedule: Schedule, outcome: Outcome) -> None:
         task.trials += 1
         self.trials += 1
-        try:
-            contenders = [task.baseline, _or_raise(built)]
-            baseline, timed = self.bench.race(contenders, _TRIAL_ROUNDS, task.seconds)
-        except CallFailed as failure:
-            self.failures[_CAUSES.get(failure.kind, "not built")] += 1
-            task.problem = f"a candidate failed ({failure})"
-            return None
-        task.candidates.append((ratio(timed.seconds, baseline.seconds), schedule, contenders[1]))
-        return task.candidates[-1][0]
+        share = cause = None
+        if isinstance(outcome, CallFailed):
+            self.failures[cause := _cause(outcome)] += 1
+            task.problem = f"a candidate failed ({outcome})"
+        else:
+            share = self._admit(task, _candidate(schedule, outcome))
+            task.roof.note(outcome)
+        self.past.keep(task.default, schedule, search.features(schedule.knobs), share, cause)
+        search.learn(schedule.knobs, share)
+        if self.budget.stop_early and not task.stopped:
+            if task.roof.reached:
+                task.stopped = "roofline"
+            elif task.stall.reached(task.trials):
+                task.stopped = "stalled"
+        self._extend_curve()
+        self._report(task.kernel.describe())
 
-    def _working(self, task: Task, schedule: Schedule) -> Built | None:
-        """An existing record that fails loses its place."""
-        try:
-            built = _or_raise(self.bench.build([(schedule, task.copies)])[0])
-            self.bench.race([built], 1, task.seconds)
-        except CallFailed:
-            return None
-        return built
+    def _admit(self, task: Task, candidate: Candidate) -> float:
+        task.admit(candidate)
+        task.stall.note(candidate.ratio, task.issued)
+        return candidate.ratio
+
+    def _submit(self, race: Race, then: Callable[[Outcome], None]) -> None:
+        self._under_way[race] = then
+        self.track.submit(race)
+
+    def _collect(self, until: float) -> None:
+        for race, outcome in self.track.finished(until):
+            self._under_way.pop(race)(outcome)
+
+    def _drain(self, until: float, finish_last: bool = False) -> None:
+        """With `finish_last` it does not break off a race, which would cost a worker's restart."""
+        while self._under_way and time.monotonic() < until:
+            self._collect(max(until, self.budget.end) if finish_last else until)
+        self._drop()
+
+    def _drop(self) -> None:
+        self.track.drop()
+        self._under_way.clear()
+
+    def _time_spent(self) -> float:
+        """As a share of the budget, with what the final races will take."""
+        finals = sum(task.final_seconds for task in self.tasks) / self.track.devices
+        return (time.monotonic() - self.budget.started + finals) / self.budget.seconds
+
+    def _best(self) -> float:
+        return sum(task.best_total for task in self.tasks) * 1e6
 
     def _extend_curve(self) -> None:
         if len(self.curve) > 1 and self.curve[-1].best == self.curve[-2].best:
             self.curve.pop()
-        best = sum(task.best_total for task in self.tasks) * 1e6
-        self.curve.append(Step(self.trials, time.monotonic() - self.started, best))
-
-    def _done(self) -> float:
-        spent = time.monotonic() - self.started + sum(task.final_seconds for task in self.tasks)
-        return max(self.trials / self.most_trials, spent / self.most_seconds)
+        self.curve.append(Step(self.trials, time.monotonic() - self.budget.started, self._best()))
 
     def _report(self, activity: str) -> None:
         if self.progress:
+            done = min(1, max(self.trials / self.budget.trials, self._time_spent()))
             before = sum(task.calls * task.seconds for task in self.tasks) * 1e6
-            best = sum(task.best_total for task in self.tasks) * 1e6
-            self.progress(Progress(min(1, self._done()), self.trials, activity, before, best))
+            self.progress(Progress(done, self.trials, activity, before, self._best()))
 
 
-_CAUSES = {"WrongOutput": "wrong", "crashed": "crashed", "timed out": "timed out"}
+def _expected_work(task: Task) -> int:
+    return task.calls * sum(stage.work for stage in task.kernel.stages)
 
 
-def _or_raise(built: Built | CallFailed) -> Built:
-    if isinstance(built, CallFailed):
-        raise built
-    return built
+def _candidate(schedule: Schedule, raced: Raced) -> Candidate:
+    default, timed = raced.times
+    return Candidate(schedule, ratio(timed.seconds, default.seconds), timed.error)
 
 
-def _with_times(
-    result: KernelResult, kernel: Kernel, before: float, share: float, outcome: str
-) -> KernelResult:
-    after = before * share
-    return dataclasses.replace(
-        result,
-        before=before * 1e6,
-        after=after * 1e6,
-        gflops=kernel.flops / after / 1e9,
-        outcome=outcome,
-    )
+def _cause(failure: CallFailed) -> str:
+    return _CAUSES.get(failure.kind, "not built")

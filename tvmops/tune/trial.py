@@ -1,6 +1,8 @@
 """What a worker does with a candidate: build it, check it, and time it."""
 
 import functools
+import pickle
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +13,16 @@ from tvmops.compiler.device import DeviceLibrary, load_on_device
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.grouping import Call
 from tvmops.compiler.link import Library, assemble, load
-from tvmops.compiler.objects import build_object
+from tvmops.compiler.objects import build_object, object_name
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
 from tvmops.core.cuda_driver import gpu_driver
-from tvmops.core.targets import Gpu
+from tvmops.core.errors import Unavailable
+from tvmops.core.limits import require_memory, usable_cores
+from tvmops.core.roofline import measure_peaks
+from tvmops.core.targets import Gpu, Target, host, require_runnable
 from tvmops.core.timing import in_turns, ratio
+from tvmops.core.toolchain import c_compiler
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
@@ -25,6 +31,8 @@ from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.program import Function
 from tvmops.schedules.template import Machine
 from tvmops.tune import oracle
+from tvmops.tune.races import Entry, Raced, Timed, code_digest
+from tvmops.tune.turns import gpu_address
 
 SELF_WARMING_SECONDS = 0.004
 """In a run this long, cold caches and sleeping threads count for little."""
@@ -52,10 +60,58 @@ class Built:
     path: Path
 
 
-@dataclass(frozen=True)
-class Timed:
-    seconds: list[float]
-    error: float
+def entry_for(schedule: Schedule, copies: int) -> Entry:
+    plain = Schedule(schedule.template, schedule.knobs)
+    return Entry(f"{object_name(schedule)}x{copies}", pickle.dumps(plain), copies)
+
+
+def device_for(target: Target, threads: int, code: str) -> str:
+    """Names the device here that would time `target`, or says why none is fit to."""
+    if code != code_digest():
+        raise Unavailable("its tvmops has changed since it started; restart it")
+    c_compiler()
+    if isinstance(target, Gpu):
+        if gpu_driver().arch != target.cpu:
+            raise Unavailable(f"its GPU is cuda:{gpu_driver().arch}")
+        return f"{socket.gethostname()} {gpu_address()}"
+    # A level such as x86-64-v3 names no CPU, so any that can run it will do.
+    if target.cpu != host().cpu and not target.cpu.startswith(("x86-64", "generic")):
+        raise Unavailable(f"its CPU is {host().name}")
+    require_runnable(target)
+    if usable_cores() < threads:
+        raise Unavailable(f"it has cores for threads={usable_cores()} at most")
+    return socket.gethostname()
+
+
+def build_entry(entry: Entry, parent: Path) -> None:
+    """Into a folder of the entry's name, from which any worker of this machine can race it."""
+    folder = parent / entry.name
+    folder.mkdir(exist_ok=True)
+    built = build(pickle.loads(entry.schedule), entry.copies, folder / "trial.so")
+    (folder / "built").write_bytes(pickle.dumps(built))
+
+
+def race_entries(folders: list[Path], rounds: int, wants_peaks: bool) -> Raced:
+    contenders = list(map(_built, folders))
+    times = race(contenders, rounds)
+    return Raced(times, _peaks(contenders[0].machine.threads) if wants_peaks else None)
+
+
+def prepare(folder: Path) -> None:
+    kernel = _built(folder).kernel
+    require_checkable(kernel)
+    _cases(kernel)
+
+
+def require_checkable(kernel: Kernel) -> None:
+    elements = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
+    require_memory(32 * elements, f"checking {kernel.describe()} in float64")
+
+
+@functools.lru_cache(maxsize=8)
+def _built(folder: Path) -> Built:
+    built: Built = pickle.loads((folder / "built").read_bytes())
+    return built
 
 
 def build(schedule: Schedule, copies: int, path: Path) -> Built:
@@ -65,10 +121,6 @@ def build(schedule: Schedule, copies: int, path: Path) -> Built:
     machine = schedule.template.machine
     (DeviceLibrary.of(library) if isinstance(machine.target, Gpu) else library).write(path)
     return Built(kernel, copies, machine, library, path)
-
-
-def prepare(kernel: Kernel) -> None:
-    _cases(kernel)
 
 
 def race(contenders: list[Built], rounds: int) -> list[Timed]:
@@ -103,6 +155,7 @@ def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
 
 
 _cases = functools.lru_cache(maxsize=32)(oracle.cases)
+_peaks = functools.cache(measure_peaks)
 
 
 @functools.lru_cache(maxsize=32)

@@ -3,79 +3,114 @@
 Run as a module, this is the child. Both ends of the pipe are ours, so pickle is safe here.
 """
 
+import contextlib
+import math
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NoReturn
 
 from tvmops.core.errors import Unavailable
 from tvmops.core.imports import import_without_torch
+from tvmops.tune.races import CallFailed
 
-_Result = TypeVar("_Result")
+Turn = Callable[[], contextlib.AbstractContextManager[None]]
+
 _START_SECONDS = 300
+_MOST_CALLS = 8000
+"""A library is never unloaded, and a process can map only so many."""
 
 
-class CallFailed(Exception):
-    """`kind` is "crashed", "timed out", or the name of the exception that the call raised."""
-
-    def __init__(self, kind: str, detail: str) -> None:
-        super().__init__(f"{kind}: {detail}")
-        self.kind = kind
+class OutOfTime(Exception):
+    """The caller's deadline came first, which is no fault of the call."""
 
 
 class Worker:
-    """It starts at once, and again at the first call after it was lost."""
+    """It starts at once, and again at the first call after it was lost.
+
+    It makes `folder`, keeps its temporary files there, and removes it if its parent dies.
+    """
 
     _process: subprocess.Popen[bytes]
-    _ready: bool
+    _calls: int
+    starts = 0
+    """How many processes it has had. A new one remembers nothing."""
 
-    def __init__(self) -> None:
-        self._retired = False
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._retired, self._changing = folder, False, threading.RLock()
         self._start()
 
-    def call(self, function: Callable[..., _Result], *args: Any, timeout: float) -> _Result:
-        if self._retired:
-            raise CallFailed("crashed", "the worker was retired")
-        if self._process.poll() is not None:
-            self._close()
-            self._start()
+    def call(
+        self,
+        function: str,
+        *args: Any,
+        timeout: float,
+        turn: Turn = contextlib.nullcontext,
+        until: float = math.inf,
+    ) -> Any:
+        """`function` is "module:name". It runs inside `turn`, and `timeout` counts from there."""
+        self.wake(until)
+        self._calls += 1
+        with contextlib.suppress(OSError):  # that it has died shows when we listen
+            self._pipe.send((function, args, turn))
+        outcome = self._receive(math.inf, until) or self._receive(timeout, until)
+        if isinstance(outcome, CallFailed):
+            if outcome.kind == Unavailable.__name__:
+                self._close()  # after a kernel's fault, a process can use its GPU no more
+            raise outcome
+        return outcome[0]
+
+    def wake(self, until: float) -> None:
+        """Waits until a process is ready for a call."""
+        with self._changing:
+            if self._retired:
+                raise CallFailed("crashed", "the worker was retired")
+            if self._process.poll() is not None:
+                self._close()
+                self._start()
         if not self._ready:
             try:
-                self._ready = self._receive(_START_SECONDS)
+                self._ready = self._receive(_START_SECONDS, until)
             except CallFailed as failure:
                 raise Unavailable(f"a tuning worker did not start ({failure})") from None
-        self._pipe.send((function, args))
-        outcome = self._receive(timeout)
-        if isinstance(outcome, tuple):
-            if outcome[0] == Unavailable.__name__:
-                self._close()  # after a kernel's fault, a process can use its GPU no more
-            raise CallFailed(*outcome)
-        return outcome[0]  # type: ignore[no-any-return]
+
+    def rest(self) -> None:
+        """Called between races: one that has done much is replaced."""
+        if self._calls > _MOST_CALLS:
+            self._close()
 
     def retire(self) -> None:
         """End it for good, also in the middle of another thread's call."""
-        self._retired = True
-        self._close()
+        with self._changing:
+            self._retired = True
+            self._close()
 
     def _close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._pipe.close()
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+        with self._changing:
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)  # with its C compiler
+            self._process.wait()
+            self._pipe.close()
+            assert self._process.stdin is not None
+            self._process.stdin.close()
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
-        self._ready = False
+        self._ready, self._calls = False, 0
+        self.starts += 1
         self._process = subprocess.Popen(
             # With -P it finds the modules that we find, and none from the working folder besides.
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._folder],
             # The oracle's BLAS threads would still be spinning while a candidate is timed.
             env={
                 **os.environ,
@@ -89,11 +124,15 @@ class Worker:
         )
         theirs.close()
 
-    def _receive(self, timeout: float) -> Any:
+    def _receive(self, timeout: float, until: float) -> Any:
+        left = max(0.0, until - time.monotonic())
+        failure: Exception
         try:
-            if self._pipe.poll(timeout):
+            # A system call cannot wait for much longer than three weeks.
+            if self._pipe.poll(min(timeout, left, 2e6)):
                 return self._pipe.recv()
-            failure = CallFailed("timed out", f"no answer in {timeout:.0f} s")
+            late = CallFailed("timed out", f"no answer in {timeout:.0f} s")
+            failure = OutOfTime() if left < timeout else late
         except (EOFError, OSError):
             code = self._process.wait()
             failure = CallFailed(
@@ -103,29 +142,40 @@ class Worker:
         raise failure
 
 
-def _exit_with_parent() -> None:
+def _leave(folder: str) -> NoReturn:
+    """Only `exec` stops a thread that is inside a kernel. The shell then ends the C compiler."""
+    os.execl("/bin/sh", "sh", "-c", 'trap "" TERM; kill 0; rm -rf -- "$0"', folder)
+
+
+def _leave_with_parent(folder: str) -> None:
     """The parent holds our standard input open, so this works even while a kernel hangs."""
     os.read(0, 1)
-    os._exit(0)
+    _leave(folder)
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, folder: str) -> None:
     import_without_torch("tvm")
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Path(folder).mkdir(mode=0o700, exist_ok=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = folder
+    threading.Thread(target=_leave_with_parent, args=[folder], daemon=True).start()
     import tvmops.tune.trial  # noqa: F401
 
-    pipe.send(True)
-    while True:
-        try:
-            request = pipe.recv_bytes()
-        except EOFError:
-            return
-        try:
-            function, args = pickle.loads(request)
-            pipe.send([function(*args)])
-        except Exception as error:
-            pipe.send((type(error).__name__, str(error).strip().partition("\n")[0]))
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send(True)
+        while True:
+            pipe.send(_answer(pipe, pipe.recv_bytes()))
+    _leave(folder)
+
+
+def _answer(pipe: Connection, request: bytes) -> list[Any] | CallFailed:
+    try:
+        function, args, turn = pickle.loads(request)
+        with turn():
+            pipe.send(None)
+            return [pkgutil.resolve_name(function)(*args)]
+    except Exception as error:
+        return CallFailed(type(error).__name__, str(error).strip().partition("\n")[0])
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

@@ -1,0 +1,229 @@
+"""Runs races on the workers of a Dask cluster, which may come and go."""
+
+import collections
+import contextlib
+import pickle
+import queue
+import secrets
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from tvmops.core.errors import BadValue, Error, Unavailable
+from tvmops.core.targets import Target
+from tvmops.tune import station
+from tvmops.tune.races import CallFailed, Outcome, Race, code_digest
+
+_CONNECT_SECONDS = 5.0
+"""To reach the scheduler, and for a first worker to appear."""
+_RETURN_SECONDS = 60.0
+"""For a worker to come back, once all are lost."""
+_POLL_SECONDS = 1.0
+_DEPTH = 2
+"""Races sent to a worker at a time, so that it has the next while one's result travels."""
+_TRIES = 3
+
+
+@dataclass(eq=False)
+class _Member:
+    """A Dask worker. It has a `device` once it is found fit, and an `objection` if it is not."""
+
+    address: str
+    device: str | None = None
+    objection: str | None = None
+    tasks: dict[Any, Race | None] = field(default_factory=dict)
+    """By their futures. None stands for the question whether it is fit."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Unpickling makes the call. So a task is plain bytes, and the scheduler needs no tvmops."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.args
+
+
+class Cluster:
+    """A `Track`. Each race is sent to one worker by name, and sent again if that is lost."""
+
+    def __init__(self, address: str, target: Target, threads: int) -> None:
+        self._address, self._target, self._threads = address, target, threads
+        self._members: dict[str, _Member] = {}
+        self._owners: dict[Any, _Member] = {}
+        self._waiting: collections.deque[Race] = collections.deque()
+        self._losses: collections.Counter[Race] = collections.Counter()
+        self._ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outcomes: list[tuple[Race, Outcome]] = []
+        self._client = _connect(address)
+        self._polled, self._patience = -_POLL_SECONDS, _CONNECT_SECONDS
+        self._served = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(TimeoutError):
+            self._client.close(timeout=_CONNECT_SECONDS)
+
+    @property
+    def room(self) -> int:
+        fit = self._fit()
+        taken = len(self._waiting) + sum(len(member.tasks) for member in fit)
+        return max(0, _DEPTH * max(1, len(fit)) - taken)
+
+    @property
+    def devices(self) -> int:
+        return max(1, len({member.device for member in self._fit()}))
+
+    def submit(self, race: Race) -> None:
+        self._waiting.append(race)
+        self._send_waiting()
+
+    def drop(self) -> None:
+        """Dask cancels a task when its future is let go."""
+        self._waiting.clear()
+        self._outcomes.clear()
+        for member in self._fit():
+            self._recall(member)
+
+    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
+        """It also returns, with none, when a worker has joined and there is room for more."""
+        had = len(self._fit())
+        while not self._outcomes and len(self._fit()) <= had and time.monotonic() < until:
+            if time.monotonic() >= self._polled + _POLL_SECONDS:
+                self._take_roll()
+                self._send_waiting()
+            with contextlib.suppress(queue.Empty):
+                wait = min(until, self._polled + _POLL_SECONDS) - time.monotonic()
+                self._receive(self._ended.get(timeout=max(0.0, wait)))
+                for _ in range(self._ended.qsize()):
+                    self._receive(self._ended.get())
+            self._send_waiting()
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _fit(self) -> list[_Member]:
+        return [member for member in self._members.values() if member.device]
+
+    def _send_waiting(self) -> None:
+        fit = self._fit() if self._waiting else []
+        while self._waiting and fit:
+            member = min(fit, key=lambda member: len(member.tasks))
+            if len(member.tasks) >= _DEPTH:
+                return
+            race = self._waiting.popleft()
+            self._send(member, race, _Call(station.run, (race,)))
+
+    def _send(self, member: _Member, race: Race | None, call: _Call) -> None:
+        self._require_scheduler()
+        key = f"tvmops-{secrets.token_hex(16)}"
+        future = self._client.submit(
+            pickle.loads, pickle.dumps(call), key=key, workers=[member.address]
+        )
+        member.tasks[future], self._owners[future] = race, member
+        future.add_done_callback(self._ended.put)
+
+    def _receive(self, future: Any) -> None:
+        if (member := self._owners.get(future)) is None:
+            return
+        try:
+            answer = future.result(timeout=_POLL_SECONDS)
+        except TimeoutError:  # the roll will tell whether its worker has died since
+            self._ended.put(future)
+            return
+        except Exception as error:
+            self._require_scheduler()
+            self._dismiss(member, _objection(error))
+            return
+        del self._owners[future]
+        if race := member.tasks.pop(future):
+            self._outcomes.append((race, answer))
+            del self._losses[race]
+        else:
+            member.device, self._patience = answer, _RETURN_SECONDS
+
+    def _take_roll(self) -> None:
+        """Dask would hold a task for a lost or paused worker for ever."""
+        self._require_scheduler()
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        self._require_scheduler()
+        present = [address for address, about in workers.items() if about["status"] == "running"]
+        for address in self._members.keys() - present:
+            self._retry(self._recall(self._members.pop(address)))
+        for address in present:
+            if address not in self._members:
+                member = self._members[address] = _Member(address)
+                question = self._target, self._threads, code_digest()
+                self._send(member, None, _Call(station.enrol, question))
+        self._polled = time.monotonic()
+        if any(member.objection is None for member in self._members.values()):
+            self._served = self._polled
+        elif self._polled > self._served + self._patience:
+            raise Unavailable(self._complaint())
+
+    def _dismiss(self, member: _Member, objection: str) -> None:
+        # Another kind of CPU or GPU is normal in a cluster. Anything else wants putting right.
+        if not objection.startswith(("its CPU", "its GPU", "there is no CUDA")):
+            warnings.warn(f"not using the worker {member.address}: {objection}", stacklevel=1)
+        member.device, member.objection = None, objection
+        self._retry(self._recall(member))
+
+    def _recall(self, member: _Member) -> list[Race]:
+        tasks, member.tasks = member.tasks, {}
+        for future in tasks:
+            del self._owners[future]
+            future.release()
+        return list(filter(None, tasks.values()))
+
+    def _retry(self, races: list[Race]) -> None:
+        """The first was running. If it takes its worker down each time, it must not take all."""
+        self._losses.update(races[:1])
+        for race in races:
+            if self._losses[race] < _TRIES:
+                self._waiting.appendleft(race)
+            else:
+                self._outcomes.append((race, CallFailed("lost", f"with {_TRIES} workers in turn")))
+
+    def _require_scheduler(self) -> None:
+        if self._client.status != "running":
+            raise Unavailable(f"the connection to the Dask scheduler at {self._address} was lost")
+
+    def _complaint(self) -> str:
+        if not self._members:
+            return (
+                f"the Dask scheduler at {self._address} has no workers; "
+                f"start some with: dask worker {self._address}"
+            )
+        objections = collections.Counter(member.objection for member in self._members.values())
+        listed = "; ".join(f"{count} because {text}" for text, count in objections.most_common(4))
+        return (
+            f"no worker of {self._address} can tune for {self._target.name} with "
+            f"threads={self._threads} ({listed}); start one that can, or set --target and --threads"
+        )
+
+
+def _connect(address: object) -> Any:
+    if not isinstance(address, str) or not address.strip():
+        raise BadValue(f"scheduler must be an address like tcp://127.0.0.1:8786, not {address!r}")
+    try:
+        import distributed
+    except ImportError:
+        raise Unavailable("tuning on a cluster needs Dask: pip install 'tvmops[dask]'") from None
+    try:
+        return distributed.Client(address.strip(), timeout=_CONNECT_SECONDS, set_as_default=False)
+    except Exception as error:  # Dask has no error type of its own for any of the causes
+        raise Unavailable(
+            f"cannot reach a Dask scheduler at {address} ({str(error) or type(error).__name__}); "
+            "check the address, that `dask scheduler` runs there, and Dask's TLS settings"
+        ) from None
+
+
+def _objection(error: Exception) -> str:
+    if isinstance(error, ImportError | AttributeError):
+        return f"it lacks this version of tvmops ({error}); install the same, and restart it"
+    return str(error) if isinstance(error, Error) else f"it failed ({error!r})"

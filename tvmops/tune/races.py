@@ -1,0 +1,94 @@
+"""What a session asks of its workers, and what they answer.
+
+Neither this module nor those that pass races on import TVM. Only the process that builds does.
+"""
+
+import importlib.metadata
+import sys
+from dataclasses import dataclass
+from typing import Protocol
+
+from tvmops.core.cache import digest, source_digest
+from tvmops.core.roofline import Peaks
+
+BATCH = 4
+"""The fewest candidates that are proposed together."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`."""
+
+    name: str
+    schedule: bytes
+    copies: int
+
+
+@dataclass(frozen=True, eq=False)
+class Race:
+    """Schedules of the kernel `key`, to be checked and then timed in turns on one device.
+
+    The first is the default, which makes races on different hosts comparable. `seconds` is about
+    how long one call takes.
+    """
+
+    key: str
+    entries: tuple[Entry, ...]
+    rounds: int
+    seconds: float
+    on_gpu: bool = False
+    wants_peaks: bool = False
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: list[float]
+    error: float
+
+
+@dataclass(frozen=True)
+class Raced:
+    """The times of a race's entries. `peaks` are of the CPU that ran it, if it asked for them."""
+
+    times: list[Timed]
+    peaks: Peaks | None = None
+
+
+class CallFailed(Exception):
+    """`kind` is "crashed", "timed out", "lost", or the name of the exception that was raised."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(kind, detail)
+        self.kind, self.detail = kind, detail
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+Outcome = Raced | CallFailed
+
+
+class Track(Protocol):
+    """Where races are run: this machine, or a cluster."""
+
+    @property
+    def room(self) -> int:
+        """How many more races would keep all workers busy. It takes more than that, too."""
+
+    @property
+    def devices(self) -> int:
+        """How many races can be timed at once."""
+
+    def submit(self, race: Race) -> None: ...
+
+    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
+        """Waits for at least one race. It gives none if `time.monotonic()` reaches `until`."""
+
+    def drop(self) -> None:
+        """Forgets the races that have not finished."""
+
+
+def code_digest() -> str:
+    """Equal where a pickled schedule means the same, and builds into the same code."""
+    code = source_digest("core", "runtime", "ir", "schedules", "compiler", "tune")
+    return digest(code, importlib.metadata.version("apache-tvm"), sys.version_info[:2])

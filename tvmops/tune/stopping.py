@@ -1,0 +1,75 @@
+"""When more trials would not make a kernel faster."""
+
+import statistics
+from dataclasses import dataclass
+
+from tvmops.compiler.profiling import bytes_moved
+from tvmops.core import dtypes
+from tvmops.core.targets import Gpu
+from tvmops.schedules.cpu.attention import Attention
+from tvmops.schedules.cpu.winograd.template import Winograd
+from tvmops.schedules.template import Template
+from tvmops.tune.races import Raced
+
+PATIENCE = 64
+_GAIN = 0.99
+_NEAR, _BEYOND = 0.95, 1.05
+_SIGHTINGS = 3
+_PEAKS_AFTER = 8
+"""Measuring the peaks costs about as much as two trials."""
+_UNCACHED_BYTES = 128 << 20
+
+
+@dataclass
+class Stall:
+    """Counts the trials that were chosen in the knowledge of the last gain, and brought none."""
+
+    best: float = 1.0
+    since: int = 0
+
+    def note(self, ratio: float, issued: int) -> None:
+        """`issued` counts the kernel's trials so far, with those still on their way."""
+        if ratio < _GAIN * self.best:
+            self.best, self.since = ratio, issued
+
+    def reached(self, trials: int) -> bool:
+        """A search that was slow to find its best gets as long again."""
+        return trials - self.since >= max(PATIENCE, self.since)
+
+
+@dataclass
+class Roof:
+    """Watches a kernel's times against the roofline, as far as that is a bound for it.
+
+    `flops` or `nbytes` is 0 where it bounds nothing.
+    """
+
+    flops: int
+    nbytes: int
+    sightings: int = 0
+
+    @staticmethod
+    def over(templates: list[Template]) -> "Roof":
+        kernel = templates[0].kernel
+        if isinstance(templates[0].machine.target, Gpu):
+            return Roof(0, 0)
+        # Winograd saves multiplications, attention skips masked tiles, and integers have more lanes.
+        saves = any(template.name in (Winograd.name, Attention.name) for template in templates)
+        counted = kernel.output.dtype in dtypes.FLOATS and not saves
+        moved = bytes_moved(kernel)
+        return Roof(kernel.flops * counted, moved * (moved >= _UNCACHED_BYTES))
+
+    def wants_peaks(self, trials: int) -> bool:
+        return trials >= _PEAKS_AFTER and bool(self.flops or self.nbytes)
+
+    def note(self, raced: Raced) -> None:
+        if raced.peaks:
+            seconds = min(statistics.median(timed.seconds) for timed in raced.times)
+            share = raced.peaks.least_seconds(self.flops, self.nbytes) / seconds
+            self.sightings += share >= _NEAR
+            if share > _BEYOND:  # it was passed, so it is no bound after all
+                self.flops = self.nbytes = self.sightings = 0
+
+    @property
+    def reached(self) -> bool:
+        return self.sightings >= _SIGHTINGS

@@ -1,0 +1,125 @@
+"""All that a session knows of one distinct kernel."""
+
+import functools
+from dataclasses import dataclass, field
+
+from tvmops.compiler.scheduling import Schedule
+from tvmops.core.targets import Gpu
+from tvmops.ir.kernel import Kernel
+from tvmops.schedules.catalogue import alternatives
+from tvmops.schedules.template import Template
+from tvmops.tune.history import Trial
+from tvmops.tune.races import Entry, Race
+from tvmops.tune.search import Search
+from tvmops.tune.stopping import Roof, Stall
+from tvmops.tune.trial import SELF_WARMING_SECONDS, entry_for
+
+FINALISTS = 3
+TRIAL_ROUNDS, FINAL_ROUNDS = 5, 25
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule that passed its check in this run, with its time over the default's."""
+
+    schedule: Schedule
+    ratio: float
+    error: float
+    outcome: str = "tuned"
+
+
+@dataclass(eq=False)
+class Task:
+    """`seconds` is the default's time, and 0 until that is known."""
+
+    default: Schedule
+    calls: int
+    copies: int
+    seed: int
+    existing: Schedule | None = None
+    """The record that a winner would replace, unless it has failed its check."""
+    last_found: Schedule | None = None
+    """The record that the log had when it was last read."""
+    seconds: float = 0.0
+    baseline: Candidate | None = None
+    kept: Candidate | None = None
+    """The existing record, once it has been checked."""
+    finalists: list[Candidate] = field(default_factory=list)
+    searches: list[Search] | None = None
+    """Those that have more to propose. None until the kernel's first turn."""
+    issued: int = 0
+    trials: int = 0
+    earlier: dict[Template, list[Trial]] = field(default_factory=dict)
+    """The trials of earlier runs."""
+    stall: Stall = field(default_factory=Stall)
+    stopped: str | None = None
+    problem: str | None = None
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.default.template.kernel
+
+    @functools.cached_property
+    def templates(self) -> list[Template]:
+        return alternatives(self.default.template)
+
+    @functools.cached_property
+    def roof(self) -> Roof:
+        return Roof.over(self.templates)
+
+    @functools.cached_property
+    def earlier_best(self) -> list[Schedule]:
+        timed = [
+            (trial.ratio, Schedule(template, trial.knobs))
+            for template, trials in self.earlier.items()
+            for trial in trials
+            if trial.ratio
+        ]
+        return [schedule for _, schedule in sorted(timed, key=lambda pair: pair[0])[:FINALISTS]]
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether earlier trials have led to no record, and are yet to be taken up."""
+        if self.searches is not None or not self.earlier_best:
+            return False
+        return not any(same(self.existing, known) for known in (self.default, *self.earlier_best))
+
+    @property
+    def entrants(self) -> list[Candidate]:
+        """Of the final race, the default first."""
+        return [*filter(None, (self.baseline, self.kept)), *self.finalists]
+
+    @property
+    def best_total(self) -> float:
+        return self.calls * self.seconds * min((c.ratio for c in self.entrants), default=1)
+
+    @property
+    def deserves_a_record(self) -> bool:
+        """Also a kernel with no choice to make does, so that it counts as tuned."""
+        return bool(self.finalists) or (self.stopped == "exhausted" and not self.trials)
+
+    @property
+    def final_seconds(self) -> float:
+        run = self.seconds * self.copies
+        turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
+        return 0.0 if self.searches is None else 0.2 + FINAL_ROUNDS * (FINALISTS + 2) * turn
+
+    def admit(self, candidate: Candidate) -> None:
+        self.finalists = sorted([*self.finalists, candidate], key=lambda c: c.ratio)[:FINALISTS]
+
+    def race(self, rivals: list[Schedule], rounds: int, wants_peaks: bool = False) -> Race:
+        """Of the default and `rivals`."""
+        entries = self._default_entry, *(entry_for(rival, self.copies) for rival in rivals)
+        on_gpu = isinstance(self.default.template.machine.target, Gpu)
+        seconds = self.seconds or self.kernel.flops * 1e-9
+        return Race(self.kernel.key, entries, rounds, seconds, on_gpu, wants_peaks)
+
+    @functools.cached_property
+    def _default_entry(self) -> Entry:
+        return entry_for(self.default, self.copies)
+
+
+def same(first: Schedule | None, second: Schedule | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return (first.template.name, first.knobs) == (second.template.name, second.knobs)

@@ -1,0 +1,104 @@
+"""Picks each kernel's winner, stores it, and says how the kernel fared."""
+
+import statistics
+from dataclasses import dataclass, field, replace
+
+from tvmops.compiler.profiling import bytes_moved
+from tvmops.compiler.scheduling import tvm_version
+from tvmops.core.errors import BadFile
+from tvmops.core.timing import ratio
+from tvmops.records.log import Logs, store
+from tvmops.records.record import Record
+from tvmops.tune.races import CallFailed, Outcome
+from tvmops.tune.results import KernelResult
+from tvmops.tune.tasks import Candidate, Task
+
+_CLEAR_GAIN = 0.97
+"""The best of many short trials is partly luck. With no second race it must win by this much."""
+
+
+@dataclass
+class Verdicts:
+    """A log that cannot be written stops nothing: its error waits in `unwritable`."""
+
+    logs: Logs
+    stored: int = 0
+    unwritable: BadFile | None = None
+    _results: dict[Task, KernelResult] = field(default_factory=dict)
+
+    def by_final_race(self, task: Task, outcome: Outcome) -> None:
+        if isinstance(outcome, CallFailed):
+            self._results[task] = replace(_blank(task), problem=f"the final race failed ({outcome})")
+            return
+        default = outcome.times[0].seconds
+        entrants = [
+            replace(entrant, ratio=ratio(timed.seconds, default), error=timed.error)
+            for entrant, timed in zip(task.entrants, outcome.times, strict=True)
+        ]
+        self._store(task, min(entrants, key=lambda c: c.ratio), statistics.median(default))
+
+    def by_trials(self, task: Task) -> None:
+        """For a kernel that has had no final race, and will get none."""
+        # A record that has not been timed may be better than anything that has.
+        if task in self._results or not task.deserves_a_record or (task.existing and not task.kept):
+            return
+        winner = min(filter(None, (task.baseline, task.kept)), key=lambda c: c.ratio)
+        if task.finalists and task.finalists[0].ratio < _CLEAR_GAIN * winner.ratio:
+            winner = task.finalists[0]
+        self._store(task, winner, task.seconds)
+
+    def result(self, task: Task) -> KernelResult:
+        if task in self._results:
+            return self._results[task]
+        if task.baseline is None:
+            return replace(_blank(task), outcome="failed" if task.problem else "untried")
+        if task.trials and not task.finalists:
+            return _blank(task)
+        return _timed(task, task.seconds, 1, "untried")
+
+    def _store(self, task: Task, winner: Candidate, before: float) -> None:
+        template, knobs = winner.schedule.template, winner.schedule.knobs
+        record = Record(
+            workload=task.kernel.describe(),
+            key=task.kernel.key,
+            target=template.machine.target.name,
+            threads=template.machine.threads,
+            template=template.name,
+            template_version=template.version,
+            knobs=knobs,
+            microseconds=float(f"{before * winner.ratio * 1e6:.4g}"),
+            error=float(f"{winner.error:.2g}"),
+            tvm=tvm_version(),
+        )
+        try:
+            store(record, self.logs)
+            self.stored += 1
+        except BadFile as error:
+            self.unwritable = error
+        result = _timed(task, before, winner.ratio, winner.outcome)
+        self._results[task] = replace(result, template=template.name, knobs=knobs)
+
+
+def _blank(task: Task) -> KernelResult:
+    return KernelResult(
+        task.kernel.describe(),
+        task.default.template.name,
+        task.calls,
+        task.trials,
+        problem=task.problem,
+        flops=task.kernel.flops,
+        bytes=bytes_moved(task.kernel),
+        stopped=task.stopped or (None if task.problem and not task.baseline else "budget"),
+        earlier_trials=sum(map(len, task.earlier.values())),
+    )
+
+
+def _timed(task: Task, before: float, share: float, outcome: str) -> KernelResult:
+    after = before * share
+    return replace(
+        _blank(task),
+        before=before * 1e6,
+        after=after * 1e6,
+        gflops=task.kernel.flops / after / 1e9,
+        outcome=outcome,
+    )

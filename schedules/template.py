@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -97,14 +98,66 @@ class Template(ABC):
         space = self.space()
         free = [name for name, options in space.items() if len(options) > 1]
         changed = rng.sample(free, min(len(free), rng.choice((1, 1, 2))))
-        return knobs | {name: rng.choice(space[name]) for name in changed}
+        return knobs | {name: _moved(knobs[name], space[name], rng) for name in changed}
+
+    def effect(self, knobs: Knobs) -> Hashable:
+        """Equal for knobs that give the same code, so that the tuner tries only one of them."""
+        return repr(sorted(knobs.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).match, (self.kernel, self.machine)
 
     def features(self, knobs: Knobs) -> list[float]:
-        """What the tuner's cost model sees of a candidate."""
-        return [float(options.index(knobs[name])) for name, options in self.space().items()]
+        """What the tuner's cost model sees of a candidate.
+
+        It also learns from other kernels, in times over their defaults'. So a feature means the
+        same for each kernel, and some tell how the candidate differs from the default.
+        """
+        space, default, (work, rows, vectors, *others) = self._surroundings
+        places = {name: options.index(knobs[name]) for name, options in space.items()}
+        values = [knobs[name] if type(knobs[name]) is int else n for name, n in places.items()]
+        steps = [place - default[name] for name, place in places.items()]
+        tasks = max(1, knobs.get("tasks", 0) * self.machine.threads)
+        down, across = (knobs.get(name, 1) for name in ("rows", "vectors"))
+        fits = work / tasks, rows / tasks, down * across, fill(rows, down), fill(vectors, across)
+        return [*values, *steps, sum(map(bool, steps)), *fits, work, rows, vectors, *others]
+
+    @functools.cached_property
+    def _surroundings(self) -> tuple[Space, dict[str, int], list[float]]:
+        """The space, the default's place in it, and the kernel's sizes against the machine's."""
+        space, default, stages = self.space(), self.default(), self.kernel.stages
+        target, stage = self.machine.target, self.stage
+        work = sum(each.work for each in stages)
+        buffers = (*self.kernel.inputs, self.kernel.output)
+        nbytes = max(1, sum(tensor.nbytes for tensor in buffers))
+        lanes = max(1, self.machine.lanes(stage.out.dtype))
+        sizes = [
+            work,
+            math.prod(stage.shape[:-1]),
+            stage.shape[-1] / lanes,
+            fill(stage.shape[-1], lanes),
+            stage.reduction.length if stage.reduction else 0,
+            work / nbytes,
+            nbytes / target.l2_bytes,
+            sum(tensor.nbytes for tensor in buffers if tensor.static) / nbytes,
+            len(stages),
+            lanes,
+            self.machine.threads,
+        ]
+        places = {n: own.index(default[n]) if default[n] in own else 0 for n, own in space.items()}
+        return space, places, sizes
+
+
+def fill(extent: float, tile: float) -> float:
+    """How much of the tiles that cover `extent` is used."""
+    return extent / (math.ceil(extent / tile) * tile) if extent and tile else 1.0
+
+
+def _moved(value: Any, options: Sequence[Any], rng: random.Random) -> Any:
+    """Another of the options. They are in order, so a neighbour is the likeliest to be good."""
+    at = options.index(value) if value in options else 0
+    others = [n for n in range(len(options)) if n != at]
+    return options[rng.choices(others, [1 / abs(n - at) for n in others])[0]]
 
 
 class Rival(Template):

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import random
+from collections.abc import Hashable
 from typing import Self
 
 from tvmops.core import dtypes
@@ -10,7 +12,7 @@ from tvmops.ir.products import is_static
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.blocking import Blocking, register_tiles, step_cycles, unroll_for
 from tvmops.schedules.cpu.product import Product, as_product
-from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
+from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template, fill
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
@@ -161,18 +163,62 @@ class Contraction(Template):
         too_large = self._blocking(knobs).scratch_bytes > _MOST_SCRATCH_BYTES
         return not too_large or knobs == self.default()
 
-    def features(self, knobs: Knobs) -> list[float]:
+    def mutate(self, knobs: Knobs, rng: random.Random) -> Knobs:
+        """A new tile mostly keeps the block's width, and takes the unrolling that suits it."""
+        changed = super().mutate(knobs, rng)
+        if changed["tile"] == knobs["tile"] or rng.random() < 0.25:
+            return changed
+        rows, vectors = map(int, changed["tile"].split("x"))
+        wanted = self._blocking(knobs).block_width / (vectors * self.lanes)
+        panels = min(self._space["panels"], key=lambda count: abs(math.log(count / wanted)))
+        return changed | {"panels": panels, "unroll": unroll_for(rows, vectors)}
+
+    def effect(self, knobs: Knobs) -> Hashable:
+        """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self._blocking(knobs)
-        rounds = math.ceil(blocking.items / self.machine.threads)
+        panels = min(blocking.panels, blocking.all_panels)
+        return super().effect(knobs | {"panels": panels, "row_blocks": blocking.grid[1]})
+
+    def features(self, knobs: Knobs) -> list[float]:
+        own = self._footprints(knobs)
         return [
             *super().features(knobs),
+            *(knobs["pack"] == pack for pack in ("ahead", "task", "none")),
+            *self.product.sizes,
+            *own,
+            *(mine / usual for mine, usual in zip(own, self._usual_footprints)),
+        ]
+
+    @functools.cached_property
+    def _usual_footprints(self) -> list[float]:
+        return self._footprints(self.default())
+
+    def _footprints(self, knobs: Knobs) -> list[float]:
+        """How well the tile fits, what must stay in the caches, and what moves between them."""
+        blocking, (_, m, n, k) = self._blocking(knobs), self.product.sizes
+        vectors, (_, down, across) = blocking.width // self.lanes, blocking.grid
+        share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.target.l2_bytes
+        rows, width, depth = blocking.block_rows, blocking.block_width, blocking.block_depth
+        # For each multiplication: both operands, read once a block, and the partial sums.
+        moved = across / n + down / m + 2 * blocking.depth_steps / k
+        packed = {"ahead": not is_static(self.product.rhs), "task": down, "none": 0}[blocking.pack]
+        return [
             blocking.rows,
-            blocking.width,
-            self._tile_cycles((blocking.rows, blocking.width // self.lanes)),
-            blocking.block_depth * blocking.block_width,
-            blocking.block_depth * blocking.block_rows,
-            blocking.block_rows * blocking.block_width,
-            blocking.items / (rounds * self.machine.threads),
+            vectors,
+            self._tile_cycles((blocking.rows, vectors)) / (m * n / self.lanes),
+            blocking.rows * vectors * blocking.unroll,
+            fill(m, blocking.rows) * fill(n, blocking.width),
+            depth,
+            depth * blocking.width * share,
+            depth * width * share,
+            depth * rows * share,
+            rows * width * share,
+            (depth * (width + rows) + rows * width) * share,
+            moved,
+            (1 + packed) / m,
+            rows / blocking.rows,
+            blocking.items / self.machine.threads,
+            fill(blocking.items, self.machine.threads),
         ]
 
     def phases(self, knobs: Knobs) -> list[Phase]:

@@ -33,6 +33,7 @@ from tvmops.schedules.template import (
     Rival,
     Space,
     default_tasks,
+    fill,
     task_counts,
     total_tasks,
 )
@@ -171,6 +172,11 @@ class Depthwise(Rival):
 
         tasks = default_tasks(self.machine, self.stage.work)
         return {"outputs": min(self.space()["outputs"], key=cycles), "tasks": tasks}
+
+    def features(self, knobs: Knobs) -> list[float]:
+        along, outputs = self.sliding.along, knobs["outputs"]
+        window = along.tap.extent, along.stride, along.output.extent
+        return [*super().features(knobs), *window, fill(along.output.extent, outputs)]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         copies, sliding = _in_runs(self.sliding, self.machine)

@@ -69,7 +69,8 @@ class WinogradWeightGradient(Rival):
 
     def features(self, knobs: Knobs) -> list[float]:
         plan = self._plan(knobs)
-        return [*super().features(knobs), plan.scratch_bytes, costs.gradient_cycles(plan)]
+        estimate = costs.gradient_cycles(plan) / costs.gradient_cycles(self._plan(self.default()))
+        return [*super().features(knobs), plan.scratch_bytes, estimate]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         return GradientLoops(self.stage, self._plan(knobs)).phases()

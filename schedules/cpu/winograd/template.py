@@ -14,7 +14,7 @@ from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
 from tvmops.schedules.cpu.winograd.packing import as_runs
 from tvmops.schedules.cpu.winograd.plan import SIZES, Filtering, Plan, as_filtering
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space
+from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space, fill
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
 _FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
@@ -112,7 +112,14 @@ class Winograd(Rival):
     def features(self, knobs: Knobs) -> list[float]:
         plan = self._plan(knobs)
         tile, blocks = (plan.size, plan.rows, plan.columns), (plan.block_batches, plan.items)
-        return [*super().features(knobs), *tile, *blocks, plan.weight_bytes, self._cycles(knobs)]
+        ways = (way in knobs["method"] for way in ("ahead", "staged", "inline"))
+        sizes = plan.weight_bytes, plan.tiles, plan.channels, fill(plan.items, self.machine.threads)
+        estimate = self._cycles(knobs) / self._usual_cycles
+        return [*super().features(knobs), *tile, *blocks, *ways, *sizes, estimate]
+
+    @functools.cached_property
+    def _usual_cycles(self) -> float:
+        return self._cycles(self.default())
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         return WinogradLoops(self.stage, self._plan(knobs)).phases()

@@ -160,10 +160,12 @@ def blocks(measured):
     }
 
 
-def filled(page, texts):
-    """A block that has no text is left empty."""
+def filled(page, texts, keep=False):
+    """A block that has no text is left empty, or with `keep` as it is."""
 
     def block(match):
+        if keep and match[2] not in texts:
+            return match[0]
         return match[1] + (f"\n{texts[match[2]]}\n\n" if match[2] in texts else "") + match[3]
 
     return _BLOCK.sub(block, page)

@@ -40,7 +40,7 @@ def choose_schedules(
             if record.template == Winograd.name and not machine.winograd:
                 continue
             templates = {t.name: t for t in alternatives(default.template)}
-            if reason := _staleness(record, templates.get(record.template)):
+            if reason := staleness(record, templates.get(record.template)):
                 stale.append(f"{record.workload}: {reason}")
             else:
                 chosen[kernel] = Schedule(templates[record.template], record.knobs, record)
@@ -52,7 +52,7 @@ def choose_schedules(
     return chosen
 
 
-def _staleness(record: Record, template: Template | None) -> str | None:
+def staleness(record: Record, template: Template | None) -> str | None:
     if template is None:
         return f"template {record.template!r} does not schedule this kernel"
     if record.template_version != template.version:

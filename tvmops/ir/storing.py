@@ -4,7 +4,7 @@ Reading builds each part anew through the constructors, so the ranges of indices
 not taken on trust. It accepts only known functions, since an unknown name would be a call into C.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import msgspec
@@ -68,8 +68,11 @@ def _parts(part: Any) -> Sequence[Any]:
     return (*part.args, *([part.value] if part.op == "load" else []))
 
 
-def read_terms(terms: Sequence[Term]) -> dict[int, Tensor]:
-    """The tensors by their positions. Malformed terms raise a built-in error."""
+def read_terms(terms: Sequence[Term], static: Container[int] = ()) -> dict[int, Tensor]:
+    """The tensors by their positions. Malformed terms raise a built-in error.
+
+    The leaves at the positions in `static` are known when compiling.
+    """
     expressions: dict[int, Expr] = {}
     tensors: dict[int, Tensor] = {}
     for n, term in enumerate(terms):
@@ -78,7 +81,7 @@ def read_terms(terms: Sequence[Term]) -> dict[int, Tensor]:
             continue
         spec = Spec(term.shape, term.dtype)
         if term.body is None:
-            tensors[n] = Tensor.leaf(term.name, spec.shape, spec.dtype)
+            tensors[n] = Tensor.leaf(term.name, spec.shape, spec.dtype, n in static)
         else:
             tensors[n] = Tensor.computed(spec.shape, body := expressions[term.body])
             if body.dtype != spec.dtype or not body.axes <= set(tensors[n].axes):

@@ -1,17 +1,16 @@
 """Folders of tuning logs: finding a record, and storing one."""
 
-import codecs
-import functools
 import os
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+import msgspec
 
 from tvmops.core.errors import BadFile, BadValue
-from tvmops.records.record import Record, parse
+from tvmops.records.files import editing, locked, read_lines
+from tvmops.records.record import Record, Slot, parse, slot_of
 
 SHIPPED = Path(__file__).parent.parent / "tuning_logs"
 Logs = str | os.PathLike[str] | None
@@ -39,89 +38,94 @@ class Lookup:
         folders = dict.fromkeys(folder.resolve() for folder in (logs_folder(logs), SHIPPED))
         self._target = target
         self._files = [
-            [_read(file) for file in sorted(log_file(folder, target).parent.glob("*.jsonl"))]
+            [_indexed(file) for file in sorted(log_file(folder, target).parent.glob("*.jsonl"))]
             for folder in folders
         ]
 
     def find(self, key: str, threads: int) -> Iterator[Record]:
         """The best first."""
         for files in self._files:
-            records = [r for file in files for r in file.get((key, self._target, threads), [])]
+            records = [r for file in files for r in file.records((key, self._target, threads))]
             yield from sorted(records, key=lambda record: record.microseconds)
 
 
 def store(record: Record, logs: Logs) -> Path:
     """Put `record` in place of any other for its slot. All other lines stay, even damaged ones."""
-    file = log_file(logs_folder(logs), record.target)
-    try:
-        with _lock(file):
-            old = [line for _, line in _lines(file)]
-            slots = list(map(_slot, old))
-            lines = [line for line, slot in zip(old, slots) if slot != record.slot]
-            # Where the old record stood, so that a diff shows what changed.
-            lines.insert([*slots, record.slot].index(record.slot), record.to_line())
-            draft = file.with_suffix(".draft")
-            with draft.open("wb") as stream:
-                stream.writelines(line + b"\n" for line in lines)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(file)
-    except OSError as error:
-        raise _unwritable(file, error) from error
+    file, key = log_file(logs_folder(logs), record.target), msgspec.json.encode(record.key)
+    with editing(file) as lines:
+        related = {n: old for n, line in enumerate(lines) if key in line and (old := _usable(line))}
+        kernels = [old.kernel for old in related.values() if old.key == record.key and old.kernel]
+        if kernels and not record.kernel:
+            record = msgspec.structs.replace(record, kernel=kernels[0])
+        places = [n for n, old in related.items() if old.slot == record.slot]
+        for n in reversed(places):
+            del lines[n]
+        # Where the old record stood, so that a diff shows what changed.
+        lines.insert(min(places, default=len(lines)), record.to_line())
     return file
 
 
 def require_writable(logs: Logs, target: str) -> Path:
     """Fail now, and not after the tuning."""
     file = log_file(logs_folder(logs), target)
+    with locked(file):
+        return file
+
+
+def _usable(line: bytes) -> Record | None:
     try:
-        with _lock(file):
-            return file
-    except OSError as error:
-        raise _unwritable(file, error) from error
-
-
-def _lock(file: Path) -> FileLock:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(file.with_suffix(".lock"))
-
-
-def _unwritable(file: Path, error: OSError) -> BadFile:
-    return BadFile(f"cannot write {file}: {error.strerror}; choose another folder with --logs")
-
-
-def _lines(file: Path) -> list[tuple[int, bytes]]:
-    content = file.read_bytes() if file.exists() else b""
-    lines = [line.removeprefix(codecs.BOM_UTF8).strip() for line in content.splitlines()]
-    return [(number, line) for number, line in enumerate(lines, 1) if line]
-
-
-def _slot(line: bytes) -> tuple[str, str, int] | None:
-    try:
-        return parse(line).slot
+        return parse(line)
     except BadValue:
         return None
 
 
-def _read(file: Path) -> dict[tuple[str, str, int], list[Record]]:
+class _Index:
+    """Where each slot's lines are. They become records only when they are asked for.
+
+    A slot's lines are chained by their numbers. A list for each would set off the garbage
+    collector, whose passes over a process that has imported TVM take longer than the reading.
+    """
+
+    def __init__(self, file: Path, version: object) -> None:
+        self.version, self._file, self._lines = version, file, read_lines(file)
+        self._last: dict[Slot, int] = {}
+        self._before: dict[int, int] = {}
+        problems = []
+        for n, line in enumerate(self._lines):
+            try:
+                if line:
+                    slot = slot_of(line)
+                    self._before[n], self._last[slot] = self._last.get(slot, -1), n
+            except BadValue as error:
+                problems.append(f"line {n + 1}: {error}")
+        self._report(problems)
+
+    def records(self, slot: Slot) -> Iterator[Record]:
+        places = [self._last.get(slot, -1)]
+        while places[-1] >= 0:
+            places.append(self._before[places[-1]])
+        for n in reversed(places[:-1]):
+            try:
+                yield parse(self._lines[n])
+            except BadValue as error:
+                self._report([f"line {n + 1}: {error}"])
+
+    def _report(self, problems: list[str]) -> None:
+        if problems:
+            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+            message = f"{self._file}: skipped {'; '.join(problems[:5])}{more}"
+            warnings.warn(message, RecordWarning, 2)
+
+
+_indexes: dict[Path, _Index] = {}
+
+
+def _indexed(file: Path) -> _Index:
     try:
         status = file.stat()
-        return _read_version(file, (status.st_ino, status.st_mtime_ns, status.st_size))
     except OSError as error:
         raise BadFile(f"cannot read {file}: {error.strerror}") from error
-
-
-@functools.lru_cache(maxsize=32)
-def _read_version(file: Path, _version: object) -> dict[tuple[str, str, int], list[Record]]:
-    records: dict[tuple[str, str, int], list[Record]] = {}
-    problems = []
-    for number, line in _lines(file):
-        try:
-            record = parse(line)
-            records.setdefault(record.slot, []).append(record)
-        except BadValue as error:
-            problems.append(f"line {number}: {error}")
-    if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        warnings.warn(f"{file}: skipped {'; '.join(problems[:5])}{more}", RecordWarning, 2)
-    return records
+    version = status.st_ino, status.st_mtime_ns, status.st_size
+    if file not in _indexes or _indexes[file].version != version:
+        _indexes[file] = _Index(file, version)
+    return _indexes[file]

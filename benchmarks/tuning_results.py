@@ -1,0 +1,103 @@
+"""Keeps what the benchmarks of tuning measure, and writes their tables into docs/tuning.md.
+
+python benchmarks/tuning_results.py
+"""
+
+import json
+import statistics
+from pathlib import Path
+
+from report import _table, filled
+
+from tvmops.cli.output import duration
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs/tuning.md"
+RIVAL, SEARCH = HERE / "tuning_metaschedule.json", HERE / "tuning_search.json"
+GOAL, TIE = 10, 1.01
+
+
+def read(path):
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
+
+
+def save(path, name, row):
+    """A kernel's row replaces its last one. Each has a line, so that a diff stays readable."""
+    rows = (read(path) | {name: row}).items()
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rows)
+    _write(path, f"{{\n{lines}\n}}\n")
+
+
+def rival_table(rows):
+    lines, sooner = [], []
+    for name, row in rows.items():
+        there = next((step for step in row["steps"] if step["speed"] >= 1), None)
+        sooner.append(row["reached"] / there["seconds"] if there else 0)
+        tuned = row["steps"][1]
+        lines.append(
+            [
+                name,
+                duration(row["microseconds"]),
+                f"{row['reached']:.0f} s of {row['seconds']:.0f} s",
+                f"{there['seconds']:.1f} s, {there['trials']} trials" if there else "not reached",
+                f"{sooner[-1]:.0f}x" if sooner[-1] >= GOAL else f"{sooner[-1]:.1f}x",
+                f"{row['steps'][0]['speed']:.2f}x",
+                f"{tuned['speed']:.2f}x after {tuned['seconds']:.0f} s",
+            ]
+        )
+    headings = ["Kernel", "MetaSchedule's best", "It got there at", "tvmops got there at", "Sooner"]
+    met = sum(times >= GOAL for times in sooner)
+    return (
+        _table([*headings, "Speed untuned", "Speed tuned"], lines)
+        + f"\n\n- tvmops is there at least {GOAL} times sooner on {met} of {len(rows)} kernels."
+        + f"\n- {_conditions(rows)} for MetaSchedule."
+    )
+
+
+def search_table(rows):
+    def cells(name, runs):
+        means = [statistics.geometric_mean(run[arm] for run in runs) for arm in ("model", "random")]
+        won = sum(run["model"] * TIE < run["random"] for run in runs)
+        lost = sum(run["random"] * TIE < run["model"] for run in runs)
+        score = f"{won}, {len(runs) - won - lost}, {lost}"
+        return [name, *(f"{mean:.3f}" for mean in means), f"{means[1] / means[0]:.3f}x", score]
+
+    runs = [run for row in rows.values() for run in row["runs"]]
+    kept = [{arm: min(run[arm], 1) for arm in ("model", "random")} for run in runs]
+    lines = [cells(name, row["runs"]) for name, row in rows.items()]
+    lines += [cells("All", runs), cells("All, keeping the default where it is faster", kept)]
+    headings = ["Kernel", "XGBoost", "Random", "XGBoost's lead", "Seeds won, tied, lost"]
+    return f"{_table(headings, lines)}\n\n- {_conditions(rows)} for each search."
+
+
+def blocks():
+    """The text of each generated block, by its name."""
+    tables = {"metaschedule": (rival_table, RIVAL), "search": (search_table, SEARCH)}
+    return {name: table(read(path)) for name, (table, path) in tables.items() if path.exists()}
+
+
+def with_tables(page):
+    """The page's other generated blocks stay as they are."""
+    return filled(page, blocks(), keep=True)
+
+
+def write_docs():
+    _write(PAGE, with_tables(PAGE.read_text("utf-8")))
+
+
+def _conditions(rows):
+    settings = (
+        f"On `{row['target']}` with threads={row['threads']}, and {row['trials']} trials"
+        for row in rows.values()
+    )
+    return "; ".join(dict.fromkeys(settings))
+
+
+def _write(path, text):
+    draft = path.with_suffix(".draft")
+    draft.write_text(text, "utf-8")
+    draft.replace(path)
+
+
+if __name__ == "__main__":
+    write_docs()

@@ -1,0 +1,1 @@
+"""Looks after tuning logs: what they hold, whether it is right, merging and pruning."""

@@ -1,0 +1,113 @@
+"""Brings other logs' records into one, and settles by a race where they disagree."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from tvmops.compiler.scheduling import Schedule
+from tvmops.core.limits import usable_cores
+from tvmops.core.timing import ratio
+from tvmops.graph.graph import Graph
+from tvmops.logs.entries import Entry, Finding, by_slot, unreadable
+from tvmops.logs.rebuilding import Rebuilder, obstacle
+from tvmops.logs.running import Runner
+from tvmops.records.kernels import pack
+from tvmops.records.record import Record
+from tvmops.tune.workers import CallFailed
+
+_Pair = tuple[Entry, Record]
+
+
+@dataclass
+class Merge:
+    """What is to change in the log, and why.
+
+    A record is "added" or "present". In a conflict it has "won", "lost" or "failed", is
+    "inapplicable", or stays "unsettled". Other lines are "damaged" or "newer", and are left alone.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    added: list[Record] = field(default_factory=list)
+    dropped: list[Entry] = field(default_factory=list)
+
+
+def merge(own: list[Entry], others: list[Entry], graphs: Iterable[Graph] = ()) -> Merge:
+    """Conflicts within the log's `own` entries, such as git leaves, are settled too."""
+    entries, mine = [*own, *others], set(own)
+    result = Merge([unreadable(entry) for entry in entries if entry.record is None])
+    rebuilder = Rebuilder(entries, graphs)
+    with Runner() as runner:
+        for pairs in by_slot(entries).values():
+            distinct: dict[bytes, _Pair] = {}
+            for entry, record in sorted(pairs, key=lambda pair: pair[0] not in mine):
+                first, _ = distinct.setdefault(_schedule_of(record), (entry, record))
+                if first is not entry and entry not in mine:
+                    result.findings.append(Finding(entry, "present"))
+            rivals = list(distinct.values())
+            if len(rivals) == 1:
+                findings, winner = [Finding(e, "added") for e, _ in rivals if e not in mine], None
+            else:
+                findings, winner = _settled(rivals, rebuilder, runner)
+            result.findings += findings
+            if winner:
+                result.added.append(winner)
+                result.dropped += [entry for entry, _ in pairs if entry in mine]
+            else:
+                result.added += [record for entry, record in rivals if entry not in mine]
+    return result
+
+
+def _schedule_of(record: Record) -> bytes:
+    parts = record.template, record.template_version, record.knobs
+    return msgspec.json.encode(parts, order="sorted")
+
+
+def _settled(
+    rivals: list[_Pair], rebuilder: Rebuilder, runner: Runner
+) -> tuple[list[Finding], Record | None]:
+    """With no winner, all of them stay."""
+
+    def unsettled(reason: str) -> tuple[list[Finding], None]:
+        return [Finding(entry, "unsettled", reason) for entry, _ in rivals], None
+
+    findings, schedules = [], dict[Entry, Schedule]()
+    for entry, record in rivals:
+        rebuilt = rebuilder.rebuilt(record)
+        if rebuilt.stale:
+            findings.append(Finding(entry, "inapplicable", rebuilt.reason))
+        elif rebuilt.schedule is None:
+            return unsettled(rebuilt.reason)
+        elif reason := obstacle(rebuilt.schedule):
+            return unsettled(reason)
+        elif record.threads > usable_cores():
+            return unsettled(f"it is for {record.threads} threads, more than there are cores here")
+        else:
+            schedules[entry] = rebuilt.schedule
+    builds = {}
+    for entry, check in zip(schedules, runner.checked([*schedules.values()]) if schedules else ()):
+        if isinstance(check, CallFailed):
+            findings.append(Finding(entry, "failed", str(check)))
+        else:
+            builds[entry] = check[0]
+    if not builds:
+        return unsettled(f"none of them works here: {findings[0].detail}")
+    try:
+        times = dict(zip(builds, runner.race(list(builds.values()))))
+    except CallFailed as failure:
+        return unsettled(f"the race failed ({failure})")
+    first = next(iter(times.values())).seconds
+    unit = statistics.median(first) * 1e6
+    microseconds = {entry: unit * ratio(timed.seconds, first) for entry, timed in times.items()}
+    best = min(microseconds, key=microseconds.__getitem__)
+    findings += [
+        Finding(entry, "won" if entry is best else "lost", f"it takes {time:.4g} us here")
+        for entry, time in microseconds.items()
+    ]
+    return findings, msgspec.structs.replace(
+        dict(rivals)[best],
+        microseconds=float(f"{microseconds[best]:.4g}"),
+        error=float(f"{times[best].error:.2g}"),
+        kernel=pack(schedules[best].template.kernel),
+    )

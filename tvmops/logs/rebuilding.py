@@ -1,0 +1,102 @@
+"""From a record back to its schedule, as far as its kernel is known."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.scheduling import Schedule, staleness, tvm_version
+from tvmops.core.errors import BadValue, Error
+from tvmops.core.limits import require_memory, resolve_threads
+from tvmops.core.targets import require_runnable, resolve_target
+from tvmops.graph.graph import Graph
+from tvmops.ir.kernel import Kernel
+from tvmops.logs.entries import Entry
+from tvmops.records.kernels import unpack
+from tvmops.records.record import Record
+from tvmops.schedules import catalogue
+from tvmops.schedules.cpu.generated import Generated
+from tvmops.schedules.cuda import catalogue as gpu_catalogue
+from tvmops.schedules.template import Machine, Template
+
+_NO_KERNEL = "its kernel is not stored with it; name the model or operator that it was tuned for"
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    """Without a schedule, `reason` says why, and `stale` whether a compile would skip it too."""
+
+    schedule: Schedule | None
+    reason: str = ""
+    stale: bool = False
+
+
+class Rebuilder:
+    """A kernel comes from any record that stores it, or from the graphs of the named work."""
+
+    def __init__(self, entries: Iterable[Entry], graphs: Iterable[Graph] = ()) -> None:
+        self._kernels = {
+            call.kernel.key: call.kernel
+            for graph in graphs
+            for tiled in (True, False)  # for CPUs and for GPUs
+            for call in plan(graph, tiled=tiled).calls
+        }
+        self._holders: dict[str, list[Record]] = {}
+        for entry in entries:
+            if entry.record and entry.record.kernel:
+                self._holders.setdefault(entry.record.key, []).append(entry.record)
+
+    def rebuilt(self, record: Record) -> Rebuilt:
+        try:
+            machine = Machine(resolve_target(record.target), resolve_threads(record.threads))
+            if reason := _outdated(record):
+                return Rebuilt(None, reason, stale=True)
+            kernel = self._kernel(record)
+        except Error as error:
+            return Rebuilt(None, str(error))
+        template = _templates(kernel, machine).get(record.template)
+        reason = staleness(record, template)
+        if reason or template is None:
+            return Rebuilt(None, reason or "", stale=True)
+        return Rebuilt(Schedule(template, record.knobs, record))
+
+    def _kernel(self, record: Record) -> Kernel:
+        for holder in self._holders.get(record.key, ()):
+            with contextlib.suppress(BadValue):
+                if record.key not in self._kernels and (found := unpack(holder)):
+                    self._kernels[record.key] = found
+        if kernel := self._kernels.get(record.key) or unpack(record):
+            return kernel
+        raise BadValue(_NO_KERNEL)
+
+
+def obstacle(schedule: Schedule) -> str | None:
+    """Why it cannot be run and checked on this machine."""
+    kernel = schedule.template.kernel
+    try:
+        require_runnable(schedule.template.machine.target)
+        elements = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
+        require_memory(32 * elements, "checking it in float64")
+    except Error as error:
+        return str(error)
+    return None
+
+
+@functools.lru_cache(maxsize=8)
+def _templates(kernel: Kernel, machine: Machine) -> dict[str, Template]:
+    return {t.name: t for t in catalogue.alternatives(catalogue.template_for(kernel, machine))}
+
+
+def _outdated(record: Record) -> str | None:
+    """What shows without its kernel."""
+    on_cpu = (*catalogue.TEMPLATES, *catalogue.RIVALS, Generated)
+    templates = on_cpu if record.target.startswith("llvm") else gpu_catalogue.TEMPLATES
+    template = next((each for each in templates if each.name == record.template), None)
+    if template is None:
+        return f"there is no template {record.template!r}"
+    if record.template_version != template.version:
+        return f"it is for {template.name} {record.template_version}, not {template.version}"
+    if template.depends_on_tvm and record.tvm != tvm_version():
+        return f"it is for TVM {record.tvm}, not {tvm_version()}"
+    return None

@@ -1,0 +1,45 @@
+"""Rebuilds each record, and checks its output against float64."""
+
+from collections.abc import Iterable, Iterator
+
+from tvmops.compiler.scheduling import Schedule
+from tvmops.graph.graph import Graph
+from tvmops.logs.entries import Entry, Finding, unreadable
+from tvmops.logs.rebuilding import Rebuilder, obstacle
+from tvmops.logs.running import Runner
+from tvmops.tune.workers import CallFailed
+
+FAULTS = ("failed", "inapplicable", "damaged")
+_BATCH = 8
+
+
+def verify(entries: list[Entry], graphs: Iterable[Graph] = ()) -> Iterator[Finding]:
+    """An outcome for each entry, in order: "passed", "unverified", "newer" or one of `FAULTS`."""
+    rebuilder = Rebuilder(entries, graphs)
+    with Runner() as runner:
+        for first in range(0, len(entries), _BATCH):
+            batch = {
+                entry: _prepared(entry, rebuilder) for entry in entries[first : first + _BATCH]
+            }
+            schedules = [each for each in batch.values() if isinstance(each, Schedule)]
+            checks = iter(runner.checked(schedules) if schedules else ())
+            for entry, prepared in batch.items():
+                if isinstance(prepared, Finding):
+                    yield prepared
+                elif isinstance(check := next(checks), CallFailed):
+                    yield Finding(entry, "failed", str(check))
+                else:
+                    yield Finding(entry, "passed", f"within {check[1]:.1e} of float64")
+
+
+def _prepared(entry: Entry, rebuilder: Rebuilder) -> Schedule | Finding:
+    if entry.record is None:
+        return unreadable(entry)
+    rebuilt = rebuilder.rebuilt(entry.record)
+    if rebuilt.stale:
+        return Finding(entry, "inapplicable", rebuilt.reason)
+    if rebuilt.schedule is None:
+        return Finding(entry, "unverified", f"cannot be verified: {rebuilt.reason}")
+    if reason := obstacle(rebuilt.schedule):
+        return Finding(entry, "unverified", f"it applies, but cannot be verified: {reason}")
+    return rebuilt.schedule

@@ -15,7 +15,7 @@ from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import Runner
 from tvmops.records.kernels import pack
 from tvmops.records.record import Record
-from tvmops.tune.workers import CallFailed
+from tvmops.tune.races import CallFailed
 
 _Pair = tuple[Entry, Record]
 

@@ -4,10 +4,11 @@ import contextlib
 import functools
 
 from tvmops.compiler.scheduling import Schedule
+from tvmops.core.targets import Gpu
 from tvmops.core.toolchain import c_compiler
 from tvmops.tune.measuring import Bench
-from tvmops.tune.trial import Built, Timed
-from tvmops.tune.workers import CallFailed
+from tvmops.tune.races import CallFailed, Race, Timed
+from tvmops.tune.trial import entry_for
 
 _ROUNDS = 25
 
@@ -20,17 +21,22 @@ class Runner(contextlib.ExitStack):
         c_compiler()
         return self.enter_context(Bench())
 
-    def checked(self, schedules: list[Schedule]) -> list[tuple[Built, float] | CallFailed]:
+    def checked(self, schedules: list[Schedule]) -> list[tuple[Schedule, float] | CallFailed]:
         """Each with its error against float64, or what went wrong."""
-        return [self._check(built) for built in self._bench.build([(s, 1) for s in schedules])]
+        races = [_race([schedule], 1) for schedule in schedules]
+        self._bench.build(entry for race in races for entry in race.entries)
+        return [
+            outcome if isinstance(outcome, CallFailed) else (schedule, outcome.times[0].error)
+            for schedule, outcome in zip(schedules, map(self._bench.run, races))
+        ]
 
-    def race(self, contenders: list[Built], rounds: int = _ROUNDS) -> list[Timed]:
-        return self._bench.race(contenders, rounds, contenders[0].kernel.flops * 1e-9)
+    def race(self, contenders: list[Schedule]) -> list[Timed]:
+        if isinstance(outcome := self._bench.run(_race(contenders, _ROUNDS)), CallFailed):
+            raise outcome
+        return outcome.times
 
-    def _check(self, built: Built | CallFailed) -> tuple[Built, float] | CallFailed:
-        if isinstance(built, CallFailed):
-            return built
-        try:
-            return built, self.race([built], 1)[0].error
-        except CallFailed as failure:
-            return failure
+
+def _race(schedules: list[Schedule], rounds: int) -> Race:
+    kernel, target = schedules[0].template.kernel, schedules[0].template.machine.target
+    entries = tuple(entry_for(schedule, 1) for schedule in schedules)
+    return Race(kernel.key, entries, rounds, kernel.flops * 1e-9, isinstance(target, Gpu))

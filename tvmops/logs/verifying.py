@@ -7,7 +7,7 @@ from tvmops.graph.graph import Graph
 from tvmops.logs.entries import Entry, Finding, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import Runner
-from tvmops.tune.workers import CallFailed
+from tvmops.tune.races import CallFailed
 
 FAULTS = ("failed", "inapplicable", "damaged")
 _BATCH = 8

@@ -48,6 +48,9 @@ class Lookup:
             records = [r for file in files for r in file.records((key, self._target, threads))]
             yield from sorted(records, key=lambda record: record.microseconds)
 
+    def all(self) -> list[Record]:
+        return [record for files in self._files for file in files for record in file.all()]
+
 
 def store(record: Record, logs: Logs) -> Path:
     """Put `record` in place of any other for its slot. All other lines stay, even damaged ones."""
@@ -109,6 +112,9 @@ class _Index:
                 yield parse(self._lines[n])
             except BadValue as error:
                 self._report([f"line {n + 1}: {error}"])
+
+    def all(self) -> Iterator[Record]:
+        return (record for slot in self._last for record in self.records(slot))
 
     def _report(self, problems: list[str]) -> None:
         if problems:

@@ -72,7 +72,7 @@ class Bench:
         try:
             if any(entry.name not in self._builds for entry in race.entries):
                 batch = itertools.islice(self._waiting, BATCH)
-                self._build((entry for race in batch for entry in race.entries), until)
+                self.build((entry for race in batch for entry in race.entries), until)
             outcome = self.run(race, until)
         except OutOfTime:
             return []
@@ -80,7 +80,7 @@ class Bench:
 
     def run(self, race: Race, until: float = math.inf) -> Outcome:
         """One race, at once."""
-        self._build(race.entries, until)
+        self.build(race.entries, until)
         # A failure is reported once, since whoever asks again wants another try.
         failures = [self._builds.pop(e.name) for e in race.entries if self._builds.get(e.name)]
         try:
@@ -97,7 +97,8 @@ class Bench:
         """What a function of `trial` gives in a worker."""
         return self._workers[0].call(f"{_TRIAL}:{function}", *args, timeout=BUILD_SECONDS)
 
-    def _build(self, entries: Iterable[Entry], until: float) -> None:
+    def build(self, entries: Iterable[Entry], until: float = math.inf) -> None:
+        """Side by side, ahead of their races, which report any failure."""
         wanted = {entry.name: entry for entry in entries}
         for name in wanted.keys() & self._builds.keys():
             self._builds[name] = self._builds.pop(name)

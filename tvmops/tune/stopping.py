@@ -53,7 +53,7 @@ class Roof:
         kernel = templates[0].kernel
         if isinstance(templates[0].machine.target, Gpu):
             return Roof(0, 0)
-        # Winograd saves multiplications, attention skips masked tiles, and integers have more lanes.
+        # Winograd saves multiplications, attention skips tiles, and integers have more lanes.
         saves = any(template.name in (Winograd.name, Attention.name) for template in templates)
         counted = kernel.output.dtype in dtypes.FLOATS and not saves
         moved = bytes_moved(kernel)

@@ -13,6 +13,8 @@ from tvmops.schedules.template import Knobs, Template
 from tvmops.tune.history import Family, History, Trial
 
 _HINTS, _NEIGHBOURS, _MOST_EXPERIENCE = 4, 8, 1024
+_MOST_RECORDS = 4096
+"""Of one template, the user's first. Ranking more would take longer than a trial."""
 _WORKLOAD = re.compile(r"(.*) (\w+)\[([\dx]*)\](?: over ([\dx]+))?")
 
 
@@ -33,7 +35,9 @@ class Past:
         failure: str | None,
     ) -> None:
         kernel, knobs = schedule.template.kernel, schedule.knobs
-        trial = Trial(kernel.key, kernel.describe(), _name(default), knobs, features, ratio, failure)
+        trial = Trial(
+            kernel.key, kernel.describe(), _name(default), knobs, features, ratio, failure
+        )
         self.history.add(_family(schedule.template), trial)
 
     def earlier(self, default: Schedule, template: Template) -> list[Trial]:
@@ -53,7 +57,7 @@ class Past:
             for record in ([] if self.fresh else self.records())
             if (record.template, record.template_version) == (template.name, template.version)
             and (record.key, record.threads) != (kernel.key, threads)
-        ]
+        ][:_MOST_RECORDS]
         records.sort(key=lambda r: distance(own, r.workload) + abs(math.log2(r.threads / threads)))
         return list({repr(r.knobs): r.knobs for r in records[: 4 * _HINTS]}.values())[:_HINTS]
 

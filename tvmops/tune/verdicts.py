@@ -7,6 +7,7 @@ from tvmops.compiler.profiling import bytes_moved
 from tvmops.compiler.scheduling import tvm_version
 from tvmops.core.errors import BadFile
 from tvmops.core.timing import ratio
+from tvmops.records.kernels import pack
 from tvmops.records.log import Logs, store
 from tvmops.records.record import Record
 from tvmops.tune.races import CallFailed, Outcome
@@ -28,7 +29,9 @@ class Verdicts:
 
     def by_final_race(self, task: Task, outcome: Outcome) -> None:
         if isinstance(outcome, CallFailed):
-            self._results[task] = replace(_blank(task), problem=f"the final race failed ({outcome})")
+            self._results[task] = replace(
+                _blank(task), problem=f"the final race failed ({outcome})"
+            )
             return
         default = outcome.times[0].seconds
         entrants = [
@@ -69,6 +72,7 @@ class Verdicts:
             microseconds=float(f"{before * winner.ratio * 1e6:.4g}"),
             error=float(f"{winner.error:.2g}"),
             tvm=tvm_version(),
+            kernel=pack(task.kernel),
         )
         try:
             store(record, self.logs)

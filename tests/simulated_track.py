@@ -1,0 +1,43 @@
+"""Stands in for the tuner's workers, with times that a test chooses."""
+
+import contextlib
+import pickle
+
+from tvmops.tune import api
+from tvmops.tune.races import CallFailed, Raced, Timed
+from tvmops.tune.tasks import FINAL_ROUNDS
+
+
+class SimulatedTrack(contextlib.AbstractContextManager):
+    """`seconds(schedule)` may raise `CallFailed`. Races end one at a time, the oldest first."""
+
+    devices = 1
+
+    def __init__(self, monkeypatch, seconds, peaks=None, slots=4):
+        self.seconds, self.peaks, self.slots = seconds, peaks, slots
+        self.waiting, self.timed, self.finals, self.most_waiting = [], [], [], 0
+        monkeypatch.setattr(api, "_track", lambda *_: self)
+
+    def __exit__(self, *_):
+        self.drop()
+
+    @property
+    def room(self):
+        return max(0, self.slots - len(self.waiting))
+
+    def submit(self, race):
+        self.waiting.append(race)
+        self.most_waiting = max(self.most_waiting, len(self.waiting))
+
+    def drop(self):
+        self.waiting.clear()
+
+    def finished(self, until):
+        race = self.waiting.pop(0)
+        schedules = [pickle.loads(entry.schedule) for entry in race.entries]
+        (self.finals if race.rounds == FINAL_ROUNDS else self.timed).extend(schedules[1:])
+        try:
+            times = [Timed([self.seconds(s)] * race.rounds, 0.0) for s in schedules]
+        except CallFailed as failure:
+            return [(race, failure)]
+        return [(race, Raced(times, self.peaks if race.wants_peaks else None))]

@@ -1,0 +1,246 @@
+"""Where the trials go, when they stop, and what one run takes from another."""
+
+import json
+import os
+import signal
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from simulated_track import SimulatedTrack
+
+import tvmops
+from tvmops import Spec, ops
+from tvmops.compiler.fusion import plan
+from tvmops.core.roofline import Peaks
+from tvmops.records import log
+from tvmops.tune import session, stopping, transfer, tune
+from tvmops.tune.calls import calls_per_run
+from tvmops.tune.races import CallFailed
+
+
+@pytest.fixture(autouse=True)
+def private_logs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVMOPS_LOGS", str(tmp_path))
+    monkeypatch.setattr(log, "SHIPPED", tmp_path / "shipped")
+
+
+def product(rows=64, depth=96, columns=128):
+    return tvmops.trace(ops.matmul, Spec((rows, depth)), Spec((depth, columns)))
+
+
+def name(schedule):
+    return f"{schedule.template.name} {sorted(schedule.knobs.items())}"
+
+
+def scattered(schedule):
+    """A millisecond for the default, and from a half to one and a half for the others."""
+    if schedule.knobs == schedule.template.default():
+        return 1e-3
+    return 1e-3 * (0.5 + zlib.crc32(name(schedule).encode()) / 2**32)
+
+
+def stored(folder):
+    files = Path(folder).glob("*/records.jsonl")
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def interrupt_at(trials, number=signal.SIGINT):
+    def progress(now):
+        if now.trials == trials:
+            os.kill(os.getpid(), number)
+
+    return progress
+
+
+def test_many_workers_are_kept_busy_and_the_budget_is_exact(monkeypatch):
+    track = SimulatedTrack(monkeypatch, scattered, slots=40)
+    waiting = []
+    result = tune(
+        product(), threads=1, trials=70, progress=lambda _: waiting.append(len(track.waiting))
+    )
+    assert result.trials == len(set(map(name, track.timed))) == 70
+    assert min(waiting[2:30]) >= 39
+    assert result.kernels[0].stopped == "budget"
+    assert result.kernels[0].after == pytest.approx(min(map(scattered, track.timed)) * 1e6)
+    best = [step.best for step in result.curve]
+    assert best == sorted(best, reverse=True) and best[0] == pytest.approx(1000)
+    assert (result.curve[-1].trials, best[-1]) == (70, pytest.approx(result.kernels[0].after))
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_stores_the_best_so_far_with_no_more_races(number, kind, monkeypatch, tmp_path):
+    track = SimulatedTrack(monkeypatch, scattered)
+    with pytest.raises(kind) as caught:
+        tune(product(), threads=1, progress=interrupt_at(9, number))
+    assert [r["knobs"] for r in stored(tmp_path)] == [min(track.timed, key=scattered).knobs]
+    assert (len(track.timed), track.finals) == (9, [])
+    assert "next run carries on" in caught.value.__notes__[0]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_an_interrupt_does_not_replace_a_better_record(monkeypatch, tmp_path):
+    SimulatedTrack(monkeypatch, scattered)
+    best = tune(product(), threads=1, trials=8).kernels[0].knobs
+    SimulatedTrack(monkeypatch, lambda s: 1e-4 if s.knobs == best else scattered(s))
+    with pytest.raises(KeyboardInterrupt):
+        tune(product(), threads=1, progress=interrupt_at(5))
+    assert [record["knobs"] for record in stored(tmp_path)] == [best]
+
+
+def test_the_command_says_what_an_interrupt_kept(monkeypatch, command):
+    def seconds(schedule):
+        if len(track.timed) > 5:
+            raise KeyboardInterrupt
+        return scattered(schedule)
+
+    track = SimulatedTrack(monkeypatch, seconds)
+    status, _, err = command("tune matmul --shape 64x96 --shape 96x128 --threads 1")
+    assert status == 130 and "stored the best so far for 1 of" in err
+
+
+def test_a_record_that_another_tuner_stores_meanwhile_joins_the_final_race(monkeypatch, tmp_path):
+    SimulatedTrack(monkeypatch, scattered)
+    theirs = tune(product(), threads=1, trials=8, logs=tmp_path / "theirs")
+    record = log.parse(Path(theirs.log).read_bytes())
+    SimulatedTrack(monkeypatch, lambda s: 1e-4 if s.knobs == record.knobs else 1e-3)
+
+    def progress(now):
+        if now.trials == 2 and not stored(tmp_path):
+            log.store(record, tmp_path)
+
+    result = tune(product(), threads=1, trials=2, seed=5, fresh=True, progress=progress)
+    assert (result.kernels[0].outcome, result.kernels[0].knobs) == ("kept", record.knobs)
+
+
+def test_the_next_run_repeats_no_trial_and_rechecks_the_best(monkeypatch, tmp_path):
+    first = SimulatedTrack(monkeypatch, scattered)
+    tune(product(), threads=1, trials=12, logs=tmp_path / "lost")
+    best, second_best, third_best = sorted(first.timed, key=scattered)[:3]
+
+    def seconds(schedule):
+        if name(schedule) == name(best):
+            raise CallFailed("WrongOutput", "by now")
+        return scattered(schedule) + (name(schedule) not in map(name, first.timed))
+
+    second = SimulatedTrack(monkeypatch, lambda s: seconds(s) if scattered(s) != 1e-3 else 1e-3)
+    (kernel,) = tune(product(), threads=1, trials=12).kernels
+    repeated = set(map(name, first.timed)) & set(map(name, second.timed))
+    assert repeated == set(map(name, (best, second_best, third_best)))
+    assert (kernel.trials, kernel.earlier_trials, kernel.knobs) == (12, 12, second_best.knobs)
+    assert name(second_best) in map(name, second.finals)
+    assert tune(product(), threads=1, trials=1, fresh=True).kernels[0].earlier_trials == 0
+    assert tune(product(), threads=2, trials=1).kernels[0].earlier_trials == 0
+
+
+def test_a_used_up_space_needs_no_trial_to_give_its_record_again(monkeypatch, command, tmp_path):
+    SimulatedTrack(monkeypatch, scattered)
+    line = "tune exp --shape 4096 --threads 1 --trials 500 --logs"
+    assert "all candidates have been tried" in command(f"{line} {tmp_path}/a")[1]
+    report = json.loads(command(f"{line} {tmp_path}/b --json")[1])
+    assert (report["trials"], report["kernels"][0]["stopped"]) == (0, "exhausted")
+    assert stored(tmp_path / "b") == stored(tmp_path / "a") != []
+
+
+@pytest.mark.parametrize("shipped", [False, True])
+def test_a_new_shape_starts_from_the_nearest_record_and_the_history(shipped, monkeypatch, tmp_path):
+    SimulatedTrack(monkeypatch, scattered)
+    folder = log.SHIPPED if shipped else tmp_path
+    far = tune(product(1024, 768, 512), threads=1, trials=6, logs=folder, fresh=True)
+    near = tune(product(64), threads=1, trials=7, logs=folder, fresh=True, seed=1)
+    given, search = [], session.Search
+
+    def spy(template, *args, **options):
+        given.append(options)
+        return search(template, *args, **options)
+
+    monkeypatch.setattr(session, "Search", spy)
+    track = SimulatedTrack(monkeypatch, scattered)
+    tune(product(72), threads=1, trials=4, seed=2)
+    assert given[0]["hints"] == [near.kernels[0].knobs, far.kernels[0].knobs]
+    assert near.kernels[0].knobs in [schedule.knobs for schedule in track.timed]
+    assert len(given[0]["experience"]) == 13
+
+
+def test_workloads_are_near_by_their_sizes():
+    own = "matmul float32[128x768] over 768"
+    others = [
+        "matmul+add float32[128x768] over 768",
+        "matmul float32[512x768] over 768",
+        "matmul float32[12x128x64] over 64",
+        "matmul float16[128x768] over 7",
+        "written by hand",
+    ]
+    assert (
+        sorted(others[1:] + others[:1], key=lambda other: transfer.distance(own, other)) == others
+    )
+
+
+@pytest.mark.parametrize(("stop_early", "stopped"), [(True, "stalled"), (False, "budget")])
+def test_a_kernel_that_does_not_improve_is_left(stop_early, stopped, monkeypatch):
+    SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    (kernel,) = tune(product(), threads=1, trials=90, stop_early=stop_early).kernels
+    assert kernel.stopped == stopped
+    assert stopping.PATIENCE <= kernel.trials < 72 if stop_early else kernel.trials == 90
+
+
+def convolution():
+    return tvmops.trace(ops.conv2d, Spec((1, 32, 18, 18)), Spec((32, 32, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    ("graph", "share", "of_bytes", "stopped"),
+    [
+        (product, 0.97, False, "roofline"),
+        (product, 0.8, False, "budget"),
+        (product, 1.3, False, "budget"),
+        (product, 0.97, True, "budget"),  # it fits into the cache
+        (convolution, 0.97, False, "budget"),  # Winograd may beat it
+    ],
+)
+def test_only_a_roofline_that_binds_stops_a_kernel(graph, share, of_bytes, stopped, monkeypatch):
+    SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    (kernel,) = tune(graph(), threads=1, trials=1).kernels
+    limits = (1e18, kernel.bytes * 1e3 / share) if of_bytes else (kernel.flops * 1e3 / share, 1e18)
+    SimulatedTrack(monkeypatch, lambda _: 1e-3, Peaks(*limits))
+    (kernel,) = tune(graph(), threads=1, trials=24).kernels
+    assert (kernel.stopped, kernel.trials < 24) == (stopped, stopped == "roofline")
+
+
+def test_the_time_limit_holds_even_for_the_defaults(monkeypatch):
+    now = [0.0]
+
+    def seconds(schedule):
+        now[0] += 1
+        return scattered(schedule)
+
+    SimulatedTrack(monkeypatch, seconds)
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    specs = [Spec((100 * n,)) for n in range(1, 31)]
+    result = tune(tvmops.trace(lambda *xs: tuple(map(ops.exp, xs)), *specs), threads=1, seconds=20)
+    assert result.trials and result.seconds < 20 + 5 + 4
+    timed = [kernel.before is not None for kernel in result.kernels]
+    assert timed == sorted(timed) and 5 < sum(timed) < 15
+    assert {k.outcome for k in result.kernels if k.before is None} == {"untried"}
+
+
+def test_a_kernel_counts_for_each_round_of_the_loops_around_it():
+    def model(x, w):
+        def inner(h, _):
+            return ops.tanh(h), h
+
+        def outer(h, _):
+            h = ops.matmul(h, ops.exp(w))
+            return tvmops.scan(inner, h, length=3)[0], h
+
+        return tvmops.while_loop(
+            lambda h: ops.sum(h) < 1, ops.sigmoid, tvmops.scan(outer, x, length=5)[0]
+        )
+
+    graph = tvmops.trace(model, np.zeros((8, 8), "float32"), np.zeros((8, 8), "float32"))
+    calls = {kernel.label: count for kernel, count in calls_per_run(plan(graph)).items()}
+    assert [calls[label] for label in ("exp", "matmul", "tanh", "sigmoid")] == [1, 5, 15, 1]

@@ -64,12 +64,13 @@ def test_bad_candidates_cost_a_trial_each_and_no_worker(loopback, graph, tmp_pat
 def test_no_trial_goes_to_a_worker_that_does_not_match(
     loopback, graph, options, message, monkeypatch
 ):
-    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 2)
     with pytest.raises(tvmops.Error, match=rf"no worker of .* \(2 because .*({message})"):
         tune(graph, **{"threads": 1, **options}, scheduler=loopback.address)
 
 
 def test_workers_with_other_code_are_not_used(loopback, graph, monkeypatch):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 2)
     monkeypatch.setattr(cluster, "code_digest", lambda: "another")
     with (
         pytest.warns(UserWarning, match="not using the worker"),

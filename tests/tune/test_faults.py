@@ -80,7 +80,7 @@ def graph_of(*sizes):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -94,8 +94,7 @@ def has_ended(process):
 
 
 def kill(tuner):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        children = psutil.Process(tuner.pid).children(recursive=True)
+    children = psutil.Process(tuner.pid).children(recursive=True)
     tuner.kill()
     wait_until(lambda: tuner.exitcode is not None and all(map(has_ended, children)))
 

@@ -52,6 +52,8 @@ class Bench:
         self.close()
 
     def close(self) -> None:
+        # Also beforehand, while the workers could still finish the job if we were killed.
+        shutil.rmtree(self._folder, ignore_errors=True)
         for worker in self._workers:
             worker.retire()
         self._threads.shutdown(cancel_futures=True)

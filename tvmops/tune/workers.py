@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from tvmops.core.errors import Unavailable
 from tvmops.core.imports import import_without_torch
+from tvmops.tune import turns
 from tvmops.tune.races import CallFailed
 
 Turn = Callable[[], contextlib.AbstractContextManager[None]]
@@ -36,7 +37,7 @@ class OutOfTime(Exception):
 
 
 class Worker:
-    """It starts at once, and again at the first call after it was lost.
+    """It starts at once, and again whenever it is lost.
 
     It makes `folder`, keeps its temporary files there, and removes it if its parent dies.
     """
@@ -47,7 +48,7 @@ class Worker:
     """How many processes it has had. A new one remembers nothing."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._retired, self._changing = folder, False, threading.RLock()
+        self._folder, self._retired, self._changing = folder, False, threading.Lock()
         self._start()
 
     def call(
@@ -66,18 +67,16 @@ class Worker:
         outcome = self._receive(math.inf, until) or self._receive(timeout, until)
         if isinstance(outcome, CallFailed):
             if outcome.kind == Unavailable.__name__:
-                self._close()  # after a kernel's fault, a process can use its GPU no more
+                self._replace()  # after a kernel's fault, a process can use its GPU no more
             raise outcome
         return outcome[0]
 
     def wake(self, until: float) -> None:
         """Waits until a process is ready for a call."""
-        with self._changing:
-            if self._retired:
-                raise CallFailed("crashed", "the worker was retired")
-            if self._process.poll() is not None:
-                self._close()
-                self._start()
+        if self._retired:
+            raise CallFailed("crashed", "the worker was retired")
+        if self._process.poll() is not None:
+            self._replace()
         if not self._ready:
             try:
                 self._ready = self._receive(_START_SECONDS, until)
@@ -87,7 +86,7 @@ class Worker:
     def rest(self) -> None:
         """Called between races: one that has done much is replaced."""
         if self._calls > _MOST_CALLS:
-            self._close()
+            self._replace()
 
     def retire(self) -> None:
         """End it for good, also in the middle of another thread's call."""
@@ -95,14 +94,20 @@ class Worker:
             self._retired = True
             self._close()
 
-    def _close(self) -> None:
+    def _replace(self) -> None:
         with self._changing:
-            if self._process.poll() is None:
+            if not self._retired:
+                self._close()
+                self._start()
+
+    def _close(self) -> None:
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # with its C compiler
-            self._process.wait()
-            self._pipe.close()
-            assert self._process.stdin is not None
-            self._process.stdin.close()
+        self._process.wait()
+        self._pipe.close()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
 
     def _start(self) -> None:
         self._pipe, theirs = Pipe()
@@ -138,7 +143,7 @@ class Worker:
             failure = CallFailed(
                 "crashed", signal.strsignal(-code) or "" if code < 0 else f"exit {code}"
             )
-        self._close()
+        self._replace()
         raise failure
 
 
@@ -154,12 +159,12 @@ def _leave_with_parent(folder: str) -> None:
 
 
 def _serve(pipe: Connection, folder: str) -> None:
-    import_without_torch("tvm")
+    with turns.building():
+        import_without_torch("tvm")
+        threading.Thread(target=_leave_with_parent, args=[folder], daemon=True).start()
+        import tvmops.tune.trial  # noqa: F401
     Path(folder).mkdir(mode=0o700, exist_ok=True)
     tempfile.tempdir = os.environ["TMPDIR"] = folder
-    threading.Thread(target=_leave_with_parent, args=[folder], daemon=True).start()
-    import tvmops.tune.trial  # noqa: F401
-
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:

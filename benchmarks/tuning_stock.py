@@ -1,7 +1,7 @@
 """Runs stock MetaSchedule on a TE function, and notes when each trial was measured.
 
 Its space, evolutionary search, cost model and runner are TVM's defaults. Three things differ, and
-each saves it time: its builders live on between batches, the imports happen before the clock starts,
+each saves it time: its builders live on between batches, imports happen before the clock starts,
 and a trial is timed for 25 ms and not for 100.
 """
 

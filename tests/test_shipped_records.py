@@ -16,6 +16,8 @@ from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import plan_for
 from tvmops.compiler.scheduling import choose_schedules
 from tvmops.core.targets import resolve_target
+from tvmops.logs.entries import log_entries
+from tvmops.logs.rebuilding import Rebuilder
 from tvmops.records.log import SHIPPED, Lookup, log_file
 from tvmops.records.record import parse
 from tvmops.schedules.template import Machine
@@ -42,6 +44,15 @@ def test_every_line_is_a_record_in_its_target_s_folder():
         assert len({record.slot for record in records}) == len(records)
 
 
+def test_every_record_still_applies_to_its_kernel():
+    """A bundle's records store no kernel, so those come from the workloads that it tunes."""
+    entries = log_entries(SHIPPED, None)
+    bare = any(not entry.record.kernel for entry in entries)
+    rebuilder = Rebuilder(entries, [each.graph for each in workloads()] if bare else [])
+    rebuilt = {entry.place: rebuilder.rebuilt(entry.record) for entry in entries}
+    assert {place: each.reason for place, each in rebuilt.items() if not each.schedule} == {}
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_products_have_records(threads, tmp_path):
     a, b = Spec((128, 768)), Spec((768, 3072))
@@ -66,11 +77,15 @@ def test_the_models_have_records(tmp_path):
 def test_what_is_published_as_tuned_still_finds_records(tmp_path):
     pytest.importorskip("transformers")
     rows = results.read(results.PUBLISHED).rows if results.PUBLISHED.exists() else []
+    unused = {entry.record.key: entry.record.workload for entry in log_entries(SHIPPED, TARGET)}
     for group, cases in all_cases().items():
         for case in cases:
             if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned_kernels]:
                 graph = case.build().graph
                 assert all(tuned_share(graph, row.threads, tmp_path) for row in own), case.name
+                for call in plan(graph).calls:
+                    unused.pop(call.kernel.key, None)
+    assert unused == {}, "no benchmark has these kernels any more; delete their records"
 
 
 def test_the_gpu_benchmark_finds_its_records_and_is_what_the_docs_show(tmp_path):

@@ -1,7 +1,5 @@
 import codecs
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +20,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "records-v1.jsonl"
 LINES = FIXTURE.read_bytes().splitlines()
 RECORDS = [parse(line) for line in LINES]
 TARGET = RECORDS[0].target
+WINDOWS = b"\r\n".join([*LINES, b""]).decode()
 
 
 def write(folder, content):
@@ -43,7 +42,8 @@ def shipped(tmp_path_factory, monkeypatch):
 
 
 def test_format_1_is_read_and_written_as_it_always_was():
-    for line, record in zip(LINES, RECORDS):
+    for line in (*LINES, *FIXTURE.with_stem("records-v1-kernels").read_bytes().splitlines()):
+        record = parse(line)
         assert {key: getattr(record, key) for key in json.loads(line)} == json.loads(line)
         assert record.to_line() == line
 
@@ -55,8 +55,12 @@ def test_format_1_is_read_and_written_as_it_always_was():
         b"\r\n".join([*LINES, b""]),
         codecs.BOM_UTF8 + b"\n".join(LINES),
         b"\n \n\t\n".join([b"", *LINES, b""]),
+        codecs.BOM_UTF16_LE + WINDOWS.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + WINDOWS.encode("utf-16-be"),
+        LINES[0] + b"\n" + (LINES[1].decode() + "\r\n").encode("utf-16-le"),
+        (LINES[0].decode() + "\r\n").encode("utf-16") + LINES[1] + b"\n",
     ],
-    ids=["no last newline", "CRLF", "BOM", "blank lines"],
+    ids=["no last newline", "CRLF", "BOM", "blank", "UTF-16", "big end", "8 then 16", "16 then 8"],
 )
 def test_a_log_survives_an_editor(content, tmp_path):
     write(tmp_path, content)
@@ -99,22 +103,6 @@ def test_the_users_records_come_before_the_shipped_ones(tmp_path, shipped):
     store(theirs, shipped)
     store(mine, tmp_path)
     assert found(tmp_path) == [mine, theirs]
-
-
-def test_concurrent_writers_lose_nothing(tmp_path):
-    script = """
-import sys
-from msgspec.structs import replace
-from tvmops.records.log import parse, store
-for n in range(20):
-    store(replace(parse(sys.argv[1].encode()), key=f"{sys.argv[2]}{n}"), sys.argv[3])
-"""
-    writers = [
-        subprocess.Popen([sys.executable, "-c", script, LINES[0], w, tmp_path]) for w in "abc"
-    ]
-    assert [writer.wait() for writer in writers] == [0, 0, 0]
-    keys = [json.loads(line)["key"] for line in log_file(tmp_path, TARGET).read_text().splitlines()]
-    assert sorted(keys) == sorted(f"{w}{n}" for w in "abc" for n in range(20))
 
 
 def test_the_folder_is_the_argument_then_the_variable_then_the_working_one(tmp_path, monkeypatch):

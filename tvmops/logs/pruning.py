@@ -16,7 +16,7 @@ def useless(entries: list[Entry], graphs: Iterable[Graph] = ()) -> list[Finding]
         used: dict[tuple[object, bool], Entry] = {}
         for entry, record in candidates:
             rebuilt, folder = rebuilder.rebuilt(record), entry.file.parent
-            direct = not record.template.startswith(Winograd.name)
+            direct = record.template != Winograd.name
             if rebuilt.stale:
                 found[entry] = Finding(entry, "inapplicable", rebuilt.reason)
             elif better := used.get((folder, True)) or used.get((folder, direct)):

@@ -92,9 +92,10 @@ def _outdated(record: Record) -> str | None:
     """What shows without its kernel."""
     on_cpu = (*catalogue.TEMPLATES, *catalogue.RIVALS, Generated)
     templates = on_cpu if record.target.startswith("llvm") else gpu_catalogue.TEMPLATES
-    template = next((each for each in templates if each.name == record.template), None)
-    if template is None:
+    named = [each for each in templates if each.name == record.template]
+    if not named:
         return f"there is no template {record.template!r}"
+    template = min(named, key=lambda each: each.version != record.template_version)
     if record.template_version != template.version:
         return f"it is for {template.name} {record.template_version}, not {template.version}"
     if template.depends_on_tvm and record.tvm != tvm_version():

@@ -55,8 +55,7 @@ class Space:
             t for t in alternatives(template_for(kernel, machine)) if t.name == kind
         )
         self.default, self._runner = self.template.default(), runner
-        ((self._baseline, _),) = runner.checked([Schedule(self.template, self.default)])
-        self.measured, self._builds = {}, {}
+        self.measured = {}
 
     def times(self, batch):
         """None for a candidate that failed."""
@@ -64,19 +63,17 @@ class Space:
         new = {effect(knobs): knobs for knobs in batch if effect(knobs) not in self.measured}
         checks = self._runner.checked([Schedule(self.template, knobs) for knobs in new.values()])
         for (key, knobs), check in zip(new.items(), checks):
-            self.measured[key] = knobs, None
-            if not isinstance(check, CallFailed):
-                self._builds[key] = check[0]
-                self.measured[key] = knobs, self.raced([knobs], _TRIAL_ROUNDS)[0]
+            failed = isinstance(check, CallFailed)
+            self.measured[key] = knobs, None if failed else self.raced([knobs], _TRIAL_ROUNDS)[0]
         return [self.measured[effect(knobs)][1] for knobs in batch]
 
     def raced(self, contenders, rounds):
-        keys = [self.template.effect(knobs) for knobs in contenders]
-        distinct = list(dict.fromkeys(keys))
-        first, *times = self._runner.race(
-            [self._baseline, *map(self._builds.get, distinct)], rounds
-        )
-        return [round(ratio(times[distinct.index(key)].seconds, first.seconds), 4) for key in keys]
+        """Two that give the same code get the same time."""
+        distinct = {self.template.effect(knobs): knobs for knobs in contenders}
+        schedules = [Schedule(self.template, k) for k in (self.default, *distinct.values())]
+        first, *times = (timed.seconds for timed in self._runner.race(schedules, rounds))
+        ratios = {key: round(ratio(own, first), 4) for key, own in zip(distinct, times)}
+        return [ratios[self.template.effect(knobs)] for knobs in contenders]
 
     def winner(self, tried):
         return min(zip(tried, self.times(tried)), key=lambda pair: pair[1] or np.inf)[0]

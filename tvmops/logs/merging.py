@@ -85,16 +85,16 @@ def _settled(
             return unsettled(f"it is for {record.threads} threads, more than there are cores here")
         else:
             schedules[entry] = rebuilt.schedule
-    builds = {}
+    working = {}
     for entry, check in zip(schedules, runner.checked([*schedules.values()]) if schedules else ()):
         if isinstance(check, CallFailed):
             findings.append(Finding(entry, "failed", str(check)))
         else:
-            builds[entry] = check[0]
-    if not builds:
+            working[entry] = schedules[entry]
+    if not working:
         return unsettled(f"none of them works here: {findings[0].detail}")
     try:
-        times = dict(zip(builds, runner.race(list(builds.values()))))
+        times = dict(zip(working, runner.race(list(working.values()))))
     except CallFailed as failure:
         return unsettled(f"the race failed ({failure})")
     first = next(iter(times.values())).seconds

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvmops.compiler.fusion import plan
 from tvmops.compiler.scheduling import Schedule, staleness, tvm_version
 from tvmops.core.errors import BadValue, Error
-from tvmops.core.limits import require_memory, resolve_threads
+from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import require_runnable, resolve_target
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
@@ -19,6 +19,7 @@ from tvmops.schedules import catalogue
 from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.cuda import catalogue as gpu_catalogue
 from tvmops.schedules.template import Machine, Template
+from tvmops.tune.trial import require_checkable
 
 _NO_KERNEL = "its kernel is not stored with it; name the model or operator that it was tuned for"
 
@@ -73,11 +74,9 @@ class Rebuilder:
 
 def obstacle(schedule: Schedule) -> str | None:
     """Why it cannot be run and checked on this machine."""
-    kernel = schedule.template.kernel
     try:
         require_runnable(schedule.template.machine.target)
-        elements = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
-        require_memory(32 * elements, "checking it in float64")
+        require_checkable(schedule.template.kernel)
     except Error as error:
         return str(error)
     return None

@@ -21,17 +21,17 @@ class Runner(contextlib.ExitStack):
         c_compiler()
         return self.enter_context(Bench())
 
-    def checked(self, schedules: list[Schedule]) -> list[tuple[Schedule, float] | CallFailed]:
-        """Each with its error against float64, or what went wrong."""
+    def checked(self, schedules: list[Schedule]) -> list[float | CallFailed]:
+        """Each one's error against float64, or what went wrong."""
         races = [_race([schedule], 1) for schedule in schedules]
         self._bench.build(entry for race in races for entry in race.entries)
         return [
-            outcome if isinstance(outcome, CallFailed) else (schedule, outcome.times[0].error)
-            for schedule, outcome in zip(schedules, map(self._bench.run, races))
+            outcome if isinstance(outcome, CallFailed) else outcome.times[0].error
+            for outcome in map(self._bench.run, races)
         ]
 
-    def race(self, contenders: list[Schedule]) -> list[Timed]:
-        if isinstance(outcome := self._bench.run(_race(contenders, _ROUNDS)), CallFailed):
+    def race(self, contenders: list[Schedule], rounds: int = _ROUNDS) -> list[Timed]:
+        if isinstance(outcome := self._bench.run(_race(contenders, rounds)), CallFailed):
             raise outcome
         return outcome.times
 

@@ -29,7 +29,7 @@ def verify(entries: list[Entry], graphs: Iterable[Graph] = ()) -> Iterator[Findi
                 elif isinstance(check := next(checks), CallFailed):
                     yield Finding(entry, "failed", str(check))
                 else:
-                    yield Finding(entry, "passed", f"within {check[1]:.1e} of float64")
+                    yield Finding(entry, "passed", f"within {check:.1e} of float64")
 
 
 def _prepared(entry: Entry, rebuilder: Rebuilder) -> Schedule | Finding:

@@ -1,5 +1,6 @@
 """Tuning through a real Dask scheduler, with `dask worker` processes on loopback."""
 
+import logging
 import os
 import socket
 import sys
@@ -107,13 +108,15 @@ def test_a_worker_killed_in_mid_run_loses_no_trial(loopback, tmp_path, monkeypat
     assert_close(program(a, b), a.astype("float64") @ b)
 
 
-def test_a_scheduler_that_has_no_workers_or_is_lost_says_so(graph, monkeypatch):
+def test_a_scheduler_that_has_no_workers_or_is_lost_says_so(graph, monkeypatch, caplog):
     monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 2)
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
     with Loopback() as empty:
         with pytest.raises(tvmops.Error, match="has no workers; start some"):
             tune(graph, scheduler=empty.address)
         with pytest.raises(tvmops.Error, match="connection .* was lost"):
             tune(graph, scheduler=empty.address, progress=lambda _: empty.scheduler.kill())
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 @pytest.mark.parametrize(

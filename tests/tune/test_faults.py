@@ -20,9 +20,13 @@ from simulated_track import SimulatedTrack
 
 import tvmops
 from tvmops import Spec, ops
+from tvmops.compiler.fusion import plan
+from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.scheduling import Schedule
+from tvmops.tune.calls import calls_per_run
 from tvmops.records.record import parse
 from tvmops.schedules import catalogue
-from tvmops.tune import history, measuring, tune, turns, verdicts, workers
+from tvmops.tune import api, history, measuring, tune, turns, verdicts, workers
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -183,6 +187,21 @@ def test_a_kill_ends_a_worker_that_hangs_in_a_kernel(monkeypatch, tmp_path):
     time.sleep(0.5)
     assert psutil.Process(tuner.pid).children()
     kill(tuner)
+
+
+def test_a_deadline_breaks_off_a_race_and_the_next_one_runs(forked_workers, monkeypatch):
+    monkeypatch.setattr(catalogue, "TEMPLATES", (faulty_templates.Faulty,))
+    monkeypatch.setattr(measuring, "RUN_SECONDS", 600)
+    graph = graph_of(256)
+    (task,) = api.tasks_for(calls_per_run(plan(graph)), machine_for(graph, "llvm", 1), 0)
+    hangs, fast = (Schedule(task.default.template, {"mode": mode}) for mode in ("hangs", "fast"))
+    with measuring.Bench() as bench:
+        bench.submit(race := task.race([hangs], 2))
+        bench.build(race.entries)
+        assert bench.finished(time.monotonic() + 0.5) == []
+        raced = bench.run(task.race([fast], 2, wants_peaks=True))
+    assert [timed.error for timed in raced.times] == [0, 0]
+    assert raced.peaks.least_seconds(1, 1) > 0
 
 
 def test_four_tuners_at_once_keep_each_others_records(forked_workers, tmp_path):

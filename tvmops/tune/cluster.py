@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import pickle
 import queue
 import secrets
@@ -67,8 +68,14 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(TimeoutError):
-            self._client.close(timeout=_CONNECT_SECONDS)
+        # Dask logs a traceback when it is stopped from looking for a lost scheduler.
+        logger = logging.getLogger("distributed.client")
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with contextlib.suppress(TimeoutError):
+                self._client.close(timeout=_CONNECT_SECONDS)
+        finally:
+            logger.disabled = was_disabled
 
     @property
     def room(self) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 import tvmops
 from tvmops.cli.operators import describe, reference_page
-from tvmops.frontends.onnx import importer
+from tvmops.frontends.onnx.converters import CONVERTERS
 from tvmops.graph.registry import built_in
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -38,5 +38,5 @@ def test_the_operator_reference_is_current():
 
 
 def test_every_public_name_and_onnx_operator_is_listed():
-    for page, names in (("interface.md", tvmops.__all__), ("onnx.md", importer.CONVERTERS)):
+    for page, names in (("interface.md", tvmops.__all__), ("onnx.md", CONVERTERS)):
         assert set(names) <= set(re.findall(r"\w+", (DOCS / page).read_text()))

@@ -9,7 +9,7 @@ from tvmops.core.imports import import_without_torch
 from tvmops.graph import routes
 
 if TYPE_CHECKING:
-    from tvmops import ops
+    from tvmops import onnx_backend, ops
     from tvmops.autodiff.splitting import split_vjp
     from tvmops.autodiff.vjp import vjp
     from tvmops.compiler.jit import jit
@@ -49,6 +49,7 @@ __all__ = [
     "jit",
     "list_ops",
     "load",
+    "onnx_backend",
     "op",
     "ops",
     "read_manifest",
@@ -100,7 +101,7 @@ def _module(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "tune"):
+    if name in ("onnx_backend", "ops", "tune"):
         return _module(name)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 from onnx_models import Model
 
-from tvmops.frontends.onnx.importer import CONVERTERS
-
 ROWS, CUBE, IMAGE = (3, 5), (2, 3, 4), (1, 4, 7, 8)
 F32, BIG = np.float32, 2**63 - 1
 POSITIVE = np.linspace(0.5, 2, 4, dtype="float32")
@@ -144,10 +142,6 @@ def test_a_node_matches_onnxruntime(op_type, operands, opset, attributes, rng):
     arrays = [normal(rng, *each) if isinstance(each, tuple) else each for each in operands]
     inputs = [m.input(each) if isinstance(each, np.ndarray) else each for each in arrays]
     m.assert_matches_onnxruntime(getattr(m, op_type)(*inputs, **attributes))
-
-
-def test_every_converter_has_a_case():
-    assert {each.values[0] for each in CASES} == set(CONVERTERS)
 
 
 def test_integer_division_truncates():

@@ -72,7 +72,7 @@ def _forward(
     names = [key for key, _ in given]
     if not all(names):
         with naming(name):
-            names = [value.name for value in run_time_inputs(read_model(name).graph)]
+            names = [value.name for value in run_time_inputs(read_model(name).proto.graph)]
     return Work(from_onnx(name, shapes=by_name(given, names)), model=Path(name).expanduser())
 
 

@@ -27,7 +27,9 @@ def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
     for node in graph.nodes:
         given: list[Any] = [None if value is None else array(value) for value in node.inputs]
         outputs = (
-            evaluate_scope(node, given) if isinstance(node, ScopeNode) else _operator(node, given)
+            evaluate_scope(node, given)
+            if isinstance(node, ScopeNode)
+            else evaluate_operator(node, given)
         )
         known.update(zip(node.outputs, outputs, strict=True))
     return [array(value) for value in graph.ends]
@@ -46,7 +48,7 @@ def _widened(given: Any) -> Array:
     return array.astype("float64", copy=False) if array.dtype.name in dtypes.FLOATS else array
 
 
-def _operator(node: Node, given: list[Array]) -> list[Array]:
+def evaluate_operator(node: Node, given: Sequence[Any]) -> list[Array]:
     definition = node.definition
     leaves = {leaf: array for leaf, array in zip(definition.inputs, given) if leaf is not None}
     results = evaluate([*definition.outputs, *(c.fault for c in definition.checks)], leaves)

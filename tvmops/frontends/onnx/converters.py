@@ -1,62 +1,148 @@
-"""The table of ONNX operators, and what a converter is handed."""
+"""The table of ONNX operators, what a converter is handed, and what it may give back."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, helper
 
-from tvmops.core.errors import BadIndex, Unsupported
-from tvmops.graph.graph import Value, nodes_behind
-from tvmops.graph.lowering import lower
-from tvmops.ir.bounds import NO_FAULT
-from tvmops.ir.evaluate import evaluate
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue
+from tvmops.frontends.onnx.folding import Knowledge
+from tvmops.graph.graph import Value, constant
 from tvmops.runtime.arrays import Array
+
+NARROW: dict[int, np.dtype[Any]] = {
+    kind: dtype
+    for kind in helper.get_all_tensor_dtypes()
+    if (dtype := helper.tensor_dtype_to_np_dtype(kind)).itemsize == 1
+    and dtype.name not in dtypes.ALL
+}
+"""ONNX's types of 8 bits or fewer that graphs do not have, with their dtypes from ml_dtypes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Narrow:
+    """A tensor of the narrow type `kind`. Each byte of `codes` has the bits of one element."""
+
+    codes: Value
+    kind: int
+
+
+@dataclass(frozen=True, eq=False)
+class Padded:
+    """A result whose size depends on the data: only the first `count` along `axis` are real."""
+
+    value: Value
+    axis: int
+    count: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """An ONNX sequence. Its length is known, so it never reaches the graph."""
+
+    items: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An empty ONNX optional. A full one is just its content."""
+
+
+ANYTHING = (Narrow, Items, Nothing)
+
+
+def as_constant(array: Array) -> Value | Narrow:
+    if array.dtype in NARROW.values():
+        return Narrow(constant(array.view(np.uint8)), helper.np_dtype_to_tensor_dtype(array.dtype))
+    return constant(array)
+
+
+def kind_of(tensor: Value | Narrow) -> int:
+    """Its element type, as a code of `TensorProto`."""
+    if isinstance(tensor, Narrow):
+        return tensor.kind
+    return helper.np_dtype_to_tensor_dtype(dtypes.NUMPY[tensor.dtype])
+
+
+def describe(thing: object) -> str:
+    if isinstance(thing, Value | Narrow):
+        return f"a tensor of {TensorProto.DataType.Name(kind_of(thing))}"
+    return "a sequence" if isinstance(thing, Items) else "an empty optional"
 
 
 @dataclass(frozen=True)
 class Site:
-    """One node: its inputs, with None for any left out, its opset, and its count of outputs."""
+    """One node. An input that is left out is None.
 
-    inputs: Sequence[Value | None]
+    Attributes:
+        opset: the version of the node's own domain.
+        used: for each output, whether anything reads it.
+        expanded: converts the node by the function body of its schema.
+    """
+
+    inputs: Sequence[Any]
     opset: int
-    outputs: int
+    used: Sequence[bool]
+    knowledge: Knowledge
+    expanded: Callable[[], tuple[Any, ...]]
 
     def __getitem__(self, position: int) -> Any:
         return self.inputs[position] if position < len(self.inputs) else None
 
+    @property
+    def outputs(self) -> int:
+        return len(self.used)
+
+    def wants(self, position: int) -> bool:
+        return position < len(self.used) and self.used[position]
+
+    def constant(self, position: int) -> Array | None:
+        """The value of an input, if it does not depend on the model's inputs."""
+        return None if self[position] is None else self.knowledge.constant(self[position])
+
     def known(self, position: int, what: str) -> Array | None:
         """The value of an input that decides a shape, and so is needed now."""
-        value: Value | None = self[position]
-        if value is None or value.array is not None:
-            return None if value is None else value.array
-        behind = [value, *(v for node in nodes_behind([value]) for v in node.operands)]
-        if any(v.node is None and v.array is None for v in behind):
-            raise Unsupported(f"its {what} depends on the model's inputs; shapes must be static")
-        network = lower([], [value])
-        result, *faults = evaluate(
-            [*network.outputs, *(c.fault for c in network.checks)], network.constants
-        )
-        for check, fault in zip(network.checks, faults):
-            if fault != NO_FAULT:
-                raise BadIndex(check.message.replace("{index}", str(fault)))
-        return result
+        if self[position] is None:
+            return None
+        return self.knowledge.known(self[position], f"its {what}")
 
     def integers(self, position: int, what: str, attribute: Any = None) -> tuple[int, ...] | None:
         """A list that newer opsets give as an input, and older ones as an attribute."""
+        if attribute is not None and self[position] is not None:
+            raise BadValue(f"its {what} is given twice, as an attribute and as an input")
         given = self.known(position, what) if attribute is None else attribute
         return None if given is None else tuple(map(int, np.ravel(given)))
 
 
-Converter = Callable[..., Any]
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    takes: tuple[type, ...]
+
+
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register `function(site, *, attributes)`. A node with any other attribute is refused."""
+def full_name(domain: str, op_type: str) -> str:
+    return op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
 
-    def register(function: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, function))
+
+def converts(
+    *op_types: str, domain: str = "", takes: tuple[type, ...] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register `function(site, *, attributes)`. A node with any other attribute is refused.
+
+    So is a node with an input that is neither a plain tensor nor of a class in `takes`.
+    """
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        for op_type in op_types:
+            CONVERTERS[full_name(domain, op_type)] = Converter(function, takes)
         return function
 
     return register

@@ -27,11 +27,6 @@ for _name, _op in {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}.items
     converts(_name)(functools.partial(lambda op, site: functools.reduce(op, site.inputs), _op))
 
 
-@converts("Identity")
-def _identity(site: Site) -> Any:
-    return site[0]
-
-
 @converts("Dropout")
 def _dropout(site: Site, *, ratio: float = 0.5, seed: int = 0) -> Any:
     if site.known(2, "training mode"):

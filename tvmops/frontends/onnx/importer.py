@@ -1,115 +1,105 @@
-"""`from_onnx`: walks a model's nodes, and hands each to its converter."""
+"""`from_onnx`: a model as one graph, of static shapes."""
 
-import functools
-import inspect
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, helper
+from onnx import TensorProto
 
-from tvmops.core.errors import BadValue, Error, Unsupported
-from tvmops.frontends.onnx import elementwise, layers, movement  # noqa: F401  (they register)
-from tvmops.frontends.onnx.converters import CONVERTERS, Site
-from tvmops.frontends.onnx.reading import Source, input_specs, naming, read_model, read_tensor
-from tvmops.graph.graph import Graph, Value, constant
-from tvmops.ir.expr import topological
+from tvmops.core.errors import BadType, BadValue, suggestion
+from tvmops.core.spec import Spec
+from tvmops.frontends.onnx.converters import Padded, describe
+from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
+from tvmops.frontends.onnx.reading import (
+    Model,
+    Source,
+    element_type,
+    input_specs,
+    naming,
+    read_model,
+)
+from tvmops.frontends.onnx.support import Custom, Support
+from tvmops.frontends.onnx.walking import walk
+from tvmops.graph.graph import Graph, Value
+from tvmops.runtime.arrays import Array
 
-_STANDARD = ("", "ai.onnx")
-_OLDEST_OPSET = 7
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def from_onnx(model: Source, *, shapes: Mapping[str, Any] | None = None) -> Graph:
+def from_onnx(
+    model: Source,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    trainable: bool | Iterable[str] = False,
+    custom: Custom | None = None,
+) -> Graph:
     """The graph of an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
-    `shapes` gives the shapes of inputs that have open sizes. A size for a named dimension holds
-    for every input that shares the name. Whatever is not supported is refused, never skipped.
+    Whatever is not supported is refused, never skipped.
+
+    Args:
+        shapes: the shapes of inputs that have open sizes. A size for a named dimension holds for
+            every input that shares the name.
+        dims: the sizes of named dimensions, such as `{"batch": 1}`.
+        trainable: the names of weights that become inputs, after the model's own, so that `vjp`
+            gives their gradients; or True for all weights of floats.
+        custom: your operators for node types, such as `{"com.example.Swish": swish}`. Each gets
+            the node's inputs, and its attributes as keywords.
     """
     with naming(model):
-        return _convert(read_model(model), shapes or {})
+        read = read_model(model)
+        support = Support(read.proto, custom)
+        specs = input_specs(read.proto.graph, shapes or {}, dims or {})
+        weights = _weights(read, trainable)
+        while True:
+            try:
+                return _graph(read, support, specs, weights)
+            except _DecidesShape as found:
+                if trainable is not True:
+                    raise BadValue(f"{found.name!r} decides a shape, so it is no weight") from None
+                del weights[found.name]
 
 
-def _convert(model: onnx.ModelProto, shapes: Mapping[str, Any]) -> Graph:
-    graph = model.graph
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), 0)
-    makers = {name: n for n, node in enumerate(graph.node) for name in node.output if name}
-    order = topological(
-        [makers[value.name] for value in graph.output if value.name in makers],
-        lambda n: [makers[name] for name in graph.node[n].input if name in makers],
-    )
-    nodes = [graph.node[n] for n in order]
-    _require_supported(nodes, opset)
-    arguments = {name: Value(spec) for name, spec in input_specs(graph, shapes).items()}
-    weights, values = {tensor.name: tensor for tensor in graph.initializer}, dict(arguments)
+class _DecidesShape(Exception):
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def value_of(name: str) -> Value:
-        if name not in values and name in weights:
-            values[name] = constant(read_tensor(weights[name]))
-        if name not in values:
-            if name not in makers:
-                raise BadValue(f"nothing produces {name!r}")
-            maker = graph.node[makers[name]]
-            if maker.output[0] not in values:
-                raise BadValue(f"{name!r} depends on itself")
-            raise Unsupported(
-                f"output {list(maker.output).index(name)} of {maker.op_type} is not supported"
+
+def _graph(
+    model: Model, support: Support, specs: Mapping[str, Spec], weights: Mapping[str, Spec]
+) -> Graph:
+    arguments = {name: Value(spec) for name, spec in {**specs, **weights}.items()}
+    names = {arguments[name]: name for name in weights}
+
+    def ask(value: Value) -> Array:
+        sources = knowledge.sources_of(value)
+        if not sources <= names.keys():
+            raise knowledge.refusal("a shape")
+        raise _DecidesShape(min(names[source] for source in sources))
+
+    knowledge = Knowledge(arguments.values(), ask if weights else None)
+    results = walk(model, support, knowledge, arguments)
+    for name, result in results.items():
+        if not isinstance(result, Value):
+            why = "has a size that depends on the data" if isinstance(result, Padded) else None
+            raise NeedsInputs(
+                f"output {name!r} {why or f'is {describe(result)}'}, which a graph cannot give; "
+                "run the model with tvmops.onnx_backend"
             )
-        return values[name]
-
-    for node in nodes:
-        inputs = [value_of(name) if name else None for name in node.input]
-        site = Site(inputs, opset, sum(map(bool, node.output)))
-        results = _convert_node(node, site)
-        values.update(zip(node.output, results if isinstance(results, tuple) else (results,)))
-    return Graph(arguments, {value.name: value_of(value.name) for value in graph.output})
+    graph = Graph(arguments, results)
+    read = {*graph.ends, *(v for node in graph.nodes for v in node.operands)}
+    return Graph({name: v for name, v in arguments.items() if name in specs or v in read}, results)
 
 
-def _convert_node(node: onnx.NodeProto, site: Site) -> Any:
-    where = f"node {node.name or node.output[0]!r} ({node.op_type})"
-    try:
-        schema = onnx.defs.get_schema(node.op_type, site.opset)
-        given = [value is not None for value in site.inputs]
-        if (
-            not all(given[: schema.min_input])
-            or not schema.min_input <= len(given) <= schema.max_input
-        ):
-            raise BadValue(f"it cannot have {sum(given)} inputs")
-        return CONVERTERS[node.op_type](site, **{a.name: _attribute(a) for a in node.attribute})
-    except Error as error:
-        raise type(error)(f"{where}: {error}") from error.__cause__
-    except (ArithmeticError, LookupError, TypeError, ValueError, onnx.defs.SchemaError) as error:
-        raise BadValue(f"{where} is malformed: {error}") from error
-
-
-def _attribute(attribute: AttributeProto) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return read_tensor(attribute.t)
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return tuple(value) if isinstance(value, list) else value
-
-
-@functools.cache
-def _attribute_names(op_type: str) -> frozenset[str]:
-    return frozenset(inspect.signature(CONVERTERS[op_type]).parameters) - {"site"}
-
-
-def _require_supported(nodes: list[onnx.NodeProto], opset: int) -> None:
-    refused: Counter[str] = Counter()
-    for node in nodes:
-        if node.domain not in _STANDARD:
-            refused[f"{node.domain}.{node.op_type}"] += 1
-        elif node.op_type not in CONVERTERS:
-            refused[node.op_type] += 1
-        elif unknown := {a.name for a in node.attribute} - _attribute_names(node.op_type):
-            refused[f"{node.op_type} with attribute {' and '.join(sorted(unknown))}"] += 1
-    if refused:
-        listed = [name if n == 1 else f"{name} ({n} nodes)" for name, n in sorted(refused.items())]
-        raise Unsupported(f"unsupported ONNX nodes: {', '.join(listed)}")
-    newest = onnx.defs.onnx_opset_version()
-    if nodes and not _OLDEST_OPSET <= opset <= newest:
-        raise Unsupported(
-            f"opset {opset} is not supported; use one from {_OLDEST_OPSET} to {newest}"
-        )
+def _weights(model: Model, trainable: bool | Iterable[str]) -> dict[str, Spec]:
+    floats = {t.name: t for t in model.proto.graph.initializer if t.data_type in _FLOATS}
+    if isinstance(trainable, bool):
+        names = list(floats) if trainable else []
+    elif isinstance(trainable, Iterable):
+        names = [trainable] if isinstance(trainable, str) else list(trainable)
+    else:
+        raise BadType(f"trainable is True, False or the names of weights, not {trainable!r}")
+    for name in names:
+        if name not in floats:
+            raise BadValue(f"it has no weight of floats {name!r}{suggestion(str(name), floats)}")
+    return {name: Spec(floats[name].dims, element_type(floats[name].data_type)) for name in names}

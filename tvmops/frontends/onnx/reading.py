@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec, as_shape, show_shape
+from tvmops.frontends.onnx.converters import NARROW
 from tvmops.runtime.arrays import Array
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -31,9 +33,18 @@ def naming(source: Source) -> Iterator[None]:
         raise type(error)(f"{os.fspath(source)}: {error}") from error.__cause__
 
 
-def read_model(source: Source) -> onnx.ModelProto:
+@dataclass(frozen=True)
+class Model:
+    proto: onnx.ModelProto
+
+    def tensor(self, tensor: TensorProto) -> Array:
+        """A narrow element type comes as the dtype that ml_dtypes has for it."""
+        return read_tensor(tensor)
+
+
+def read_model(source: Source) -> Model:
     if isinstance(source, onnx.ModelProto):
-        return source
+        return Model(source)
     if not isinstance(source, str | os.PathLike | bytes):
         raise BadType(f"a path or an onnx.ModelProto is needed, not {type(source).__name__}")
     try:
@@ -49,7 +60,7 @@ def read_model(source: Source) -> onnx.ModelProto:
         raise BadValue(f"its external data cannot be read: {error}") from None
     if not model.graph.output or not model.opset_import:
         raise BadValue("not a whole ONNX model: it is empty or truncated; fetch or export it again")
-    return model
+    return Model(model)
 
 
 def element_type(code: int) -> str:
@@ -61,7 +72,9 @@ def element_type(code: int) -> str:
 
 
 def read_tensor(tensor: TensorProto) -> Array:
-    spec = Spec(tensor.dims, element_type(tensor.data_type))
+    spec = Spec(
+        tensor.dims, "uint8" if tensor.data_type in NARROW else element_type(tensor.data_type)
+    )
     require_memory(spec.nbytes, f"tensor {tensor.name!r}")
     if tensor.data_location == TensorProto.EXTERNAL:
         raise BadValue(f"the data of tensor {tensor.name!r} was not loaded; pass the model's path")
@@ -77,13 +90,15 @@ def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
-def input_specs(graph: onnx.GraphProto, shapes: Mapping[str, Any]) -> dict[str, Spec]:
+def input_specs(
+    graph: onnx.GraphProto, shapes: Mapping[str, Any], dims: Mapping[str, int]
+) -> dict[str, Spec]:
     """A size given for a named dimension of one input holds for all inputs that share the name."""
     if not isinstance(shapes, Mapping):
         raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
     inputs = {value.name: value for value in run_time_inputs(graph)}
     declared = {name: _dimensions(value) for name, value in inputs.items()}
-    named: dict[str, int] = {}
+    named = dict(dims)
     for name, given in shapes.items():
         if name not in inputs:
             hint = suggestion(name, inputs) or f"; its inputs are {', '.join(inputs)}"

@@ -1,0 +1,186 @@
+"""Converters for If, Loop and Scan. Each becomes a scope, or is unrolled if its shapes vary."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvmops import ops
+from tvmops.core.errors import BadValue, Error, Unsupported
+from tvmops.frontends.onnx.converters import ANYTHING, Site, converts
+from tvmops.frontends.onnx.folding import NeedsInputs, VariesInLoop
+from tvmops.graph.control_flow import cond, scan, while_loop
+from tvmops.graph.graph import Value, constant
+from tvmops.ops.arguments import one_axis
+from tvmops.runtime.program import scalar_array
+
+Subgraph = Callable[..., list[Any]]
+_MOST_UNROLLED = 1024
+_MOST_TAPED = 1 << 20
+"""Exporters write "no limit" as a huge trip count, for which no gradient could keep a tape."""
+
+
+@converts("If")
+def _if(site: Site, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+    """Branches that differ in their shapes, or give more than tensors, are chosen in advance."""
+
+    def traced(branch: Subgraph) -> Subgraph:
+        return lambda: _tensors(branch())
+
+    failure: Error | None = None
+    if site.constant(0) is None:
+        try:
+            with site.knowledge.not_asking():
+                return cond(site[0], traced(then_branch), traced(else_branch))
+        except Error as error:
+            failure = error
+    try:
+        (holds,) = site.integers(0, "choice of a branch") or ()
+    except NeedsInputs as error:
+        raise type(error)(f"{error} (the branches cannot share a graph: {failure})") from None
+    return then_branch() if holds else else_branch()
+
+
+@converts("Loop", takes=ANYTHING)
+def _loop(site: Site, *, body: Subgraph) -> Any:
+    if site[0] is None and site[1] is None:
+        raise BadValue("it has neither a trip count nor a condition, and so never ends")
+    with contextlib.suppress(VariesInLoop):
+        return _rolled(site, body)
+    return _unrolled(site, body)
+
+
+def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
+    carried, true = _tensors(site.inputs[2:]), _scalar(True, "bool")
+    limit, fixed = None if site[0] is None else site[0].reshape(()), site.constant(0)
+    start = (_scalar(0, "int64"), true if site[1] is None else site[1].reshape(()), *carried)
+
+    def step(state: Sequence[Value], _: None = None) -> tuple[tuple[Value, ...], list[Value]]:
+        # A step runs only while the condition holds, so the body may take it for true.
+        going, *results = _tensors(body(state[0], true, *state[2:]))
+        new = _same_specs(results[: len(carried)], carried)
+        going = true if site[1] is None else going.reshape(())
+        return (state[0] + 1, going, *new), results[len(carried) :]
+
+    def test(n: Value, going: Value, *_: Value) -> Any:
+        return going if limit is None else going & (n < limit)
+
+    def holds(flag: Value) -> bool:
+        return bool(site.knowledge.constant(flag))
+
+    if fixed is not None and holds(start[1]) and holds(step([Value(v.spec) for v in start])[0][1]):
+        steps = max(0, fixed.item())
+    else:
+        bounded = fixed is not None and 0 <= fixed.item() <= _MOST_TAPED
+        most = fixed.item() if fixed is not None and bounded else None
+        final = while_loop(test, lambda *state: step(state)[0], start, most)
+        if not any(map(site.wants, range(len(carried), site.outputs))):
+            return tuple(final[2:])
+        steps = site.knowledge.known(final[0], "its count of steps").item()
+    final, stacks = scan(step, start, length=steps)
+    return (*final[2:], *stacks)
+
+
+def _unrolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
+    carried, going, rows = list(site.inputs[2:]), site[1], []
+    count, limit = len(carried), site.integers(0, "trip count")
+    for n in range(limit[0]) if limit else itertools.count():
+        if site[1] is not None and not site.knowledge.known(going, "its condition").item():
+            break
+        _require_short(n + 1)
+        going, *results = body(_scalar(n, "int64"), _scalar(True, "bool"), *carried)
+        carried = results[:count]
+        rows.append(results[count:])
+    return (*carried, *(ops.stack(*column) for column in zip(*rows)))
+
+
+@converts("Scan")
+def _scan(
+    site: Site,
+    *,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Any = None,
+    scan_input_axes: Any = None,
+    scan_input_directions: Any = None,
+    scan_output_axes: Any = None,
+    scan_output_directions: Any = None,
+) -> Any:
+    inputs = site.inputs[site.opset < 9 :]
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise BadValue(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
+    count = len(inputs) - num_scan_inputs
+
+    def each(given: Any, total: int) -> Any:
+        return given or (0,) * total
+
+    def scanned(*inputs: Any) -> tuple[Any, ...]:
+        ways = each(directions or scan_input_directions, num_scan_inputs)
+        given = zip(inputs[count:], each(scan_input_axes, num_scan_inputs), ways, strict=True)
+        xs = [_directed(_moved(x, axis, 0), way) for x, axis, way in given]
+        final, ys = _over_rows(body, list(inputs[:count]), xs)
+        axes, ways = each(scan_output_axes, len(ys)), each(scan_output_directions, len(ys))
+        results = zip(ys, axes, ways, strict=True)
+        return (*final, *(_moved(_directed(y, way), 0, axis) for y, axis, way in results))
+
+    if site.opset >= 9:
+        return scanned(*inputs)
+    # In opset 8, everything has a batch axis first.
+    if any(n != inputs[-1].shape[1] for n in site.integers(0, "sequence_lens") or ()):
+        raise Unsupported("sequence_lens shorter than the sequences are not supported")
+    return scan(lambda _, batch: (None, scanned(*batch)), None, list(inputs))[1]
+
+
+def _over_rows(body: Subgraph, start: list[Value], xs: list[Value]) -> tuple[Any, Any]:
+    def step(state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = _tensors(body(*state, *rows))
+        return _same_specs(results[: len(start)], start), results[len(start) :]
+
+    with contextlib.suppress(VariesInLoop):
+        return scan(step, start, xs)
+    return _unrolled_rows(body, start, xs)
+
+
+def _unrolled_rows(body: Subgraph, state: list[Any], xs: list[Value]) -> tuple[Any, Any]:
+    count, rows = len(state), []
+    _require_short(xs[0].shape[0])
+    for n in range(xs[0].shape[0]):
+        results = body(*state, *(x[n] for x in xs))
+        state = results[:count]
+        rows.append(results[count:])
+    return state, [ops.stack(*column) for column in zip(*rows)]
+
+
+def _moved(x: Any, source: int, destination: int) -> Any:
+    axes = [n for n in range(x.ndim) if n != one_axis(source, x.ndim)]
+    axes.insert(one_axis(destination, x.ndim), one_axis(source, x.ndim))
+    return ops.transpose(x, axes=tuple(axes))
+
+
+def _directed(x: Any, backwards: int) -> Any:
+    return ops.flip(x, axis=0) if backwards else x
+
+
+def _scalar(number: int, dtype: str) -> Value:
+    return constant(scalar_array(number, dtype))
+
+
+def _tensors(things: Sequence[Any]) -> list[Value]:
+    if not all(isinstance(thing, Value) for thing in things):
+        raise VariesInLoop("a scope takes and gives only plain tensors")
+    return list(things)
+
+
+def _same_specs(new: list[Value], old: list[Value]) -> list[Value]:
+    if len(new) != len(old):
+        raise BadValue(f"its body gives {len(new)} of its {len(old)} carried values")
+    if any(a.spec != b.spec for a, b in zip(new, old)):
+        raise VariesInLoop("a carried value changes its shape")
+    return new
+
+
+def _require_short(steps: int) -> None:
+    if steps > _MOST_UNROLLED:
+        raise Unsupported(
+            f"its shapes vary from step to step, and such a loop may take {_MOST_UNROLLED} at most"
+        )

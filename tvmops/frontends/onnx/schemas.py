@@ -1,0 +1,120 @@
+"""What the standard says of a node: its inputs, their types, and its function body."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+from onnx.defs import OpSchema
+
+from tvmops.core.errors import BadType, BadValue, Unsupported
+from tvmops.frontends.onnx.converters import Items, Narrow, describe, kind_of
+from tvmops.graph.graph import Value
+
+OLDEST_OPSET = 7
+_FAMILIES = ("float", "double", "int", "bool")
+
+
+@functools.cache
+def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    return (
+        onnx.defs.get_schema(op_type, opset, domain)
+        if 0 < opset < 1 << 31 and onnx.defs.has(op_type, opset, domain)
+        else None
+    )
+
+
+def require_opset(op_type: str, opset: int) -> None:
+    """An older opset will do for an operator that was still the same in the oldest that we read."""
+    newest = onnx.defs.onnx_opset_version()
+    then, oldest = (schema_of("", op_type, n) for n in (opset, OLDEST_OPSET))
+    unchanged = then and oldest and then.since_version == oldest.since_version
+    if opset > newest or (opset < OLDEST_OPSET and not unchanged):
+        raise Unsupported(
+            f"opset {opset} is not supported; convert the model to one from {OLDEST_OPSET} to "
+            f"{newest} with onnx.version_converter"
+        )
+
+
+def has_body(schema: OpSchema | None) -> bool:
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def require_valid(
+    schema: OpSchema, attributes: Sequence[onnx.AttributeProto], inputs: Sequence[Any]
+) -> None:
+    given = [value is not None for value in inputs]
+    if not all(given[: schema.min_input]) or not schema.min_input <= len(given) <= schema.max_input:
+        optional = OpSchema.FormalParameterOption.Optional
+        leading = zip(schema.inputs, given[: schema.min_input])
+        left_out = [formal for formal, present in leading if not present]
+        if not left_out or any(formal.option != optional for formal in left_out):
+            raise BadValue(f"it cannot have {sum(given)} inputs")
+    declared = schema.attributes
+    for attribute in attributes:
+        if attribute.name in declared and attribute.type != declared[attribute.name].type.value:
+            raise BadType(
+                f"attribute {attribute.name} must be {declared[attribute.name].type.name}"
+            )
+    _require_types(schema.inputs, inputs)
+
+
+def _require_types(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[Any]) -> None:
+    """Our operators would promote what the standard forbids. A wider or narrower type of the same
+    family is let through, as runtimes differ on those and the meaning is plain."""
+    bound: dict[str, Any] = {}
+    for n, tensor in enumerate(inputs):
+        if not isinstance(tensor, Value | Narrow):
+            continue
+        formal = formals[min(n, len(formals) - 1)]
+        name = TensorProto.DataType.Name(kind_of(tensor)).lower()
+        if _family(name) not in map(_family, formal.types):
+            raise BadType(f"its input {formal.name} cannot be {describe(tensor)}")
+        first = bound.setdefault(formal.type_str, tensor) if formal.is_homogeneous else tensor
+        if kind_of(first) != kind_of(tensor) and not formal.type_str.startswith("tensor("):
+            raise BadType(
+                f"its inputs must have one type, but are {describe(first)} and {describe(tensor)}"
+            )
+
+
+def _family(type_name: str) -> str:
+    family = next((family for family in _FAMILIES if family in type_name), type_name)
+    return "float" if family == "double" else family
+
+
+def body_of(
+    schema: OpSchema, node: onnx.NodeProto, inputs: Sequence[Any], opset: int
+) -> onnx.FunctionProto:
+    """The standard's definition of the node by other operators, with its attributes' defaults."""
+    dependent = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions
+        if dependent
+        else schema.function_opset_versions
+    )
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if dependent:
+        types = [_type_of(each).SerializeToString() for each in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    else:
+        text = schema.get_function_with_opset_version(version)
+    body = onnx.FunctionProto.FromString(text)
+    if not body.node:
+        raise Unsupported("the standard defines no function for these attributes and types")
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    body.attribute_proto.extend(default for default in defaults if default.type)
+    return body
+
+
+def _type_of(thing: Any) -> onnx.TypeProto:
+    if isinstance(thing, Items) and thing.items:
+        return helper.make_sequence_type_proto(
+            helper.make_tensor_type_proto(kind_of(thing.items[0]), None)
+        )
+    if not isinstance(thing, Value | Narrow):
+        return onnx.TypeProto()
+    shape = thing.codes.shape if isinstance(thing, Narrow) else thing.shape
+    return helper.make_tensor_type_proto(kind_of(thing), shape)

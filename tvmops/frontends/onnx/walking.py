@@ -1,0 +1,214 @@
+"""Walks the nodes of an ONNX graph, subgraph or function, and hands each to its converter."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+
+from tvmops import ops
+from tvmops.core.errors import BadType, BadValue, Error, Unsupported
+from tvmops.frontends.onnx.converters import (
+    CONVERTERS,
+    Padded,
+    Site,
+    as_constant,
+    describe,
+    full_name,
+)
+from tvmops.frontends.onnx.folding import Knowledge
+from tvmops.frontends.onnx.ordering import (
+    live_nodes,
+    names_read,
+    opsets_of,
+    standard_domain,
+    subgraphs,
+)
+from tvmops.frontends.onnx.reading import Model
+from tvmops.frontends.onnx.schemas import body_of, has_body, require_valid, schema_of
+from tvmops.frontends.onnx.support import Support
+from tvmops.graph import state
+from tvmops.graph.graph import Value
+
+_MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def walk(
+    model: Model, support: Support, knowledge: Knowledge, inputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The model's outputs by name. `inputs` may also stand in for initializers."""
+    graph = model.proto.graph
+    outermost = _Frame(model, support, knowledge, opsets_of(model.proto))
+    with state.recording():
+        return dict(zip((o.name for o in graph.output), outermost.graph(graph, inputs)))
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """An output that its converter does not give."""
+
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class _Frame:
+    """The names of one graph or one call of a function. A subgraph also sees its parent's."""
+
+    model: Model
+    support: Support
+    knowledge: Knowledge
+    opsets: Mapping[str, int]
+    standard: bool = False
+    """Whether the nodes are those of a schema's body, which need no checking."""
+    parent: _Frame | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Any] = field(default_factory=dict)
+
+    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
+        weights = {tensor.name: tensor for tensor in graph.initializer}
+        weights |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        inner = dataclasses.replace(self, parent=self, values=dict(inputs), weights=weights)
+        return inner._run(graph.node, [value.name for value in graph.output])
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+        live = live_nodes(nodes, outputs)
+        read = {*outputs, *(name for node in live for name in names_read(node))} - {""}
+        for node in live:
+            results = self._node(node, [name in read for name in node.output])
+            for n, name in enumerate(node.output):
+                if name in self.values or name in self.weights:
+                    raise BadValue(f"{name!r} is produced twice")
+                if name:
+                    missing = _Missing(f"output {n} of {node.op_type} is not supported")
+                    given = results[n] if n < len(results) else None
+                    self.values[name] = missing if given is None else given
+        return [self._value(name) if name else None for name in outputs]
+
+    def _value(self, name: str) -> Any:
+        if name not in self.values:
+            if name in self.weights:
+                self.values[name] = as_constant(self.model.tensor(self.weights[name]))
+            elif self.parent is None:
+                raise BadValue(f"nothing produces {name!r}")
+            else:
+                return self.parent._value(name)
+        if isinstance(value := self.values[name], _Missing):
+            raise Unsupported(value.reason)
+        return value
+
+    def _node(self, node: onnx.NodeProto, used: Sequence[bool]) -> tuple[Any, ...]:
+        where = f"node {node.name or node.output[0]!r} ({node.op_type})"
+        try:
+            inputs = [self._trimmed(self._value(name)) if name else None for name in node.input]
+            results = self._convert(node, inputs, used)
+        except Error as error:
+            if self.standard:
+                raise
+            raise type(error)(f"{where}: {error}") from error.__cause__
+        except _MALFORMED as error:
+            raise BadValue(f"{where} is malformed: {error}") from error
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    def _convert(self, node: onnx.NodeProto, inputs: list[Any], used: Sequence[bool]) -> Any:
+        if not self.standard and (op := self.support.custom(node)):
+            return _call_custom(op, inputs, self._attributes(node))
+        if not self.standard and (function := self.support.function(node)):
+            return self._call(function, node, inputs, used, False)
+        domain, name = standard_domain(node.domain), full_name(node.domain, node.op_type)
+        opset = self.opsets.get(domain, 0)
+        schema = schema_of(domain, node.op_type, opset)
+        if schema is not None and not self.standard:
+            require_valid(schema, node.attribute, inputs)
+
+        def expanded() -> tuple[Any, ...]:
+            if schema is None or not has_body(schema):
+                raise Unsupported(f"{name} is not supported in this form")
+            return self._call(body_of(schema, node, inputs, opset), node, inputs, used, True)
+
+        if (converter := CONVERTERS.get(name)) is None:
+            return expanded()
+        for n, each in enumerate(inputs):
+            if each is not None and not isinstance(each, (Value, *converter.takes)):
+                raise Unsupported(f"its input {n} cannot be {describe(each)}")
+        site = Site(inputs, opset, used, self.knowledge, expanded)
+        return converter.function(site, **self._attributes(node))
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Any],
+        used: Sequence[bool],
+        standard: bool,
+    ) -> tuple[Any, ...]:
+        if len(inputs) > len(function.input):
+            raise BadValue(f"it has {len(inputs)} inputs, but takes {len(function.input)}")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        opsets = {**self.opsets, **opsets_of(function)}
+        inner = _Frame(self.model, self.support, self.knowledge, opsets, standard, values=values)
+        attributes = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
+        nodes = [_bound(each, attributes) for each in function.node]
+        outputs = [name if wanted else "" for name, wanted in zip(function.output, used)]
+        return tuple(inner._run(nodes, outputs))
+
+    def _trimmed(self, value: Any) -> Any:
+        if not isinstance(value, Padded):
+            return value
+        count = int(self.knowledge.known(value.count, "the size of its input"))
+        return ops.slice(value.value, starts=(0,), stops=(count,), axes=(value.axis,))
+
+    def _attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+        return {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        def plain(value: Any) -> Any:
+            if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+                return self.model.tensor(value)
+            if isinstance(value, onnx.GraphProto):
+                return functools.partial(self._subgraph, value)
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+        value = helper.get_attribute_value(attribute)
+        return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
+
+    def _subgraph(self, graph: onnx.GraphProto, *inputs: Any) -> list[Any]:
+        names = [value.name for value in graph.input]
+        if len(inputs) > len(names):
+            raise BadValue(f"its subgraph takes {len(names)} inputs, but gets {len(inputs)}")
+        return list(map(self._trimmed, self.graph(graph, dict(zip(names, inputs)))))
+
+
+def _bound(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> onnx.NodeProto:
+    """A copy of a function's node, with the caller's attributes in place of references to them."""
+    bound = onnx.NodeProto()
+    bound.CopyFrom(node)
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None:
+            bound.attribute.append(source)
+            bound.attribute[-1].name = attribute.name
+    for graph in subgraphs(bound):
+        for inner in graph.node:
+            inner.CopyFrom(_bound(inner, given))
+    return bound
+
+
+def _call_custom(op: Callable[..., Any], inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    result = op(*inputs, **{name: _hashable(value) for name, value in attributes.items()})
+    results = result if isinstance(result, tuple | list) else (result,)
+    if not all(isinstance(each, Value) for each in results):
+        raise BadType(f"its custom operator must give traced values, not {type(result).__name__}")
+    return results
+
+
+def _hashable(value: Any) -> Any:
+    """An operator's attributes are numbers, text and tuples."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

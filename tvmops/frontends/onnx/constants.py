@@ -4,36 +4,15 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto
+from onnx import TensorProto
 
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.core.limits import require_memory
-from tvmops.core.spec import as_shape
-from tvmops.frontends.onnx.converters import Narrow, Site, as_tensor, converts
+from tvmops.frontends.onnx.converters import Narrow, Site, as_constant, converts
 from tvmops.frontends.onnx.private import as_type, positions
-from tvmops.frontends.onnx.reading import element_type, read_tensor
+from tvmops.frontends.onnx.reading import element_type
 from tvmops.graph.graph import constant
-from tvmops.runtime.arrays import Array
-
-
-def read_sparse(tensor: SparseTensorProto) -> Array:
-    """Its indices are either flat positions, or a row of coordinates for each value."""
-    values, indices = read_tensor(tensor.values), read_tensor(tensor.indices)
-    shape = as_shape(tensor.dims)
-    require_memory(math.prod(shape) * values.itemsize, "a sparse tensor")
-    dense = np.zeros(shape, values.dtype)
-    target = dense if indices.ndim == 2 else dense.reshape(-1)
-    places = indices if indices.ndim == 2 else indices.reshape(-1, 1)
-    if (
-        values.ndim != 1
-        or places.shape != (values.size, target.ndim)
-        or ((places < 0) | (places >= target.shape)).any()
-    ):
-        raise BadValue(f"the indices of a sparse tensor do not fit its values and shape {shape}")
-    target[tuple(places.T)] = values
-    return dense
 
 
 @converts("Constant")
@@ -47,18 +26,18 @@ def _constant(
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Any:
-    typed = [(value, None), (None if sparse_value is None else read_sparse(sparse_value), None)]
+    typed = [(value, None), (sparse_value, None)]
     typed += [(v, "float32") for v in (value_float, value_floats)]
     typed += [(v, "int64") for v in (value_int, value_ints)]
     given = [np.asarray(v, dtype) for v, dtype in typed if v is not None]
     if len(given) != 1:
         raise BadValue("it must have exactly one value")
-    return as_tensor(given[0])
+    return as_constant(given[0])
 
 
 @converts("ConstantOfShape")
 def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
-    fill = as_tensor(np.zeros((), "float32") if value is None else value.reshape(()))
+    fill = as_constant(np.zeros((), "float32") if value is None else value.reshape(()))
     shape = site.integers(0, "shape")
     if isinstance(fill, Narrow):
         return Narrow(ops.broadcast_to(fill.codes, shape=shape), fill.kind)

@@ -69,6 +69,8 @@ def _momentum(site: Site, *, alpha: float, beta: float, mode: str, norm_coeffici
     def update(rate: Any, step: Any, x: Any, gradient: Any, velocity: Any) -> Any:
         gradient = gradient + norm_coefficient * x
         velocity = alpha * velocity + ops.where(step > 0, beta * gradient, gradient)
-        return x - rate * (gradient + alpha * velocity if mode == "nesterov" else velocity), velocity
+        return x - rate * (
+            gradient + alpha * velocity if mode == "nesterov" else velocity
+        ), velocity
 
     return _for_each_weight(site, 3, update)

@@ -29,7 +29,7 @@ _TWICE_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def _fields(words: Any, bits: int, run: int = 1, width: int = 8) -> Any:
-    """From each `run` of words, all their lowest fields of `bits` bits, then the next, and so on."""
+    """From each `run` of words, all the lowest fields of `bits` bits, then the next, and so on."""
     shifts = np.arange(width // bits, dtype="int32")[:, None] * bits
     planes = ops.right_shift(words.reshape(len(words), -1, 1, run), shifts)
     return (planes & (1 << bits) - 1).reshape(len(words), -1)

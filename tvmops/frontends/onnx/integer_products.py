@@ -1,6 +1,6 @@
 """Converters for products and convolutions of quantised tensors.
 
-Their integers are multiplied as floats, for which CPUs and GPUs have the quickest instructions. That
+Their integers are multiplied as floats, for which the templates have the quickest code. That
 is exact, in any order, so long as the sum of the terms' sizes fits in the float's significand.
 """
 

@@ -84,6 +84,8 @@ def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
 def _unrolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
     carried, going, rows = list(site.inputs[2:]), site[1], []
     count, limit = len(carried), site.integers(0, "trip count")
+    if limit and site[1] is None:
+        _require_short(limit[0])
     for n in range(limit[0]) if limit else itertools.count():
         if site[1] is not None and not site.knowledge.known(going, "its condition").item():
             break

@@ -13,11 +13,13 @@ from tvmops.frontends.onnx.converters import Items, Narrow, describe, kind_of
 from tvmops.graph.graph import Value
 
 OLDEST_OPSET = 7
+Schema = Any
+"""An `OpSchema`. ONNX's type stubs leave out all that concerns function bodies."""
 _FAMILIES = ("float", "double", "int", "bool")
 
 
 @functools.cache
-def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
+def schema_of(domain: str, op_type: str, opset: int) -> Schema:
     return (
         onnx.defs.get_schema(op_type, opset, domain)
         if 0 < opset < 1 << 31 and onnx.defs.has(op_type, opset, domain)
@@ -37,12 +39,12 @@ def require_opset(op_type: str, opset: int) -> None:
         )
 
 
-def has_body(schema: OpSchema | None) -> bool:
+def has_body(schema: Schema) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def require_valid(
-    schema: OpSchema, attributes: Sequence[onnx.AttributeProto], inputs: Sequence[Any]
+    schema: Schema, attributes: Sequence[onnx.AttributeProto], inputs: Sequence[Any]
 ) -> None:
     given = [value is not None for value in inputs]
     if not all(given[: schema.min_input]) or not schema.min_input <= len(given) <= schema.max_input:
@@ -84,7 +86,7 @@ def _family(type_name: str) -> str:
 
 
 def body_of(
-    schema: OpSchema, node: onnx.NodeProto, inputs: Sequence[Any], opset: int
+    schema: Schema, node: onnx.NodeProto, inputs: Sequence[Any], opset: int
 ) -> onnx.FunctionProto:
     """The standard's definition of the node by other operators, with its attributes' defaults."""
     dependent = schema.has_context_dependent_function
@@ -101,7 +103,7 @@ def body_of(
         )
     else:
         text = schema.get_function_with_opset_version(version)
-    body = onnx.FunctionProto.FromString(text)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
     if not body.node:
         raise Unsupported("the standard defines no function for these attributes and types")
     defaults = (attribute.default_value for attribute in schema.attributes.values())

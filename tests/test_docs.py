@@ -1,35 +1,92 @@
 """The manual says what the code does."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
+import typer
+from comparing import normal
+from onnx_models import Model
 
 import tvmops
+from tvmops.cli.main import app
 from tvmops.cli.operators import describe, reference_page
-from tvmops.frontends.onnx.converters import CONVERTERS
 from tvmops.graph.registry import built_in
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+SHORTER = {"tune": "--trials 2", "check": "--schedule tuned --threads 1"}
+ONLY_PARSED = re.compile(r"--target (all|cuda)|--scheduler|bundle|collect")
+"""These take hours, a GPU or a cluster. Their own tests run smaller forms of them."""
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "../README.md",
-        "writing-operators.md",
-        "gradients.md",
-        "scopes.md",
-        "checking.md",
-        "cuda.md",
-        "deploying.md",
-    ],
-)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tvmops ")]
+
+
+def pages_with(content):
+    return pytest.mark.parametrize("page", list(filter(content, PAGES)), ids=lambda page: page.name)
+
+
+@pages_with(lambda page: blocks(page, "python"))
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "manual"})
+    exec("\n".join(blocks(page, "python")), {"__name__": "manual"})
+
+
+@pages_with(commands)
+def test_the_commands_parse(page):
+    for words in commands(page):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context("tvmops", words).params
+
+
+@pytest.fixture
+def readers_folder(monkeypatch, tmp_path, rng):
+    """Small stand-ins for the files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TVMOPS_LOGS", str(tmp_path / "tuning_logs"))
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copy("examples/custom_operators.py", "my_ops.py")
+    text, ids = Model(), np.zeros((1, 128), "int64")
+    tokens = text.Gather(normal(rng, 9, 16), text.input(ids, "input_ids", ["batch", "sequence"]))
+    onnx.save(text.proto(text.Softmax(text.MatMul(tokens, normal(rng, 16, 24)))), "model.onnx")
+    np.savez("inputs.npz", input_ids=ids)
+    image = Model()
+    features = image.Conv(image.input(normal(rng, 1, 3, 8, 8)), normal(rng, 4, 3, 3, 3))
+    onnx.save(image.proto(image.Relu(features)), "resnet18.onnx")
+
+
+@pytest.mark.full
+@pages_with(commands)
+def test_the_commands_run(page, readers_folder, command):
+    for words in commands(page):
+        if not ONLY_PARSED.search(line := shlex.join(words)):
+            shorter = "" if "--vs" in words else SHORTER.get(words[0], "")
+            status, _, errors = command(f"{line} {shorter}")
+            assert status == 0, f"tvmops {line}: {errors}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path
 
 
 def test_the_operator_reference_is_current():
@@ -37,6 +94,6 @@ def test_the_operator_reference_is_current():
     assert (DOCS / "operators.md").read_text() == page, "run: tvmops ops --markdown"
 
 
-def test_every_public_name_and_onnx_operator_is_listed():
-    for page, names in (("interface.md", tvmops.__all__), ("onnx.md", CONVERTERS)):
-        assert set(names) <= set(re.findall(r"\w+", (DOCS / page).read_text()))
+def test_every_public_name_and_command_is_listed():
+    words = set(re.findall(r"\w+", (DOCS / "interface.md").read_text()))
+    assert {*tvmops.__all__, *typer.main.get_command(app).commands} <= words

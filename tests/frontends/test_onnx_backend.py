@@ -9,6 +9,7 @@ from tvm import te
 
 import tvmops
 from tvmops import onnx_backend
+from tvmops.frontends.onnx import stages
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -115,3 +116,25 @@ def test_weights_have_the_gradients_that_pytorch_gives(rng):
     assert list(tvmops.from_onnx(model, trainable=["w3"]).inputs) == ["x0", "w3"]
     with pytest.raises(ValueError, match="'w1' decides a shape"):
         tvmops.from_onnx(model, trainable=["w1"])
+
+
+def test_a_new_size_compiles_only_what_comes_after_it(compiles, rng):
+    m, weights = Model(), normal(rng, 3, 8)
+    scores = m.Tanh(m.MatMul(m.input(X[:1]), weights))
+    count = m.ReduceSum(m.Cast(m.Greater(scores, np.float32(0)), to=7), [1], keepdims=0)
+    prepared = onnx_backend.prepare(m.proto(m.Slice(scores, [0], count, [1]), m.Neg(scores)))
+    for x in normal(rng, 12, 1, 3):
+        (kept, negated), expected = prepared.run(x), np.tanh(x @ weights)
+        assert_close(kept, expected[:, : (expected > 0).sum()])
+        assert_close(negated, -expected)
+    products = ["matmul" in str(graph) for graph in compiles]
+    assert len(products) > 2 and sum(products) == 1
+
+
+def test_programs_are_dropped_once_their_weights_take_too_much_memory(compiles, monkeypatch):
+    monkeypatch.setattr(stages, "usable_memory", lambda: 8 * 2 * X.nbytes)
+    m = Model()
+    prepared = onnx_backend.prepare(m.proto(m.MatMul(m.input(X, "x", ["rows", 3]), X.T)))
+    for rows, count in [(1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4)]:
+        assert prepared.run(np.ones((rows, 3), "float32"))[0].tolist() == [[3, 12]] * rows
+        assert len(compiles) == count

@@ -56,6 +56,17 @@ class Nothing:
 ANYTHING = (Narrow, Items, Nothing)
 
 
+def values_in(thing: Any) -> list[Value]:
+    match thing:
+        case Narrow(codes):
+            return [codes]
+        case Padded(value, _, count):
+            return [value, count]
+        case Items(items):
+            return [value for item in items for value in values_in(item)]
+    return [thing] if isinstance(thing, Value) else []
+
+
 def as_constant(array: Array) -> Value | Narrow:
     if array.dtype in NARROW.values():
         return Narrow(constant(array.view(np.uint8)), helper.np_dtype_to_tensor_dtype(array.dtype))

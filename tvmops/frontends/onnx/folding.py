@@ -1,7 +1,7 @@
 """Works out, while a model is imported, the values that decide its shapes."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -43,6 +43,8 @@ class Knowledge:
         self._arrays: dict[Value, Array] = {}
         self._answers: dict[Value, Array] = {}
         self._sources: dict[Value, frozenset[Value]] = {}
+        self.unread: Callable[[], Iterable[Value]] = list
+        """Gives the values of the outermost graph that some node has yet to read."""
 
     def constant(self, value: Value) -> Array | None:
         """Its array, unless it depends on an input."""
@@ -54,6 +56,9 @@ class Knowledge:
         if value not in self._answers:
             self._answers[value] = self._found(value, what)
         return self._answers[value]
+
+    def still_needed(self) -> list[Value]:
+        return [value for value in self.unread() if self.sources_of(value)]
 
     @contextlib.contextmanager
     def not_asking(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from tvmops.frontends.onnx.converters import (
     as_constant,
     describe,
     full_name,
+    values_in,
 )
 from tvmops.frontends.onnx.folding import Knowledge
 from tvmops.frontends.onnx.ordering import (
@@ -44,9 +45,9 @@ def walk(
 ) -> dict[str, Any]:
     """The model's outputs by name. `inputs` may also stand in for initializers."""
     graph = model.proto.graph
-    outermost = _Frame(model, support, knowledge, opsets_of(model.proto))
+    root = _Frame(model, support, knowledge, opsets_of(model.proto))
     with state.recording():
-        return dict(zip((o.name for o in graph.output), outermost.graph(graph, inputs)))
+        return dict(zip((o.name for o in graph.output), root.graph(graph, inputs, True)))
 
 
 @dataclass(frozen=True)
@@ -66,21 +67,29 @@ class _Frame:
     opsets: Mapping[str, int]
     standard: bool = False
     """Whether the nodes are those of a schema's body, which need no checking."""
+    outermost: bool = False
     parent: _Frame | None = None
     values: dict[str, Any] = field(default_factory=dict)
     weights: Mapping[str, Any] = field(default_factory=dict)
 
-    def graph(self, graph: onnx.GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
+    def graph(
+        self, graph: onnx.GraphProto, inputs: Mapping[str, Any], outermost: bool = False
+    ) -> list[Any]:
         weights = {tensor.name: tensor for tensor in graph.initializer}
         weights |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-        inner = dataclasses.replace(self, parent=self, values=dict(inputs), weights=weights)
+        inner = dataclasses.replace(
+            self, outermost=outermost, parent=self, values=dict(inputs), weights=weights
+        )
         return inner._run(graph.node, [value.name for value in graph.output])
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         live = live_nodes(nodes, outputs)
-        read = {*outputs, *(name for node in live for name in names_read(node))} - {""}
-        for node in live:
-            results = self._node(node, [name in read for name in node.output])
+        last_read = {name: n for n, node in enumerate(live) for name in names_read(node)}
+        last_read |= dict.fromkeys(filter(None, outputs), len(live))
+        for position, node in enumerate(live):
+            if self.outermost:
+                self.knowledge.unread = functools.partial(self._unread, last_read, position)
+            results = self._node(node, [name in last_read for name in node.output])
             for n, name in enumerate(node.output):
                 if name in self.values or name in self.weights:
                     raise BadValue(f"{name!r} is produced twice")
@@ -89,6 +98,10 @@ class _Frame:
                     given = results[n] if n < len(results) else None
                     self.values[name] = missing if given is None else given
         return [self._value(name) if name else None for name in outputs]
+
+    def _unread(self, last_read: Mapping[str, int], position: int) -> list[Value]:
+        things = (thing for n, thing in self.values.items() if last_read.get(n, -1) >= position)
+        return [value for thing in things for value in values_in(thing)]
 
     def _value(self, name: str) -> Any:
         if name not in self.values:

@@ -13,7 +13,7 @@ from tvmops.frontends.onnx.private import as_type, widened
 _DIRECT = {
     "Abs": ops.abs, "Add": ops.add, "And": ops.bitwise_and, "Equal": ops.equal,
     "Exp": ops.exp, "Greater": ops.greater, "GreaterOrEqual": ops.greater_equal, "Less": ops.less,
-    "LessOrEqual": ops.less_equal, "Log": ops.log, "Mul": ops.multiply, "Neg": ops.negative,
+    "LessOrEqual": ops.less_equal, "Mul": ops.multiply, "Neg": ops.negative,
     "Not": ops.invert, "Or": ops.bitwise_or, "Relu": ops.relu, "Round": ops.round,
     "Sigmoid": ops.sigmoid, "Sign": ops.sign, "Sqrt": ops.sqrt, "Sub": ops.subtract,
     "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.bitwise_xor,

@@ -5,6 +5,7 @@ from typing import Any
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.logarithms import log_softmax
 from tvmops.frontends.onnx.private import as_type, widened
 
 
@@ -40,5 +41,5 @@ def _negative_log_likelihood(
 def _softmax_cross_entropy(
     site: Site, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Any:
-    logs = ops.log_softmax(widened(site[0]), axis=1)
+    logs = log_softmax(widened(site[0]), axis=1)
     return _likelihood(logs, site, reduction, ignore_index), as_type(logs, site[0].dtype)

@@ -153,7 +153,10 @@ def _encode(x: te.Tensor, *, kind: int, saturate: bool, round_mode: str) -> te.T
         if kind not in INTEGER_RANGES:
             return _to_power(value, saturate, round_mode).astype("uint8")
         if dtype_of(value) in dtypes.FLOATS:
-            value = tirx.Select(is_finite(value), value, like(value, 0)).astype("int32")
+            # The standard leaves a float out of range undefined. ml_dtypes makes it 0.
+            low, high = INTEGER_RANGES[kind]
+            fits = te.all(value > like(value, low - 1), value < like(value, high + 1))
+            value = tirx.Select(fits, value, like(value, 0)).astype("int32")
         return value.astype("uint8") & tirx.const((1 << WIDTHS[kind]) - 1, "uint8")
 
     return elementwise(element, x)

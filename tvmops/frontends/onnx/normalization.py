@@ -8,6 +8,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.logarithms import log_softmax
 from tvmops.frontends.onnx.private import as_type, positions, widened
 from tvmops.frontends.onnx.reading import element_type
 from tvmops.ops.arguments import one_axis
@@ -31,7 +32,7 @@ def _hardmax(x: Any, *, axis: int = -1) -> Any:
 
 converts("Hardmax")(functools.partial(_softmax, _hardmax))
 converts("Softmax")(functools.partial(_softmax, ops.softmax))
-converts("LogSoftmax")(functools.partial(_softmax, ops.log_softmax))
+converts("LogSoftmax")(functools.partial(_softmax, log_softmax))
 
 
 @converts("InstanceNormalization")

@@ -1,5 +1,7 @@
 """Tensor operators at other ranks, types and opsets than ONNX's own tests have."""
 
+import itertools
+
 import numpy as np
 import pytest
 from comparing import assert_close, normal
@@ -253,3 +255,51 @@ def test_features_and_linear_models(rng):
     m.LinearRegressor(x, targets=3, **linear)
     m.LinearClassifier(x, classlabels_ints=[4, 5, 6], post_transform="SOFTMAX", outputs=2, **linear)
     assert_agrees(m, by_onnxruntime)
+
+
+def forest(rng, prefix, targets, weights):
+    """Four trees, from a lone leaf to one of depth 3, with every kind of test."""
+    nodes = [(tree, n) for tree in range(4) for n in range(2 ** (tree + 1) - 1)]
+    leaves = [(tree, n) for tree, n in nodes if n >= 2**tree - 1]
+    tests = itertools.cycle(["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"])
+    return {
+        "domain": "ai.onnx.ml",
+        "nodes_treeids": [tree for tree, _ in nodes],
+        "nodes_nodeids": [n for _, n in nodes],
+        "nodes_modes": ["LEAF" if node in leaves else f"BRANCH_{next(tests)}" for node in nodes],
+        "nodes_truenodeids": [0 if node in leaves else 2 * node[1] + 1 for node in nodes],
+        "nodes_falsenodeids": [0 if node in leaves else 2 * node[1] + 2 for node in nodes],
+        "nodes_featureids": rng.integers(0, 3, len(nodes)).tolist(),
+        "nodes_values": rng.choice([-1.0, 0.0, 1.0], len(nodes)).tolist(),
+        "nodes_missing_value_tracks_true": rng.integers(0, 2, len(nodes)).tolist(),
+        f"{prefix}_treeids": [tree for tree, _ in leaves] * targets,
+        f"{prefix}_nodeids": [n for _, n in leaves] * targets,
+        f"{prefix}_ids": np.arange(targets).repeat(len(leaves)).tolist(),
+        f"{prefix}_weights": rng.uniform(*weights, len(leaves) * targets).tolist(),
+    }
+
+
+def test_ensembles_of_trees(rng):
+    m = Model()
+    x = m.input(rng.choice(F32([-1, 0, 0.5, 1, np.nan]), (40, 3)))
+    trees = forest(rng, "target", 2, (-1, 1))
+    for how in ("SUM", "AVERAGE", "MIN", "MAX"):
+        m.TreeEnsembleRegressor(
+            x, n_targets=2, aggregate_function=how, base_values=[1.0, 2.0], **trees
+        )
+    for labels, weights, options in [
+        ([7, 8, 9], (-1, 1), {"post_transform": "SOFTMAX"}),
+        ([4, 6], (0, 0.25), {}),
+        ([0, 1], (-1, 1), {"post_transform": "LOGISTIC", "base_values": [0.1]}),
+    ]:
+        trees = forest(rng, "class", 3 if len(labels) == 3 else 1, weights)
+        m.TreeEnsembleClassifier(x, classlabels_int64s=labels, outputs=2, **options, **trees)
+    assert_agrees(m, by_onnxruntime)
+
+
+def test_a_tree_with_a_cycle_is_refused(rng):
+    m, trees = Model(), forest(rng, "target", 1, (0, 1))
+    trees["nodes_truenodeids"][1] = 0
+    m.TreeEnsembleRegressor(m.input(normal(rng, 2, 3)), n_targets=1, **trees)
+    with pytest.raises(ValueError, match="leads back"):
+        ours(m)

@@ -1,5 +1,6 @@
 """Converters for the operators of ai.onnx.ml that prepare numeric features, and linear models."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.private import as_type, positions
 from tvmops.graph.graph import Value, constant
 
-_DOMAIN = "ai.onnx.ml"
+DOMAIN = "ai.onnx.ml"
 
 
-def _table(values: Any, dtype: str = "float32") -> Value:
+def table(values: Any, dtype: str = "float32") -> Value:
     return constant(np.array(values, dtypes.NUMPY[dtype]))
 
 
@@ -22,23 +23,23 @@ def _matches(x: Any, value: Any) -> Any:
     return (x == value) | (ops.isnan(x) & (value != value))
 
 
-@converts("ArrayFeatureExtractor", domain=_DOMAIN)
+@converts("ArrayFeatureExtractor", domain=DOMAIN)
 def _array_feature_extractor(site: Site) -> Any:
     x = site[0][None] if site[0].ndim == 1 else site[0]
     return ops.take(x, site[1].reshape(site[1].size), axis=-1)
 
 
-@converts("Binarizer", domain=_DOMAIN)
+@converts("Binarizer", domain=DOMAIN)
 def _binarizer(site: Site, *, threshold: float = 0.0) -> Any:
     return (site[0] > threshold).astype(site[0].dtype)
 
 
-@converts("Scaler", domain=_DOMAIN)
+@converts("Scaler", domain=DOMAIN)
 def _scaler(site: Site, *, offset: Any = 0.0, scale: Any = 1.0) -> Any:
-    return as_type((site[0] - _table(offset)) * _table(scale), "float32")
+    return as_type((site[0] - table(offset)) * table(scale), "float32")
 
 
-@converts("Normalizer", domain=_DOMAIN)
+@converts("Normalizer", domain=DOMAIN)
 def _normalizer(site: Site, *, norm: str = "MAX") -> Any:
     """MAX divides by the greatest value, as the standard says, and not by the greatest size."""
     x = as_type(site[0], "float32")
@@ -49,7 +50,7 @@ def _normalizer(site: Site, *, norm: str = "MAX") -> Any:
     return x / (ops.sqrt(size) if norm == "L2" else size)
 
 
-@converts("Imputer", domain=_DOMAIN)
+@converts("Imputer", domain=DOMAIN)
 def _imputer(
     site: Site,
     *,
@@ -62,19 +63,19 @@ def _imputer(
     if not (fills := imputed_value_floats if real else imputed_value_int64s):
         raise BadValue(f"it has no values to impute to {x.dtype}")
     missing = _matches(x, replaced_value_float if real else replaced_value_int64)
-    return ops.where(missing, _table(fills, x.dtype), x)
+    return ops.where(missing, table(fills, x.dtype), x)
 
 
 def _one_list(what: str, tensor: Any, floats: Any, integers: Any) -> Value:
     typed = ((floats, "float32"), (integers, "int64"))
-    given = [_table(values, dtype) for values, dtype in typed if values is not None]
+    given = [table(values, dtype) for values, dtype in typed if values is not None]
     given += [] if tensor is None else [constant(tensor)]
     if len(given) != 1 or given[0].ndim != 1:
         raise BadValue(f"it must have exactly one list of {what}")
     return given[0]
 
 
-@converts("LabelEncoder", domain=_DOMAIN)
+@converts("LabelEncoder", domain=DOMAIN)
 def _label_encoder(
     site: Site,
     *,
@@ -94,45 +95,46 @@ def _label_encoder(
     if keys.size != values.size:
         raise BadValue(f"it has {keys.size} keys, but {values.size} values")
     default = default_float if values.dtype in dtypes.FLOATS else default_int64
-    otherwise = _table([default] if default_tensor is None else default_tensor, values.dtype)
+    otherwise = table([default] if default_tensor is None else default_tensor, values.dtype)
     found = ops.where(_matches(site[0][..., None], keys), positions(keys.size), -1).max(-1)
     return ops.take(ops.concat(values, otherwise.reshape(1)), found)
 
 
-@converts("OneHotEncoder", domain=_DOMAIN)
+@converts("OneHotEncoder", domain=DOMAIN)
 def _one_hot_encoder(site: Site, *, cats_int64s: Any, zeros: int = 1) -> Any:
     if not zeros:
         raise Unsupported("zeros=0, which fails on an unknown category, is not supported")
-    return (site[0].astype("int64")[..., None] == _table(cats_int64s, "int64")).astype("float32")
+    return (site[0].astype("int64")[..., None] == table(cats_int64s, "int64")).astype("float32")
 
 
-def _rows(x: Any) -> Any:
-    return as_type(x[None] if x.ndim == 1 else x.reshape(len(x), x.size // len(x)), "float32")
+def as_items(x: Any, dtype: str = "float32") -> Any:
+    """A row of features for each item. A vector is one item."""
+    return as_type(x[None] if x.ndim == 1 else x.reshape(len(x), math.prod(x.shape[1:])), dtype)
 
 
-@converts("FeatureVectorizer", domain=_DOMAIN)
+@converts("FeatureVectorizer", domain=DOMAIN)
 def _feature_vectorizer(site: Site, *, inputdimensions: Any) -> Any:
     """Each input is cut, or filled with zeros, to its width."""
     parts = [
-        ops.pad(_rows(x), pad_width=((0, 0), (0, width)))[:, :width]
+        ops.pad(as_items(x), pad_width=((0, 0), (0, width)))[:, :width]
         for x, width in zip(site.inputs, inputdimensions, strict=True)
     ]
     return ops.concat(*parts, axis=1)
 
 
 def _linear_scores(x: Any, coefficients: Any, intercepts: Any, count: int) -> Any:
-    weights = _table(coefficients).reshape(count, -1)
-    return ops.linear(_rows(x), weights, _table(intercepts) if intercepts else None)
+    weights = table(coefficients).reshape(count, -1)
+    return ops.linear(as_items(x), weights, table(intercepts) if intercepts else None)
 
 
-def _transformed(scores: Any, post_transform: str) -> Any:
+def transformed(scores: Any, post_transform: str) -> Any:
     transforms = {"NONE": ops.copy, "LOGISTIC": ops.sigmoid, "SOFTMAX": ops.softmax}
     if post_transform not in transforms:
         raise Unsupported(f"post_transform {post_transform} is not one of {', '.join(transforms)}")
     return transforms[post_transform](scores)
 
 
-@converts("LinearRegressor", domain=_DOMAIN)
+@converts("LinearRegressor", domain=DOMAIN)
 def _linear_regressor(
     site: Site,
     *,
@@ -141,10 +143,10 @@ def _linear_regressor(
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Any:
-    return _transformed(_linear_scores(site[0], coefficients, intercepts, targets), post_transform)
+    return transformed(_linear_scores(site[0], coefficients, intercepts, targets), post_transform)
 
 
-@converts("LinearClassifier", domain=_DOMAIN)
+@converts("LinearClassifier", domain=DOMAIN)
 def _linear_classifier(
     site: Site,
     *,
@@ -156,8 +158,8 @@ def _linear_classifier(
 ) -> Any:
     """`multi_class` says only how it was trained."""
     classes = len(classlabels_ints)
-    if len(coefficients) != classes * _rows(site[0]).shape[1]:
+    if len(coefficients) != classes * as_items(site[0]).shape[1]:
         raise Unsupported(f"it needs a row of coefficients for each of its {classes} classes")
     scores = _linear_scores(site[0], coefficients, intercepts, classes)
-    labels = ops.take(_table(classlabels_ints, "int64"), scores.argmax(1))
-    return labels, _transformed(scores, post_transform)
+    labels = ops.take(table(classlabels_ints, "int64"), scores.argmax(1))
+    return labels, transformed(scores, post_transform)

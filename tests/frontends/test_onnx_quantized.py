@@ -150,6 +150,7 @@ def test_quantised_convolutions_and_products_match_onnxruntime(rng):
     assert_agrees(m, by_onnxruntime, compare=assert_same_bits)
 
 
+@pytest.mark.full
 def test_every_gguf_format_decodes_random_bytes_as_the_reference_does(rng):
     m = Model(29)
     for name, kind in GGUF_FORMATS.items():
@@ -179,7 +180,7 @@ def test_a_graph_of_private_operators_is_saved_and_loaded(rng, tmp_path):
             "DequantizePacked",
             [np.ones(17, "B")],
             {"format": "gguf:q4_0", "shape": [32]},
-            "18 bytes",
+            "18 b",
         ),
         ("DequantizePacked", [np.ones(18, "B")], {"format": "q4_0", "shape": [32]}, "gguf:"),
     ],

@@ -7,8 +7,8 @@ from tvmops.core.dtypes import FLOATS
 from tvmops.harness.comparison import widened
 
 
-def assert_close(actual, expected):
-    """Integers are equal. Floats are within 16 roundings of the largest finite expected value.
+def assert_close(actual, expected, roundings=16):
+    """Integers are equal. Floats are within `roundings` of the largest finite expected value.
 
     A half type is allowed one rounding, since it is computed in float32.
     """
@@ -21,7 +21,7 @@ def assert_close(actual, expected):
         rounded = expected.astype(actual.dtype).astype("float64")
     expected = np.where(np.isinf(rounded), rounded, expected)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    roundings = 1 if actual.dtype.itemsize == 2 else 16
+    roundings = 1 if actual.dtype.itemsize == 2 else roundings
     tolerance = roundings * float(ml_dtypes.finfo(actual.dtype).eps) * scale
     np.testing.assert_allclose(widened(actual), expected, rtol=0, atol=tolerance, equal_nan=True)
 

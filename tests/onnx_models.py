@@ -46,11 +46,11 @@ class Model:
         graph = tvmops.from_onnx(self.proto(*outputs), shapes=shapes)
         return as_tuple(tvmops.compile(graph)(**self.feed))
 
-    def assert_matches_onnxruntime(self, *outputs):
+    def assert_matches_onnxruntime(self, *outputs, roundings=16):
         expected = run_onnxruntime(self.proto(*outputs).SerializeToString(), self.feed)
         for ours, theirs in zip(self.run(*outputs), expected, strict=True):
             assert ours.dtype == theirs.dtype
-            assert_close(ours, theirs)
+            assert_close(ours, theirs, roundings)
 
 
 def run_onnxruntime(model, feed):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from comparing import as_tuple, assert_close
 from hosts import TARGETS
+from onnx_models import Model
 
 import tvmops
 from tvmops import ops
@@ -201,6 +202,13 @@ def test_every_half_value_and_every_tie_casts_exactly(half, target):
         exact = every.astype("float32")
         ties = exact[:-1] / 2 + exact[1:] / 2
         cast(np.concatenate([exact, ties, np.nextafter(ties, INF), np.nextafter(ties, -INF)]), half)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "uint8", "int64"])
+def test_onnx_nearest_resize_maps_pixel_centres_by_its_scale(dtype):
+    m = Model()
+    y = m.Resize(m.input(np.array([10, 20, 30], dtype)), "", np.array([1.5], "float32"))
+    assert_equal(m.run(y)[0], [10, 10, 20, 30])
 
 
 @each_target

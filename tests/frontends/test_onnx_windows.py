@@ -20,6 +20,15 @@ def test_pools_round_up_with_every_padding(pool):
     )
 
 
+def test_only_a_dilated_average_counts_its_overhang_as_padding():
+    m = Model(19)
+    x = m.input(np.ones((1, 1, 8), "float32"))
+    window = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    plain, dilated = m.run(m.AveragePool(x, **window), m.AveragePool(x, dilations=[2], **window))
+    assert_close(plain.ravel(), [1, 1, 1, 1])  # as in PyTorch and ONNX Runtime
+    assert_close(dilated.ravel(), [1, 1, 2 / 3])  # as in ONNX's own tests
+
+
 @pytest.mark.parametrize("order", [0, 1])
 def test_max_pool_names_the_first_of_equal_maxima(order):
     m = Model()

@@ -51,7 +51,7 @@ def blend(image: Any, items: Any, taps: list[Taps], *, maximum: bool = False) ->
 
 
 def _blend(image: te.Tensor, items: te.Tensor, *tables: te.Tensor, maximum: bool) -> te.Tensor:
-    _, channels, *sizes = shape_of(image)
+    batch, channels, *sizes = shape_of(image)
     count, *places = broadcast_shape(*(shape_of(table)[1:] for table in tables))
     taps = [te.reduce_axis((0, shape_of(table)[0]), "tap") for table in tables[::2]]
 
@@ -62,7 +62,11 @@ def _blend(image: te.Tensor, items: te.Tensor, *tables: te.Tensor, maximum: bool
         ]
         pixels, weight = entries[::2], functools.reduce(tirx.Mul, entries[1::2])
         inside = te.all(*(test for p, n in zip(pixels, sizes) for test in (p >= 0, p < n)))
-        seen = image(items(i[0]), i[1], *pixels)
+        # Clamping changes no index that counts, but spares each read a check.
+        item, *place = (
+            te.max(0, te.min(p, n - 1)) for p, n in zip((items(i[0]), *pixels), (batch, *sizes))
+        )
+        seen = image(item, i[1], *place)
         term = tirx.Mul(te.if_then_else(inside, seen, tirx.const(0, dtype_of(image))), weight)
         return (greatest if maximum else te.sum)(term, axis=taps)
 

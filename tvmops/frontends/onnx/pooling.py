@@ -14,7 +14,7 @@ from tvmops.frontends.onnx.operands import filled, require_choice, require_shape
 from tvmops.frontends.onnx.private import as_type, private_op, widened
 from tvmops.frontends.onnx.windows import of_rank, window_options, window_over
 from tvmops.ops.arguments import shape_of
-from tvmops.ops.windows import Sliding
+from tvmops.ops.windows import Sliding, sliding
 
 
 @converts("MaxPool")
@@ -35,11 +35,9 @@ def _max_pool(
     y = op(site[0], kernel_size=kernel_shape, ceil_mode=bool(ceil_mode), **window)
     if not site.wants(1):
         return y
-    sliding = window_over(
-        site[0].shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode
-    )
+    geometry = sliding(site[0].shape[2:], kernel_shape, ceil_mode=bool(ceil_mode), **window)
     return y, _maxima(
-        site[0], y, geometry=dataclasses.astuple(sliding), by_columns=bool(storage_order)
+        site[0], y, geometry=dataclasses.astuple(geometry), by_columns=bool(storage_order)
     )
 
 
@@ -104,8 +102,29 @@ def _average_pool(
 ) -> Any:
     op = of_rank(site[0], ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
     window = window_options(site[0].shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and count_include_pad and max(window["dilation"]) > 1:
+        # ONNX's text leaves open whether what the last window overhangs counts as padding. Its
+        # tests, which have only dilated windows that do, say yes. PyTorch has no such windows, and
+        # the plain ones that it exports need a no.
+        sizes = site[0].shape[2:]
+        return _whole_averages(site[0], sliding(sizes, kernel_shape, ceil_mode=True, **window))
     modes = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
     return op(site[0], kernel_size=kernel_shape, **modes, **window)
+
+
+def _whole_averages(x: Any, window: Sliding) -> Any:
+    """Each window's sum over the count of all its taps, even those past the padding."""
+    op = of_rank(x, ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
+    reach = window.positions([n - 1 for n in window.outputs], [k - 1 for k in window.kernel])
+    ends = zip(window.pads, reach, window.sizes)
+    padding = tuple((before, max(0, last + 1 - size)) for (before, _), last, size in ends)
+    return op(
+        x,
+        kernel_size=window.kernel,
+        stride=window.strides,
+        dilation=window.dilations,
+        padding=padding,
+    )
 
 
 @converts("GlobalAveragePool")
@@ -131,15 +150,8 @@ def _lp_pool(
     strides: Any = None,
 ) -> Any:
     x = widened(site[0])
-    op = of_rank(x, ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
     w = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    # With what the last window overhangs as padding too, every average has the same divisor.
-    reach = w.positions([n - 1 for n in w.outputs], [k - 1 for k in w.kernel])
-    padding = tuple(
-        (pair[0], max(0, last + 1 - n)) for pair, last, n in zip(w.pads, reach, w.sizes)
-    )
-    options = {"kernel_size": w.kernel, "stride": w.strides, "dilation": w.dilations}
-    norms = _norm(x, p, lambda powers: op(powers, padding=padding, **options) * math.prod(w.kernel))
+    norms = _norm(x, p, lambda powers: _whole_averages(powers, w) * math.prod(w.kernel))
     return as_type(norms, site[0].dtype)
 
 

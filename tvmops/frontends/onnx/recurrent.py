@@ -73,7 +73,7 @@ def _rnn(
     # The schema's default names two functions even for one direction, and some files copy it.
     names = activations and activations[: len(_reversals(direction))]
     functions = _activations(names, ("tanh",), activation_alpha, activation_beta, direction)
-    return _unroll(site, cell, 1, 1, functions, clip, direction, hidden_size, layout)
+    return _layer(site, cell, 1, 1, functions, clip, direction, hidden_size, layout)
 
 
 @converts("GRU")
@@ -112,7 +112,7 @@ def _gru(
 
     usual = ("sigmoid", "tanh")
     functions = _activations(activations, usual, activation_alpha, activation_beta, direction)
-    return _unroll(site, cell, 3, 1, functions, clip, direction, hidden_size, layout)
+    return _layer(site, cell, 3, 1, functions, clip, direction, hidden_size, layout)
 
 
 @converts("LSTM")
@@ -148,7 +148,7 @@ def _lstm(
 
     usual = ("sigmoid", "tanh", "tanh")
     functions = _activations(activations, usual, activation_alpha, activation_beta, direction)
-    return _unroll(site, cell, 4, 2, functions, clip, direction, hidden_size, layout)
+    return _layer(site, cell, 4, 2, functions, clip, direction, hidden_size, layout)
 
 
 def _parts(x: Any, count: int) -> Any:
@@ -180,7 +180,7 @@ def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
     return lambda x: function(x, *values)
 
 
-def _unroll(
+def _layer(
     site: Site,
     cell: Cell,
     gates: int,

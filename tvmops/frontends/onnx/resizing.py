@@ -20,7 +20,7 @@ from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.interpolation import neighbours
-from tvmops.frontends.onnx.operands import counting, require_choice, require_shape
+from tvmops.frontends.onnx.operands import counting, filled, require_choice, require_shape
 from tvmops.frontends.onnx.private import as_type, private_op
 from tvmops.ops.arguments import many_axes
 from tvmops.ops.resizing import Positions, resample
@@ -159,7 +159,7 @@ def _resized(x: Any, axes: list[_Axis], method: _Method) -> Any:
     shape, dtype = tuple(counts.get(n, size) for n, size in enumerate(x.shape)), x.dtype
     require_memory(math.prod(shape) * dtypes.itemsize(dtype), f"a result of shape {shape}")
     if not math.prod(shape):
-        return x.reshape(-1)[:0].reshape(shape)
+        return filled(shape, dtype)
     rounds = method.mode != "nearest" and dtype not in dtypes.FLOATS
     if method.mode != "nearest":
         exact = "float64" if dtypes.itemsize(dtype) > 2 else "float32"
@@ -176,7 +176,7 @@ def _resized(x: Any, axes: list[_Axis], method: _Method) -> Any:
     x = as_type(ops.round(x) if rounds else x, dtype)
     if not outside:
         return x
-    fill = ops.cast.apply([np.array(method.extrapolation, "float32")], {"dtype": dtype})
+    fill = as_type(filled((), "float32", method.extrapolation), dtype)
     return ops.where(functools.reduce(operator.or_, outside), fill, x)
 
 

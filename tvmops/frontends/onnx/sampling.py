@@ -74,8 +74,8 @@ def _affine_grid(site: Site, *, align_corners: int = 0) -> Any:
     theta = theta.reshape(shape[0], *[1] * rank, rank, rank + 1)
     grid = theta[..., rank]
     for n, size in enumerate(reversed(shape[2:])):
-        doubled = counting(size, theta.dtype) * 2
-        line = doubled / max(1, size - 1) - 1 if align_corners else (doubled + 1) / size - 1
+        centred = counting(size, theta.dtype) * 2 - (size - 1)
+        line = centred / (max(1, size - 1) if align_corners else size)
         grid = grid + theta[..., n] * line.reshape(size, *[1] * (n + 1))
     return as_type(grid, site[0].dtype)
 

@@ -133,12 +133,12 @@ def _columns_to_image(
     require_shape("its input", x, (None, None, blocks))
     if x.shape[1] % taps:
         raise BadValue(f"axis 1 of {x.spec} does not hold whole blocks of {taps} elements")
-    leading, targets, extents = (len(x), x.shape[1] // taps), 0, []
+    leading, targets, extents = (len(x), x.shape[1] // taps), filled((), "int64"), []
     for positions, size, (before, after) in zip(tap_positions(window), sizes, window.pads):
         extents.append(before + size + after)
         targets = targets * extents[-1] + positions + before
     blank = filled((*leading, math.prod(extents)), x.dtype)
     columns = x.reshape(*leading, taps * blocks)
-    image = ops.index_add(blank, ops.reshape(targets, shape=-1), columns, axis=2)
+    image = ops.index_add(blank, targets.reshape(-1), columns, axis=2)
     crops = [(-before, -after) for before, after in window.pads]
     return padded(image.reshape(*leading, *extents), [(0, 0), (0, 0), *crops])

@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.operands import filled
 from tvmops.frontends.onnx.private import as_type, positions
 from tvmops.graph.control_flow import scan
-from tvmops.graph.graph import constant
 
 
 def _eliminate(state: tuple[Any, Any], k: Any) -> tuple[tuple[Any, Any], None]:
@@ -35,7 +33,7 @@ def _det(site: Site) -> Any:
         raise BadValue(f"it needs square matrices, not {x.spec}")
     *batch, size, _ = x.shape
     matrices = as_type(x, "float64").reshape(math.prod(batch), size, size)
-    product: Any = ops.broadcast_to(constant(np.ones(())), shape=(len(matrices), 1, 1))
+    product: Any = filled((len(matrices), 1, 1), "float64", 1)
     if x.size:
         (_, product), _ = scan(_eliminate, (matrices, product), positions(size))
     return as_type(product.reshape(batch), x.dtype)

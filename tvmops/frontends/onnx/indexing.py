@@ -8,6 +8,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.narrow import moves
+from tvmops.frontends.onnx.operands import within
 from tvmops.frontends.onnx.private import positions, resolved
 from tvmops.ops.arguments import one_axis
 
@@ -82,7 +83,7 @@ def _reverse_sequence(site: Site, *, batch_axis: int = 1, time_axis: int = 0) ->
     if x.ndim < 2 or site[1].shape != (x.shape[batch_axis],):
         raise BadValue(f"{site[1].spec} does not hold a length for each sequence of {x.spec}")
     steps = x.shape[time_axis]
-    lengths = ops.gather(positions(steps + 1), site[1]).reshape(x.shape[batch_axis], 1)
+    lengths = within(site[1], size=steps + 1).reshape(x.shape[batch_axis], 1)
     times = positions(steps)
     sources = ops.where(times < lengths, lengths - 1 - times, times)
     sources = (sources.T if batch_axis else sources).reshape(*x.shape[:2], *[1] * (x.ndim - 2))

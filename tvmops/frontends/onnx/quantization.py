@@ -53,15 +53,8 @@ def quantized(steps: Any, zero_point: Any, kind: ElementType, saturate: bool = T
     # Rounding comes first: a tie would go the other way after an odd zero point.
     steps = ops.round(steps) if limits else steps
     if zero_point is not None:
-        offset = as_type(zero_point, steps.dtype)
-        # Adding 0 would turn -0 into 0, and those are two codes of a float.
-        steps = steps + offset if limits or _lacks_nan(kind) else steps - (0 - offset)
+        steps = steps + as_type(zero_point, steps.dtype)
     return converted(ops.clip(steps, *limits) if limits else steps, kind, saturate)
-
-
-def _lacks_nan(kind: ElementType) -> bool:
-    """ONNX's reference keeps the sign of zero only for the 8-bit floats."""
-    return not show_type(kind).startswith("float8")
 
 
 @converts("QuantizeLinear", takes=(Narrow,))

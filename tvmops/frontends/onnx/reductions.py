@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from tvm import te
 
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.operands import filled
 from tvmops.frontends.onnx.private import as_type, private_op, widened
-from tvmops.graph.graph import constant
 from tvmops.ops.arguments import many_axes, one_axis, shape_of
 from tvmops.ops.broadcasting import like
 from tvmops.ops.reductions import product
@@ -74,8 +73,8 @@ def _reduce(
     # Over no axes, the steps around the reduction, such as a square or a logarithm, still happen.
     chosen = () if not given and noop_with_empty_axes else many_axes(given or None, x.ndim)
     if op in (ops.max, ops.min) and not math.prod(x.shape[n] for n in chosen):
-        identity = np.array(dtypes.extremes(x.dtype)[op is ops.min], dtypes.NUMPY[x.dtype])
-        return ops.broadcast_to(constant(identity), shape=x.sum(chosen, bool(keepdims)).shape)
+        shape = x.sum(chosen, bool(keepdims)).shape
+        return filled(shape, x.dtype, dtypes.extremes(x.dtype)[op is ops.min])
     return op(x, axis=chosen, keepdims=bool(keepdims)).astype(x.dtype)
 
 

@@ -11,6 +11,7 @@ from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.indexing import as_rows
 from tvmops.frontends.onnx.narrow import moves
+from tvmops.frontends.onnx.operands import within
 from tvmops.frontends.onnx.private import as_type, positions, private_op, resolved
 from tvmops.ops.arguments import dtype_of, one_axis, shape_of
 from tvmops.ops.reductions import greatest, least, product
@@ -130,9 +131,9 @@ def _tensor_scatter(site: Site, *, axis: int = -2, mode: str = "linear") -> Any:
     if starts is not None:
         if starts.shape != cache.shape[:1]:
             raise BadValue(f"{starts.spec} does not hold an index for each item of {cache.spec}")
-        # In a linear cache, looking a start up checks that the whole update fits after it.
+        # In a linear cache, the whole update must fit after its start.
         linear = mode == "linear"
-        starts = ops.gather(positions(room - steps + 1), starts) if linear else starts % room
+        starts = within(starts, size=room - steps + 1) if linear else starts % room
         step = (step - starts.reshape(starts.size, *[1] * (cache.ndim - 1))) % room
     written = ops.take_along_axis(update, ops.minimum(step, steps - 1), axis=along)
     return ops.where(step < steps, written, cache)

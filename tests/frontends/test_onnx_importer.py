@@ -66,7 +66,7 @@ def test_a_transformer_block_as_exporters_write_it(rng):
 def test_nodes_may_come_in_any_order_and_dead_ones_do_not_count():
     m = Model()
     y = m.Neg(m.Add(m.input(X), F32(1)))
-    m.Det(y)
+    m.StringSplit(y)
     m.nodes.reverse()
     assert m.run(y)[0].tolist() == (-X - 1).tolist()
 
@@ -105,8 +105,8 @@ def test_external_weights_are_read_from_beside_the_model(tmp_path):
 
 def test_all_unsupported_nodes_are_listed_at_once():
     m = Model()
-    y = m.Relu(m.Relu(m.Det(m.Det(m.input(X))), domain="com.example"), slope=2)
-    listed = r"Det \(2 nodes\), Relu with attribute slope, com\.example\.Relu"
+    y = m.Relu(m.Relu(m.StringSplit(m.StringSplit(m.input(X))), domain="com.example"), slope=2)
+    listed = r"Relu with attribute slope, StringSplit \(2 nodes\), com\.example\.Relu"
     with pytest.raises(NotImplementedError, match=listed):
         m.run(y)
 
@@ -121,7 +121,6 @@ def test_all_unsupported_nodes_are_listed_at_once():
         (lambda m, x: m.Concat(x, x), "Concat.*'axis'"),
         (lambda m, x: m.Reshape(x, m.input(np.array([6]))), "shapes must be static"),
         (lambda m, x: m.Cast(x, to=onnx.TensorProto.STRING), "STRING is not supported"),
-        (lambda m, x: m.BatchNormalization(x, *[X[1]] * 4, outputs=5), "only inference"),
         (lambda m, x: m.Squeeze(m.input(np.zeros((0, 3), F32)), [1]), "does not have size 1"),
         (lambda m, x: m.Split(x, [1, 1], axis=1, outputs=2), "do not split an axis of 3"),
         (lambda m, x: m.Pad(x, [1, 1]), "two entries for each of 2 axes"),

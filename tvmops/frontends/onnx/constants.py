@@ -26,7 +26,7 @@ def _constant(
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Any:
-    typed = [(value, None), (sparse_value, None)]
+    typed: list[tuple[Any, str | None]] = [(value, None), (sparse_value, None)]
     typed += [(v, "float32") for v in (value_float, value_floats)]
     typed += [(v, "int64") for v in (value_int, value_ints)]
     given = [np.asarray(v, dtype) for v, dtype in typed if v is not None]

@@ -143,7 +143,8 @@ def _codebook(name: str) -> Array:
     book = json.loads(text)["codebooks"][name]
     packed = np.frombuffer(bytes.fromhex(book["entries"]), "uint8")
     levels = packed[:, None] >> np.arange(0, 8, book["bits"]) & (1 << book["bits"]) - 1
-    return np.take(book["levels"], levels).reshape(-1, book["width"])
+    entries: Array = np.take(book["levels"], levels).reshape(-1, book["width"])
+    return entries
 
 
 def _eighth_sign(sevens: Any) -> Any:

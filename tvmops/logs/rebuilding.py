@@ -89,7 +89,7 @@ def _templates(kernel: Kernel, machine: Machine) -> dict[str, Template]:
 
 def _outdated(record: Record) -> str | None:
     """What shows without its kernel."""
-    on_cpu = (*catalogue.TEMPLATES, *catalogue.RIVALS, Generated)
+    on_cpu: tuple[type[Template], ...] = (*catalogue.TEMPLATES, *catalogue.RIVALS, Generated)
     templates = on_cpu if record.target.startswith("llvm") else gpu_catalogue.TEMPLATES
     named = [each for each in templates if each.name == record.template]
     if not named:

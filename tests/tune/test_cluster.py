@@ -114,7 +114,7 @@ def test_a_scheduler_that_has_no_workers_or_is_lost_says_so(graph, monkeypatch, 
     with Loopback() as empty:
         with pytest.raises(tvmops.Error, match="has no workers; start some"):
             tune(graph, scheduler=empty.address)
-        with pytest.raises(tvmops.Error, match="connection .* was lost"):
+        with pytest.raises(tvmops.Error, match=r"connection .* was lost"):
             tune(graph, scheduler=empty.address, progress=lambda _: empty.scheduler.kill())
     assert not [record for record in caplog.records if record.exc_info]
 

@@ -23,10 +23,10 @@ from tvmops import Spec, ops
 from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import Schedule
-from tvmops.tune.calls import calls_per_run
 from tvmops.records.record import parse
 from tvmops.schedules import catalogue
 from tvmops.tune import api, history, measuring, tune, turns, verdicts, workers
+from tvmops.tune.calls import calls_per_run
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

@@ -43,6 +43,7 @@ class Worker:
     """
 
     _process: subprocess.Popen[bytes]
+    _ready: bool
     _calls: int
     starts = 0
     """How many processes it has had. A new one remembers nothing."""

@@ -44,7 +44,7 @@ def test_without_a_driver_compiling_works_and_running_says_why_not(
         program = tvmops.compile(tvmops.trace(ops.exp, Spec((5,))), "cuda")
     except Unavailable as error:
         pytest.skip(str(error))
-    (image,) = (tmp_path / "images").iterdir()
+    (image,) = tmp_path.glob("*/images/*")
     assert program.target == "cuda:sm_90" and image.read_bytes().startswith(b"\x7fELF")
     with pytest.raises(tvmops.Error, match="no CUDA driver"):
         program(np.ones(5, "float32"))

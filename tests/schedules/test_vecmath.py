@@ -107,7 +107,7 @@ def symbols_called(function, folder, monkeypatch):
 
     monkeypatch.setenv("TVMOPS_CACHE", str(folder))
     tvmops.compile(tvmops.trace(users_function, Spec((1003,))))
-    objects = [path.read_bytes() for path in folder.glob("kernels/*")]
+    objects = [path.read_bytes() for path in folder.glob("*/kernels/*")]
     assert objects
     names = ("exp", "expf", "exp2f", "sinf")
     return {name for name in names for code in objects if f"\0{name}\0".encode() in code}

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from tvmops.compiler.scheduling import Schedule, tvm_version
-from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_toolchain import compile_cubin
 from tvmops.core.targets import Gpu, Target
 from tvmops.runtime.simulator import compile_kernels
@@ -72,14 +72,13 @@ def _code(phases: dict[str, Phase], target: Target) -> bytes:
 def _image(source: str, target: Gpu) -> bytes:
     """Kernels and knobs that give the same source share it."""
 
-    def build(draft: Path) -> None:
+    def make() -> bytes:
         if target.simulated:
-            draft.write_bytes(compile_kernels(source, SKELETONS))
-        else:
-            draft.write_bytes(compile_cubin(source, SKELETONS, target.cpu))
+            return compile_kernels(source, SKELETONS)
+        return compile_cubin(source, SKELETONS, target.cpu)
 
     headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
-    return cached(f"images/{digest(source, headers, target.name)}", build).read_bytes()
+    return cached_bytes(f"images/{digest(source, headers, target.name)}", make)
 
 
 def _function(symbol: str, phase: Phase) -> Function:
@@ -91,12 +90,6 @@ def _function(symbol: str, phase: Phase) -> Function:
 
 
 def cached_object(schedule: Schedule) -> Object:
-    def build(draft: Path) -> None:
-        draft.write_bytes(msgspec.msgpack.encode(build_object(schedule)))
-
-    path = cached(f"kernels/{object_name(schedule)}.msgpack", build)
-    try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=Object)
-    except msgspec.DecodeError:
-        path.unlink(missing_ok=True)
-        return build_object(schedule)
+    name = f"kernels/{object_name(schedule)}.msgpack"
+    content = cached_bytes(name, lambda: msgspec.msgpack.encode(build_object(schedule)))
+    return msgspec.msgpack.decode(content, type=Object)

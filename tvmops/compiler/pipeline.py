@@ -94,6 +94,7 @@ def plan_for(graph: Graph, machine: Machine) -> Plan:
 
 def loaded(planned: Plan, library: Library, machine: Machine) -> Function:
     if isinstance(machine.target, Gpu):
-        path = DeviceLibrary.of(library).cached()
-        return Deferred(functools.partial(load_on_device, planned, library, path, machine.target))
+        gpu, linked = machine.target, DeviceLibrary.of(library).cached
+        linked()  # now, for its errors, and again at the first call, as it may be evicted by then
+        return Deferred(lambda: load_on_device(planned, library, linked(), gpu))
     return load(planned, library, library.cached(), machine.threads)

@@ -14,7 +14,7 @@ from tvmops.compiler.link import Library, assemble
 from tvmops.compiler.objects import Object, cached_object
 from tvmops.compiler.pipeline import plan_for
 from tvmops.compiler.scheduling import Schedule, choose_schedules
-from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_toolchain import compile_cubin
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
@@ -189,9 +189,7 @@ def _folded(planned: Plan, library: Library, machine: Machine) -> dict[Tensor, A
 
 def _ptx(schedule: Schedule, target: Gpu) -> bytes:
     source = cuda_source(list(schedule.template.phases(schedule.knobs)))
-
-    def build(draft: Path) -> None:
-        draft.write_bytes(compile_cubin(source, SKELETONS, target.cpu, "ptx"))
-
     name = digest(source, source_digest("schedules/cuda/kernels"), target.name)
-    return cached(f"images/{name}.ptx", build).read_bytes()
+    return cached_bytes(
+        f"images/{name}.ptx", lambda: compile_cubin(source, SKELETONS, target.cpu, "ptx")
+    )

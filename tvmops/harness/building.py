@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library, assemble, load
@@ -52,12 +52,18 @@ def build(graph: Graph, machine: Machine, schedule: str, seed: int, logs: Logs) 
 
 
 def _deferred(planned: Plan, library: Library, machine: Machine) -> Function:
-    if machine.target.architecture == host().architecture:
-        start: Any = functools.partial(load, planned, library, library.cached(), machine.threads)
-    else:
-        path = _cross_linked(library, machine.target.architecture)
-        start = functools.partial(_emulated, planned, library, path, machine)
-    started = functools.cache(start)
+    native = machine.target.architecture == host().architecture
+
+    def linked() -> Path:
+        return library.cached() if native else _cross_linked(library, machine.target.architecture)
+
+    @functools.cache
+    def started() -> Function:
+        if native:
+            return load(planned, library, linked(), machine.threads)
+        return _emulated(planned, library, linked(), machine)
+
+    linked()  # now, for its errors, and again at the first call, as it may be evicted by then
     return lambda *arrays: started()(*arrays)
 
 

@@ -58,7 +58,7 @@ class NativeFunction:
         try:
             self._library = ctypes.CDLL(str(library))
         except OSError as error:
-            raise Unavailable(f"cannot load compiled code ({error}); delete that file") from error
+            raise Unavailable(f"cannot load compiled code ({error}); run tvmops doctor") from error
         self._entry, self._threads, self._run = entry, threads, _bridge()
         self._constants = list(constants)
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))

@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
+from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.core.errors import BadValue
 from tvmops.core.timing import in_turns, ratio
 
@@ -32,6 +33,7 @@ def bench(
     logs: options.Logs = None,
     seed: options.Seed = 0,
     winograd: options.Winograd = True,
+    report: ReportPath = None,
     json: options.Json = False,
 ) -> None:
     """Time the compiled program, alone or in turns with a peer whose outputs must agree."""
@@ -39,15 +41,22 @@ def bench(
     from tvmops.cli.peers import agreement, start_peer
     from tvmops.cli.programs import exported_program
     from tvmops.cli.work import load_work
-    from tvmops.compiler.pipeline import compile
+    from tvmops.compiler.pipeline import compile, machine_for
+    from tvmops.compiler.profiling import profile
+    from tvmops.core.roofline import measure_peaks
+    from tvmops.core.targets import Gpu
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
-    given = read_inputs(inputs)
+    page, given = planned_page(report, name, shape), read_inputs(inputs)
     program = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
     if program and vs:
         raise BadValue("--vs needs the model or the operator itself, and not an export of it")
+    peaks = None
     if program is None:
         work = load_work(name, shape, dtype, attr, backward, given)
+        machine = machine_for(work.graph, target, threads, winograd)
+        if page and not isinstance(machine.target, Gpu):
+            peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
         program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
     feed = complete_inputs(program, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
@@ -55,7 +64,7 @@ def bench(
         raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")
     contenders = {"tvmops": lambda: program(*arrays)}
     ours = contenders["tvmops"]()
-    report: dict[str, Any] = {
+    result: dict[str, Any] = {
         "target": program.target,
         "threads": program.threads,
         "kernels": len(program.kernels),
@@ -63,13 +72,13 @@ def bench(
     }
     if peer:
         contenders[peer] = start_peer(peer, work, feed, program.threads)
-        report["error"], report["tolerance"] = agreement(ours, contenders[peer]())
+        result["error"], result["tolerance"] = agreement(ours, contenders[peer]())
     pause = _PAUSE_SECONDS if peer and program.threads > 1 else 0
     if isinstance(program, DeviceProgram):
         times = [device_seconds(program, arrays, rounds)]
     else:
         times = in_turns(list(contenders.values()), rounds, _TURN_SECONDS, pause)
-    report["microseconds"] = {
+    result["microseconds"] = {
         key: dict(
             zip(
                 ("lower_quartile", "median", "upper_quartile"),
@@ -79,22 +88,24 @@ def bench(
         for key, own in zip(contenders, times)
     }
     if peer:
-        report["speedup"] = ratio(times[1], times[0])
-    (print_json if json else _print_report)(report)
-    if peer and not report["error"] <= report["tolerance"]:
+        result["speedup"] = ratio(times[1], times[0])
+    (print_json if json else _print_result)(result)
+    if page:
+        page.of_bench(result, profile(work.graph, arrays, machine, logs) if peaks else (), peaks)
+    if peer and not result["error"] <= result["tolerance"]:
         print(
-            f"tvmops: the outputs differ from {peer}'s by {report['error']:.1e} of the largest",
+            f"tvmops: the outputs differ from {peer}'s by {result['error']:.1e} of the largest",
             file=sys.stderr,
         )
         raise Exit(1)
 
 
-def _print_report(report: dict[str, Any]) -> None:
-    rows = [[name, *map(duration, own.values())] for name, own in report["microseconds"].items()]
+def _print_result(result: dict[str, Any]) -> None:
+    rows = [[name, *map(duration, own.values())] for name, own in result["microseconds"].items()]
     print_table(["", "lower quartile", "median", "upper quartile"], rows)
-    print("{target}, threads={threads}, {tuned} of {kernels} kernels tuned.".format(**report))
-    if "speedup" in report:
+    print("{target}, threads={threads}, {tuned} of {kernels} kernels tuned.".format(**result))
+    if "speedup" in result:
         print(
-            f"tvmops runs at {report['speedup']:.2f}x the speed of {rows[1][0]}. "
-            f"The outputs differ by {report['error']:.1e} of the largest."
+            f"tvmops runs at {result['speedup']:.2f}x the speed of {rows[1][0]}. "
+            f"The outputs differ by {result['error']:.1e} of the largest."
         )

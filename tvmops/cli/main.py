@@ -14,6 +14,7 @@ from tvmops.cli.bench import bench
 from tvmops.cli.bundle import bundle
 from tvmops.cli.check import check
 from tvmops.cli.collect import collect
+from tvmops.cli.doctor import doctor
 from tvmops.cli.explain import explain
 from tvmops.cli.export import export, manifest
 from tvmops.cli.operators import operators
@@ -25,6 +26,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 for _command in (tune, run, export, manifest, check, bench, explain, bundle, collect):
     app.command()(_command)
 app.command("ops")(operators)
+app.command()(doctor)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -38,6 +38,15 @@ def with_nvcc(source: str, options: list[str], form: str = "cubin") -> tuple[byt
         return Path(folder, f"kernel.{form}").read_bytes(), done.stderr
 
 
+def nvrtc_version() -> str | None:
+    """None if the `cuda` extra is not installed."""
+    if (library := _nvrtc()) is None:
+        return None
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
 @functools.cache
 def _nvrtc() -> ctypes.CDLL | None:
     try:

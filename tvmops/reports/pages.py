@@ -1,0 +1,87 @@
+"""The HTML pages of `tune`, `bench` and `check`. Each is one file, with no script."""
+
+import datetime
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+import tvmops
+from tvmops.compiler.profiling import KernelProfile
+from tvmops.core.roofline import Peaks
+from tvmops.harness.report import Result, status_of
+from tvmops.reports import plots
+from tvmops.reports.kernels import TimedKernel, from_profile, from_tuning, slowest_first
+from tvmops.reports.matrix import matrix_of
+from tvmops.reports.text import duration, figure, shortened, showable
+from tvmops.tune.results import TuneResult
+
+
+def tune_page(work: str, result: TuneResult, peaks: Peaks | None) -> str:
+    kernels = slowest_first(map(from_tuning, result.kernels))
+    return _render(
+        "tune",
+        work,
+        result=result,
+        before=sum(kernel.total_before for kernel in kernels),
+        progress=plots.progress(result.curve) if result.curve else None,
+        **_of_kernels(kernels, peaks),
+    )
+
+
+def bench_page(
+    work: str, result: Mapping[str, Any], profiles: Sequence[KernelProfile], peaks: Peaks | None
+) -> str:
+    """`result` is what `tvmops bench --json` prints."""
+    quartiles = {name: list(own.values()) for name, own in result["microseconds"].items()}
+    kernels = slowest_first(map(from_profile, profiles))
+    race = plots.peers(quartiles)
+    return _render(
+        "bench", work, result=result, quartiles=quartiles, race=race, **_of_kernels(kernels, peaks)
+    )
+
+
+def check_page(work: str, results: Sequence[Result]) -> str:
+    return _render(
+        "check",
+        work,
+        status=status_of(results),
+        counts=Counter(result.status for result in results),
+        matrix=matrix_of(results),
+        failures=[result for result in results if result.status == "failed"],
+        skips=Counter((r.target, r.detail) for r in results if r.status == "skipped"),
+    )
+
+
+def _of_kernels(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> dict[str, Any]:
+    return {
+        "kernels": kernels,
+        "peaks": peaks,
+        "total": sum(kernel.total_after for kernel in kernels),
+        "most_bars": plots.MOST_BARS,
+        "bars": plots.kernel_times(kernels) if kernels else None,
+        "roofline": plots.roofline(kernels, peaks),
+    }
+
+
+def _render(command: str, work: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalized,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(duration=duration, figure=figure, shortened=shortened)
+    now = datetime.datetime.now().astimezone()
+    return environment.get_template(f"{command}.html").render(
+        command=command, work=work, version=tvmops.__version__, now=now, **values
+    )
+
+
+def _finalized(value: object) -> object:
+    return showable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

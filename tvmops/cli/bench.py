@@ -19,6 +19,7 @@ _PAUSE_SECONDS = 0.15
 def bench(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -43,11 +44,11 @@ def bench(
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
     given = read_inputs(inputs)
-    program = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
+    program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
     if program and vs:
         raise BadValue("--vs needs the model or the operator itself, and not an export of it")
     if program is None:
-        work = load_work(name, shape, dtype, attr, backward, given)
+        work = load_work(name, shape, dtype, attr, backward, given, dim)
         program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
     feed = complete_inputs(program, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()

@@ -19,6 +19,7 @@ def bundle(
     ] = False,
     only: Annotated[str, Option(help="The part of --standard to take, as 'bench matmul'.")] = "",
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -45,16 +46,16 @@ def bundle(
 
     if standard == (name is not None):
         raise BadValue("name the work to bundle, or give --standard, but not both")
-    if (only and not standard) or (standard and (shape or dtype or attr or backward)):
-        raise BadValue("--only is for --standard; --shape, --dtype, --attr and --backward are not")
+    if (only and not standard) or (standard and (shape or dim or dtype or attr or backward)):
+        raise BadValue("--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not")
     resolved = resolve_target(target)
     machine = Machine(resolved, 1 if isinstance(resolved, Gpu) else resolve_threads(threads))
     search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark
     if name is None:
         tasks = standard_tasks(machine, only, *search)
     else:
-        work = load_work(name, shape, dtype, attr, backward)
-        label = " ".join([name, *(shape or ()), *(dtype or ()), *(attr or ())])
+        work = load_work(name, shape, dtype, attr, backward, dims=dim)
+        label = " ".join([name, *(shape or ()), *(dim or ()), *(dtype or ()), *(attr or ())])
         label += ", backward" * backward
         tasks = workload_tasks(
             [Workload.of(label, work.graph, work.op, work.attrs)], machine, *search

@@ -30,6 +30,7 @@ def check(
         list[str] | None, Option(help="llvm, llvm:<cpu>, avx2, aarch64, cuda or all. Repeat it.")
     ] = None,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: Annotated[
         list[str] | None, Option(help="The dtypes to check in; or with --shape, of each input.")
     ] = None,
@@ -42,6 +43,9 @@ def check(
     full: Annotated[bool, Option("--full", help="Cross every dtype, schedule and kind.")] = False,
     backward: Annotated[bool, Option("--backward", help="Check a model's gradient.")] = False,
     inputs: options.Inputs = None,
+    vs: Annotated[
+        str | None, Option(help="onnxruntime: compare a model with it, and not with float64.")
+    ] = None,
     threads: Annotated[int | None, Option(help="By default, one and several.")] = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
@@ -49,6 +53,17 @@ def check(
 ) -> int:
     """Check operators or a model against float64, on each target."""
     import_without_torch("tvm")
+    if vs is not None:
+        from tvmops.cli.versus import check_versus
+
+        if any((dtype, attr, sample is not None, only, schedule, full, backward, (target or [])[1:])):
+            raise BadValue(
+                "--vs runs a model forwards on one target; it goes with --shape, --dim, --input, "
+                "--target, --threads, --logs, --seed and --json"
+            )
+        settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
+        return check_versus(vs, name, shape, dim, inputs, seed, json, **settings)
+    from tvmops.cli.work import refuse_dims
     from tvmops.harness.operators import operator_results
     from tvmops.harness.places import places_for
     from tvmops.harness.report import Report
@@ -64,9 +79,10 @@ def check(
         elif name is not None and (operators := _operators(name)) == []:
             if sample is not None or only:
                 raise BadValue("--sample and --only are for operators")
-            results += _of_graph(name, shape, dtype, attr, backward, inputs, places, seed)
+            results += _of_graph(name, shape, dim, dtype, attr, backward, inputs, places, seed)
         else:
             operators = _operators(name) if name is None else operators
+            refuse_dims(dim)
             if inputs:
                 raise BadValue("--input is for models; an operator's inputs are drawn from --seed")
             if len(operators) > 1 and (shape or attr or sample is not None):
@@ -152,6 +168,7 @@ def _samples(
 def _of_graph(
     name: str,
     shapes: list[str] | None,
+    dims: list[str] | None,
     dtypes: list[str] | None,
     attrs: list[str] | None,
     backward: bool,
@@ -165,9 +182,9 @@ def _of_graph(
     from tvmops.harness.graphs import checked_inputs, graph_results
 
     given = read_inputs(files)
-    graph = load_work(name, shapes, dtypes, attrs, backward, given).graph
+    graph = load_work(name, shapes, dtypes, attrs, backward, given, dims).graph
     arrays = checked_inputs(graph, complete_inputs(graph, given, seed), seed)
-    flags = {"--shape": shapes, "--dtype": dtypes, "--attr": attrs, "--input": files}
+    flags = {"--shape": shapes, "--dim": dims, "--dtype": dtypes, "--attr": attrs, "--input": files}
     words = [name, *(w for flag, texts in flags.items() for t in texts or () for w in (flag, t))]
     words += ["--backward"] * backward
     direction = "backward" if backward else "forward"

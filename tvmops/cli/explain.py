@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def explain(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -44,7 +45,7 @@ def explain(
     if isinstance(resolve_target(target), Gpu):
         raise Unsupported(f"explain times kernels on a CPU, not on {target!r}; use --target llvm")
     given = read_inputs(inputs)
-    graph = load_work(name, shape, dtype, attr, backward, given).graph
+    graph = load_work(name, shape, dtype, attr, backward, given, dim).graph
     machine = machine_for(graph, target, threads, winograd)
     peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
     profiles = profile(graph, list(complete_inputs(graph, given, seed).values()), machine, logs)

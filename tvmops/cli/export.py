@@ -18,6 +18,7 @@ def export(
         Option("--output", "-o", help="libNAME.so or libNAME.a; by default named after the work."),
     ] = None,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -54,7 +55,7 @@ def export(
     if given and entry:
         raise BadValue("--input fits one set of shapes, so it does not go with --entry")
     for key, own in _entries(entry or []).items():
-        graph = load_work(name, [*(shape or ()), *own], dtype, attr, backward, given).graph
+        graph = load_work(name, [*(shape or ()), *own], dtype, attr, backward, given, dim).graph
         key = "forward" if with_backward and not entry else key
         graphs[key], arrays[key] = graph, complete_inputs(graph, given, seed) if given else None
         if with_backward:

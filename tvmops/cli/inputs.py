@@ -1,12 +1,15 @@
 """A command's input arrays: from .npy and .npz files, or random."""
 
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from tvmops.cli.work import by_name
 from tvmops.core.errors import BadFile, BadValue
+from tvmops.core.limits import require_memory
+from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
@@ -34,9 +37,16 @@ def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
 def complete_inputs(
     graph: Graph | Program, given: list[tuple[str, Array]], seed: int
 ) -> dict[str, Array]:
+    return inputs_for(graph.inputs, given, seed)
+
+
+def inputs_for(
+    specs: Mapping[str, Spec], given: list[tuple[str, Array]], seed: int
+) -> dict[str, Array]:
     if given:
-        named = by_name(given, list(graph.inputs))
-        if missing := [name for name in graph.inputs if name not in named]:
+        named = by_name(given, list(specs))
+        if missing := [name for name in specs if name not in named]:
             raise BadValue(f"input {', '.join(map(repr, missing))} is missing; give all or none")
-        return {name: named[name] for name in graph.inputs}
-    return random_inputs(graph.inputs, seed)
+        return {name: named[name] for name in specs}
+    require_memory(sum(spec.nbytes for spec in specs.values()), "a set of inputs")
+    return random_inputs(specs, seed)

@@ -12,6 +12,10 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", help="An input's shape, as 128x768 or input_ids=1x128. Repeat for each."),
 ]
+Dims = Annotated[
+    list[str] | None,
+    Option("--dim", help="A model's named dimension, as batch=1 or batch=1,sequence=128."),
+]
 Dtypes = Annotated[
     list[str] | None,
     Option("--dtype", help="The dtype of an operator's inputs: one for all, or one for each."),

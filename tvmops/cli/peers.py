@@ -1,11 +1,11 @@
 """The other products that `tvmops bench` can race."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from tvmops.cli.onnx_runs import onnxruntime_session
 from tvmops.cli.work import Work
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unavailable
@@ -28,24 +28,23 @@ def start_peer(name: str, work: Work, feed: dict[str, Array], threads: int) -> C
 def agreement(ours: Any, theirs: Any) -> tuple[float, float]:
     """The worst difference as a share of the largest output, and how much is allowed."""
     pairs = list(zip(*(r if isinstance(r, tuple | list) else (r,) for r in (ours, theirs))))
-    halves = [a.dtype for a, _ in pairs if a.dtype.name in dtypes.HALVES]
-    tolerance = max([_TOLERANCE, *(8 * dtypes.epsilon(dtype.name) for dtype in halves)])
+    tolerance = tolerance_for(a.dtype.name for a, _ in pairs)
     return max(relative_error(a, np.asarray(b)) for a, b in pairs), tolerance
+
+
+def tolerance_for(names: Iterable[str]) -> float:
+    """The share of the largest value by which work in these dtypes may differ from a peer's."""
+    return max([_TOLERANCE, *(8 * dtypes.epsilon(name) for name in names if name in dtypes.HALVES)])
 
 
 def _onnxruntime(work: Work, feed: dict[str, Array], threads: int) -> Callable[[], Any]:
     if work.model is None:
         raise BadValue("--vs onnxruntime runs a model forwards; for an operator use --vs numpy")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    session = onnxruntime_session(work.model, threads=threads, optimised=True)
     try:
-        session = onnxruntime.InferenceSession(work.model, settings, ["CPUExecutionProvider"])
         session.run(None, feed)
     except Exception as error:
-        raise Unavailable(f"ONNX Runtime cannot run {work.model}: {error}") from error
+        raise Unavailable(f"ONNX Runtime cannot run {work.model.path}: {error}") from error
     return lambda: session.run(None, feed)
 
 

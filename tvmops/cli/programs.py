@@ -14,8 +14,8 @@ def exported_program(name: str, target: str, threads: int | None, shaped: bool) 
         return None
     if shaped:
         raise BadValue(
-            f"the entries of {found[1]} are fixed; --shape, --dtype, --attr and --backward go to "
-            "tvmops export"
+            f"the entries of {found[1]} are fixed; --shape, --dim, --dtype, --attr and --backward "
+            "go to tvmops export"
         )
     named = None if target == "llvm" else target.strip().lower()
     program = load(found[1], entry=found[2], threads=threads, target=named)

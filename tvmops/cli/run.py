@@ -14,6 +14,7 @@ from tvmops.core.errors import BadFile, BadValue
 def run(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -36,8 +37,8 @@ def run(
     from tvmops.runtime.program import Program
 
     given = read_inputs(inputs)
-    exported = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
-    graph = exported or load_work(name, shape, dtype, attr, backward, given).graph
+    exported = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
+    graph = exported or load_work(name, shape, dtype, attr, backward, given, dim).graph
     kinds = (".npz", ".npy") if len(graph.outputs) == 1 else (".npz",)
     if output and output.suffix.lower() not in kinds:
         raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")

@@ -15,6 +15,7 @@ from tvmops.tune.results import Progress, TuneResult
 def tune(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -31,7 +32,7 @@ def tune(
     from tvmops.cli.work import load_work
     from tvmops.tune import api
 
-    graph = load_work(name, shape, dtype, attr, backward).graph
+    graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
     with _live_progress() as progress:
         result = api.tune(
             graph,

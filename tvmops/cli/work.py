@@ -1,6 +1,7 @@
 """Turns the way that a command names its work into a graph."""
 
 import contextlib
+import os
 import re
 import runpy
 import sys
@@ -11,9 +12,10 @@ from typing import Any
 
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
-from tvmops.core.spec import Spec, as_shape
+from tvmops.core.spec import Shape, Spec, as_shape
 from tvmops.frontends.onnx.importer import from_onnx
-from tvmops.frontends.onnx.reading import naming, read_model, run_time_inputs
+from tvmops.frontends.onnx.input_specs import input_specs, run_time_inputs
+from tvmops.frontends.onnx.reading import Model, naming, read_model
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
@@ -21,13 +23,16 @@ from tvmops.graph.tracing import argument_names, trace
 from tvmops.harness.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
 
+_UNSEEN = "\N{ZERO WIDTH NO-BREAK SPACE} \t\r\n"
+"""What clings to a name that a script took from a text file."""
+
 
 @dataclass(frozen=True)
 class Work:
     """`model` is set for an ONNX file, and `op` for an operator."""
 
     graph: Graph
-    model: Path | None = None
+    model: Model | None = None
     op: Op | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -39,45 +44,85 @@ def load_work(
     attrs: list[str] | None,
     backward: bool,
     inputs: Sequence[tuple[str, Array]] = (),
+    dims: list[str] | None = None,
 ) -> Work:
     """Inputs from files give their own shapes, unless `shapes` are given too."""
-    own = [
-        (key, spec_of(array)) for key, array in inputs if not (backward and key.startswith("grad_"))
-    ]
+    own = [(key, array) for key, array in inputs if not (backward and key.startswith("grad_"))]
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
-        work = _forward(name, shapes, dtypes, attrs, own)
+        work = _forward(name, shapes, dims, dtypes, attrs, own)
         return Work(vjp(work.graph)) if backward else work
+
+
+def load_model(
+    name: str,
+    shapes: list[str] | None,
+    dims: list[str] | None,
+    dtypes: list[str] | None,
+    attrs: list[str] | None,
+    inputs: Sequence[tuple[str, Array]],
+) -> tuple[Model, dict[str, Spec]]:
+    """An ONNX file as it is, and the specs of its inputs."""
+    if dtypes or attrs:
+        raise BadValue("--dtype and --attr are for operators; a model has its own")
+    given = _shapes(shapes) or [(key, array.shape) for key, array in inputs]
+    sizes = dimensions(dims)
+    with naming(name):
+        model = read_model(name if os.path.lexists(name) else name.strip(_UNSEEN))
+        graph = model.proto.graph
+        # A weight that is listed as an input can be given, but only by its name.
+        names = [value.name for value in run_time_inputs(graph)]
+        names += [v.name for v in graph.input if v.name in dict(given) and v.name not in names]
+        return model, input_specs(graph, by_name(given, names), sizes)
+
+
+def model_graph(name: str, model: Model, specs: Mapping[str, Spec]) -> Graph:
+    with naming(name):
+        return from_onnx(model, shapes={key: spec.shape for key, spec in specs.items()})
 
 
 def _forward(
     name: str,
     shapes: list[str] | None,
+    dims: list[str] | None,
     dtypes: list[str] | None,
     attrs: list[str] | None,
-    arrays: list[tuple[str, Spec]],
+    inputs: list[tuple[str, Array]],
 ) -> Work:
-    pairs = [text.rpartition("=") for text in shapes or ()]
-    given: list[tuple[str, Any]] = [(key.strip(), as_shape(sizes)) for key, _, sizes in pairs]
-    file, colon, attribute = name.rpartition(":")
+    if names_model(name):
+        model, specs = load_model(name, shapes, dims, dtypes, attrs, inputs)
+        return Work(model_graph(name, model, specs), model=model)
     if name.lower().endswith(".py"):
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
-    if colon and file.lower().endswith(".py"):
-        return _traced(from_file(Path(file), attribute), given or arrays, dtypes, attrs)
-    if names_operator(name):
-        return _traced(get_op(name), given or arrays, dtypes, attrs)
-    if dtypes or attrs:
-        raise BadValue("--dtype and --attr are for operators; a model has its own")
-    given = given or [(key, spec.shape) for key, spec in arrays]
-    names = [key for key, _ in given]
-    if not all(names):
-        with naming(name):
-            names = [value.name for value in run_time_inputs(read_model(name).graph)]
-    return Work(from_onnx(name, shapes=by_name(given, names)), model=Path(name).expanduser())
+    refuse_dims(dims)
+    given: list[tuple[str, Any]] = [*_shapes(shapes)] or [(k, spec_of(a)) for k, a in inputs]
+    file, _, attribute = name.rpartition(":")
+    return _traced(from_file(Path(file), attribute) if file else get_op(name), given, dtypes, attrs)
+
+
+def refuse_dims(dims: list[str] | None) -> None:
+    if dims:
+        raise BadValue("--dim is for the named dimensions of an ONNX model; use --shape")
+
+
+def _shapes(texts: list[str] | None) -> list[tuple[str, Shape]]:
+    pairs = [text.rpartition("=") for text in texts or ()]
+    return [(key.strip(_UNSEEN), as_shape(sizes.strip(_UNSEEN))) for key, _, sizes in pairs]
+
+
+def names_model(name: str) -> bool:
+    file = name.rpartition(":")[0]
+    in_python = name.lower().endswith(".py") or file.lower().endswith(".py")
+    return not in_python and not names_operator(name)
 
 
 def names_operator(name: str) -> bool:
-    return bool(re.fullmatch(r"[\w\s-]+", name)) and not Path(name).is_file()
+    return bool(re.fullmatch(r"[\w\s-]+", name)) and not _holds_model(Path(name))
+
+
+def _holds_model(path: Path) -> bool:
+    """A folder that merely shares an operator's name does not hide it."""
+    return path.is_file() or (path.is_dir() and any(path.glob("*.onnx")))
 
 
 def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
@@ -153,6 +198,19 @@ def _traced(
     except Exception as error:
         raise BadType(f"tracing failed: {type(error).__name__}: {error}") from error
     return Work(graph, op=op, attrs=op.signature.check_attributes(attrs) if op else attrs)
+
+
+def dimensions(texts: list[str] | None) -> dict[str, int]:
+    """From `batch=1`, or several such with commas or spaces between them."""
+    sizes: dict[str, int] = {}
+    for text in texts or ():
+        entry = r"([^=]+)=\s*([0-9]{1,18})(?:[,;\s]+|$)"
+        if not re.fullmatch(f"(?:{entry})+", text):
+            raise BadValue(f"--dim takes NAME=SIZE, as in batch=1,sequence=128, not {text!r}")
+        for key, size in re.findall(entry, text):
+            if sizes.setdefault(key := key.strip(_UNSEEN), int(size)) != int(size):
+                raise BadValue(f"--dim gives {key!r} both as {sizes[key]} and as {size}")
+    return sizes
 
 
 def attributes(texts: list[str] | None) -> dict[str, str]:

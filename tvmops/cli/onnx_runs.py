@@ -1,0 +1,113 @@
+"""Runs an ONNX model as it is: in tvmops, whatever its shapes depend on, or in ONNX Runtime."""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tvmops import onnx_backend
+from tvmops.compiler.pipeline import compile
+from tvmops.core.errors import Unavailable
+from tvmops.frontends.onnx.converters import NeedsInputs
+from tvmops.frontends.onnx.external_data import data_file
+from tvmops.frontends.onnx.importer import from_onnx
+from tvmops.frontends.onnx.reading import Model
+from tvmops.frontends.onnx.structure import parts
+from tvmops.runtime.arrays import Array
+
+
+def tvmops_outputs(model: Model, arrays: Mapping[str, Array], **settings: Any) -> dict[str, Any]:
+    """`settings` are those of `compile`. Arrays that the model does not take are left out."""
+    feed = _taken(model, arrays)
+    try:
+        graph = from_onnx(model, shapes={name: array.shape for name, array in feed.items()})
+    except NeedsInputs:
+        return backend_outputs(model, feed, **settings)
+    result = compile(graph, **settings)(*(feed[name] for name in graph.inputs))
+    return dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
+
+
+def backend_outputs(model: Model, feed: Mapping[str, Array], **settings: Any) -> dict[str, Any]:
+    results = onnx_backend.prepare(model, **settings).run(dict(feed))
+    return dict(zip((value.name for value in model.proto.graph.output), results))
+
+
+def onnxruntime_outputs(model: Model, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """Each node is run as it is written. A sequence is a list, and an empty optional is None."""
+    session = onnxruntime_session(model, threads=1, optimised=False)
+    from onnxruntime import OrtValue
+
+    # Unlike `run`, this takes and gives types that NumPy lacks, such as bfloat16.
+    held = {name: np.array(a, order="C", copy=None) for name, a in _taken(model, arrays).items()}
+    feed = {
+        name: OrtValue.ortvalue_from_numpy_with_onnx_type(
+            array.view(f"u{array.itemsize}"), helper.np_dtype_to_tensor_dtype(array.dtype)
+        )
+        for name, array in held.items()
+    }
+    names = [value.name for value in model.proto.graph.output]
+    try:
+        values = dict(zip(names, session.run_with_ort_values(names, feed)))
+        found = {name: _array(v) for name, v in values.items() if v.has_value() and v.is_tensor()}
+        if others := [name for name in values if name not in found]:
+            found |= zip(others, session.run(others, feed))
+    except Exception as error:
+        raise _refusal(error) from error
+    return {name: found[name] for name in names}
+
+
+def onnxruntime_session(model: Model, *, threads: int, optimised: bool) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError:
+        raise Unavailable("--vs onnxruntime needs it installed: pip install onnxruntime") from None
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 4
+    if not optimised:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    if folder := _relocate_external_data(proto, model):
+        key = "session.model_external_initializers_file_folder_path"
+        settings.add_session_config_entry(key, folder)
+    try:
+        content = proto.SerializeToString()
+        return onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise _refusal(error) from error
+
+
+def _relocate_external_data(proto: onnx.ModelProto, model: Model) -> str | None:
+    """Names each file by its real path under one folder, as ONNX Runtime follows no link."""
+    tensors = [part for part in parts(proto) if isinstance(part, TensorProto)]
+    external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+    if not external or model.path is None:
+        return None
+    files = [data_file(tensor, model.path) for tensor in external]
+    folder = os.path.commonpath([file.parent for file in files])
+    for tensor, file in zip(external, files):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = str(file.relative_to(folder))
+    return folder
+
+
+def _taken(model: Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {v.name: arrays[v.name] for v in model.proto.graph.input if v.name in arrays}
+
+
+def _array(value: Any) -> Array:
+    size = value.tensor_size_in_bytes()
+    content = ctypes.string_at(value.data_ptr(), size) if size else b""
+    tensor = TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=content)
+    return numpy_helper.to_array(tensor)
+
+
+def _refusal(error: Exception) -> Unavailable:
+    return Unavailable(f"ONNX Runtime cannot run the model: {error}")

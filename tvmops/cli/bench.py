@@ -20,6 +20,7 @@ _PAUSE_SECONDS = 0.15
 def bench(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -48,12 +49,12 @@ def bench(
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
     page, given = planned_page(report, name, shape), read_inputs(inputs)
-    program = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
+    program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
     if program and vs:
         raise BadValue("--vs needs the model or the operator itself, and not an export of it")
     peaks = None
     if program is None:
-        work = load_work(name, shape, dtype, attr, backward, given)
+        work = load_work(name, shape, dtype, attr, backward, given, dim)
         machine = machine_for(work.graph, target, threads, winograd)
         if page and not isinstance(machine.target, Gpu):
             peaks = measure_peaks(machine.threads)  # before any of the program's threads spin

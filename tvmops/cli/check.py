@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import print_json, print_table
+from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.imports import import_without_torch
 
@@ -49,9 +50,11 @@ def check(
     threads: Annotated[int | None, Option(help="By default, one and several.")] = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
+    report_path: ReportPath = None,
     json: options.Json = False,
 ) -> int:
     """Check operators or a model against float64, on each target."""
+    page = planned_page(report_path, name or "all operators", shape)
     import_without_torch("tvm")
     if vs is not None:
         from tvmops.cli.versus import check_versus
@@ -59,10 +62,10 @@ def check(
         if any((dtype, attr, sample is not None, only, schedule, full, backward, (target or [])[1:])):
             raise BadValue(
                 "--vs runs a model forwards on one target; it goes with --shape, --dim, --input, "
-                "--target, --threads, --logs, --seed and --json"
+                "--target, --threads, --logs, --seed, --report and --json"
             )
         settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
-        return check_versus(vs, name, shape, dim, inputs, seed, json, **settings)
+        return check_versus(vs, name, shape, dim, inputs, seed, json, page, **settings)
     from tvmops.cli.work import refuse_dims
     from tvmops.harness.operators import operator_results
     from tvmops.harness.places import places_for
@@ -100,6 +103,8 @@ def check(
         print_json({"passed": report.passed, "results": report.results})
     else:
         _print(results, [group[0].target for group in places])
+    if page:
+        page.of_checks(results)
     if not report.passed and not report.failures:
         raise Unavailable(f"nothing was checked{f': {results[0].detail}' if results else ''}")
     return int(not report.passed)

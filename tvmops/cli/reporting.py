@@ -51,6 +51,11 @@ class Page:
 
         self._write(check_page(self.work, results))
 
+    def of_comparison(self, target: str, comparison: object, causes: dict[str, str]) -> None:
+        from tvmops.reports.pages import versus_page
+
+        self._write(versus_page(self.work, target, comparison, causes))
+
     def _write(self, html: str) -> None:
         print(f"The report is in {write_whole(self.path, html.encode())}", file=sys.stderr)
 
@@ -75,5 +80,7 @@ def planned_page(path: Path | None, work: str, shapes: list[str] | None = None) 
     try:
         import_without_torch("tvmops.reports.pages")
     except ImportError as error:
-        raise Unavailable(f"--report cannot draw ({error}); pip install matplotlib jinja2") from None
+        raise Unavailable(
+            f"--report cannot draw ({error}); pip install matplotlib jinja2"
+        ) from None
     return Page(path, " ".join([work, *(shapes or ())]))

@@ -9,6 +9,7 @@ from typer import Option
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
+from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.tune.results import Progress, TuneResult
 
 
@@ -26,12 +27,14 @@ def tune(
     logs: options.Logs = None,
     seed: options.Seed = 0,
     winograd: options.Winograd = True,
+    report: ReportPath = None,
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules, and store them in the tuning log."""
     from tvmops.cli.work import load_work
     from tvmops.tune import api
 
+    page = planned_page(report, name, shape)
     graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
     with _live_progress() as progress:
         result = api.tune(
@@ -49,6 +52,8 @@ def tune(
         print_json(result)
     else:
         _print_result(result)
+    if page:
+        page.of_tuning(result)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from tvmops.cli.divergence import Comparison, compare
 from tvmops.cli.inputs import inputs_for, read_inputs
 from tvmops.cli.onnx_runs import tvmops_outputs
 from tvmops.cli.output import print_json, print_table
+from tvmops.cli.reporting import Page
 from tvmops.cli.work import load_model, names_model
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.reading import naming
@@ -34,6 +35,7 @@ def check_versus(
     files: list[str] | None,
     seed: int,
     json: bool,
+    page: Page | None,
     **settings: Any,
 ) -> int:
     """The exit status. `settings` are those of `compile`."""
@@ -47,6 +49,8 @@ def check_versus(
     with naming(name):
         comparison = compare(model, feed, functools.partial(tvmops_outputs, **settings))
     (print_json if json else _print)(comparison)
+    if page:
+        page.of_comparison(settings["target"], comparison, _CAUSES)
     return int(not comparison.passed)
 
 

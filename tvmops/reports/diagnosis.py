@@ -93,7 +93,9 @@ def _records(folder: Path) -> str:
 def _targets() -> list[Finding]:
     """Compiles and runs a small graph on each."""
     os.dup2(2, 1)  # what a library prints must not end up in the JSON document
-    compiler = probed("TVM", _compiler, "install the pinned versions that are named above", "broken")
+    compiler = probed(
+        "TVM", _compiler, "install the pinned versions that are named above", "broken"
+    )
     if compiler.status != "ok":
         return [compiler]
     from tvmops.core.cache import cache_folder
@@ -119,7 +121,9 @@ def _compiler() -> str:
     from tvmops.core.targets import host
 
     cpu, llvm = host(), tvm.target.codegen.llvm_version_major()
-    return f"LLVM {llvm}, which takes this CPU for {cpu.name}, with {cpu.vector_bytes * 8}-bit vectors"
+    return (
+        f"LLVM {llvm}, which takes this CPU for {cpu.name}, with {cpu.vector_bytes * 8}-bit vectors"
+    )
 
 
 def _tuner() -> str:

@@ -56,6 +56,11 @@ def check_page(work: str, results: Sequence[Result]) -> str:
     )
 
 
+def versus_page(work: str, target: str, comparison: object, causes: Mapping[str, str]) -> str:
+    """`comparison` has the fields that `tvmops check --vs --json` prints."""
+    return _render("check", work, "versus", target=target, comparison=comparison, causes=causes)
+
+
 def _of_kernels(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> dict[str, Any]:
     return {
         "kernels": kernels,
@@ -67,7 +72,7 @@ def _of_kernels(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> dict[str
     }
 
 
-def _render(command: str, work: str, **values: Any) -> str:
+def _render(command: str, work: str, template: str = "", /, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -78,7 +83,7 @@ def _render(command: str, work: str, **values: Any) -> str:
     )
     environment.filters.update(duration=duration, figure=figure, shortened=shortened)
     now = datetime.datetime.now().astimezone()
-    return environment.get_template(f"{command}.html").render(
+    return environment.get_template(f"{template or command}.html").render(
         command=command, work=work, version=tvmops.__version__, now=now, **values
     )
 

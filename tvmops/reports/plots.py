@@ -16,11 +16,10 @@ from tvmops.tune.results import Step
 MOST_BARS = 15
 _OURS, _OTHER, _INK = "#1d6fb8", "#b4bec9", "#1f2933"
 _LABEL_COLUMNS, _COLUMN_INCHES = 50, 0.07
-_MOST_NUMBERED = 10
 
 
 def progress(curve: Sequence[Step]) -> Markup:
-    unit, scale = time_unit(highest := max(step.best for step in curve))
+    unit, scale = time_unit(max(step.best for step in curve))
     trials, times = [step.trials for step in curve], [step.best / scale for step in curve]
     with plotting("Best time against trials", 2.4) as plot:
         axes = plot.axes
@@ -30,7 +29,9 @@ def progress(curve: Sequence[Step]) -> Markup:
             (dot,) = axes.plot(step.trials, time, "o", color=_OURS, markersize=4, clip_on=False)
             plot.tip(dot, f"{duration(step.best)} at trial {step.trials}, {step.seconds:.0f} s in")
         axes.set(xlabel="trials", ylabel=f"time of the graph ({unit})")
-        axes.set(xlim=(0, max(trials[-1], 1)), ylim=(0, 1.1 * highest / scale or 1))
+        margin = max(max(times) - min(times), 0.1 * max(times)) / 4 or 1
+        axes.set_xlim(0, max(trials[-1], 1))
+        axes.set_ylim(max(min(times) - margin, 0), max(times) + margin)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         plot.legend()
         return plot.svg()
@@ -42,7 +43,9 @@ def kernel_times(kernels: Sequence[TimedKernel]) -> Markup:
     if any(kernel.before for kernel in shown):
         series.insert(0, ("before", _OTHER, [kernel.total_before for kernel in shown]))
     unit, scale = time_unit(longest := max(time for _, _, times in series for time in times))
-    labels = [f"{shortened(k.workload, _LABEL_COLUMNS)} {n:>2}" for n, k in enumerate(shown, 1)]
+    # The mark keeps the number at the right of a name that is written from right to left.
+    names = [f"{shortened(kernel.workload, _LABEL_COLUMNS)}\u200e" for kernel in shown]
+    labels = [f"{name} {number:>2}" for number, name in enumerate(names, 1)]
     columns = min(max(len(k.workload.encode(errors="replace")) for k in shown), _LABEL_COLUMNS)
     height = len(shown) * (0.14 + 0.13 * len(series)) + 0.1
     with plotting("Time in each kernel", height, (columns + 6) * _COLUMN_INCHES) as plot:
@@ -85,12 +88,12 @@ def roofline(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> Markup | No
         # The slowest are drawn last, and so on top.
         for number, kernel, x, y in reversed(points):
             size = 5 + 13 * math.sqrt(kernel.total_after / whole)
-            if kernel.before and kernel.after:
+            if kernel.before and kernel.after and number <= MOST_BARS:
                 start = kernel.flops / kernel.before / 1e3
                 axes.plot([x, x], [start, y], color=_OTHER, linewidth=1)
                 axes.plot(x, start, "o", color=_OTHER, markersize=4)
             (dot,) = axes.plot(x, y, "o", color=_OURS, markersize=size, mec="white", zorder=3)
-            dot.set_alpha(0.9 if number <= _MOST_NUMBERED else 0.55)
+            dot.set_alpha(0.9 if number <= MOST_BARS else 0.35)
             plot.tip(dot, f"{number}: {kernel.workload}, {figure(y)} GFLOP/s")
         if any(kernel.before for kernel in kernels):
             axes.plot([], [], "o", color=_OTHER, label="before")
@@ -103,11 +106,13 @@ def roofline(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> Markup | No
             axis.set_major_formatter(FuncFormatter(lambda value, _: figure(value)))
             axis.set_minor_locator(NullLocator())
         taken: list[Sequence[float]] = []
-        for number, kernel, x, y in points[:_MOST_NUMBERED]:
+        for number, kernel, x, y in points:
             place = tuple(axes.transData.transform((x, y)))
-            if all(math.dist(place, other) > 16 for other in taken):
+            if number <= MOST_BARS and all(math.dist(place, other) > 24 for other in taken):
                 offset = 4 + 6.5 * math.sqrt(kernel.total_after / whole), -3
-                axes.annotate(str(number), (x, y), offset, textcoords="offset points", weight="bold")
+                axes.annotate(
+                    str(number), (x, y), offset, textcoords="offset points", weight="bold"
+                )
                 taken.append(place)
         if axes.get_legend_handles_labels()[0]:
             plot.legend()

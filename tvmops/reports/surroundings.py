@@ -136,7 +136,9 @@ def _c_compiler() -> str:
 def _driver() -> str:
     driver, version = gpu_driver(), ctypes.c_int()
     driver.call("cuDriverGetVersion", ctypes.byref(version))
-    return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, {driver.name}, {driver.arch}"
+    return (
+        f"CUDA {version.value // 1000}.{version.value % 1000 // 10}, {driver.name}, {driver.arch}"
+    )
 
 
 def _nvrtc() -> str:

@@ -26,6 +26,7 @@ _STYLE: dict[Any, Any] = {
     "text.color": "#1f2933",
     "axes.axisbelow": True,
     "axes.edgecolor": "#9aa5b1",
+    "axes.labelcolor": "#1f2933",
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,

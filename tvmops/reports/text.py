@@ -4,7 +4,7 @@ import re
 
 from rich.cells import cell_len, set_cell_size
 
-# Controls and lone surrogates, which XML and UTF-8 refuse, and what would reverse the text after it.
+# Controls and lone surrogates, which XML and UTF-8 refuse, and what reverses the text after it.
 _UNSHOWABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, dominant_load, remap
-from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import Reduction, call, operand
+from tvmops.ir.rewrite import combined, find, substitute
+from tvmops.ir.scalar import Reduction, call
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, lane_of, shuffle
 from tvmops.schedules.template import Machine
@@ -57,12 +57,7 @@ def fold(reduction: Reduction, states: Sequence[Expr], terms: Sequence[Expr]) ->
     term = terms[0]
     if reduction.kind == "add" and term.op == "mul" and term.dtype.startswith("float"):
         return [call("fma", *term.args, states[0])]
-    sides = {
-        operand(side, n, value.dtype): value
-        for side, values in (("lhs", states), ("rhs", terms))
-        for n, value in enumerate(values)
-    }
-    return [substitute(combiner, sides) for combiner in reduction.combiners]
+    return combined(reduction, states, terms)
 
 
 def finish(b: Builder, stage: Stage, point: Point, total: Expr | None = None) -> None:

@@ -10,8 +10,8 @@ from tvmops.core.targets import Gpu
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
-from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import TRUE, Reduction, call, operand
+from tvmops.ir.rewrite import combined, substitute
+from tvmops.ir.scalar import TRUE, Reduction, call
 from tvmops.schedules.cuda.printing import Body, type_name, variable
 from tvmops.schedules.template import Machine, Phase
 
@@ -125,12 +125,7 @@ def names_of(variables: Sequence[Expr]) -> list[str]:
 def fold(reduction: Reduction, states: Sequence[Expr], point: Point) -> list[Expr]:
     """The accumulators after the term at `point`."""
     terms = [substitute(source, point) for source in reduction.sources]
-    sides = {
-        operand(side, n, value.dtype): value
-        for side, values in (("lhs", states), ("rhs", terms))
-        for n, value in enumerate(values)
-    }
-    return [substitute(combiner, sides) for combiner in reduction.combiners]
+    return combined(reduction, states, terms)
 
 
 def result_at(stage: Stage, point: Point, total: Expr | None = None) -> Expr:

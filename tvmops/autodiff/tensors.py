@@ -12,7 +12,7 @@ from tvmops.ir.expr import Expr, Tensor, producers
 from tvmops.ir.index import flatten
 from tvmops.ir.products import windows
 from tvmops.ir.rewrite import reduction_in, substitute
-from tvmops.ir.scalar import TRUE, Reduction, call, cast, const, reduce, select
+from tvmops.ir.scalar import TRUE, Reduction, call, cast, cast_tensor, const, reduce, select
 
 
 def gradients(seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor]) -> list[Tensor]:
@@ -24,23 +24,17 @@ def gradients(seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor]) -> 
             active.add(tensor)
     shares: dict[Tensor, list[Tensor]] = defaultdict(list)
     for output, seed in seeds:
-        shares[output].append(_as(seed, dtypes.arithmetic(seed.dtype)))
+        shares[output].append(cast_tensor(seed, dtypes.arithmetic(seed.dtype)))
     for tensor in reversed(order):
         if tensor.body is not None and tensor in active and shares[tensor] and tensor.size:
             for source, share in _through(tensor, _add(shares[tensor]), active):
                 shares[source].append(share)
     return [
-        _as(_add(shares[leaf]), leaf.dtype)
+        cast_tensor(_add(shares[leaf]), leaf.dtype)
         if shares[leaf]
         else Tensor.computed(leaf.shape, const(0, leaf.dtype))
         for leaf in wrt
     ]
-
-
-def _as(tensor: Tensor, dtype: str) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor
-    return Tensor.computed(tensor.shape, cast(tensor[tensor.axes], dtype))
 
 
 def _add(shares: list[Tensor]) -> Tensor:

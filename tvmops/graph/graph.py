@@ -138,11 +138,6 @@ class Graph:
         )
         return Graph(self.arguments, *ends)
 
-    def applied(self, values: Sequence[Value]) -> list[Value]:
-        """The results, as computed from `values` in place of the arguments."""
-        new = replayed(self.nodes, dict(zip(self.arguments.values(), values, strict=True)))
-        return [new.get(value, value) for value in self.results.values()]
-
     # The modules behind these methods build on this one, so they are imported late.
 
     def save(self, path: str | os.PathLike[str]) -> None:

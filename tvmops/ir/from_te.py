@@ -18,7 +18,7 @@ from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.philox import philox
 from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import call, cast, const
+from tvmops.ir.scalar import call, cast, cast_tensor, const
 
 BINARY = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Mod": "mod", "Min": "min",
@@ -51,17 +51,11 @@ def read_te(outputs: Sequence[Any], inputs: Sequence[tuple[Any, Tensor]]) -> lis
             )
         for n in range(operation.num_outputs):
             tensors[operation, n] = _Reader(tensors).stage(operation, n)
-    return [_stored_as(tensors[_key(out)], dtypes.canonical(out.dtype)) for out in outputs]
+    return [cast_tensor(tensors[_key(out)], dtypes.canonical(out.dtype)) for out in outputs]
 
 
 def _key(tensor: Any) -> tuple[Any, int]:
     return tensor.op, int(tensor.value_index)
-
-
-def _stored_as(tensor: Tensor, dtype: str) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor
-    return Tensor.computed(tensor.shape, cast(tensor[tensor.axes], dtype))
 
 
 def _widen(value: Expr) -> Expr:

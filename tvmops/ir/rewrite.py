@@ -101,3 +101,15 @@ def guarded_loads(body: Expr) -> list[tuple[Expr, Expr]]:
         for arg, condition in zip(part.args, conditions):
             guards[arg] = guards[arg] | condition if arg in guards else condition
     return [(part, guards[part]) for part in order if part.op == "load"]
+
+
+def combined(
+    reduction: scalar.Reduction, states: Sequence[Expr], terms: Sequence[Expr]
+) -> list[Expr]:
+    """A reduction's accumulators after these terms."""
+    sides = {
+        scalar.operand(side, n, value.dtype): value
+        for side, values in (("lhs", states), ("rhs", terms))
+        for n, value in enumerate(values)
+    }
+    return [substitute(combiner, sides) for combiner in reduction.combiners]

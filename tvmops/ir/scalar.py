@@ -62,6 +62,12 @@ def cast(value: Expr, dtype: str) -> Expr:
     return node("cast", INDEX, (value,), None, *bounds)
 
 
+def cast_tensor(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return Tensor.computed(tensor.shape, cast(tensor[tensor.axes], dtype))
+
+
 def reinterpret(value: Expr, dtype: str) -> Expr:
     return value if value.dtype == dtype else node("reinterpret", dtype, (value,))
 

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, shape_of
@@ -42,6 +42,12 @@ def elementwise(function: Callable[..., Any], *tensors: te.Tensor, dtype: str = 
 
 def promoted(*tensors: te.Tensor) -> str:
     return dtypes.promote(*map(dtype_of, tensors))
+
+
+def product_dtype(*factors: te.Tensor) -> str:
+    if (dtype := promoted(*factors)) == "bool":
+        raise BadType("it is not defined for bool; cast first")
+    return dtype
 
 
 def inexact(*tensors: te.Tensor) -> str:

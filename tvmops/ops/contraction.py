@@ -11,11 +11,11 @@ import numpy as np
 from tvm import te
 
 from tvmops.core.dtypes import FLOATS
-from tvmops.core.errors import BadType, BadValue
+from tvmops.core.errors import BadValue
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import shape_of, shown
-from tvmops.ops.broadcasting import promoted
+from tvmops.ops.broadcasting import product_dtype
 
 Labels = tuple[str, ...]
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -118,9 +118,7 @@ def einsum(*operands: te.Tensor, equation: str) -> te.Tensor:
     Several operands are contracted two at a time, the cheapest pair first.
     """
     inputs, result = parse(equation, operands)
-    sizes, dtype = label_sizes(operands, inputs), promoted(*operands)
-    if dtype == "bool":
-        raise BadType("it is not defined for bool; cast first")
+    sizes, dtype = label_sizes(operands, inputs), product_dtype(*operands)
     factors = [
         Factor(
             x, tuple(label if n == sizes[label] else "" for label, n in zip(labels, shape_of(x)))

@@ -13,12 +13,12 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
-from tvmops.core.errors import BadType, BadValue
+from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, require_dtype, require_rank, shape_of, shown
-from tvmops.ops.broadcasting import elementwise, like, promoted
+from tvmops.ops.broadcasting import elementwise, like, product_dtype
 from tvmops.ops.cumulative import cumsum
 from tvmops.ops.scattering import checked
 
@@ -91,9 +91,7 @@ def _sum_entries(
 
 def _products(data: te.Tensor, dense: te.Tensor, rest: Shape, read: Callable[..., Any]) -> Any:
     """Each entry times what `read` gives for it. They are computed as they are added up."""
-    dtype = promoted(data, dense)
-    if dtype == "bool":
-        raise BadType("it is not defined for bool; cast first")
+    dtype = product_dtype(data, dense)
     return te.compute(
         (*shape_of(data), *rest), lambda *i: data(i[0]).astype(dtype) * read(*i).astype(dtype)
     )

@@ -7,12 +7,12 @@ import numpy as np
 from tvm import te
 
 from tvmops.core.dtypes import ALL, FLOATS
-from tvmops.core.errors import BadType, BadValue
+from tvmops.core.errors import BadValue
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import common_float, require_rank, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import add, multiply
-from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, promoted
+from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, product_dtype
 from tvmops.ops.movement import reshape, transpose
 
 
@@ -29,9 +29,7 @@ from tvmops.ops.movement import reshape, transpose
 )
 def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """The matrix product over the last two axes; the others are broadcast."""
-    left, right, dtype = shape_of(a), shape_of(b), promoted(a, b)
-    if dtype == "bool":
-        raise BadType("it is not defined for bool; cast first")
+    left, right, dtype = shape_of(a), shape_of(b), product_dtype(a, b)
     if not left or not right:
         raise BadValue(f"both inputs need an axis, but their shapes are {shown(a)} and {shown(b)}")
     if left[-1] != right[-min(2, b.ndim)]:

@@ -17,6 +17,7 @@ from tvmops.cli.collect import collect
 from tvmops.cli.doctor import doctor
 from tvmops.cli.explain import explain
 from tvmops.cli.export import export, manifest
+from tvmops.cli.logs import logs_app
 from tvmops.cli.operators import operators
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
@@ -27,6 +28,7 @@ for _command in (tune, run, export, manifest, check, bench, explain, bundle, col
     app.command()(_command)
 app.command("ops")(operators)
 app.command()(doctor)
+app.add_typer(logs_app, name="logs")
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

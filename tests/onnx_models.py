@@ -1,6 +1,7 @@
 """Small ONNX models, and the comparison of what we make of them with ONNX Runtime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 from comparing import as_tuple, assert_close
 from onnx import helper, numpy_helper
@@ -51,6 +52,29 @@ class Model:
         for ours, theirs in zip(self.run(*outputs), expected, strict=True):
             assert ours.dtype == theirs.dtype
             assert_close(ours, theirs)
+
+
+def external_tensor(shape, location, kind=onnx.TensorProto.FLOAT, name="w", **entries):
+    tensor = onnx.TensorProto(name=name, dims=shape, data_type=kind, data_location="EXTERNAL")
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def hub_snapshot(model, cache, shared=False):
+    """Saves a model with external data as huggingface_hub caches one, and gives its path."""
+    blobs, folder = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/c0ffee/onnx"
+    for each in blobs, folder, cache / "blobs/d2":
+        each.mkdir(parents=True)
+    options = {"location": "model.onnx_data", "size_threshold": 0}
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, **options)
+    for name, digest in ("model.onnx", "d1"), ("model.onnx_data", "d2"):
+        (folder / name).rename(blobs / digest)
+        (folder / name).symlink_to(f"../../../blobs/{digest}")
+    if shared:
+        (blobs / "d2").rename(cache / "blobs/d2/d2")
+        (blobs / "d2").symlink_to("../../blobs/d2/d2")
+    return folder / "model.onnx"
 
 
 def run_onnxruntime(model, feed):

@@ -56,7 +56,9 @@ def check(
     if vs is not None:
         from tvmops.cli.versus import check_versus
 
-        if any((dtype, attr, sample is not None, only, schedule, full, backward, (target or [])[1:])):
+        if any(
+            (dtype, attr, sample is not None, only, schedule, full, backward, (target or [])[1:])
+        ):
             raise BadValue(
                 "--vs runs a model forwards on one target; it goes with --shape, --dim, --input, "
                 "--target, --threads, --logs, --seed and --json"

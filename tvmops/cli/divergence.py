@@ -16,8 +16,8 @@ from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
 from tvmops.core.spec import show_shape
 from tvmops.frontends.onnx.excerpts import Excerpts
+from tvmops.frontends.onnx.ordering import names_read
 from tvmops.frontends.onnx.reading import Model
-from tvmops.frontends.onnx.structure import reads
 from tvmops.runtime.arrays import Array
 from tvmops.tune.oracle import relative_error
 
@@ -81,7 +81,7 @@ class _Search:
     def __init__(self, model: Model, feed: Mapping[str, Array], run: Run, tolerance: float) -> None:
         self._model, self._feed, self._run, self._tolerance = model, feed, run, tolerance
         self._excerpts = excerpts = Excerpts(model)
-        used = {*excerpts.outputs, *(name for node in excerpts.nodes for name in reads(node))}
+        used = {*excerpts.outputs, *(name for node in excerpts.nodes for name in names_read(node))}
         names = [name for node in excerpts.nodes for name in node.output if name in used]
         theirs = onnxruntime_outputs(excerpts.between(feed, names), feed)
         self._theirs = {name: value for name, value in theirs.items() if _is_plain(value)}
@@ -132,7 +132,9 @@ class _Search:
         for key, array in inputs.items():
             if array.dtype.name in dtypes.FLOATS:
                 epsilon = dtypes.epsilon(array.dtype.name)
-                noise = max(noise, epsilon * float(np.abs(array[np.isfinite(array)]).max(initial=0)))
+                noise = max(
+                    noise, epsilon * float(np.abs(array[np.isfinite(array)]).max(initial=0))
+                )
                 nudged = array * (1 + epsilon * rng.choice([-2, 2], array.shape))
                 inputs[key] = np.asarray(nudged, array.dtype)
         moved = onnxruntime_outputs(alone, inputs)[name]
@@ -145,7 +147,10 @@ class _Search:
         nodes = self._excerpts.nodes
 
         def difference(last: int) -> Difference | None:
-            used = {*self._excerpts.outputs, *(v for node in nodes[last + 1 :] for v in reads(node))}
+            used = {
+                *self._excerpts.outputs,
+                *(v for node in nodes[last + 1 :] for v in names_read(node)),
+            }
             made = [name for node in nodes[: last + 1] for name in node.output]
             names = [name for name in made if name in used and name in self._theirs]
             ours = self._run(self._excerpts.between(self._feed, names), self._feed) if names else {}

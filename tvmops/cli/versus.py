@@ -9,6 +9,7 @@ from tvmops.cli.inputs import inputs_for, read_inputs
 from tvmops.cli.onnx_runs import tvmops_outputs
 from tvmops.cli.output import print_json, print_table
 from tvmops.cli.work import load_model, names_model
+from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.reading import naming
 
@@ -44,8 +45,9 @@ def check_versus(
     given = read_inputs(files)
     model, specs = load_model(name, shapes, dims, None, None, given)
     feed = inputs_for(specs, given, seed)
+    build = functools.partial(compile, **settings)
     with naming(name):
-        comparison = compare(model, feed, functools.partial(tvmops_outputs, **settings))
+        comparison = compare(model, feed, functools.partial(tvmops_outputs, build=build))
     (print_json if json else _print)(comparison)
     return int(not comparison.passed)
 

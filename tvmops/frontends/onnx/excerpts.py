@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx
 from onnx import helper
 
+from tvmops.frontends.onnx.ordering import names_read
 from tvmops.frontends.onnx.reading import Model
-from tvmops.frontends.onnx.structure import reads
 from tvmops.ir.expr import topological
 from tvmops.runtime.arrays import Array
 
@@ -17,7 +17,7 @@ class Excerpts:
 
     def __init__(self, model: Model) -> None:
         self._model, graph = model, model.proto.graph
-        self._all, self._reads = list(graph.node), list(map(reads, graph.node))
+        self._all, self._reads = list(graph.node), list(map(names_read, graph.node))
         self._makers = {name: n for n, node in enumerate(self._all) for name in node.output if name}
         self.outputs = [value.name for value in graph.output]
         self.nodes = [self._all[n] for n in self._behind(self.outputs, ())]

@@ -47,7 +47,9 @@ def bundle(
     if standard == (name is not None):
         raise BadValue("name the work to bundle, or give --standard, but not both")
     if (only and not standard) or (standard and (shape or dim or dtype or attr or backward)):
-        raise BadValue("--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not")
+        raise BadValue(
+            "--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not"
+        )
     resolved = resolve_target(target)
     machine = Machine(resolved, 1 if isinstance(resolved, Gpu) else resolve_threads(threads))
     search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark

@@ -2,37 +2,28 @@
 
 import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tvmops import onnx_backend
-from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import Unavailable
-from tvmops.frontends.onnx.converters import NeedsInputs
+from tvmops.frontends.onnx.backend import PreparedModel
 from tvmops.frontends.onnx.external_data import data_file
-from tvmops.frontends.onnx.importer import from_onnx
 from tvmops.frontends.onnx.reading import Model
 from tvmops.frontends.onnx.structure import parts
+from tvmops.graph.graph import Graph
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.program import Program
 
 
-def tvmops_outputs(model: Model, arrays: Mapping[str, Array], **settings: Any) -> dict[str, Any]:
-    """`settings` are those of `compile`. Arrays that the model does not take are left out."""
-    feed = _taken(model, arrays)
-    try:
-        graph = from_onnx(model, shapes={name: array.shape for name, array in feed.items()})
-    except NeedsInputs:
-        return backend_outputs(model, feed, **settings)
-    result = compile(graph, **settings)(*(feed[name] for name in graph.inputs))
-    return dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
-
-
-def backend_outputs(model: Model, feed: Mapping[str, Array], **settings: Any) -> dict[str, Any]:
-    results = onnx_backend.prepare(model, **settings).run(dict(feed))
+def tvmops_outputs(
+    model: Model, arrays: Mapping[str, Array], build: Callable[[Graph], Program]
+) -> dict[str, Any]:
+    """As `onnx_backend` runs it. Arrays that the model does not take are left out."""
+    results = PreparedModel(model, None, build).run(_taken(model, arrays))
     return dict(zip((value.name for value in model.proto.graph.output), results))
 
 

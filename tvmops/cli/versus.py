@@ -10,6 +10,7 @@ from tvmops.cli.onnx_runs import tvmops_outputs
 from tvmops.cli.output import print_json, print_table
 from tvmops.cli.reporting import Page
 from tvmops.cli.work import load_model, names_model
+from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.reading import naming
 
@@ -46,8 +47,9 @@ def check_versus(
     given = read_inputs(files)
     model, specs = load_model(name, shapes, dims, None, None, given)
     feed = inputs_for(specs, given, seed)
+    build = functools.partial(compile, **settings)
     with naming(name):
-        comparison = compare(model, feed, functools.partial(tvmops_outputs, **settings))
+        comparison = compare(model, feed, functools.partial(tvmops_outputs, build=build))
     (print_json if json else _print)(comparison)
     if page:
         page.of_comparison(settings["target"], comparison, _CAUSES)

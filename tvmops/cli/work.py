@@ -16,6 +16,7 @@ from tvmops.core.spec import Shape, Spec, as_shape
 from tvmops.frontends.onnx.importer import from_onnx
 from tvmops.frontends.onnx.input_specs import input_specs, run_time_inputs
 from tvmops.frontends.onnx.reading import Model, naming, read_model
+from tvmops.frontends.onnx.support import Support
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
@@ -69,16 +70,16 @@ def load_model(
     sizes = dimensions(dims)
     with naming(name):
         model = read_model(name if os.path.lexists(name) else name.strip(_UNSEEN))
+        Support(model.proto, None)  # nobody should look up the sizes of a model that cannot run
         graph = model.proto.graph
         # A weight that is listed as an input can be given, but only by its name.
         names = [value.name for value in run_time_inputs(graph)]
         names += [v.name for v in graph.input if v.name in dict(given) and v.name not in names]
-        return model, input_specs(graph, by_name(given, names), sizes)
-
-
-def model_graph(name: str, model: Model, specs: Mapping[str, Spec]) -> Graph:
-    with naming(name):
-        return from_onnx(model, shapes={key: spec.shape for key, spec in specs.items()})
+        specs = input_specs(graph, by_name(given, names), sizes)
+        for key, array in by_name(list(inputs), list(specs)).items():
+            if array.shape != specs[key].shape:
+                raise BadValue(f"input {key!r} is {specs[key]}, but its file has {spec_of(array)}")
+        return model, specs
 
 
 def _forward(
@@ -91,7 +92,9 @@ def _forward(
 ) -> Work:
     if names_model(name):
         model, specs = load_model(name, shapes, dims, dtypes, attrs, inputs)
-        return Work(model_graph(name, model, specs), model=model)
+        with naming(name):
+            graph = from_onnx(model, shapes={key: spec.shape for key, spec in specs.items()})
+        return Work(graph, model=model)
     if name.lower().endswith(".py"):
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
     refuse_dims(dims)

@@ -1,25 +1,93 @@
-"""Reads an ONNX file, and works out the specs of its inputs."""
+"""Reads an ONNX file and its tensors."""
 
 import contextlib
+import io
+import math
 import os
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported, suggestion
+from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
 from tvmops.core.limits import require_memory
-from tvmops.core.spec import Spec, as_shape, show_shape
-from tvmops.frontends.onnx.converters import NARROW
-from tvmops.runtime.arrays import Array
+from tvmops.core.spec import Shape, as_shape, show_shape
+from tvmops.frontends.onnx.external_data import read_external
+from tvmops.frontends.onnx.recognising import why_no_model
+from tvmops.frontends.onnx.structure import require_sound
+from tvmops.runtime.arrays import Array, aligned_empty, frozen_copy
 
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
-_EXAMPLE_SIZES = (1, 128, 224, 224)
+_AGAIN = "fetch or export it again"
+_SUFFIX = ".[oO][nN][nN][xX]"
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A parsed model, and the file beside which its external data lies until it is asked for."""
+
+    proto: onnx.ModelProto
+    path: Path | None = None
+
+    def tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        """A read-only, aligned array of its own. A narrow type has the dtype of ml_dtypes."""
+        sparse = isinstance(tensor, SparseTensorProto)
+        array = self._scattered(tensor) if sparse else self._dense(tensor)
+        array.flags.writeable = False
+        return array
+
+    def _dense(self, tensor: TensorProto) -> Array:
+        shape, dtype = _declared_shape(tensor.name, tensor.dims), _numpy_type(tensor.data_type)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            if self.path is None:
+                raise BadValue(
+                    f"the data of tensor {tensor.name!r} is in an external file; "
+                    "pass the model's path"
+                )
+            kind = TensorProto.DataType.Name(tensor.data_type)
+            bits = next((n for word, n in _PACKED_BITS.items() if word in kind), 8 * dtype.itemsize)
+            content = read_external(tensor, (math.prod(shape) * bits + 7) // 8, self.path)
+            if bits >= 8 and dtype.kind != "b":
+                return content.view(dtype).reshape(shape)
+            tensor = TensorProto(
+                name=tensor.name, dims=shape, data_type=tensor.data_type, raw_data=content.tobytes()
+            )
+        try:
+            array = numpy_helper.to_array(tensor)
+        except (ValueError, IndexError, OverflowError):
+            raise BadValue(
+                f"tensor {tensor.name!r} declares {dtype.name}[{show_shape(shape)}], "
+                f"but does not hold the data of that size; {_AGAIN}"
+            ) from None
+        # Kernels take a boolean to be 0 or 1.
+        return frozen_copy(array.view("uint8") != 0 if dtype.kind == "b" else array)
+
+    def _scattered(self, sparse: SparseTensorProto) -> Array:
+        name = sparse.values.name
+        shape = _declared_shape(name, sparse.dims)
+        values, indices = self._dense(sparse.values), self._dense(sparse.indices)
+        require_memory(math.prod(shape) * values.itemsize, f"sparse tensor {name!r}")
+        # Each value has a flat position, or one coordinate for each axis.
+        bounds = shape if indices.ndim == 2 else (math.prod(shape),)
+        fitting = [(values.size,), (values.size, len(shape))]
+        if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in fitting:
+            raise BadValue(f"sparse tensor {name!r} does not have one index for each value")
+        if ((indices < 0) | (indices >= bounds)).any():
+            raise BadValue(f"sparse tensor {name!r} has an index outside {show_shape(shape)}")
+        dense = aligned_empty(shape, values.dtype)
+        dense[...] = 0
+        dense.reshape(bounds)[tuple(indices.reshape(values.size, len(bounds)).T)] = values
+        return dense
+
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto | Model
 
 
 @contextlib.contextmanager
@@ -33,116 +101,74 @@ def naming(source: Source) -> Iterator[None]:
         raise type(error)(f"{os.fspath(source)}: {error}") from error.__cause__
 
 
-@dataclass(frozen=True)
-class Model:
-    proto: onnx.ModelProto
-
-    def tensor(self, tensor: TensorProto) -> Array:
-        """A narrow element type comes as the dtype that ml_dtypes has for it."""
-        return read_tensor(tensor)
-
-
 def read_model(source: Source) -> Model:
+    if isinstance(source, Model):
+        return source
     if isinstance(source, onnx.ModelProto):
-        return Model(source)
-    if not isinstance(source, str | os.PathLike | bytes):
+        model = Model(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model = Model(_parsed(io.BytesIO(source)))
+    elif isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111  (no error on ~nobody)
+        model = Model(_read(path), path)
+    else:
         raise BadType(f"a path or an onnx.ModelProto is needed, not {type(source).__name__}")
-    try:
-        if isinstance(source, bytes):
-            model = onnx.load_model_from_string(source)
-        else:
-            model = onnx.load(Path(source).expanduser(), format="protobuf")
-    except OSError as error:
-        raise BadFile(f"cannot be read: {error.strerror}") from error
-    except DecodeError:
-        raise BadValue("not an ONNX model, or a truncated one; fetch or export it again") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise BadValue(f"its external data cannot be read: {error}") from None
-    if not model.graph.output or not model.opset_import:
-        raise BadValue("not a whole ONNX model: it is empty or truncated; fetch or export it again")
-    return Model(model)
+    require_sound(model.proto)
+    return model
 
 
 def element_type(code: int) -> str:
+    name = _numpy_type(code).name
+    if name not in dtypes.ALL:
+        raise _unsupported(code)
+    return name
+
+
+def _read(path: Path) -> onnx.ModelProto:
     try:
-        return dtypes.canonical(helper.tensor_dtype_to_np_dtype(code))
-    except (KeyError, BadType):
-        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-        raise Unsupported(f"element type {name} is not supported") from None
+        mode = path.stat().st_mode
+        if stat.S_ISREG(mode):
+            with path.open("rb") as file:
+                return _parsed(file)
+    except OSError as error:
+        raise BadFile(f"cannot be read: {error.strerror}") from error
+    if not stat.S_ISDIR(mode):
+        raise BadFile("it is a pipe or a device; save the model to a file")
+    inside = sorted(str(f.relative_to(path)) for p in ("*", "*/*") for f in path.glob(p + _SUFFIX))
+    hint = f"name a model in it, such as {inside[0]}" if inside else "it holds no .onnx file"
+    raise BadFile(f"it is a folder; {hint}")
 
 
-def read_tensor(tensor: TensorProto) -> Array:
-    spec = Spec(
-        tensor.dims, "uint8" if tensor.data_type in NARROW else element_type(tensor.data_type)
-    )
-    require_memory(spec.nbytes, f"tensor {tensor.name!r}")
-    if tensor.data_location == TensorProto.EXTERNAL:
-        raise BadValue(f"the data of tensor {tensor.name!r} was not loaded; pass the model's path")
+def _parsed(file: BinaryIO) -> onnx.ModelProto:
+    if reason := why_no_model(file):
+        raise BadValue(reason)
+    file.seek(0)
     try:
-        return numpy_helper.to_array(tensor)
-    except ValueError:
-        raise BadValue(f"tensor {tensor.name!r} does not hold the data of a {spec}") from None
+        proto = onnx.load_model_from_string(file.read())
+    except (DecodeError, UnicodeDecodeError):
+        raise BadValue(f"not an ONNX model, or a damaged or truncated one; {_AGAIN}") from None
+    if not proto.graph.output or not proto.opset_import:
+        lacking = "opset" if proto.graph.output else "graph with outputs"
+        raise BadValue(f"not an ONNX model, or a truncated one: it has no {lacking}; {_AGAIN}")
+    return proto
 
 
-def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Older models list their weights as inputs too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [value for value in graph.input if value.name not in weights]
+def _declared_shape(name: str, dims: Any) -> Shape:
+    try:
+        return as_shape(dims)
+    except Error as error:
+        raise type(error)(f"tensor {name!r} declares an absurd size: {error}") from None
 
 
-def input_specs(
-    graph: onnx.GraphProto, shapes: Mapping[str, Any], dims: Mapping[str, int]
-) -> dict[str, Spec]:
-    """A size given for a named dimension of one input holds for all inputs that share the name."""
-    if not isinstance(shapes, Mapping):
-        raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
-    inputs = {value.name: value for value in run_time_inputs(graph)}
-    declared = {name: _dimensions(value) for name, value in inputs.items()}
-    named = dict(dims)
-    for name, given in shapes.items():
-        if name not in inputs:
-            hint = suggestion(name, inputs) or f"; its inputs are {', '.join(inputs)}"
-            raise BadValue(f"there is no input {name!r}{hint}")
-        shape, dimensions = as_shape(given), declared[name]
-        fixed = [(d, n) for d, n in zip(dimensions or (), shape) if isinstance(d, int)]
-        if dimensions is not None and (
-            len(dimensions) != len(shape) or any(d != n for d, n in fixed)
-        ):
-            expected = ", ".join(map(str, dimensions))
-            raise BadValue(f"input {name!r} has shape ({expected}), not {show_shape(shape)}")
-        named |= {d: n for d, n in zip(dimensions or (), shape) if isinstance(d, str) and d != "?"}
-        declared[name] = list(shape)
-
-    specs = {}
-    still_open: list[tuple[str, list[int | str]]] = []
-    for name, dimensions in declared.items():
-        sizes = [named.get(d, d) if isinstance(d, str) else d for d in dimensions or ()]
-        if dimensions is None or any(isinstance(size, str) for size in sizes):
-            still_open.append((name, sizes if dimensions is not None else ["?"]))
-        else:
-            specs[name] = Spec(
-                map(int, sizes), element_type(inputs[name].type.tensor_type.elem_type)
-            )
-    if still_open:
-        raise BadValue(_open_sizes(still_open))
-    return specs
+def _numpy_type(code: int) -> np.dtype[Any]:
+    if code not in helper.get_all_tensor_dtypes():
+        raise _unsupported(code)
+    dtype = helper.tensor_dtype_to_np_dtype(code)
+    if dtype.kind in "Oc":
+        raise _unsupported(code)
+    return dtype
 
 
-def _dimensions(value: onnx.ValueInfoProto) -> list[int | str] | None:
-    if not value.type.HasField("tensor_type"):
-        raise Unsupported(f"input {value.name!r} is not a tensor")
-    if not value.type.tensor_type.HasField("shape"):
-        return None
-    return [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
-        for d in value.type.tensor_type.shape.dim
-    ]
-
-
-def _open_sizes(inputs: list[tuple[str, list[int | str]]]) -> str:
-    listed = ", ".join(f"{name!r} ({', '.join(map(str, sizes))})" for name, sizes in inputs)
-    name, sizes = inputs[0]
-    example = [_EXAMPLE_SIZES[min(n, 3)] if isinstance(s, str) else s for n, s in enumerate(sizes)]
-    subject = "input {} has" if len(inputs) == 1 else "inputs {} have"
-    flag = f"--shape {name}={show_shape(example)}"
-    return f"{subject.format(listed)} open sizes; give them with {flag}, or with shapes= in Python"
+def _unsupported(code: int) -> Unsupported:
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+    return Unsupported(f"element type {name} is not supported")

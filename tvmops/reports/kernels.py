@@ -22,6 +22,7 @@ class TimedKernel:
     after: float | None
     before: float | None = None
     trials: int = 0
+    stopped: str | None = None
     problem: str | None = None
 
     @property
@@ -36,7 +37,8 @@ class TimedKernel:
 def from_tuning(result: KernelResult) -> TimedKernel:
     about = result.workload, result.template, result.knobs, result.outcome, result.calls
     times = result.after, result.before
-    return TimedKernel(*about, result.flops, result.bytes, *times, result.trials, result.problem)
+    search = result.trials, result.stopped, result.problem
+    return TimedKernel(*about, result.flops, result.bytes, *times, *search)
 
 
 def from_profile(profile: KernelProfile) -> TimedKernel:

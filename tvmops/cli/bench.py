@@ -48,7 +48,7 @@ def bench(
     from tvmops.core.targets import Gpu
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
-    page, given = planned_page(report, name, shape), read_inputs(inputs)
+    page, given = planned_page(report, name, shape, backward), read_inputs(inputs)
     program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
     if program and vs:
         raise BadValue("--vs needs the model or the operator itself, and not an export of it")

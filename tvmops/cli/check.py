@@ -54,7 +54,7 @@ def check(
     json: options.Json = False,
 ) -> int:
     """Check operators or a model against float64, on each target."""
-    page = planned_page(report_path, name or "all operators", shape)
+    page = planned_page(report_path, name or "all operators", shape, backward)
     import_without_torch("tvm")
     if vs is not None:
         from tvmops.cli.versus import check_versus

@@ -60,7 +60,7 @@ class Page:
         print(f"The report is in {write_whole(self.path, html.encode())}", file=sys.stderr)
 
 
-def planned_page(path: Path | None, work: str, shapes: list[str] | None = None) -> Page | None:
+def planned_page(path: Path | None, work: str, shapes: list[str] | None, backward: bool) -> Page | None:
     """Fails now, and not after the work, if the page could not be written."""
     if path is None:
         return None
@@ -83,4 +83,5 @@ def planned_page(path: Path | None, work: str, shapes: list[str] | None = None) 
         raise Unavailable(
             f"--report cannot draw ({error}); pip install matplotlib jinja2"
         ) from None
-    return Page(path, " ".join([work, *(shapes or ())]))
+    details = ", ".join([*(shapes or ()), *["backward"] * backward])
+    return Page(path, f"{work} ({details})" if details else work)

@@ -49,7 +49,7 @@ def tune(
     from tvmops.cli.work import load_work
     from tvmops.tune import api
 
-    page = planned_page(report, name, shape)
+    page = planned_page(report, name, shape, backward)
     graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
     with _notes_shown(), _live_progress() as progress:
         result = api.tune(

@@ -79,11 +79,12 @@ def _shipped_logs() -> str:
 
 
 def _records(folder: Path) -> str:
+    from tvmops.records.files import read_lines
     from tvmops.records.log import Lookup, RecordWarning
 
     counts: Counter[str] = Counter()
     for file in sorted(folder.glob("*/*.jsonl")):
-        counts[file.parent.name] += sum(b"{" in line for line in file.read_bytes().splitlines())
+        counts[file.parent.name] += sum(map(bool, read_lines(file)))
     with warnings.catch_warnings(action="error", category=RecordWarning):
         for target in counts:
             Lookup(folder, target)

@@ -38,11 +38,11 @@ class Matrix:
 
 def matrix_of(results: Sequence[Result]) -> Matrix:
     several = len({result.subject for result in results}) > 1
-    targets = list(dict.fromkeys(result.target for result in results))
     failures = [result for result in results if result.status == "failed"]
     numbers = {result: number for number, result in enumerate(failures, 1)}
     # A target that cannot run has one result, with no schedule, which stands for its column.
     absent = {r.target: [r] for r in results if not r.schedule and r.status == "skipped"}
+    targets = sorted(dict.fromkeys(result.target for result in results), key=absent.__contains__)
     found: dict[tuple[str, ...], dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         if result.schedule or result.status != "skipped":

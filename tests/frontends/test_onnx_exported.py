@@ -53,7 +53,7 @@ def test_an_exported_network_matches_pytorch(name, dynamo, tmp_path, rng):
 
 
 def small_modules(torch):
-    """For each name, a function of some layers and an input, those layers, and the input's shape."""
+    """By name: a function of some layers and an input, those layers, and the shape of an item."""
     nn, functional = torch.nn, torch.nn.functional
 
     def resized(layers, x):

@@ -110,7 +110,7 @@ def test_sparse_initializers(indices):
     sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), X.shape)
     model.graph.sparse_initializer.append(sparse)
     model.graph.input.append(helper.make_tensor_value_info("s", TensorProto.FLOAT, X.shape))
-    assert run(model, X).tolist() == (X + [[0, 7, 0], [0, 0, 9]]).tolist()
+    assert run(model, X).tolist() == [[0, 8, 2], [3, 4, 14]]
 
 
 def test_stale_annotations_are_ignored():

@@ -49,7 +49,7 @@ def looping(m, rng):
     state, after = (values(name, TensorProto.FLOAT, None) for name in ("state", "after"))
     nodes = [helper.make_node("Add", ["state", x], ["after"])]
     body = helper.make_graph(nodes, "body", [*head, state], [head[1], after])
-    return m.Tanh(m.Loop(np.array(3), np.array(True), x, body=body))
+    return m.Tanh(m.Loop(m.Size(x), np.array(True), x, body=body))
 
 
 def original(build, rng):

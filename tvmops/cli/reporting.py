@@ -60,7 +60,9 @@ class Page:
         print(f"The report is in {write_whole(self.path, html.encode())}", file=sys.stderr)
 
 
-def planned_page(path: Path | None, work: str, shapes: list[str] | None, backward: bool) -> Page | None:
+def planned_page(
+    path: Path | None, work: str, shapes: list[str] | None, backward: bool
+) -> Page | None:
     """Fails now, and not after the work, if the page could not be written."""
     if path is None:
         return None

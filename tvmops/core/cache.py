@@ -12,7 +12,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import platformdirs
 
@@ -24,7 +24,7 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 _MOST_HELD = 4
 
 
-class _Held(list[BinaryIO]):
+class _Held(list[IO[bytes]]):
     """The entries whose paths a thread was last given."""
 
     def keep_last(self, count: int) -> None:
@@ -92,7 +92,7 @@ def clear_cache() -> None:
         raise BadFile(f"cannot clear the cache in {cache_folder()}: {error.strerror}") from error
 
 
-def _entry(name: str, build: Callable[[Path], object]) -> tuple[Path, BinaryIO, bytes]:
+def _entry(name: str, build: Callable[[Path], object]) -> tuple[Path, IO[bytes], bytes]:
     folder, given = cache_folder(), Path(name)
     path = folder / cache_space.ENTRIES / given.with_stem(digest(name))
     try:
@@ -106,7 +106,7 @@ def _entry(name: str, build: Callable[[Path], object]) -> tuple[Path, BinaryIO, 
         ) from error
 
 
-def _intact(path: Path) -> tuple[BinaryIO, bytes] | None:
+def _intact(path: Path) -> tuple[IO[bytes], bytes] | None:
     """The entry, held and marked as used, and its content."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         file = stack.enter_context(cache_space.hold(path))
@@ -120,7 +120,7 @@ def _intact(path: Path) -> tuple[BinaryIO, bytes] | None:
     return None
 
 
-def _added(folder: Path, path: Path, build: Callable[[Path], object]) -> tuple[BinaryIO, bytes]:
+def _added(folder: Path, path: Path, build: Callable[[Path], object]) -> tuple[IO[bytes], bytes]:
     limit = cache_space.size_limit()
     with cache_space.draft_folder(folder) as drafts:
         draft = drafts / path.name

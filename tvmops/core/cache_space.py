@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from tvmops.core.sizes import parse_size
 
@@ -50,13 +50,13 @@ def usage(folder: Path) -> Usage:
     return Usage(len(sizes), sum(sizes), _history_bytes(folder))
 
 
-def hold(path: Path, mode: str = "rb") -> BinaryIO:
+def hold(path: Path, mode: str = "rb") -> IO[bytes]:
     """Opens a file, which is then not removed until it is closed."""
     return _locked(path, mode, fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
-def ledger(folder: Path) -> Iterator[BinaryIO]:
+def ledger(folder: Path) -> Iterator[IO[bytes]]:
     (folder / ENTRIES).mkdir(parents=True, exist_ok=True)
     with _locked(folder / ENTRIES / _LEDGER, "a+b", fcntl.LOCK_EX) as file:
         try:
@@ -78,7 +78,7 @@ def draft_folder(folder: Path) -> Iterator[Path]:
         yield draft
 
 
-def make_room(folder: Path, book: BinaryIO, nbytes: int, limit: int) -> None:
+def make_room(folder: Path, book: IO[bytes], nbytes: int, limit: int) -> None:
     """Counts a new entry in the ledger, and evicts the least recently used if it does not fit."""
     # The history is never evicted, and must not crowd out all code.
     room = max(limit - _history_bytes(folder), limit // 2)
@@ -110,7 +110,7 @@ def clear(folder: Path) -> None:
         (folder / ENTRIES / _LEDGER).unlink()
 
 
-def _read_total(book: BinaryIO) -> int | None:
+def _read_total(book: IO[bytes]) -> int | None:
     """The number stands there twice, so that damage shows."""
     book.seek(0)
     found = re.fullmatch(rb"(\d+) \1", book.read(64))
@@ -155,11 +155,11 @@ def _remove_unless_held(path: Path) -> bool:
     return True
 
 
-def _locked(path: Path, mode: str, operation: int) -> BinaryIO:
+def _locked(path: Path, mode: str, operation: int) -> IO[bytes]:
     """Opens it again if it was removed while this waited for the lock."""
     while True:
         with contextlib.ExitStack() as stack:
-            file: BinaryIO = stack.enter_context(path.open(mode, buffering=0))  # type: ignore[arg-type]
+            file = stack.enter_context(path.open(mode, buffering=0))
             _lock(file, operation)
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):
@@ -167,7 +167,7 @@ def _locked(path: Path, mode: str, operation: int) -> BinaryIO:
                     return file
 
 
-def _lock(file: BinaryIO, operation: int) -> None:
+def _lock(file: IO[bytes], operation: int) -> None:
     try:
         fcntl.flock(file, operation)
     except BlockingIOError:

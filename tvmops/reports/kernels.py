@@ -1,7 +1,7 @@
 """A kernel's times, as the tuner or the profiler found them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tvmops.compiler.profiling import KernelProfile, bytes_moved
@@ -35,10 +35,8 @@ class TimedKernel:
 
 
 def from_tuning(result: KernelResult) -> TimedKernel:
-    about = result.workload, result.template, result.knobs, result.outcome, result.calls
-    times = result.after, result.before
-    search = result.trials, result.stopped, result.problem
-    return TimedKernel(*about, result.flops, result.bytes, *times, *search)
+    shared = {field.name for field in fields(TimedKernel)} - {"nbytes"}
+    return TimedKernel(nbytes=result.bytes, **{name: getattr(result, name) for name in shared})
 
 
 def from_profile(profile: KernelProfile) -> TimedKernel:

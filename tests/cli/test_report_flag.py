@@ -29,7 +29,7 @@ def files(tmp_path, monkeypatch):
 
 def test_tune_plots_what_it_prints(command):
     status, out, _ = command(
-        "tune relu --shape 64x9 --trials 2 --threads 1 --json --report a/b.HTML"
+        "tune add --shape 64x9 --shape 9 --trials 2 --threads 1 --json --report a/b.HTML"
     )
     (kernel,), page = json.loads(out)["kernels"], Path("a/b.HTML").read_text("utf-8")
     assert (status, page.count("<svg")) == (0, 3)

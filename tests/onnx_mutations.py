@@ -20,7 +20,10 @@ INTEGERS = (-(2**63), -(2**40), -5, -3, -2, -1, -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 2
 FLOATS = (0.0, -1.0, 0.5, 2.0, float("inf"), float("nan"))
 WORDS = (b"", b"SAME_UPPER", b"SAME_LOWER", b"VALID", b"edge", b"reflect", b"linear", b"\xff")
 KINDS = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
-OP_TYPES = sorted({s.name for s in onnx.defs.get_all_schemas() if not s.domain})
+RANDOM = ("Bernoulli", "Multinomial", "Random")
+OP_TYPES = sorted(
+    {s.name for s in onnx.defs.get_all_schemas() if not s.domain and not s.name.startswith(RANDOM)}
+)
 
 
 def mutant(model, feed, rng):
@@ -95,7 +98,8 @@ def varied(array, rng):
         values = np.array(changed(array.flat, INTEGERS, rng), "int64")
         return values.reshape(array.shape) if values.size == array.size else values
     if rng.random() < 0.4:
-        return array.astype(rng.choice(KINDS))
+        with np.errstate(all="ignore"):
+            return array.astype(rng.choice(KINDS))
     return np.resize(array, changed(array.shape, (0, 1, 1, 2, 3, 5), rng))
 
 
@@ -150,7 +154,7 @@ def by_reference(model, feed):
 
 
 def alike(ours, theirs):
-    if isinstance(ours, list):
+    if isinstance(ours, list) or isinstance(theirs, list):
         return len(ours) == len(theirs) and all(map(alike, ours, theirs))
     if ours is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return ours is theirs

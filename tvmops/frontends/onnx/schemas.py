@@ -16,6 +16,10 @@ OLDEST_OPSET = 7
 Schema = Any
 """An `OpSchema`. ONNX's type stubs leave out all that concerns function bodies."""
 _FAMILIES = ("float", "double", "int", "bool")
+# Runtimes disagree on what any value but 0 and 1 would mean for these.
+_FLAGS = {"allowzero", "ceil_mode", "count_include_pad", "fmod", "keepdims", "periodic"}
+# ONNX Runtime had these before the standard did, and its optimiser writes them in older opsets.
+_EARLY = {"LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu"}
 
 
 @functools.cache
@@ -37,6 +41,8 @@ def require_opset(op_type: str, opset: int) -> None:
             f"opset {opset} is not supported; convert the model to one from {OLDEST_OPSET} to "
             f"{newest} with onnx.version_converter"
         )
+    if then is None and onnx.defs.has(op_type) and op_type not in _EARLY:
+        raise BadValue(f"opset {opset} has no {op_type}; export the model with a newer opset")
 
 
 def has_body(schema: Schema) -> bool:
@@ -55,7 +61,11 @@ def require_valid(
             raise BadValue(f"it cannot have {sum(given)} inputs")
     declared = schema.attributes
     for attribute in attributes:
-        if attribute.name in declared and attribute.type != declared[attribute.name].type.value:
+        if attribute.name not in declared:
+            raise BadValue(f"it has no attribute {attribute.name} in this opset")
+        if attribute.name in _FLAGS and attribute.i not in (0, 1):
+            raise BadValue(f"attribute {attribute.name} must be 0 or 1, not {attribute.i}")
+        if attribute.type != declared[attribute.name].type.value:
             raise BadType(
                 f"attribute {attribute.name} must be {declared[attribute.name].type.name}"
             )
@@ -98,9 +108,12 @@ def body_of(
     version = max((v for v in versions if v <= opset), default=min(versions))
     if dependent:
         types = [_type_of(each).SerializeToString() for each in inputs]
-        text = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise BadValue(str(error)) from None
     else:
         text = schema.get_function_with_opset_version(version)
     body: onnx.FunctionProto = onnx.FunctionProto.FromString(text)

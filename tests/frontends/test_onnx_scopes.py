@@ -137,3 +137,12 @@ def test_shape_arithmetic_rounds_as_float32_does():
         y = Slice(x, zero, n)
     }""")
     assert_matches(model, {"x": np.arange(10, dtype="float32")})
+
+
+def test_each_step_of_a_loop_draws_new_random_numbers():
+    model = parse("""(float[3] x) => (float[4, 3] all) <int64 count = {4}> {
+        all = Loop(count, "") <body = b (int64 i, bool c) => (bool go, float[3] row) {
+            go = Identity(c)  row = RandomUniformLike<seed = 1.0>(x)
+        }>
+    }""")
+    assert len(np.unique(tvmops.compile(tvmops.from_onnx(model))(X))) == 12

@@ -14,6 +14,7 @@ from tvmops.core.errors import BadFile, BadValue
 def run(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -29,39 +30,74 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Compile and run once, and describe or save the outputs."""
-    from tvmops.cli.inputs import complete_inputs, read_inputs
+    from tvmops.cli.inputs import complete_inputs, inputs_for, read_inputs
+    from tvmops.cli.onnx_runs import tvmops_outputs
     from tvmops.cli.programs import exported_program
-    from tvmops.cli.work import load_work
+    from tvmops.cli.work import load_model, load_work, names_model
     from tvmops.compiler.pipeline import compile
+    from tvmops.frontends.onnx.reading import naming
+    from tvmops.graph.graph import Graph
     from tvmops.runtime.program import Program
 
-    given = read_inputs(inputs)
-    exported = exported_program(name, target, threads, bool(shape or dtype or attr or backward))
-    graph = exported or load_work(name, shape, dtype, attr, backward, given).graph
-    kinds = (".npz", ".npy") if len(graph.outputs) == 1 else (".npz",)
-    if output and output.suffix.lower() not in kinds:
-        raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")
-    program = (
-        graph
-        if isinstance(graph, Program)
-        else compile(graph, target, threads=threads, logs=logs, winograd=winograd)
-    )
-    result = program(*complete_inputs(graph, given, seed).values())
-    arrays = dict(zip(graph.outputs, result if isinstance(result, tuple) else (result,)))
+    given, programs = read_inputs(inputs), []
+
+    def build(graph: Graph) -> Program:
+        programs.append(compile(graph, target, threads=threads, logs=logs, winograd=winograd))
+        return programs[-1]
+
+    exported = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
+    if exported is None and names_model(name) and not backward:
+        # The inputs are at hand, so the model's shapes may depend on their values.
+        model, specs = load_model(name, shape, dim, dtype, attr, given)
+        _require_suffix(output, len(model.proto.graph.output))
+        feed = inputs_for(specs, given, seed)
+        with naming(name):
+            arrays = _flattened(tvmops_outputs(model, feed, build))
+        _require_suffix(output, len(arrays))
+    else:
+        work = exported or load_work(name, shape, dtype, attr, backward, given, dim).graph
+        _require_suffix(output, len(work.outputs))
+        if exported:
+            programs.append(exported)
+        program = work if isinstance(work, Program) else build(work)
+        result = program(*complete_inputs(work, given, seed).values())
+        arrays = dict(zip(work.outputs, result if isinstance(result, tuple) else (result,)))
     if output:
         _save(output.expanduser(), arrays)
     summaries = [_summary(key, array) for key, array in arrays.items()]
     if json:
-        tuned = sum(kernel.tuned for kernel in program.kernels)
-        about = {"target": program.target, "threads": program.threads}
-        print_json({**about, "kernels": len(program.kernels), "tuned": tuned, "outputs": summaries})
+        kernels = [kernel for program in programs for kernel in program.kernels]
+        about = {"target": programs[-1].target, "threads": programs[-1].threads} if programs else {}
+        tuned = sum(kernel.tuned for kernel in kernels)
+        print_json({**about, "kernels": len(kernels), "tuned": tuned, "outputs": summaries})
         return
     statistics = ("min", "mean", "max")
     rows = [
-        [s["name"], str(spec), *("-" if s[key] is None else f"{s[key]:.6g}" for key in statistics)]
-        for s, spec in zip(summaries, graph.outputs.values())
+        [
+            s["name"],
+            f"{s['dtype']}[{'x'.join(map(str, s['shape']))}]",
+            *("-" if s[key] is None else f"{s[key]:.6g}" for key in statistics),
+        ]
+        for s in summaries
     ]
     print_table(["output", "type", *statistics], rows, left=2)
+
+
+def _require_suffix(output: Path | None, count: int) -> None:
+    kinds = (".npz", ".npy") if count == 1 else (".npz",)
+    if output and output.suffix.lower() not in kinds:
+        raise BadValue(f"--output must end in {' or '.join(kinds)}, not {output.name!r}")
+
+
+def _flattened(outputs: dict[str, Any]) -> dict[str, Any]:
+    """The items of a sequence are `name.0`, `name.1` and so on. An empty optional has no array."""
+    arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays |= _flattened({f"{name}.{n}": item for n, item in enumerate(value)})
+        elif value is not None:
+            arrays[name] = value
+    return arrays
 
 
 def _summary(name: str, array: Any) -> dict[str, Any]:
@@ -76,10 +112,8 @@ def _save(file: Path, arrays: dict[str, Any]) -> None:
     """np.savez would take an output named `file` for its own argument."""
     import numpy as np
 
-    # The format has no bfloat16, and would hold untyped bytes. float32 has all of its values.
-    arrays = {
-        n: a.astype("float32") if a.dtype.name == "bfloat16" else a for n, a in arrays.items()
-    }
+    # The format has no bfloat16 or float8, and would hold untyped bytes. float32 has their values.
+    arrays = {n: a.astype("float32") if a.dtype.isbuiltin == 2 else a for n, a in arrays.items()}
     try:
         if file.suffix.lower() == ".npy":
             with file.open("wb") as stream:

@@ -1,6 +1,5 @@
 """Converters for If, Loop and Scan. Each becomes a scope, or is unrolled if its shapes vary."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,7 +44,7 @@ def _if(site: Site, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
 def _loop(site: Site, *, body: Subgraph) -> Any:
     if site[0] is None and site[1] is None:
         raise BadValue("it has neither a trip count nor a condition, and so never ends")
-    with contextlib.suppress(VariesInLoop):
+    with site.knowledge.trying_a_loop():
         return _rolled(site, body)
     return _unrolled(site, body)
 
@@ -120,7 +119,7 @@ def _scan(
         ways = each(directions or scan_input_directions, num_scan_inputs)
         given = zip(inputs[count:], each(scan_input_axes, num_scan_inputs), ways, strict=True)
         xs = [_directed(_moved(x, axis, 0), way) for x, axis, way in given]
-        final, ys = _over_rows(body, list(inputs[:count]), xs)
+        final, ys = _over_rows(site, body, list(inputs[:count]), xs)
         axes, ways = each(scan_output_axes, len(ys)), each(scan_output_directions, len(ys))
         results = zip(ys, axes, ways, strict=True)
         return (*final, *(_moved(_directed(y, way), 0, axis) for y, axis, way in results))
@@ -133,12 +132,12 @@ def _scan(
     return scan(lambda _, batch: (None, scanned(*batch)), None, list(inputs))[1]
 
 
-def _over_rows(body: Subgraph, start: list[Value], xs: list[Value]) -> tuple[Any, Any]:
+def _over_rows(site: Site, body: Subgraph, start: list[Value], xs: list[Value]) -> tuple[Any, Any]:
     def step(state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         results = _tensors(body(*state, *rows))
         return _same_specs(results[: len(start)], start), results[len(start) :]
 
-    with contextlib.suppress(VariesInLoop):
+    with site.knowledge.trying_a_loop():
         return scan(step, start, xs)
     return _unrolled_rows(body, start, xs)
 
@@ -184,5 +183,5 @@ def _same_specs(new: list[Value], old: list[Value]) -> list[Value]:
 def _require_short(steps: int) -> None:
     if steps > _MOST_UNROLLED:
         raise Unsupported(
-            f"its shapes vary from step to step, and such a loop may take {_MOST_UNROLLED} at most"
+            f"its shapes or random numbers vary by step, so it may take {_MOST_UNROLLED} at most"
         )

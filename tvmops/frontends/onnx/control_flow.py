@@ -89,6 +89,7 @@ def _unrolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
         if site[1] is not None and not site.knowledge.known(going, "its condition").item():
             break
         _require_short(n + 1)
+        site.knowledge.unrolled_steps += 1
         going, *results = body(_scalar(n, "int64"), _scalar(True, "bool"), *carried)
         carried = results[:count]
         rows.append(results[count:])
@@ -139,13 +140,16 @@ def _over_rows(site: Site, body: Subgraph, start: list[Value], xs: list[Value]) 
 
     with site.knowledge.trying_a_loop():
         return scan(step, start, xs)
-    return _unrolled_rows(body, start, xs)
+    return _unrolled_rows(site, body, start, xs)
 
 
-def _unrolled_rows(body: Subgraph, state: list[Any], xs: list[Value]) -> tuple[Any, Any]:
+def _unrolled_rows(
+    site: Site, body: Subgraph, state: list[Any], xs: list[Value]
+) -> tuple[Any, Any]:
     count, rows = len(state), []
     _require_short(xs[0].shape[0])
     for n in range(xs[0].shape[0]):
+        site.knowledge.unrolled_steps += 1
         results = body(*state, *(x[n] for x in xs))
         state = results[:count]
         rows.append(results[count:])

@@ -26,7 +26,7 @@ class NeedsInputs(Unsupported):
 
 
 class VariesInLoop(NeedsInputs):
-    """A shape or a random stream is not the same in each step of a loop, which therefore has to be unrolled."""
+    """A shape or a random stream differs between the steps of a loop, which must be unrolled."""
 
 
 class Knowledge:
@@ -46,7 +46,7 @@ class Knowledge:
         self._sources: dict[Value, frozenset[Value]] = {}
         self.unread: Callable[[], Iterable[Value]] = list
         """Gives the values of the outermost graph that some node has yet to read."""
-        self.loops, self.draws = 0, itertools.count(1)
+        self.loops, self.unrolled_steps, self.spare_seeds = 0, 0, itertools.count(1)
 
     def constant(self, value: Value) -> Array | None:
         """Its array, unless it depends on an input."""

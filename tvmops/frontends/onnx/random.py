@@ -19,11 +19,13 @@ from tvmops.graph.graph import Value, constant
 
 
 def _key(site: Site, seed: float | None) -> Value:
-    """A seed may be a fraction. Each node, and each step of a loop, gets numbers of its own."""
+    """A seed may be a fraction. Without one, each node still gets numbers of its own."""
     if site.knowledge.loops:
         raise VariesInLoop("its random numbers change from one step to the next")
-    draw = next(site.knowledge.draws)
-    return constant(np.array(np.array(seed or 0.0, "float64").view("int64") ^ draw))
+    if seed is None:
+        return constant(np.array(next(site.knowledge.spare_seeds), "int64"))
+    bits = np.array(seed, "float64").view("int64")
+    return constant(np.array(bits ^ site.knowledge.unrolled_steps))
 
 
 def _dtype(site: Site, code: int | None) -> str:

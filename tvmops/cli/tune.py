@@ -9,6 +9,7 @@ from typer import Option
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
+from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.tune.results import Progress, TuneResult
 
 _EARLY_STOPS = {
@@ -21,6 +22,7 @@ _EARLY_STOPS = {
 def tune(
     name: options.Name,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -40,13 +42,15 @@ def tune(
     logs: options.Logs = None,
     seed: options.Seed = 0,
     winograd: options.Winograd = True,
+    report: ReportPath = None,
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules, and store them in the tuning log."""
     from tvmops.cli.work import load_work
     from tvmops.tune import api
 
-    graph = load_work(name, shape, dtype, attr, backward).graph
+    page = planned_page(report, name, shape, backward)
+    graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
     with _notes_shown(), _live_progress() as progress:
         result = api.tune(
             graph,
@@ -66,6 +70,8 @@ def tune(
         print_json(result)
     else:
         _print_result(result)
+    if page:
+        page.of_tuning(result, here=scheduler is None)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Works out, while a model is imported, the values that decide its shapes."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
@@ -25,7 +26,7 @@ class NeedsInputs(Unsupported):
 
 
 class VariesInLoop(NeedsInputs):
-    """A shape is not the same in each step of a loop, which therefore has to be unrolled."""
+    """A shape or a random stream differs between the steps of a loop, which must be unrolled."""
 
 
 class Knowledge:
@@ -45,6 +46,7 @@ class Knowledge:
         self._sources: dict[Value, frozenset[Value]] = {}
         self.unread: Callable[[], Iterable[Value]] = list
         """Gives the values of the outermost graph that some node has yet to read."""
+        self.loops, self.unrolled_steps, self.spare_seeds = 0, 0, itertools.count(1)
 
     def constant(self, value: Value) -> Array | None:
         """Its array, unless it depends on an input."""
@@ -68,6 +70,16 @@ class Knowledge:
             yield
         finally:
             self._ask = ask
+
+    @contextlib.contextmanager
+    def trying_a_loop(self) -> Iterator[None]:
+        """For tracing a loop's body. It ends quietly if the loop has to be unrolled."""
+        self.loops += 1
+        try:
+            with contextlib.suppress(VariesInLoop):
+                yield
+        finally:
+            self.loops -= 1
 
     @staticmethod
     def refusal(what: str) -> NeedsInputs:

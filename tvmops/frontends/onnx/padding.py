@@ -5,7 +5,6 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core.errors import BadValue
-from tvmops.frontends.onnx import movement  # noqa: F401  (so that the Pad below registers last)
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operands import filled, require_choice
 from tvmops.frontends.onnx.private import as_type

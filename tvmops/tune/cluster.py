@@ -25,6 +25,8 @@ _POLL_SECONDS = 1.0
 _DEPTH = 2
 """Races sent to a worker at a time, so that it has the next while one's result travels."""
 _TRIES = 3
+_LOGGERS = ("distributed.client", "distributed.batched")
+"""They log tracebacks when the scheduler is lost, which we report in one line."""
 
 
 @dataclass(eq=False)
@@ -65,17 +67,15 @@ class Cluster:
         self._served = time.monotonic()
 
     def __enter__(self) -> Self:
+        for name in _LOGGERS:
+            logging.getLogger(name).addFilter(_has_no_traceback)
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Dask logs a traceback when it is stopped from looking for a lost scheduler.
-        logger = logging.getLogger("distributed.client")
-        was_disabled, logger.disabled = logger.disabled, True
-        try:
-            with contextlib.suppress(TimeoutError):
-                self._client.close(timeout=_CONNECT_SECONDS)
-        finally:
-            logger.disabled = was_disabled
+        with contextlib.suppress(TimeoutError):
+            self._client.close(timeout=_CONNECT_SECONDS)
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(_has_no_traceback)
 
     @property
     def room(self) -> int:
@@ -228,6 +228,10 @@ def _connect(address: object) -> Any:
             f"cannot reach a Dask scheduler at {address} ({str(error) or type(error).__name__}); "
             "check the address, that `dask scheduler` runs there, and Dask's TLS settings"
         ) from None
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
 
 
 def _objection(error: Exception) -> str:

@@ -103,11 +103,12 @@ def test_misuse_is_explained(line, message, command):
 def test_shapes_may_depend_on_the_values_of_inputs(command, versus):
     m = Model()
     y = m.Reshape(m.input(X, "x"), m.input(np.array([3, 2]), "shape"))
-    onnx.save(m.proto(y, m.SplitToSequence(y)), "open.onnx")
+    onnx.save(m.proto(y, m.SplitToSequence(y), m.NonZero(y)), "open.onnx")
     np.savez("feed.npz", **m.feed)
     assert command("run open.onnx --input feed.npz -o out.npz")[0] == 0
     saved = np.load("out.npz")
     assert saved["y0"].tolist() == X.reshape(3, 2).tolist() and saved["y1.2"].tolist() == [[4, 5]]
+    assert saved["y2"].tolist() == np.array(X.reshape(3, 2).nonzero()).tolist()
     assert versus("open.onnx", "--input feed.npz")["passed"]
 
 

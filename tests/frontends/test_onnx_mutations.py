@@ -92,3 +92,26 @@ def test_types_that_the_standard_forbids_are_not_promoted(build):
     m = Model()
     with pytest.raises(tvmops.Error, match=r"must have one type|cannot be a tensor of"):
         m.run(build(m, m.input(np.ones(3, F32)), m.input(np.ones(3, "int64"))))
+
+
+@pytest.mark.parametrize(
+    ("opset", "build", "message"),
+    [
+        (13, lambda m, x: m.Gelu(x), "opset 13 has no Gelu"),
+        (13, lambda m, x: m.Shape(x, end=1), "no attribute end in this opset"),
+        (18, lambda m, x: m.HannWindow(np.array(4), periodic=3), "must be 0 or 1, not 3"),
+        (18, lambda m, x: m.MaxPool(x, kernel_shape=[2]), "one entry for each of 2 axes"),
+        (23, lambda m, x: m.DequantizeLinear(np.int8(1), F32(1), output_dtype=2), "of floats"),
+        (29, lambda m, x: m.Unpack(np.ones(2, "uint8"), np.array(2), bits=9), "Unpack"),
+    ],
+)
+def test_what_mutants_once_slipped_through_is_refused(opset, build, message):
+    m = Model(opset)
+    with pytest.raises(tvmops.Error, match=message):
+        m.run(build(m, m.input(np.ones((1, 2, 3, 3), F32))))
+
+
+def test_a_response_window_wider_than_the_channels(rng):
+    m, x = Model(), normal(rng, 1, 3, 2, 2)
+    (y,) = m.run(m.LRN(m.input(x), size=2**62, alpha=2.0**62, beta=1.0))
+    np.testing.assert_allclose(y, x / (1 + (x**2).sum(1, keepdims=True)), rtol=1e-5)

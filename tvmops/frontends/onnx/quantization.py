@@ -90,7 +90,10 @@ def _dequantize_linear(
     if zero_point is not None:
         steps = steps - spread(as_type(zero_point, "float32"), x, axis, block_size)
     result = steps * spread(widened(scale), x, axis, block_size)
-    return as_type(result, element_type(output_dtype) if output_dtype else scale.dtype)
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    if dtype not in dtypes.FLOATS:
+        raise BadType(f"its output must be of floats, not {dtype}")
+    return as_type(result, dtype)
 
 
 @converts("DynamicQuantizeLinear")

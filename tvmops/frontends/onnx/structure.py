@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
 
 from tvmops.core.errors import BadValue
 
@@ -21,12 +23,15 @@ def require_sound(model: onnx.ModelProto) -> None:
 
 def parts(message: Any) -> Iterator[Any]:
     """Every message in a model, each after those that it holds. No tensor's data is touched."""
-    for field in message.DESCRIPTOR.fields:
-        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in _REMARKS:
+    if isinstance(message, onnx.TensorProto):
+        fields = [("name", message.name), ("external_data", message.external_data)]
+    else:
+        kinds = FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_MESSAGE
+        fields = [(f.name, value) for f, value in message.ListFields() if f.type in kinds]
+    for name, value in fields:
+        if name in _REMARKS:
             continue
-        value = getattr(message, field.name)
-        single = isinstance(value, str | bytes) or hasattr(value, "DESCRIPTOR")
-        for each in ([value] if message.HasField(field.name) else ()) if single else value:
+        for each in [value] if isinstance(value, str | bytes | Message) else value:
             # Protobuf hands over as bytes what is not UTF-8.
             if isinstance(each, bytes):
                 raise BadValue(

@@ -23,6 +23,9 @@ def window_options(
     sizes: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> dict[str, Any]:
     rank = len(sizes)
+    for name, given in ("kernel_shape", kernel), ("strides", strides), ("dilations", dilations):
+        if given and len(given) != rank:
+            raise BadValue(f"{name} {tuple(given)} must have one entry for each of {rank} axes")
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
     padding = tuple(zip(pads[:rank], pads[rank:], strict=True))

@@ -91,7 +91,7 @@ def _require_suffix(output: Path | None, count: int) -> None:
 
 def _flattened(outputs: dict[str, Any]) -> dict[str, Any]:
     """The items of a sequence are `name.0`, `name.1` and so on. An empty optional has no array."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in outputs.items():
         if isinstance(value, list):
             arrays |= _flattened({f"{name}.{n}": item for n, item in enumerate(value)})

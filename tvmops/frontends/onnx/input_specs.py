@@ -52,7 +52,7 @@ def input_specs(
     specs = {}
     still_open: dict[str, Dimensions] = {}
     for name, dimensions in declared.items():
-        filled = list(given[name]) if name in given else _filled(dimensions, sizes)
+        filled: Dimensions = [*given[name]] if name in given else _filled(dimensions, sizes)
         if filled is None or any(isinstance(size, str) for size in filled):
             still_open[name] = filled
         else:

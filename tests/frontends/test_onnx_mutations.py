@@ -101,6 +101,7 @@ def test_types_that_the_standard_forbids_are_not_promoted(build):
         (13, lambda m, x: m.Shape(x, end=1), "no attribute end in this opset"),
         (18, lambda m, x: m.HannWindow(np.array(4), periodic=3), "must be 0 or 1, not 3"),
         (18, lambda m, x: m.MaxPool(x, kernel_shape=[2]), "one entry for each of 2 axes"),
+        (18, lambda m, x: m.Expand(x, [1] * 40), "at most 32 axes"),
         (23, lambda m, x: m.DequantizeLinear(np.int8(1), F32(1), output_dtype=2), "of floats"),
         (29, lambda m, x: m.Unpack(np.ones(2, "uint8"), np.array(2), bits=9), "Unpack"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core.errors import BadValue
+from tvmops.core.spec import as_shape
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.narrow import moves
 from tvmops.ops.arguments import many_axes, one_axis
@@ -50,9 +51,8 @@ def _transpose(site: Site, *, perm: Any = None) -> Any:
 
 @moves("Expand")
 def _expand(site: Site) -> Any:
-    return ops.broadcast_to(
-        site[0], shape=broadcast_shape(site[0].shape, site.integers(1, "shape") or ())
-    )
+    shape = as_shape(site.integers(1, "shape") or ())
+    return ops.broadcast_to(site[0], shape=broadcast_shape(site[0].shape, shape))
 
 
 @moves("Concat")

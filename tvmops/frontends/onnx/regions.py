@@ -40,7 +40,8 @@ def _roi_align(
     spatial_scale: float = 1.0,
 ) -> Any:
     usual = "half_pixel" if site.opset >= 16 else "output_half_pixel"
-    transformation, mode = coordinate_transformation_mode or usual, mode.lower()
+    given, mode = coordinate_transformation_mode, mode.lower()
+    transformation = usual if given is None else given
     require_choice(
         "coordinate_transformation_mode", transformation, ("half_pixel", "output_half_pixel")
     )

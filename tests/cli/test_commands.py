@@ -46,7 +46,7 @@ def files(tmp_path, monkeypatch):
     m = Model()
     y = m.Relu(m.MatMul(m.input(A, "x", ["batch", 3]), A.T - 2))
     onnx.save(m.proto(y), "model.onnx")
-    onnx.save(m.proto(m.Det(m.Hardmax(y))), "exotic.onnx")
+    onnx.save(m.proto(m.StringSplit(m.RegexFullMatch(y))), "exotic.onnx")
     Path("cut.onnx").write_bytes(Path("model.onnx").read_bytes()[:50])
 
 
@@ -183,7 +183,7 @@ def test_tune_ends_with_a_table(command):
         ("run absent.onnx --shape 2x3", "absent.onnx: cannot be read"),
         ("tune model.onnx", "model.onnx: .*open sizes; give them with --shape x=1x3"),
         ("run model.onnx --shape y=2x3", "no input 'y'"),
-        ("run exotic.onnx", "Det, Hardmax"),
+        ("run exotic.onnx", "RegexFullMatch, StringSplit"),
         ("run relu --shape 1000000x1000000", "memory"),
         ("tune outer --shape 1000000 --shape 1000000", "memory"),
         ("run relu --shape 99999999999x99999999999", "memory"),

@@ -2,20 +2,23 @@
 
     python examples/fetch_models.py [FOLDER] [--only NAME ...]
 
-MiniLM is Xenova/all-MiniLM-L6-v2. The ResNets are assembled here, batch norms and all, from timm's
-weights, and MobileNetV2 from seeded random ones. Only DistilGPT2 needs PyTorch, whose exporter
-writes it. All the real weights are under the Apache 2.0 licence.
+MiniLM is Xenova/all-MiniLM-L6-v2, in float32 and in int8. The ResNets are assembled here, batch
+norms and all, from timm's weights, and MobileNetV2 from seeded random ones. DistilGPT2, ViT,
+Whisper and the LSTM, which has seeded random weights, need PyTorch, whose exporters write them.
+All the real weights are under the Apache 2.0 licence.
 """
 
 import argparse
 import functools
+import io
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-GPT_TOKENS = 64
+GPT_TOKENS, LSTM_TOKENS = 64, 100
 # Of MobileNetV2's stages: the expansion, the channels, the blocks, and the first block's stride.
 INVERTED_RESIDUALS = (
     (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2),
@@ -107,10 +110,10 @@ def mobilenetv2():
     return net.finish(x, "mobilenetv2")
 
 
-def minilm():
+def minilm(file="model.onnx"):
     from huggingface_hub import hf_hub_download
 
-    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
 
 
 def distilgpt2_module():
@@ -137,12 +140,91 @@ def distilgpt2():
     return torch.onnx.export(distilgpt2_module(), (tokens,), **names, verbose=False).model_proto
 
 
+def traced(module, call, inputs, outputs):
+    """`call(module, *inputs.values())`, by the TorchScript exporter, which is much the quicker."""
+    import torch
+
+    class Call(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = module
+
+        def forward(self, *arguments):
+            return call(self.model, *arguments)
+
+    file, names = io.BytesIO(), {"input_names": list(inputs), "output_names": outputs}
+    # It warns of its own deprecation, and of each size that it takes as fixed.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        examples = tuple(map(torch.from_numpy, inputs.values()))
+        torch.onnx.export(Call().eval(), examples, file, **names, opset_version=17, dynamo=False)
+    return onnx.load_from_string(file.getvalue())
+
+
+def distilgpt2_step():
+    """From a token, and the keys and values of those before it, to logits and the longer cache."""
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    def step(model, input_ids, attention_mask, *past):
+        cache = DynamicCache(zip(past[::2], past[1::2]))
+        logits = model(input_ids, cache, attention_mask=attention_mask, use_cache=True).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    layers, heads, width = model.config.n_layer, model.config.n_head, model.config.n_embd
+    entries = [f"{n}.{part}" for n in range(layers) for part in ("key", "value")]
+    inputs = {
+        "input_ids": np.zeros((1, 1), "int64"),
+        "attention_mask": np.ones((1, GPT_TOKENS + 1), "int64"),
+    }
+    for entry in entries:
+        inputs[f"past.{entry}"] = np.zeros((1, heads, GPT_TOKENS, width // heads), "float32")
+    return traced(model, step, inputs, ["logits", *(f"present.{entry}" for entry in entries)])
+
+
+def vit():
+    from transformers import ViTForImageClassification
+
+    model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    inputs = {"image": np.zeros((1, 3, 224, 224), "float32")}
+    return traced(model, lambda model, image: model(image).logits, inputs, ["logits"])
+
+
+def whisper_encoder():
+    """From the log-mel spectrogram of 30 seconds of sound to 1,500 states."""
+    from transformers import WhisperModel
+
+    encoder = WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    inputs = {"spectrogram": np.zeros((1, 80, 3000), "float32")}
+    return traced(encoder, lambda model, x: model(x).last_hidden_state, inputs, ["states"])
+
+
+def lstm():
+    """A tagger: an embedding, two bidirectional layers of 256 units, and scores for each token."""
+    import torch
+    from torch import nn
+
+    def tag(layers, input_ids):
+        embedding, recurrent, head = layers
+        return head(recurrent(embedding(input_ids))[0])
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        recurrent = nn.LSTM(256, 256, num_layers=2, batch_first=True, bidirectional=True)
+        layers = nn.ModuleList([nn.Embedding(30000, 256), recurrent, nn.Linear(512, 17)])
+    return traced(layers, tag, {"input_ids": np.zeros((1, LSTM_TOKENS), "int64")}, ["scores"])
+
+
 MODELS = {
     "minilm": minilm,
     "resnet18": functools.partial(resnet, "resnet18"),
     "resnet50": functools.partial(resnet, "resnet50"),
     "mobilenetv2": mobilenetv2,
     "distilgpt2": distilgpt2,
+    "distilgpt2_step": distilgpt2_step,
+    "vit": vit,
+    "whisper_encoder": whisper_encoder,
+    "lstm": lstm,
+    "minilm_int8": functools.partial(minilm, "model_quantized.onnx"),
 }
 
 

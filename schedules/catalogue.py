@@ -3,6 +3,7 @@
 from tvmops.core.targets import Gpu
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.attention import Attention
+from tvmops.schedules.cpu.byte_product import ByteProduct
 from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.convolution import Convolution, PlanarConvolution
 from tvmops.schedules.cpu.depthwise import Depthwise
@@ -40,6 +41,7 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 RIVALS: tuple[type[Rival], ...] = (
+    ByteProduct,
     Interleaving,
     Depthwise,
     Winograd,

@@ -172,7 +172,6 @@ class BlockedProduct:
     ) -> list[Tensor]:
         """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
         plan, product, (left, width) = self.plan, self.product, columns
-        assert self.stage.reduction is not None
         exact = plan.pack == "none" and not product.overreads
         padded = width if exact else width + -width % self.lanes
         slots = vectors(0, padded, self.lanes)
@@ -203,10 +202,12 @@ class BlockedProduct:
             for total, start in zip(totals, starts):
                 scalar = substitute(start, point)
                 for slot, vector in zip(slots, right):
-                    b.store(
-                        total, slot, *fold(self.stage.reduction, [total[slot]], [scalar * vector])
-                    )
+                    b.store(total, slot, self.accumulate(total[slot], scalar, vector))
         return totals
+
+    def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
+        assert self.stage.reduction is not None
+        return fold(self.stage.reduction, [total], [scalar * vector])[0]
 
     def row_load(self, b: Builder, point: Point) -> Expr:
         """The load of `lhs` for one row, with all that does not change worked out beforehand."""

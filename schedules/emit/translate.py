@@ -157,6 +157,8 @@ class Translator:
                 return _cast(args[0], expr.args[0].dtype, expr.dtype, lanes)
             case "reinterpret":
                 return tirx.reinterpret(dtype, args[0])
+            case "dot_bytes" | "dot_halves":
+                return _dot(op, lanes, *args)
             case "isnan":
                 value = self.bind(args[0])
                 return tirx.Not(tirx.EQ(value, value))
@@ -248,6 +250,22 @@ class Translator:
         each = [[tirx.Shuffle([arg], [n]) for arg in args] for n in range(lanes)]
         parts = [tirx.call_pure_extern(dtype, symbol, *scalars) for scalars in each]
         return tirx.Shuffle(parts, list(range(lanes)))
+
+
+def _dot(op: str, lanes: int, total: Any, *words: Any) -> Any:
+    """On x86, adds to each int32 the products of the bytes, or of the halves, of two others.
+
+    Halves are signed. The first word's bytes are unsigned, and the second's are signed.
+    """
+    dtype, bits = _type("int32", lanes), 32 * lanes
+    if op == "dot_bytes":
+        parts = [tirx.reinterpret(_type("int8", 4 * lanes), word) for word in words]
+        return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.avx512.vpdpbusd.{bits}", total, *parts)
+    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+    parts = [tirx.reinterpret(_type("int16", 2 * lanes), word) for word in words]
+    sums = tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", *parts)
+    wide = _type("int64", lanes)  # so that the sum may wrap
+    return tirx.Cast(dtype, tirx.Add(tirx.Cast(wide, total), tirx.Cast(wide, sums)))
 
 
 def to_bytes(test: Any) -> Any:

@@ -131,6 +131,8 @@ def _is_view(body: Expr) -> bool:
     """Whether it only moves the elements of one tensor, or makes them from the indices."""
     if body.op == "cast" and body.dtype == "float32" and body.args[0].dtype in dtypes.HALVES:
         body = body.args[0]  # an operator moves halves widened, and then narrows them again
+    elif body.op == "cast" and body.dtype == "int32" and body.args[0].dtype in ("int8", "uint8"):
+        body = body.args[0]  # a product is quickest where it can see that they are bytes
     steps = list(topological([body], lambda e: () if e.op == "load" else e.args))
     loads = [step for step in steps if step.op == "load"]
     if len(loads) > 1 or size_of(body) > _LARGEST_VIEW:

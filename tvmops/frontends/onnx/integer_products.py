@@ -17,6 +17,8 @@ from tvmops.frontends.onnx.converters import CONVERTERS, Narrow, Site, converts
 from tvmops.frontends.onnx.narrow import kind_of, numbers
 from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.quantization import quantized, spread
+from tvmops.graph.graph import constant
+from tvmops.ops.broadcasting import broadcast_shape
 from tvmops.runtime.arrays import Array
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -72,25 +74,47 @@ def _for_columns(parameter: Any, b: Any) -> Any:
     return spread(parameter, b, -1) if parameter is not None and parameter.ndim < 2 else parameter
 
 
-def _exact_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any, sizes: Array | None) -> Any:
-    _require_bytes(a, a_zero, b, b_zero)
-    depth, down = a.shape[-1], -min(2, b.ndim)
-    step = _exact_step(depth, sizes if b.ndim > 1 else None)
-    dtype = "float32" if step else "float64"
-    a, b = _centred(a, _for_rows(a_zero, a), dtype), _centred(b, _for_columns(b_zero, b), dtype)
-    whole = _as_int32(a @ b)  # this also checks the shapes
-    if not step or step >= depth:
-        return whole
-    blocks = [
-        a[..., k : k + step] @ ops.slice(b, starts=(k,), stops=(k + step,), axes=(down,))
-        for k in range(0, depth, step)
-    ]
-    return functools.reduce(ops.add, map(_as_int32, blocks))
+def _factors(site: Site, places: tuple[int, int, int, int]) -> tuple[Any, Any, Any, Any]:
+    """The data, its zero point, the weight and its zero point, from the inputs at `places`.
+
+    The weight is given the sign that the data lacks, as x86's quickest instruction needs. The zero
+    points are int32, or None where they are known to be 0.
+    """
+    x, x_zero, weight, w_zero = (site[n] for n in places)
+    _require_bytes(x, x_zero, weight, w_zero)
+    shift = 0 if weight.dtype != x.dtype else 128 if x.dtype == "int8" else -128
+    if shift:
+        weight = (weight.astype("int32") + shift).astype("uint8" if shift > 0 else "int8")
+
+    def centre(position: int, shift: int) -> Any:
+        known = np.zeros(()) if site[position] is None else site.constant(position)
+        if known is not None and (known.astype("int32") == -shift).all():
+            return None
+        given = constant(np.zeros((), "int32")) if site[position] is None else site[position]
+        return given.astype("int32") + shift
+
+    return x, centre(places[1], 0), weight, centre(places[3], shift)
+
+
+def _exact_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Any:
+    a, b = a.astype("int32"), b.astype("int32")
+    sums = a @ b
+    # A vector takes the place of a matrix of one row or one column.
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    a_zero, b_zero = _for_rows(a_zero, left), _for_columns(b_zero, right)
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    result = sums.reshape(*batch, left.shape[-2], right.shape[-1])
+    if a_zero is not None:
+        result = result - a_zero * right.sum(-2, keepdims=True).astype("int32")
+    if b_zero is not None:
+        totals = left.sum(-1, keepdims=True).astype("int32")
+        result = result - b_zero * (totals if a_zero is None else totals - a_zero * a.shape[-1])
+    return result.reshape(sums.shape)
 
 
 @converts("MatMulInteger")
 def _matmul_integer(site: Site) -> Any:
-    return _exact_matmul(site[0], site[2], site[1], site[3], _weight_sizes(site, 1, 3))
+    return _exact_matmul(*_factors(site, (0, 2, 1, 3)))
 
 
 def _requantized(sums: Any, x_scale: Any, w_scale: Any, site: Site) -> Any:
@@ -106,7 +130,7 @@ def _qlinear_matmul(site: Site) -> Any:
         left = _centred(a, _for_rows(a_zero, a), "float32")
         sums = left @ _centred(b, _for_columns(b_zero, b), "float32")
     else:
-        sums = _exact_matmul(a, a_zero, b, b_zero, _weight_sizes(site, 3, 5))
+        sums = _exact_matmul(*_factors(site, (0, 2, 3, 5)))
     return _requantized(sums, _for_rows(a_scale, a), _for_columns(b_scale, b), site)
 
 

@@ -1,34 +1,68 @@
-"""Converters for convolutions and pools."""
+"""Converters for convolutions and Col2Im, and how ONNX describes a sliding window."""
 
+import math
 from typing import Any
 
 from tvmops import ops
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.ops.windows import padding_pairs
+from tvmops.frontends.onnx.operands import counting, filled, require_shape
+from tvmops.frontends.onnx.padding import padded
+from tvmops.ops.arguments import per_axis
+from tvmops.ops.windows import Sliding, padding_pairs, sliding
 
 
-def _of_rank(x: Any, *choices: Any) -> Any:
+def of_rank(x: Any, *choices: Any) -> Any:
     """Of the operators for one, two and three spatial axes, the one for `x`."""
     if not 3 <= x.ndim <= 5:
         raise Unsupported(f"windows have 1 to 3 axes, but its input has shape {x.shape}")
     return choices[x.ndim - 3]
 
 
-def _window(
-    x: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
+def window_options(
+    sizes: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> dict[str, Any]:
-    rank = x.ndim - 2
+    rank = len(sizes)
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
     padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
-        padding = padding_pairs("same", x.shape[2:], spans, strides)
+        padding = padding_pairs("same", sizes, spans, strides)
         padding = padding if auto_pad == "SAME_UPPER" else tuple((b, a) for a, b in padding)
     elif auto_pad not in ("NOTSET", "VALID"):
         raise BadValue(f"auto_pad {auto_pad!r} is not one of ONNX's")
     return {"stride": strides, "dilation": dilations, "padding": padding}
+
+
+def window_over(
+    sizes: Any,
+    kernel: Any,
+    strides: Any,
+    dilations: Any,
+    pads: Any,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> Sliding:
+    options = window_options(sizes, kernel, strides, dilations, pads, auto_pad)
+    return sliding(sizes, kernel, ceil_mode=bool(ceil_mode), **options)
+
+
+def kernel_of(weight: Any, kernel_shape: Any) -> Any:
+    if kernel_shape not in (None, kernel := weight.shape[2:]):
+        raise BadValue(f"kernel_shape {kernel_shape} is not that of the weight, {kernel}")
+    return kernel
+
+
+def tap_positions(window: Sliding) -> list[Any]:
+    """For each axis, a table of where each tap falls in each window, with a row for each tap."""
+
+    def coordinates(shape: tuple[int, ...]) -> list[Any]:
+        flat = counting(math.prod(shape))
+        return [flat // math.prod(shape[n + 1 :]) % size for n, size in enumerate(shape)]
+
+    taps = [tap[:, None] for tap in coordinates(window.kernel)]
+    return window.positions(coordinates(window.outputs), taps)
 
 
 @converts("Conv")
@@ -42,8 +76,9 @@ def _conv(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    op = _of_rank(site[0], ops.conv1d, ops.conv2d, ops.conv3d)
-    window = _window(site[0], _kernel(site[1], kernel_shape), strides, dilations, pads, auto_pad)
+    op = of_rank(site[0], ops.conv1d, ops.conv2d, ops.conv3d)
+    kernel = kernel_of(site[1], kernel_shape)
+    window = window_options(site[0].shape[2:], kernel, strides, dilations, pads, auto_pad)
     return op(site[0], site[1], site[2], groups=group, **window)
 
 
@@ -56,63 +91,54 @@ def _conv_transpose(
     group: int = 1,
     kernel_shape: Any = None,
     output_padding: Any = 0,
+    output_shape: Any = None,
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    if auto_pad.startswith("SAME"):
-        raise Unsupported(f"auto_pad {auto_pad} is not supported; give pads")
-    op = _of_rank(site[0], ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)
-    window = _window(site[0], _kernel(site[1], kernel_shape), strides, dilations, pads, auto_pad)
-    return op(site[0], site[1], site[2], groups=group, output_padding=output_padding, **window)
+    x, weight, bias = site[0], site[1], site[2]
+    op = of_rank(x, ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)
+    sizes, kernel = x.shape[2:], kernel_of(weight, kernel_shape)
+    window = window_options(sizes, kernel, strides, dilations, pads, auto_pad)
+    extras = per_axis("output_padding", output_padding or 0, len(sizes), least=0)
+    if not output_shape and not auto_pad.startswith("SAME"):
+        return op(x, weight, bias, groups=group, output_padding=extras, **window)
+
+    steps, gaps = window["stride"], window["dilation"]
+    wanted = output_shape[-len(sizes) :] if output_shape else [n * s for n, s in zip(sizes, steps)]
+    crops, shortfalls = [], []
+    for n, k, step, gap, extra, count in zip(
+        sizes, kernel, steps, gaps, extras, wanted, strict=True
+    ):
+        spare = (n - 1) * step + (k - 1) * gap + 1 + extra - count
+        crop = max(0, spare)
+        pair = crop // 2, crop - crop // 2
+        crops.append(pair if auto_pad == "SAME_UPPER" else pair[::-1])
+        shortfalls.append((0, crop - spare))
+    window |= {"padding": tuple(crops), "groups": group, "output_padding": extras}
+    if not any(after for _, after in shortfalls):
+        return op(x, weight, bias, **window)
+    # No input reaches the end of so long an output, which then holds only the bias.
+    y = padded(op(x, weight, **window), [(0, 0), (0, 0), *shortfalls])
+    require_shape("B", bias, y.shape[1:2])
+    return y if bias is None else y + bias.reshape(-1, *[1] * len(sizes))
 
 
-def _kernel(weight: Any, kernel_shape: Any) -> Any:
-    if kernel_shape not in (None, kernel := weight.shape[2:]):
-        raise BadValue(f"kernel_shape {kernel_shape} is not that of the weight, {kernel}")
-    return kernel
-
-
-@converts("MaxPool")
-def _max_pool(
-    site: Site,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    storage_order: int = 0,
-    strides: Any = None,
+@converts("Col2Im")
+def _columns_to_image(
+    site: Site, *, dilations: Any = None, pads: Any = None, strides: Any = None
 ) -> Any:
-    """`storage_order` concerns only the indices, an output that is refused."""
-    op = _of_rank(site[0], ops.max_pool1d, ops.max_pool2d, ops.max_pool3d)
-    window = _window(site[0], kernel_shape, strides, dilations, pads, auto_pad)
-    return op(site[0], kernel_size=kernel_shape, ceil_mode=bool(ceil_mode), **window)
-
-
-@converts("AveragePool")
-def _average_pool(
-    site: Site,
-    *,
-    kernel_shape: Any,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Any:
-    op = _of_rank(site[0], ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
-    window = _window(site[0], kernel_shape, strides, dilations, pads, auto_pad)
-    modes = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-    return op(site[0], kernel_size=kernel_shape, **modes, **window)
-
-
-@converts("GlobalAveragePool")
-def _global_average_pool(site: Site) -> Any:
-    return site[0].mean(axis=tuple(range(2, site[0].ndim)), keepdims=True)
-
-
-@converts("GlobalMaxPool")
-def _global_max_pool(site: Site) -> Any:
-    return ops.global_max_pool(site[0])
+    x, sizes = site[0], site.integers(1, "image shape") or ()
+    window = window_over(sizes, site.integers(2, "block shape"), strides, dilations, pads)
+    taps, blocks = math.prod(window.kernel), math.prod(window.outputs)
+    require_shape("its input", x, (None, None, blocks))
+    if x.shape[1] % taps:
+        raise BadValue(f"axis 1 of {x.spec} does not hold whole blocks of {taps} elements")
+    leading, targets, extents = (len(x), x.shape[1] // taps), 0, []
+    for positions, size, (before, after) in zip(tap_positions(window), sizes, window.pads):
+        extents.append(before + size + after)
+        targets = targets * extents[-1] + positions + before
+    blank = filled((*leading, math.prod(extents)), x.dtype)
+    columns = x.reshape(*leading, taps * blocks)
+    image = ops.index_add(blank, ops.reshape(targets, shape=-1), columns, axis=2)
+    crops = [(-before, -after) for before, after in window.pads]
+    return padded(image.reshape(*leading, *extents), [(0, 0), (0, 0), *crops])

@@ -11,7 +11,7 @@ from tvmops.frontends.onnx.narrow import numbers
 from tvmops.frontends.onnx.private import as_type, widened
 
 _DIRECT = {
-    "Abs": ops.abs, "Add": ops.add, "And": ops.bitwise_and, "Equal": ops.equal, 
+    "Abs": ops.abs, "Add": ops.add, "And": ops.bitwise_and, "Equal": ops.equal,
     "Exp": ops.exp, "Greater": ops.greater, "GreaterOrEqual": ops.greater_equal, "Less": ops.less,
     "LessOrEqual": ops.less_equal, "Log": ops.log, "Mul": ops.multiply, "Neg": ops.negative,
     "Not": ops.invert, "Or": ops.bitwise_or, "Relu": ops.relu, "Round": ops.round,

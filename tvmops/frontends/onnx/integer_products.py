@@ -14,7 +14,7 @@ import numpy as np
 from tvmops import ops
 from tvmops.core.errors import BadType
 from tvmops.frontends.onnx.converters import CONVERTERS, Narrow, Site, converts
-from tvmops.frontends.onnx.narrow import kind_of, numbers
+from tvmops.frontends.onnx.narrow import numbers, type_of
 from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.quantization import quantized, spread
 from tvmops.graph.graph import constant
@@ -120,7 +120,7 @@ def _matmul_integer(site: Site) -> Any:
 def _requantized(sums: Any, x_scale: Any, w_scale: Any, site: Site) -> Any:
     ratio = widened(x_scale) * widened(w_scale) / widened(site[6]).reshape(())
     zero_point = numbers(site[7]).reshape(())
-    return quantized(sums.astype("float32") * ratio, zero_point, kind_of(site[7]))
+    return quantized(sums.astype("float32") * ratio, zero_point, type_of(site[7]))
 
 
 @converts("QLinearMatMul", takes=(Narrow,))
@@ -147,7 +147,8 @@ def _exact_convolution(site: Site, places: tuple[int, int, int, int], **window: 
         _centred(x, None if x_zero is None else x_zero.reshape(()), dtype),
         _centred(weight, None if w_zero is None else spread(w_zero, weight, 0), dtype),
     ]
-    return _as_int32(CONVERTERS["Conv"](dataclasses.replace(site, inputs=factors), **window))
+    convolve = CONVERTERS["Conv"].function
+    return _as_int32(convolve(dataclasses.replace(site, inputs=factors), **window))
 
 
 def _convolution(

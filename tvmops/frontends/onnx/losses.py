@@ -17,7 +17,9 @@ def _likelihood(logs: Any, site: Site, reduction: str, ignore_index: int | None)
     if weights is not None and weights.shape != logs.shape[1:2]:
         raise BadValue(f"{weights.spec} does not hold a weight for each class of {site[0].spec}")
     labels = as_type(labels, "int64")
-    counted = ops.ones_like(labels, dtype="bool") if ignore_index is None else labels != ignore_index
+    counted = (
+        ops.ones_like(labels, dtype="bool") if ignore_index is None else labels != ignore_index
+    )
     labels = ops.where(counted, labels, 0)
     picked = ops.gather(logs, ops.expand_dims(labels, axis=1), axis=1).reshape(labels.shape)
     shares = ops.ones_like(picked) if weights is None else ops.take(widened(weights), labels)

@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
-from tvmops.frontends.onnx.converters import Converter, Narrow, Site, converts
+from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.private import as_type, private_op
 from tvmops.frontends.onnx.reading import element_type
 from tvmops.ops.arguments import dtype_of
@@ -56,20 +56,20 @@ WIDTHS: dict[int, int] = {
     **{kind: (high - low).bit_length() for kind, (low, high) in INTEGER_RANGES.items()},
 }
 
-Kind = str | int
+ElementType = str | int
 """An element type: the name of one of ours, or ONNX's code for a narrow one."""
 
 
-def named_kind(code: int) -> Kind:
+def named_type(code: int) -> ElementType:
     return code if code in WIDTHS else element_type(code)
 
 
-def kind_of(x: Any) -> Kind:
-    kind: Kind = x.kind if isinstance(x, Narrow) else x.dtype
+def type_of(x: Any) -> ElementType:
+    kind: ElementType = x.kind if isinstance(x, Narrow) else x.dtype
     return kind
 
 
-def show_kind(kind: Kind) -> str:
+def show_type(kind: ElementType) -> str:
     return kind if isinstance(kind, str) else str(TensorProto.DataType.Name(kind)).lower()
 
 
@@ -78,7 +78,7 @@ def numbers(x: Any) -> Any:
     return _decode(x.codes, kind=x.kind) if isinstance(x, Narrow) else x
 
 
-def converted(x: Any, kind: Kind, saturate: bool = True, round_mode: str = "up") -> Any:
+def converted(x: Any, kind: ElementType, saturate: bool = True, round_mode: str = "up") -> Any:
     """What ONNX's Cast gives."""
     if isinstance(kind, str):
         return numbers(x).astype(kind)
@@ -90,17 +90,17 @@ def converted(x: Any, kind: Kind, saturate: bool = True, round_mode: str = "up")
     return Narrow(_encode(x, kind=kind, saturate=saturate, round_mode=round_mode), kind)
 
 
-def moves(*op_types: str) -> Callable[[Converter], Converter]:
+def moves(*op_types: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`converts` for an operator that only moves elements, and so can move a narrow type's bits."""
 
-    def register(function: Converter) -> Converter:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def on_codes(site: Site, **attributes: Any) -> Any:
             kinds = {x.kind for x in site.inputs if isinstance(x, Narrow)}
             if not kinds:
                 return function(site, **attributes)
             if len(kinds) > 1 or not isinstance(site[0], Narrow):
-                raise BadType(f"it cannot mix {show_kind(min(kinds))} with another type")
+                raise BadType(f"it cannot mix {show_type(min(kinds))} with another type")
             codes = [x.codes if isinstance(x, Narrow) else x for x in site.inputs]
             moved = function(dataclasses.replace(site, inputs=codes), **attributes)
             if isinstance(moved, tuple):

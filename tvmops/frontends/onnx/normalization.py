@@ -6,8 +6,10 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
-from tvmops.core.errors import Unsupported
+from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.private import as_type, positions, widened
+from tvmops.frontends.onnx.reading import element_type
 from tvmops.ops.arguments import one_axis
 
 
@@ -20,6 +22,14 @@ def _softmax(op: Any, site: Site, *, axis: int | None = None) -> Any:
     return op(x.reshape(*x.shape[:first], math.prod(x.shape[first:]))).reshape(x.shape)
 
 
+def _hardmax(x: Any, *, axis: int = -1) -> Any:
+    along = one_axis(axis, x.ndim)
+    if not x.size:
+        return x
+    return (positions(x.shape[along], x.ndim - 1 - along) == x.argmax(along, True)).astype(x.dtype)
+
+
+converts("Hardmax")(functools.partial(_softmax, _hardmax))
 converts("Softmax")(functools.partial(_softmax, ops.softmax))
 converts("LogSoftmax")(functools.partial(_softmax, ops.log_softmax))
 
@@ -44,11 +54,46 @@ def _layer_normalization(
     site: Site, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     """Half types are normalised in float32 anyway, which is what `stash_type` asks for."""
-    x = site[0]
-    result = (
-        ops.layer_norm(x, normalized_shape=x.shape[one_axis(axis, x.ndim) :], eps=epsilon) * site[1]
-    )
-    return result if site[2] is None else result + site[2]
+    x, first = site[0], one_axis(axis, site[0].ndim)
+    result = ops.layer_norm(x, normalized_shape=x.shape[first:], eps=epsilon) * site[1]
+    result = result if site[2] is None else result + site[2]
+    if not (site.wants(1) or site.wants(2)):
+        return result
+    wide, axes, stash = widened(x), tuple(range(first, x.ndim)), element_type(stash_type)
+    inverse_deviation = ops.rsqrt(ops.var(wide, axis=axes, keepdims=True) + epsilon)
+    return result, as_type(wide.mean(axes, True), stash), as_type(inverse_deviation, stash)
+
+
+@converts("GroupNormalization")
+def _group_normalization(
+    site: Site, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    """Before opset 21, the scale and the bias have an entry for each group."""
+    x, affine = site[0], [site[1], site[2]]
+    if site.opset < 21 and site[1].shape == (num_groups,):
+        affine = [ops.repeat(each, repeats=x.shape[1] // num_groups) for each in affine]
+    return ops.group_norm(x, *affine, num_groups=num_groups, eps=epsilon)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_normalization(
+    site: Site, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9
+) -> Any:
+    """The older function bodies subtract two squares, which cancels where the mean is large."""
+    x = widened(site[0])
+    deviation = ops.std(x, axis=axes or None, keepdims=True)
+    return as_type((x - x.mean(axes or None, True)) / (deviation + epsilon), site[0].dtype)
+
+
+@converts("LpNormalization")
+def _lp_normalization(site: Site, *, axis: int = -1, p: int = 2) -> Any:
+    if p not in (1, 2):
+        raise BadValue(f"p must be 1 or 2, not {p}")
+    x = widened(site[0])
+    total = (abs(x) if p == 1 else x * x).sum(axis, True)
+    divisor = ops.where(total == 0, 1, total)
+    scaled = x / (divisor if p == 1 else ops.sqrt(divisor))
+    return as_type(ops.where(total == 0, 0, scaled), site[0].dtype)
 
 
 @converts("BatchNormalization")
@@ -60,12 +105,19 @@ def _batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Any:
-    # Before opset 14, a node says that it trains by having more outputs.
-    if training_mode or site.outputs > 1 or not spatial:
-        raise Unsupported("only inference with one statistic for each channel is supported")
     wide = dtypes.promote(*(value.dtype for value in site.inputs if value is not None))
-    x, scale, bias, mean, variance = (
-        v if v.dtype == wide else v.astype(wide) for v in map(site.__getitem__, range(5))
-    )
-    result = ops.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
-    return result if wide == site[0].dtype else result.astype(site[0].dtype)
+    x, scale, bias, mean, variance = (as_type(site[n], wide) for n in range(5))
+    if not spatial or x.ndim == 1:  # each place in an item is then a channel
+        x = x.reshape(len(x), math.prod(x.shape[1:]))
+        scale, bias, mean, variance = (v.reshape(v.size) for v in (scale, bias, mean, variance))
+    statistics: list[Any] = []
+    # Before opset 14, a node says that it trains by having more outputs.
+    if training_mode or (site.opset < 14 and site.outputs > 1):
+        x, scale, bias, mean, variance = map(widened, (x, scale, bias, mean, variance))
+        axes = (0, *range(2, x.ndim))
+        batch = x.mean(axes), ops.var(x, axis=axes)
+        running = [o * momentum + n * (1 - momentum) for o, n in zip((mean, variance), batch)]
+        statistics = [as_type(v, site[3].dtype).reshape(site[3].shape) for v in (*running, *batch)]
+        mean, variance = batch
+    result = as_type(ops.batch_norm(x, mean, variance, scale, bias, eps=epsilon), site[0].dtype)
+    return result if result.shape == site[0].shape else result.reshape(site[0].shape), *statistics

@@ -8,12 +8,12 @@ from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.narrow import (
     INTEGER_RANGES,
-    Kind,
+    ElementType,
     converted,
-    kind_of,
-    named_kind,
+    named_type,
     numbers,
-    show_kind,
+    show_type,
+    type_of,
 )
 from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.reading import element_type
@@ -40,7 +40,7 @@ def spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     return ops.slice(repeated, starts=(0,), stops=(size,), axes=(along,))
 
 
-def quantized(steps: Any, zero_point: Any, kind: Kind, saturate: bool = True) -> Any:
+def quantized(steps: Any, zero_point: Any, kind: ElementType, saturate: bool = True) -> Any:
     """The nearest code to a real number of `steps` from the zero point, within its type's range."""
     steps = widened(steps)
     limits: tuple[float, float] | None
@@ -59,9 +59,9 @@ def quantized(steps: Any, zero_point: Any, kind: Kind, saturate: bool = True) ->
     return converted(ops.clip(steps, *limits) if limits else steps, kind, saturate)
 
 
-def _lacks_nan(kind: Kind) -> bool:
+def _lacks_nan(kind: ElementType) -> bool:
     """ONNX's reference keeps the sign of zero only for the 8-bit floats."""
-    return not show_kind(kind).startswith("float8")
+    return not show_type(kind).startswith("float8")
 
 
 @converts("QuantizeLinear", takes=(Narrow,))
@@ -75,14 +75,14 @@ def _quantize_linear(
     saturate: int = 1,
 ) -> Any:
     x, scale, zero_point = map(numbers, (site[0], site[1], site[2]))
-    kind = named_kind(output_dtype) if output_dtype else "uint8"
+    kind = named_type(output_dtype) if output_dtype else "uint8"
     if zero_point is not None:
-        if output_dtype and kind != kind_of(site[2]):
+        if output_dtype and kind != type_of(site[2]):
             raise BadType(
-                f"output_dtype is {show_kind(kind)}, "
-                f"but the zero point is {show_kind(kind_of(site[2]))}"
+                f"output_dtype is {show_type(kind)}, "
+                f"but the zero point is {show_type(type_of(site[2]))}"
             )
-        kind, zero_point = kind_of(site[2]), spread(zero_point, x, axis, block_size)
+        kind, zero_point = type_of(site[2]), spread(zero_point, x, axis, block_size)
     dtype = element_type(precision) if precision else dtypes.promote(x.dtype, scale.dtype)
     steps = as_type(x, dtype) / spread(as_type(scale, dtype), x, axis, block_size)
     return quantized(steps, zero_point, kind, bool(saturate))

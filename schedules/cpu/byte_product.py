@@ -9,11 +9,12 @@ import dataclasses
 import functools
 from typing import Self
 
+from tvmops.core import dtypes
 from tvmops.core.targets import Target
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
 from tvmops.ir.kernel import Kernel
-from tvmops.ir.products import is_static, slides
+from tvmops.ir.products import is_static
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, select
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
@@ -29,7 +30,7 @@ class ByteProduct(Contraction, Rival):
     name = "byte_product"
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
-        self.types = [side.args[0].dtype for side in (product.lhs, product.rhs)]
+        self.types = [_byte_type(side) for side in (product.lhs, product.rhs)]
         self.terms = 4 if _has_vnni(machine.target) and len(set(self.types)) == 2 else 2
         *outer, last = product.depth
         word = ix.axis("word", -(-last.extent // self.terms))
@@ -46,10 +47,8 @@ class ByteProduct(Contraction, Rival):
         if target.architecture != "x86_64" or not needs <= target.extensions:
             return None
         product = as_product(stage, machine)
-        if product is None or not (_is_bytes(product.lhs) and _is_bytes(product.rhs)):
-            return None
-        fits = product.depth[-1].extent > 4 and not slides(product.lhs, product.depth)
-        return cls(kernel, machine, product) if fits else None
+        fits = product is not None and _byte_type(product.lhs) and _byte_type(product.rhs)
+        return cls(kernel, machine, product) if product and fits else None
 
     def preferred(self) -> bool:
         return is_static(self.product.rhs) or self.product.sizes[1] >= _FEWEST_ROWS
@@ -74,8 +73,18 @@ def _has_vnni(target: Target) -> bool:
     return ("avx512vnni" if target.vector_bytes == 64 else "avxvnni") in target.extensions
 
 
-def _is_bytes(side: Expr) -> bool:
-    return side.op == "cast" and side.args[0].dtype in ("int8", "uint8")
+def _byte_type(side: Expr) -> str | None:
+    """The 8-bit type that holds all its values, those of any padding included."""
+    return next((dtype for dtype in ("uint8", "int8") if _lies_in(side, dtype)), None)
+
+
+def _lies_in(side: Expr, dtype: str) -> bool:
+    if side.op == "select":
+        return all(_lies_in(choice, dtype) for choice in side.args[1:])
+    least, most = dtypes.extremes(dtype)
+    if side.op == "const":
+        return bool(least <= side.value <= most)
+    return side.op == "cast" and side.args[0].dtype == dtype
 
 
 def _words(side: Expr, axis: Expr, word: Expr, terms: int) -> Expr:

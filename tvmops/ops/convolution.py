@@ -22,8 +22,11 @@ def convolve(
     padding: Padding,
     dilation: Sizes,
     groups: int,
+    fill: Any = None,
 ) -> te.Tensor:
-    dtype, sizes = common_float(x, weight, bias), spatial_sizes(x, rank)
+    """The padding holds zeros, or `fill`, which also allows integers."""
+    fill = tirx.const(0, common_float(x, weight, bias)) if fill is None else fill
+    sizes = spatial_sizes(x, rank)
     require_rank("the weight", weight, rank + 2, "filters, channels per group, and the window")
     filters, per_group, *kernel = shape_of(weight)
     *batch, channels = shape_of(x)[:-rank]
@@ -41,9 +44,7 @@ def convolve(
     def element(*i: Any) -> Any:
         *item, which = i[:-rank]
         source = which // max(1, filters // groups) * per_group + channel
-        seen = window.read(
-            x, (*item, source), window.positions(i[-rank:], taps), tirx.const(0, dtype)
-        )
+        seen = window.read(x, (*item, source), window.positions(i[-rank:], taps), fill)
         return te.sum(seen * weight(which, channel, *taps), axis=[channel, *taps])
 
     sums = te.compute((*batch, filters, *window.outputs), element)

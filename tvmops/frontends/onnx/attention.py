@@ -10,6 +10,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx import heads
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.private import positions
 
 
 @converts("Attention")
@@ -47,7 +48,7 @@ def _attention(
     start = 0 if past_key is None else past_key.shape[2]
     if lengths is not None:
         start = heads.for_each_sequence(lengths) - queries
-        masks.append(heads.positions(keys) < heads.for_each_sequence(lengths))
+        masks.append(positions(keys) < heads.for_each_sequence(lengths))
     right = 0 if is_causal else right_window_size
     masks += heads.band(queries, keys, start, left_window_size, right)
     result = heads.attend(query, key, value, masks, scale)

@@ -10,6 +10,7 @@ import numpy as np
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
+from tvmops.frontends.onnx.private import positions
 from tvmops.graph.graph import constant
 
 
@@ -28,10 +29,6 @@ def join_heads(x: Any) -> Any:
 def appended(past: Any, new: Any) -> Any:
     """A cache of keys or values, with the new positions at its end."""
     return new if past is None else ops.concat(past, new, axis=2)
-
-
-def positions(count: int) -> Any:
-    return constant(np.arange(count, dtype="int64"))
 
 
 def for_each_sequence(numbers: Any) -> Any:

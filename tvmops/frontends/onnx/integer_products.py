@@ -1,30 +1,28 @@
 """Converters for products and convolutions of quantised tensors.
 
-Their integers are multiplied as floats, for which CPUs and GPUs have the quickest instructions. That
-is exact, in any order, so long as the sum of the terms' sizes fits in the float's significand.
+The bytes themselves are multiplied and summed in int32, which wraps. The zero points are taken off
+afterwards, by the sums of the other factor.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
 
 import numpy as np
+from tvm import te
 
 from tvmops import ops
-from tvmops.core.errors import BadType
-from tvmops.frontends.onnx.converters import CONVERTERS, Narrow, Site, converts
+from tvmops.core.errors import BadType, BadValue
+from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.narrow import numbers, type_of
-from tvmops.frontends.onnx.private import as_type, widened
+from tvmops.frontends.onnx.private import as_type, private_op, widened
 from tvmops.frontends.onnx.quantization import quantized, spread
+from tvmops.frontends.onnx.windows import kernel_of, window_options
 from tvmops.graph.graph import constant
+from tvmops.ops.arguments import Sizes
 from tvmops.ops.broadcasting import broadcast_shape
-from tvmops.runtime.arrays import Array
-
-_EXACT_IN_FLOAT32 = 1 << 24
-_LARGEST_FACTOR = 255
-_MOST_BLOCKS = 8
-"""Each block is a kernel. A sum that needs more is taken in float64."""
+from tvmops.ops.convolution import convolve
+from tvmops.ops.windows import Padding
 
 
 def _require_bytes(*tensors: Any) -> None:
@@ -33,37 +31,8 @@ def _require_bytes(*tensors: Any) -> None:
             raise BadType(f"its factors and zero points must be int8 or uint8, not {x.dtype}")
 
 
-def _centred(x: Any, zero_point: Any, dtype: str) -> Any:
-    return as_type(x, dtype) - (0 if zero_point is None else as_type(zero_point, dtype))
-
-
-def _as_int32(sums: Any) -> Any:
-    """A sum past 32 bits wraps, as it would in an integer accumulator."""
-    return (sums.astype("int64") if sums.dtype == "float64" else sums).astype("int32")
-
-
-def _weight_sizes(site: Site, weight: int, zero_point: int) -> Array | None:
-    """Bounds on the sizes of the weights less their zero point, if both are constants."""
-    values = site.constant(weight)
-    centre = np.zeros(1) if site[zero_point] is None else site.constant(zero_point)
-    if values is None or centre is None or not centre.size:
-        return None
-    wide = values.astype("int16")
-    sizes: Array = np.maximum(abs(wide - int(centre.min())), abs(wide - int(centre.max())))
-    return sizes
-
-
-def _exact_step(depth: int, sizes: Array | None) -> int | None:
-    """How many terms float32 can add exactly, if a few such blocks cover the `depth`."""
-    for blocks in range(1, _MOST_BLOCKS + 1):
-        step = max(1, -(-depth // blocks))
-        most = step * _LARGEST_FACTOR
-        if sizes is not None and sizes.size:
-            starts = range(0, depth, step)
-            most = max(sizes[..., k : k + step, :].sum(-2, "int64").max() for k in starts)
-        if most * _LARGEST_FACTOR <= _EXACT_IN_FLOAT32:
-            return step
-    return None
+def _centred(x: Any, zero_point: Any) -> Any:
+    return as_type(x, "float32") - (0 if zero_point is None else as_type(zero_point, "float32"))
 
 
 def _for_rows(parameter: Any, a: Any) -> Any:
@@ -91,7 +60,7 @@ def _factors(site: Site, places: tuple[int, int, int, int]) -> tuple[Any, Any, A
         if known is not None and (known.astype("int32") == -shift).all():
             return None
         given = constant(np.zeros((), "int32")) if site[position] is None else site[position]
-        return given.astype("int32") + shift
+        return given.astype("int32") + shift if shift else given.astype("int32")
 
     return x, centre(places[1], 0), weight, centre(places[3], shift)
 
@@ -127,28 +96,44 @@ def _requantized(sums: Any, x_scale: Any, w_scale: Any, site: Site) -> Any:
 def _qlinear_matmul(site: Site) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero = map(numbers, site.inputs[:6])
     if isinstance(site[0], Narrow) or isinstance(site[3], Narrow):
-        left = _centred(a, _for_rows(a_zero, a), "float32")
-        sums = left @ _centred(b, _for_columns(b_zero, b), "float32")
+        left = _centred(a, _for_rows(a_zero, a))
+        sums = left @ _centred(b, _for_columns(b_zero, b))
     else:
         sums = _exact_matmul(*_factors(site, (0, 2, 3, 5)))
     return _requantized(sums, _for_rows(a_scale, a), _for_columns(b_scale, b), site)
 
 
-def _exact_convolution(site: Site, places: tuple[int, int, int, int], **window: Any) -> Any:
-    """`places` say which inputs are the data, its zero point, the weight and its zero point."""
-    x, x_zero, weight, w_zero = (site[n] for n in places)
-    _require_bytes(x, x_zero, weight, w_zero)
-    sizes, depth = _weight_sizes(site, *places[2:]), math.prod(weight.shape[1:])
-    sizes = None if sizes is None else sizes.reshape(weight.shape[0], depth).T
-    # In float32 a larger window could be given to Winograd's algorithm, which rounds.
-    pointwise = depth == weight.shape[1]
-    dtype = "float32" if pointwise and _exact_step(depth, sizes) == depth else "float64"
-    factors = [
-        _centred(x, None if x_zero is None else x_zero.reshape(()), dtype),
-        _centred(weight, None if w_zero is None else spread(w_zero, weight, 0), dtype),
-    ]
-    convolve = CONVERTERS["Conv"].function
-    return _as_int32(convolve(dataclasses.replace(site, inputs=factors), **window))
+@private_op
+def _integer_convolution(
+    x: te.Tensor,
+    weight: te.Tensor,
+    fill: te.Tensor,
+    *,
+    stride: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
+) -> te.Tensor:
+    return convolve(x.ndim - 2, x, weight, None, stride, padding, dilation, groups, fill())
+
+
+def _exact_convolution(
+    x: Any, x_zero: Any, weight: Any, w_zero: Any, groups: int, window: dict[str, Any]
+) -> Any:
+    """The padding holds the data's zero point, and so adds nothing in the end."""
+    fill = constant(np.zeros((), "int32")) if x_zero is None else x_zero.reshape(())
+    x, weight = x.astype("int32"), weight.astype("int32")
+    sums = _integer_convolution(x, weight, fill, groups=groups, **window)
+    filters = weight.reshape(len(weight), math.prod(weight.shape[1:]))
+    if x_zero is not None:
+        sums = sums - fill * spread(filters.sum(1).astype("int32"), sums, 1)
+    if w_zero is None:
+        return sums
+    ones = ops.ones_like(weight[:groups])
+    totals = _integer_convolution(x, ones, fill, groups=groups, **window) - fill * filters.shape[1]
+    return sums - spread(w_zero, sums, 1) * ops.repeat(
+        totals, repeats=len(weight) // groups, axis=1
+    )
 
 
 def _convolution(
@@ -162,16 +147,12 @@ def _convolution(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    sums = _exact_convolution(
-        site,
-        (0, 2, 3, 5) if requantize else (0, 2, 1, 3),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x, x_zero, weight, w_zero = _factors(site, (0, 2, 3, 5) if requantize else (0, 2, 1, 3))
+    if x.ndim < 3:
+        raise BadValue(f"its input needs a batch, channels and positions, but has shape {x.shape}")
+    kernel = kernel_of(weight, kernel_shape)
+    window = window_options(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    sums = _exact_convolution(x, x_zero, weight, w_zero, group, window)
     if not requantize:
         return sums
     if site[8] is not None:

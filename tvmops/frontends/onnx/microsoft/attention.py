@@ -11,6 +11,7 @@ from tvmops.frontends.onnx import heads
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.microsoft.domain import DOMAIN, refuse_inputs
 from tvmops.frontends.onnx.microsoft.quantized import scaled_product
+from tvmops.frontends.onnx.private import positions
 from tvmops.graph.graph import constant
 
 _HIDDEN = -10000.0
@@ -110,7 +111,7 @@ def _unpadded(mask: Any, batch: int, keys: int) -> Any:
         raise Unsupported(f"a mask of shape {mask.shape} is not supported; give it 1 to 3 axes")
     if mask.size not in (batch, 2 * batch, 3 * batch + 2):
         raise BadValue(f"a mask of {mask.size} lengths does not suit a batch of {batch}")
-    places = heads.positions(keys)
+    places = positions(keys)
     before_end = places < heads.for_each_sequence(mask[:batch])
     if mask.size != 2 * batch:
         return before_end
@@ -163,7 +164,7 @@ def _rotary_embedding(
     count = num_heads or x.shape[-1] // (2 * cos.shape[1])
     split = x if x.ndim == 4 else heads.split_heads(x, count)
     if places.ndim < 2:  # the first position of every sequence
-        places = places.reshape(1, 1) + heads.positions(split.shape[2])
+        places = places.reshape(1, 1) + positions(split.shape[2])
     cos, sin = (ops.take(table, places, axis=0) for table in (cos, sin))
     result = heads.rotated(split, cos, sin, interleaved, rotary_embedding_dim)
     return result if x.ndim == 4 else heads.join_heads(result)

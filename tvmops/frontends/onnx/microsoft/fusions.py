@@ -6,9 +6,9 @@ from typing import Any
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.frontends.onnx import heads
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.microsoft.domain import DOMAIN, standard
+from tvmops.frontends.onnx.private import positions
 from tvmops.ops.arguments import one_axis
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -56,7 +56,9 @@ def _fused_conv(
     strides: Any = None,
 ) -> Any:
     window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    result = standard(site, "Conv", *site.inputs[:3], group=group, kernel_shape=kernel_shape, **window)
+    result = standard(
+        site, "Conv", *site.inputs[:3], group=group, kernel_shape=kernel_shape, **window
+    )
     return _activation(activation)(_plus(result, site[3]), *activation_params)
 
 
@@ -73,7 +75,9 @@ def _fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    result = standard(site, "Gemm", *site.inputs, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    result = standard(
+        site, "Gemm", *site.inputs, alpha=alpha, beta=beta, transA=transA, transB=transB
+    )
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     return _activation(activation)(result, **{k: v for k, v in given.items() if v is not None})
 
@@ -161,10 +165,12 @@ def _embed_layer_normalization(
     site: Site, *, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> Any:
     """`mask_index_type` says only whether the second output is used."""
-    tokens, segments, words, places, kinds, gain, shift, mask, order = map(site.__getitem__, range(9))
+    tokens, segments, words, places, kinds, gain, shift, mask, order = map(
+        site.__getitem__, range(9)
+    )
     if tokens.ndim != 2 or (order is None and tokens.shape[1] > len(places)):
         raise BadValue(f"tokens of shape {tokens.shape} do not suit {len(places)} positions")
-    order = heads.positions(tokens.shape[1]) if order is None else order
+    order = positions(tokens.shape[1]) if order is None else order
     total = ops.take(words, tokens, axis=0) + ops.take(places, order, axis=0)
     if segments is not None:
         total = total + ops.take(kinds, segments, axis=0)

@@ -6,10 +6,10 @@ from typing import Any
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx import heads
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.microsoft.domain import DOMAIN, refuse_inputs
+from tvmops.frontends.onnx.private import positions
 
 
 @converts("GroupQueryAttention", domain=DOMAIN)
@@ -50,13 +50,12 @@ def _group_query_attention(
             f"do not make a total_sequence_length of {total}"
         )
     room, lengths = max(total, cached), heads.for_each_sequence(site[5]) + 1
-    require_memory(room * 8, "the cache")
     # A first prompt may be padded on the right. Later tokens end at each sequence's own length.
     start = 0 if total == queries else _within(lengths - queries, total - queries)
     if do_rotary:
         places = site[9]
         if places is None:
-            places = (heads.positions(queries) + start).reshape(-1, queries)
+            places = (positions(queries) + start).reshape(-1, queries)
         cos, sin = (ops.take(site[n], places, axis=0) for n in (7, 8))
         query, key = (
             heads.rotated(x, cos, sin, rotary_interleaved, 2 * cos.shape[-1]) for x in (query, key)
@@ -64,7 +63,7 @@ def _group_query_attention(
     present = _written(site[3], key, start, room), _written(site[4], value, start, room)
     key, value = (cache[:, :, :total] for cache in present)
     left = local_window_size - 1 if local_window_size > 0 else -1
-    masks = [heads.positions(total) < lengths]
+    masks = [positions(total) < lengths]
     masks += heads.band(queries, total, start, left, 0 if causal else -1)
     masks += [] if site[10] is None else [site[10][..., :total]]
     sinks = site[11][:, None, None] if site[11] is not None else 0 if smooth_softmax == 1 else None
@@ -77,7 +76,7 @@ def _group_query_attention(
 
 def _within(numbers: Any, most: int) -> Any:
     """They are looked up, so that one below 0 or above `most` is an IndexError."""
-    return ops.take(heads.positions(most + 1), ops.where(numbers < 0, numbers - most - 1, numbers))
+    return ops.take(positions(most + 1), ops.where(numbers < 0, numbers - most - 1, numbers))
 
 
 def _written(past: Any, new: Any, start: Any, room: int) -> Any:
@@ -86,7 +85,7 @@ def _written(past: Any, new: Any, start: Any, room: int) -> Any:
     if isinstance(start, int):
         return ops.pad(new, pad_width=((0, 0), (0, 0), (0, room - count), (0, 0)))
     past = ops.pad(past, pad_width=((0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)))
-    place = heads.positions(room)[:, None] - start
+    place = positions(room)[:, None] - start
     if count > 1:
         new = ops.take_along_axis(new, ops.clip(place, 0, count - 1), axis=2)
     return ops.where(place < 0, past, ops.where(place < count, new, 0))
@@ -96,7 +95,11 @@ def _attend_softly(
     query: Any, key: Any, value: Any, mask: Any, scale: float, cap: float, sinks: Any
 ) -> Any:
     """With scores that level off at `cap`, and one more score for each head that has no value."""
-    dtype, wide, repeats = query.dtype, dtypes.arithmetic(query.dtype), query.shape[1] // key.shape[1]
+    dtype, wide, repeats = (
+        query.dtype,
+        dtypes.arithmetic(query.dtype),
+        query.shape[1] // key.shape[1],
+    )
     key, value = (ops.repeat(x.astype(wide), repeats=repeats, axis=1) for x in (key, value))
     scores = query.astype(wide) @ key.transpose(0, 1, 3, 2) * (scale or query.shape[3] ** -0.5)
     scores = ops.tanh(scores / cap) * cap if cap else scores

@@ -9,6 +9,7 @@ from tvm import te
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
+from tvmops.frontends.onnx.private import as_type, positions, private_op
 from tvmops.graph.graph import constant
 from tvmops.ops.scattering import checked
 

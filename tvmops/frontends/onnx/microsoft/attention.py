@@ -8,8 +8,8 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx import heads
-from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.microsoft.domain import DOMAIN, refuse_inputs
+from tvmops.frontends.onnx.converters import Site
+from tvmops.frontends.onnx.microsoft.domain import fused, refuse_inputs
 from tvmops.frontends.onnx.microsoft.quantized import scaled_product
 from tvmops.frontends.onnx.private import positions
 from tvmops.graph.graph import constant
@@ -17,7 +17,7 @@ from tvmops.graph.graph import constant
 _HIDDEN = -10000.0
 
 
-@converts("Attention", domain=DOMAIN)
+@fused("Attention", inputs=(2, 7))
 def _attention(
     site: Site,
     *,
@@ -41,7 +41,7 @@ def _attention(
     return _self_attention(site, query, key, value, past, mask, added, *options)
 
 
-@converts("QAttention", domain=DOMAIN)
+@fused("QAttention", inputs=(5, 9))
 def _quantized_attention(
     site: Site,
     *,
@@ -118,7 +118,7 @@ def _unpadded(mask: Any, batch: int, keys: int) -> Any:
     return before_end & (places >= heads.for_each_sequence(mask[batch:]))
 
 
-@converts("MultiHeadAttention", domain=DOMAIN)
+@fused("MultiHeadAttention", inputs=(1, 10))
 def _multi_head_attention(
     site: Site,
     *,
@@ -148,7 +148,7 @@ def _multi_head_attention(
     return _attend(query, key, value, start, mask, added, *options), key, value
 
 
-@converts("RotaryEmbedding", domain=DOMAIN)
+@fused("RotaryEmbedding", inputs=(4, 4))
 def _rotary_embedding(
     site: Site,
     *,

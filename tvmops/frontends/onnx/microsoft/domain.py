@@ -1,14 +1,34 @@
 """What the converters of com.microsoft share."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.core.errors import Unsupported
-from tvmops.frontends.onnx.converters import CONVERTERS, Site
+from tvmops.core.errors import BadValue, Unsupported
+from tvmops.frontends.onnx.converters import CONVERTERS, Site, converts
 
-DOMAIN = "com.microsoft"
 _OPSET = 21
+
+
+def fused(
+    *op_types: str,
+    inputs: tuple[int, float],
+    domain: str = "com.microsoft",
+    takes: tuple[type, ...] = (),
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `converts`. ONNX has no schema for these, so each gives its fewest and most inputs."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def counted(site: Site, **attributes: Any) -> Any:
+            if not inputs[0] <= len(site.inputs) <= inputs[1]:
+                raise BadValue(f"it cannot have {len(site.inputs)} inputs")
+            return function(site, **attributes)
+
+        return converts(*op_types, domain=domain, takes=takes)(counted)
+
+    return register
 
 
 def standard(site: Site, op_type: str, *inputs: Any, **attributes: Any) -> Any:

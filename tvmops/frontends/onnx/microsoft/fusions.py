@@ -6,8 +6,8 @@ from typing import Any
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.microsoft.domain import DOMAIN, standard
+from tvmops.frontends.onnx.converters import Site
+from tvmops.frontends.onnx.microsoft.domain import fused, standard
 from tvmops.frontends.onnx.private import positions
 from tvmops.ops.arguments import one_axis
 
@@ -42,7 +42,7 @@ def _plus(x: Any, *others: Any) -> Any:
     return x
 
 
-@converts("FusedConv", domain=DOMAIN)
+@fused("FusedConv", inputs=(2, 4))
 def _fused_conv(
     site: Site,
     *,
@@ -62,7 +62,7 @@ def _fused_conv(
     return _activation(activation)(_plus(result, site[3]), *activation_params)
 
 
-@converts("FusedGemm", domain=DOMAIN)
+@fused("FusedGemm", inputs=(2, 3))
 def _fused_gemm(
     site: Site,
     *,
@@ -82,7 +82,7 @@ def _fused_gemm(
     return _activation(activation)(result, **{k: v for k, v in given.items() if v is not None})
 
 
-@converts("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
+@fused("FusedMatMul", "TransposeMatMul", inputs=(2, 2))
 def _fused_matmul(
     site: Site,
     *,
@@ -100,22 +100,27 @@ def _fused_matmul(
     return result if alpha == 1 else result * alpha
 
 
-@converts("Gelu", "BiasGelu", domain=DOMAIN)
+@fused("Gelu", inputs=(1, 1))
 def _gelu(site: Site) -> Any:
-    return ops.gelu(_plus(site[0], site[1]))
+    return ops.gelu(site[0])
 
 
-@converts("FastGelu", domain=DOMAIN)
+@fused("BiasGelu", inputs=(2, 2))
+def _bias_gelu(site: Site) -> Any:
+    return ops.gelu(site[0] + site[1])
+
+
+@fused("FastGelu", inputs=(1, 2))
 def _fast_gelu(site: Site) -> Any:
     return ops.gelu(_plus(site[0], site[1]), approximate="tanh")
 
 
-@converts("QuickGelu", domain=DOMAIN)
+@fused("QuickGelu", inputs=(1, 1))
 def _quick_gelu(site: Site, *, alpha: float = 1.702) -> Any:
     return ops.silu(site[0]) if alpha == 1 else site[0] * ops.sigmoid(site[0] * alpha)
 
 
-@converts("BiasSoftmax", domain=DOMAIN)
+@fused("BiasSoftmax", inputs=(2, 2))
 def _bias_softmax(site: Site, *, is_inner_broadcast: int, axis: int = 1) -> Any:
     """Each row of the bias serves neighbouring rows of the data, or else the bias is tiled."""
     x, bias = site[0], site[1]
@@ -132,7 +137,7 @@ def _inverse_deviation(x: Any, axes: Any, epsilon: float) -> Any:
     return ops.rsqrt((x * x).mean(axes, keepdims=True) + epsilon)
 
 
-@converts("SimplifiedLayerNormalization")
+@fused("SimplifiedLayerNormalization", inputs=(2, 2), domain="")
 def _simplified_layer_normalization(
     site: Site, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
@@ -143,7 +148,7 @@ def _simplified_layer_normalization(
     return result * site[1], _inverse_deviation(wide, tuple(range(first, x.ndim)), epsilon)
 
 
-@converts("SkipLayerNormalization", domain=DOMAIN)
+@fused("SkipLayerNormalization", inputs=(3, 5))
 def _skip_layer_normalization(site: Site, *, epsilon: float = 1e-12) -> Any:
     # With the bias first, the sum is the epilogue of the product that made the input.
     total = _plus(site[0], site[4], site[1])
@@ -153,14 +158,14 @@ def _skip_layer_normalization(site: Site, *, epsilon: float = 1e-12) -> Any:
     return result, mean, _inverse_deviation(wide - mean, -1, epsilon), total
 
 
-@converts("SkipSimplifiedLayerNormalization", domain=DOMAIN)
+@fused("SkipSimplifiedLayerNormalization", inputs=(3, 4))
 def _skip_simplified_layer_normalization(site: Site, *, epsilon: float = 1e-12) -> Any:
     total = _plus(site[0], site[3], site[1])
     inverse = _inverse_deviation(total.astype(dtypes.arithmetic(total.dtype)), -1, epsilon)
     return ops.rms_norm(total, eps=epsilon) * site[2], ops.zeros_like(inverse), inverse, total
 
 
-@converts("EmbedLayerNormalization", domain=DOMAIN)
+@fused("EmbedLayerNormalization", inputs=(7, 9))
 def _embed_layer_normalization(
     site: Site, *, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> Any:

@@ -7,12 +7,12 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx import heads
-from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.microsoft.domain import DOMAIN, refuse_inputs
+from tvmops.frontends.onnx.converters import Site
+from tvmops.frontends.onnx.microsoft.domain import fused, refuse_inputs
 from tvmops.frontends.onnx.private import positions
 
 
-@converts("GroupQueryAttention", domain=DOMAIN)
+@fused("GroupQueryAttention", inputs=(7, 17))
 def _group_query_attention(
     site: Site,
     *,

@@ -1,6 +1,7 @@
 """Converters for ONNX Runtime's quantised operators, in terms of ONNX's own."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.frontends.onnx.converters import Narrow, Site, converts
-from tvmops.frontends.onnx.microsoft.domain import DOMAIN, standard
+from tvmops.frontends.onnx.converters import Narrow, Site
+from tvmops.frontends.onnx.microsoft.domain import fused, standard
 from tvmops.graph.graph import constant
 
 
@@ -18,7 +19,7 @@ def _linear(op_type: str, site: Site, *, axis: int = 1) -> Any:
 
 
 for _name in ("QuantizeLinear", "DequantizeLinear"):
-    converts(_name, domain=DOMAIN, takes=(Narrow,))(functools.partial(_linear, _name))
+    fused(_name, inputs=(2, 3), takes=(Narrow,))(functools.partial(_linear, _name))
 
 
 def scaled_product(
@@ -31,18 +32,18 @@ def scaled_product(
     return result if bias is None else result + bias
 
 
-@converts("MatMulIntegerToFloat", domain=DOMAIN)
+@fused("MatMulIntegerToFloat", inputs=(4, 7))
 def _matmul_integer_to_float(site: Site) -> Any:
     return scaled_product(site, *map(site.__getitem__, range(7)))
 
 
-@converts("DynamicQuantizeMatMul", domain=DOMAIN)
+@fused("DynamicQuantizeMatMul", inputs=(3, 5))
 def _dynamic_quantize_matmul(site: Site) -> Any:
     a, scale, zero = standard(site, "DynamicQuantizeLinear", site[0])
     return scaled_product(site, a, site[1], scale, site[2], zero, site[3], site[4])
 
 
-@converts("QGemm", domain=DOMAIN)
+@fused("QGemm", inputs=(6, 9))
 def _gemm(site: Site, *, alpha: float = 1, transA: int = 0, transB: int = 0) -> Any:
     a, b = site[0].T if transA else site[0], site[3].T if transB else site[3]
     sums = standard(site, "MatMulInteger", a, b, site[2], site[5])
@@ -72,27 +73,27 @@ def _rounded(site: Site, result: Any, first: int) -> Any:
     return standard(site, "QuantizeLinear", result, site[first], _zero(site[first + 1], site[0]))
 
 
-@converts("QLinearAdd", domain=DOMAIN)
+@fused("QLinearAdd", inputs=(7, 8))
 def _add(site: Site) -> Any:
     return _rounded(site, _real(site, 0) + _real(site, 3), 6)
 
 
-@converts("QLinearMul", domain=DOMAIN)
+@fused("QLinearMul", inputs=(7, 8))
 def _multiply(site: Site) -> Any:
     return _rounded(site, _real(site, 0) * _real(site, 3), 6)
 
 
-@converts("QLinearSigmoid", domain=DOMAIN)
+@fused("QLinearSigmoid", inputs=(4, 5))
 def _sigmoid(site: Site) -> Any:
     return _rounded(site, ops.sigmoid(_real(site, 0)), 3)
 
 
-@converts("QLinearLeakyRelu", domain=DOMAIN)
+@fused("QLinearLeakyRelu", inputs=(4, 5))
 def _leaky_relu(site: Site, *, alpha: float = 0.01) -> Any:
     return _rounded(site, ops.leaky_relu(_real(site, 0), negative_slope=alpha), 3)
 
 
-@converts("QLinearSoftmax", domain=DOMAIN)
+@fused("QLinearSoftmax", inputs=(5, 5))
 def _softmax(site: Site, *, opset: int, axis: int = -1) -> Any:
     x = _real(site, 0)
     if opset >= 13:
@@ -100,7 +101,7 @@ def _softmax(site: Site, *, opset: int, axis: int = -1) -> Any:
     return _rounded(site, ops.softmax(standard(site, "Flatten", x, axis=axis)).reshape(x.shape), 3)
 
 
-@converts("QLinearConcat", domain=DOMAIN)
+@fused("QLinearConcat", inputs=(5, math.inf))
 def _concat(site: Site, *, axis: int) -> Any:
     parts = (_real(site, first) for first in range(2, len(site.inputs), 3))
     return standard(site, "QuantizeLinear", ops.concat(*parts, axis=axis), site[0], site[1])
@@ -112,12 +113,12 @@ def _pooled(site: Site, op_type: str, channels_last: int, **window: Any) -> Any:
     return _rounded(site, ops.moveaxis(result, source=1, destination=-1 if channels_last else 1), 3)
 
 
-@converts("QLinearGlobalAveragePool", domain=DOMAIN)
+@fused("QLinearGlobalAveragePool", inputs=(5, 5))
 def _global_average_pool(site: Site, *, channels_last: int = 0) -> Any:
     return _pooled(site, "GlobalAveragePool", channels_last)
 
 
-@converts("QLinearAveragePool", domain=DOMAIN)
+@fused("QLinearAveragePool", inputs=(4, 5))
 def _average_pool(
     site: Site,
     *,
@@ -134,7 +135,7 @@ def _average_pool(
     return _pooled(site, "AveragePool", channels_last, **window, **modes)
 
 
-@converts("MatMulNBits", domain=DOMAIN)
+@fused("MatMulNBits", inputs=(3, 6))
 def _matmul_in_few_bits(
     site: Site,
     *,

@@ -1,4 +1,4 @@
-"""Times tvmops in turns against ONNX Runtime, OpenVINO, PyTorch and OpenBLAS, in float32.
+"""Times tvmops in turns against ONNX Runtime, OpenVINO, PyTorch and OpenBLAS.
 
     python benchmarks/cpu.py [--group operators] [--only conv] [--threads 1] [--quick]
 
@@ -33,6 +33,7 @@ EFFORTS = {
     # Its goals name both of PyTorch's modes, so neither drops out.
     "training": Effort(rounds=15, heats=15),
     "random": Effort(rounds=11, heats=2, tuned=False),
+    "onnx": Effort(rounds=7, heats=2, tuned=False),
 }
 
 

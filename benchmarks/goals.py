@@ -7,6 +7,7 @@ from functools import partial
 from operator_cases import LARGE_GEMM
 from peers import COMPILED, EAGER
 from results import Row, geometric_mean
+from workloads import UNTUNED_GROUPS
 
 _MODEL_GOALS = {"ResNet-18": 1.4, "ResNet-50": 1.2, "MiniLM, 128 tokens": 1.15}
 
@@ -31,7 +32,7 @@ class Goal:
         """The figure, or None unless every case has been measured."""
         found = {row.key: row for row in rows}
         own = [found.get((self.group, name, threads)) for name in self.cases]
-        if not all(row and (row.tuned or row.group == "random") for row in own):
+        if not all(row and (row.tuned or row.group in UNTUNED_GROUPS) for row in own):
             return None
         return self.figure(own)
 
@@ -41,7 +42,7 @@ def _worst(build, rows):
 
 
 def _worst_over(product, rows):
-    gains = [row.tuned.over.get(product) for row in rows]
+    gains = [(row.tuned or row.untuned).over.get(product) for row in rows]
     return None if None in gains else min(gains)
 
 
@@ -66,7 +67,7 @@ def goals(groups):
     def of(group, title, figure, bar, cases=None, **options):
         return Goal(title, group, cases or names[group], figure, bar, **options)
 
-    operators, models, training, random = (partial(of, group) for group in groups)
+    operators, models, training, random, files = (partial(of, group) for group in groups)
     return [
         operators("Operators, geometric mean", partial(geometric_mean, build="tuned"), 1.3),
         operators("Operators, worst case", partial(_worst, "tuned"), 0.9),
@@ -92,4 +93,9 @@ def goals(groups):
             "Random shapes, untuned, geometric mean", partial(geometric_mean, build="untuned"), 1.1
         ),
         random("Random shapes, untuned, worst case", partial(_worst, "untuned"), 0.75),
+        files(
+            "ONNX files, untuned, over ONNX Runtime, worst",
+            partial(_worst_over, "ONNX Runtime"),
+            0.8,
+        ),
     ]

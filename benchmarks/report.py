@@ -13,6 +13,7 @@ import results
 from goals import goals
 from racing import THREADS
 from selection import all_cases
+from workloads import UNTUNED_GROUPS
 
 import tvmops
 from tvmops.cli.output import duration
@@ -23,6 +24,7 @@ PAGES, CHART = ("README.md", "docs/performance.md"), "docs/performance.svg"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TITLES = {
     "models": "Models",
+    "onnx": "ONNX files, untuned",
     "training": "Training steps",
     "operators": "Operators",
     "random": "Random shapes, untuned",
@@ -92,16 +94,20 @@ def _goals(measured):
 
 
 def _rows(group, rows):
-    builds = ["untuned"] if group == "random" else ["untuned", "tuned"]
+    builds = ["untuned"] if group in UNTUNED_GROUPS else ["untuned", "tuned"]
     products = dict.fromkeys(product for row in rows for product in row.untuned.over)
-    products = list(products) if group in ("models", "training") else []
-    heading = ["Case", "Threads", "Fastest peer", "Its time", *map(str.title, builds), "Roofline"]
+    products = list(products) if group in ("models", "onnx", "training") else []
+    heading = ["Case", "Threads", "Fastest peer", "Its time", *map(str.title, builds)]
+    # The roofline knows neither the rounds of a loop nor the peak of integer instructions.
+    bounded = group != "onnx"
+    heading += ["Roofline"] * bounded
     lines = []
     for row in rows:
         best = row.tuned or row.untuned
         cells = [_name(row), row.threads, row.fastest]
         cells += [duration(row.peer_seconds[row.fastest] * 1e6).replace("us", "µs")]
-        cells += [*(_speed(getattr(row, build)) for build in builds), f"{best.roofline:.0%}"]
+        cells += [_speed(getattr(row, build)) for build in builds]
+        cells += [f"{best.roofline:.0%}"] * bounded
         lines.append(cells + [f"{best.over[p]:.2f}x" if p in best.over else "-" for p in products])
     notes = [
         f"- On {_threads(count)}: {results.means([r for r in rows if r.threads == count])}."

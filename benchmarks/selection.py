@@ -6,6 +6,7 @@ from pathlib import Path
 
 import operator_cases
 from model_cases import models
+from onnx_cases import onnx_models
 from racing import THREADS
 from training_cases import STEPS
 
@@ -18,6 +19,7 @@ def all_cases(folder=MODELS_FOLDER, seed=0):
         "models": models(folder),
         "training": STEPS,
         "random": operator_cases.drawn(seed),
+        "onnx": onnx_models(folder),
     }
 
 

@@ -9,7 +9,8 @@ from peers import Peer
 
 import tvmops
 
-GROUPS = ("operators", "models", "training", "random")
+GROUPS = ("operators", "models", "training", "random", "onnx")
+UNTUNED_GROUPS = ("random", "onnx")
 TOLERANCE = 1e-4
 
 
@@ -46,7 +47,7 @@ def product_flops(node):
     match node.op.name:
         case "matmul" | "linear":
             return 2 * result.size * operands[0].shape[-1]
-        case "conv2d":
+        case "conv1d" | "conv2d":
             return 2 * result.size * math.prod(operands[1].shape[1:])
         case "conv_transpose2d":
             return 2 * operands[0].size * math.prod(operands[1].shape[1:])

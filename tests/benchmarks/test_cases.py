@@ -76,7 +76,8 @@ def chosen(*words):
 
 def test_cases_are_chosen_by_group_and_by_pattern_in_any_letter_case():
     assert chosen("--only", "RESNET", "minilm*16") == {
-        "models": ["ResNet-18", "ResNet-50", "MiniLM, 16 tokens"]
+        "models": ["ResNet-18", "ResNet-50", "MiniLM, 16 tokens"],
+        "onnx": ["ResNet-50 v1"],
     }
     names = chosen("--group", "Operators")["operators"]
     assert len(set(names)) == len(names) >= 30
@@ -84,8 +85,8 @@ def test_cases_are_chosen_by_group_and_by_pattern_in_any_letter_case():
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
-        chosen("--only", "resnet", "alexnet")
-    assert "no case matches 'alexnet'" in capsys.readouterr().err
+        chosen("--only", "resnet", "lenet")
+    assert "no case matches 'lenet'" in capsys.readouterr().err
 
 
 def test_the_random_shapes_cannot_be_tuned():

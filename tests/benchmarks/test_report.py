@@ -24,7 +24,7 @@ def sample():
 
 def everything(sample, ratio):
     """A row for each case, all as much faster than their peers."""
-    over = {"PyTorch": ratio, "torch.compile": ratio}
+    over = {"PyTorch": ratio, "torch.compile": ratio, "ONNX Runtime": ratio}
     speed = dataclasses.replace(sample.rows[0].untuned, ratio=ratio, over=over)
     row = dataclasses.replace(sample.rows[0], untuned=speed, tuned=speed)
     rows = [
@@ -57,6 +57,7 @@ def test_goals_are_met_or_missed_by_their_own_bars(sample):
     assert "| ResNet-50 | 1.20x | 1.25x, met |" in table
     assert "PyTorch eager, worst | 1.30x | 1.25x, **missed** |" in table
     assert "torch.compile, worst | 1.00x | 1.25x, met |" in table
+    assert "over ONNX Runtime, worst | 0.80x | 1.25x, met |" in table
     assert "ONNX Runtime's, worst | at most 1.00x | 1.50x, **missed** |" in table
 
 

@@ -1,0 +1,51 @@
+"""Products of bytes are exact for each mix of signs, on each vector width, under any knobs."""
+
+import random
+
+import numpy as np
+import pytest
+from forcing import forced, sampled
+from hosts import TARGETS
+
+import tvmops
+from tvmops.core.targets import host, resolve_target
+from tvmops.graph.graph import constant
+from tvmops.schedules.template import Machine
+
+SIGNS = [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8"), ("uint8", "uint8")]
+
+
+def extreme_bytes(rng, dtype, shape):
+    """Half are at the ends of the range, where a sum of two products overflows 16 bits."""
+    limits = np.iinfo(dtype)
+    wide = rng.integers(limits.min - 128, limits.max + 128, shape)
+    return wide.clip(limits.min, limits.max).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 36))]
+)
+def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    m, n, k = chance.randint(2, 40), chance.randint(2, 90), chance.randint(2, 300)
+    batch, turned = chance.choice([(), (2,)]), chance.random() < 0.5
+    a = extreme_bytes(rng, SIGNS[seed % 4][0], (*batch, m, k))
+    b = extreme_bytes(rng, SIGNS[seed % 4][1], (n, k) if turned else (k, n))
+
+    def product(a, b):
+        return (a.astype("int32") @ (b.T if turned else b).astype("int32") + 7).astype("float64")
+
+    given = (a, b)[: chance.randint(1, 2)]
+    graph = tvmops.trace(lambda a, *rest: product(a, *rest or [constant(b)]), *given)
+    machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
+    name = "byte_product" if host().architecture == "x86_64" else "contraction"
+    run = forced(graph, machine, name, lambda t: sampled(t, chance), tmp_path / "kernel.so")
+    np.testing.assert_array_equal(run(*given), product(a, b))
+
+
+def test_a_long_sum_wraps_as_int32_does():
+    a, b = np.full((4, 70000), 255, "uint8"), np.full((70000, 3), -128, "int8")
+    graph = tvmops.trace(lambda a, b: a.astype("int32") @ b.astype("int32"), a, b)
+    expected = (a.astype("int64") @ b).astype("int32")
+    for target in TARGETS:
+        np.testing.assert_array_equal(tvmops.compile(graph, target)(a, b), expected)

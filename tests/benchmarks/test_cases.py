@@ -85,8 +85,8 @@ def test_cases_are_chosen_by_group_and_by_pattern_in_any_letter_case():
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
-        chosen("--only", "resnet", "lenet")
-    assert "no case matches 'lenet'" in capsys.readouterr().err
+        chosen("--only", "resnet", "nonesuch")
+    assert "no case matches 'nonesuch'" in capsys.readouterr().err
 
 
 def test_the_random_shapes_cannot_be_tuned():

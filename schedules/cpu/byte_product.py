@@ -1,8 +1,7 @@
-"""Products of 8-bit integers that are summed in int32, by x86's instructions for several terms.
+"""Products of 8-bit integers that are summed in int32, by instructions that take several terms.
 
-Neighbouring terms of the reduction are packed into 32-bit words: four bytes where the CPU has VNNI
-and the operands differ in sign, and otherwise two halves. The words then take the loops of any
-other product.
+Neighbouring terms of the reduction are packed into 32-bit words: four bytes with x86's VNNI or Arm's
+dot products, and two halves on any other x86. The words then take the loops of any other product.
 """
 
 import dataclasses
@@ -16,9 +15,11 @@ from tvmops.ir.expr import Expr, node
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_static
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, select
+from tvmops.ir.scalar import call, reduce, select
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.contraction import Contraction
+from tvmops.schedules.cpu.fallback import Fallback
+from tvmops.schedules.cpu.operands import stored_as
 from tvmops.schedules.cpu.product import Product, as_product
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival
 
@@ -30,47 +31,64 @@ class ByteProduct(Contraction, Rival):
     name = "byte_product"
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
-        self.types = [_byte_type(side) for side in (product.lhs, product.rhs)]
-        self.terms = 4 if _has_vnni(machine.target) and len(set(self.types)) == 2 else 2
-        *outer, last = product.depth
-        word = ix.axis("word", -(-last.extent // self.terms))
-        lhs, rhs = (_words(side, last, word, self.terms) for side in (product.lhs, product.rhs))
+        self.unpacked, self.signed = product, _byte_type(product.rhs) == "int8"
+        self.instruction = _instruction(machine.target, self.signed)
+        # VNNI needs operands of opposite signs, and Arm of the same, so `lhs` may have to be moved.
+        wanted = self.signed != (self.instruction == "vpdpbusd")
+        suits = self.instruction == "pmaddwd" or wanted == (_byte_type(product.lhs) == "int8")
+        self.shift = 0 if suits else -128 if wanted else 128
+        terms, (*outer, last) = 2 if self.instruction == "pmaddwd" else 4, product.depth
+        word = ix.axis("word", -(-last.extent // terms))
+        moved = product.lhs + self.shift if self.shift else product.lhs
+        lhs, rhs = (_words(side, last, word, terms) for side in (moved, product.rhs))
         packed = dataclasses.replace(product, lhs=lhs, rhs=rhs, depth=(*outer, word))
         super().__init__(kernel, machine, packed)
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
-        target, stage = machine.target, kernel.stages[-1]
+        stage = kernel.stages[-1]
         if stage.reduced is None or stage.reduced.dtype != "int32":
             return None
-        needs = {16: set(), 32: {"avx2"}, 64: {"avx512bw"}}[target.vector_bytes]
-        if target.architecture != "x86_64" or not needs <= target.extensions:
+        product = as_product(stage, machine) if _instruction(machine.target, True) else None
+        if product is None or not (_byte_type(product.lhs) and _byte_type(product.rhs)):
             return None
-        product = as_product(stage, machine)
-        fits = product is not None and _byte_type(product.lhs) and _byte_type(product.rhs)
-        return cls(kernel, machine, product) if product and fits else None
+        return cls(kernel, machine, product)
 
     def preferred(self) -> bool:
         return is_static(self.product.rhs) or self.product.sizes[1] >= _FEWEST_ROWS
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        loops = _WordProduct(self.stage, self._blocking(knobs), self.machine)
-        loops.op = "dot_bytes" if self.terms == 4 else "dot_halves"
-        loops.swapped = self.types[0] == "int8"
-        return loops.phases()
+        stage, before = self.stage, []
+        if self.shift:
+            assert stage.reduced is not None
+            totals = reduce("add", self.unpacked.rhs, self.unpacked.depth)
+            summing, sums = stored_as("columns", totals, stage.axes)
+            helper = Fallback(Kernel((), (summing,)), self.machine)
+            before = helper.phases(helper.default())
+            body = substitute(stage.body, {stage.reduced: stage.reduced - sums * self.shift})
+            stage = dataclasses.replace(stage, body=body)
+        loops = _WordProduct(stage, self._blocking(knobs), self.machine)
+        loops.instruction, loops.signed = self.instruction, self.signed
+        return [*before, *loops.phases()]
 
 
 class _WordProduct(BlockedProduct):
-    op: str
-    swapped: bool
+    instruction: str | None
+    signed: bool
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
-        words = (vector, scalar) if self.swapped else (scalar, vector)
-        return node(self.op, "int32", (total, *words))
+        words = (scalar, vector) if self.signed else (vector, scalar)  # any unsigned one first
+        return node("dot", "int32", (total, *words), self.instruction)
 
 
-def _has_vnni(target: Target) -> bool:
-    return ("avx512vnni" if target.vector_bytes == 64 else "avxvnni") in target.extensions
+def _instruction(target: Target, signed: bool) -> str | None:
+    """The one for a right operand of this sign, if the target has any for its whole vectors."""
+    if target.architecture == "aarch64":
+        return None if "dotprod" not in target.extensions else "sdot" if signed else "udot"
+    if ("avx512vnni" if target.vector_bytes == 64 else "avxvnni") in target.extensions:
+        return "vpdpbusd"
+    needs = {16: set(), 32: {"avx2"}, 64: {"avx512bw"}}[target.vector_bytes]
+    return "pmaddwd" if needs <= target.extensions else None
 
 
 def _byte_type(side: Expr) -> str | None:

@@ -13,7 +13,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.folding import Knowledge
 from tvmops.graph.graph import Value, constant
-from tvmops.runtime.arrays import Array
+from tvmops.runtime.arrays import Array, spec_of
 
 NARROW: dict[int, np.dtype[Any]] = {
     kind: dtype
@@ -67,10 +67,13 @@ def values_in(thing: Any) -> list[Value]:
     return [thing] if isinstance(thing, Value) else []
 
 
-def as_constant(array: Array) -> Value | Narrow:
+def as_constant(array: Array, copy: bool = True) -> Value | Narrow:
+    """What `Model.tensor` gives needs no copy."""
     if array.dtype in NARROW.values():
-        return Narrow(constant(array.view(np.uint8)), helper.np_dtype_to_tensor_dtype(array.dtype))
-    return constant(array)
+        codes = array.view(np.uint8)
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return Narrow(constant(codes) if copy else Value(spec_of(codes), array=codes), kind)
+    return constant(array) if copy else Value(spec_of(array), array=array)
 
 
 def kind_of(tensor: Value | Narrow) -> int:

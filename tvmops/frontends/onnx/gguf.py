@@ -29,7 +29,7 @@ _TWICE_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def _fields(words: Any, bits: int, run: int = 1, width: int = 8) -> Any:
-    """From each `run` of words, all their lowest fields of `bits` bits, then the next, and so on."""
+    """From each `run` of words, all the lowest fields of `bits` bits, then the next, and so on."""
     shifts = np.arange(width // bits, dtype="int32")[:, None] * bits
     planes = ops.right_shift(words.reshape(len(words), -1, 1, run), shifts)
     return (planes & (1 << bits) - 1).reshape(len(words), -1)
@@ -143,7 +143,8 @@ def _codebook(name: str) -> Array:
     book = json.loads(text)["codebooks"][name]
     packed = np.frombuffer(bytes.fromhex(book["entries"]), "uint8")
     levels = packed[:, None] >> np.arange(0, 8, book["bits"]) & (1 << book["bits"]) - 1
-    return np.take(book["levels"], levels).reshape(-1, book["width"])
+    entries: Array = np.take(book["levels"], levels).reshape(-1, book["width"])
+    return entries
 
 
 def _eighth_sign(sevens: Any) -> Any:

@@ -1,28 +1,15 @@
-"""Converters for products and convolutions of quantised tensors.
-
-The bytes themselves are multiplied and summed in int32, which wraps. The zero points are taken off
-afterwards, by the sums of the other factor.
-"""
+"""Converters for products and convolutions of quantised tensors."""
 
 import functools
-import math
 from typing import Any
 
-import numpy as np
-from tvm import te
-
-from tvmops import ops
+from tvmops.compiler.centred_products import centred_convolution, centred_matmul
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.narrow import numbers, type_of
-from tvmops.frontends.onnx.private import as_type, private_op, widened
+from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.quantization import quantized, spread
 from tvmops.frontends.onnx.windows import kernel_of, window_options
-from tvmops.graph.graph import constant
-from tvmops.ops.arguments import Sizes
-from tvmops.ops.broadcasting import broadcast_shape
-from tvmops.ops.convolution import convolve
-from tvmops.ops.windows import Padding
 
 
 def _require_bytes(*tensors: Any) -> None:
@@ -46,39 +33,19 @@ def _for_columns(parameter: Any, b: Any) -> Any:
 def _factors(site: Site, places: tuple[int, int, int, int]) -> tuple[Any, Any, Any, Any]:
     """The data, its zero point, the weight and its zero point, from the inputs at `places`.
 
-    The weight is given the sign that the data lacks, as x86's quickest instruction needs. The zero
-    points are int32, or None where they are known to be 0.
+    A zero point that is known to be 0 is None.
     """
-    x, x_zero, weight, w_zero = (site[n] for n in places)
-    _require_bytes(x, x_zero, weight, w_zero)
-    shift = 0 if weight.dtype != x.dtype else 128 if x.dtype == "int8" else -128
-    if shift:
-        weight = (weight.astype("int32") + shift).astype("uint8" if shift > 0 else "int8")
+    _require_bytes(*(site[n] for n in places))
 
-    def centre(position: int, shift: int) -> Any:
-        known = np.zeros(()) if site[position] is None else site.constant(position)
-        if known is not None and (known.astype("int32") == -shift).all():
-            return None
-        given = constant(np.zeros((), "int32")) if site[position] is None else site[position]
-        return given.astype("int32") + shift if shift else given.astype("int32")
+    def centre(position: int) -> Any:
+        known = site.constant(position)
+        return None if known is not None and not known.any() else site[position]
 
-    return x, centre(places[1], 0), weight, centre(places[3], shift)
+    return site[places[0]], centre(places[1]), site[places[2]], centre(places[3])
 
 
 def _exact_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Any:
-    a, b = a.astype("int32"), b.astype("int32")
-    sums = a @ b
-    # A vector takes the place of a matrix of one row or one column.
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    a_zero, b_zero = _for_rows(a_zero, left), _for_columns(b_zero, right)
-    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-    result = sums.reshape(*batch, left.shape[-2], right.shape[-1])
-    if a_zero is not None:
-        result = result - a_zero * right.sum(-2, keepdims=True).astype("int32")
-    if b_zero is not None:
-        totals = left.sum(-1, keepdims=True).astype("int32")
-        result = result - b_zero * (totals if a_zero is None else totals - a_zero * a.shape[-1])
-    return result.reshape(sums.shape)
+    return centred_matmul(a, _for_rows(a_zero, a), b, _for_columns(b_zero, b))
 
 
 @converts("MatMulInteger")
@@ -103,39 +70,6 @@ def _qlinear_matmul(site: Site) -> Any:
     return _requantized(sums, _for_rows(a_scale, a), _for_columns(b_scale, b), site)
 
 
-@private_op
-def _integer_convolution(
-    x: te.Tensor,
-    weight: te.Tensor,
-    fill: te.Tensor,
-    *,
-    stride: Sizes,
-    padding: Padding,
-    dilation: Sizes,
-    groups: int,
-) -> te.Tensor:
-    return convolve(x.ndim - 2, x, weight, None, stride, padding, dilation, groups, fill())
-
-
-def _exact_convolution(
-    x: Any, x_zero: Any, weight: Any, w_zero: Any, groups: int, window: dict[str, Any]
-) -> Any:
-    """The padding holds the data's zero point, and so adds nothing in the end."""
-    fill = constant(np.zeros((), "int32")) if x_zero is None else x_zero.reshape(())
-    x, weight = x.astype("int32"), weight.astype("int32")
-    sums = _integer_convolution(x, weight, fill, groups=groups, **window)
-    filters = weight.reshape(len(weight), math.prod(weight.shape[1:]))
-    if x_zero is not None:
-        sums = sums - fill * spread(filters.sum(1).astype("int32"), sums, 1)
-    if w_zero is None:
-        return sums
-    ones = ops.ones_like(weight[:groups])
-    totals = _integer_convolution(x, ones, fill, groups=groups, **window) - fill * filters.shape[1]
-    return sums - spread(w_zero, sums, 1) * ops.repeat(
-        totals, repeats=len(weight) // groups, axis=1
-    )
-
-
 def _convolution(
     requantize: bool,
     site: Site,
@@ -152,7 +86,8 @@ def _convolution(
         raise BadValue(f"its input needs a batch, channels and positions, but has shape {x.shape}")
     kernel = kernel_of(weight, kernel_shape)
     window = window_options(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
-    sums = _exact_convolution(x, x_zero, weight, w_zero, group, window)
+    w_zero = None if w_zero is None else spread(w_zero, weight, 0)
+    sums = centred_convolution(x, x_zero, weight, w_zero, groups=group, **window)
     if not requantize:
         return sums
     if site[8] is not None:

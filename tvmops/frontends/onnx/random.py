@@ -1,12 +1,9 @@
 """Converters for random operators, on the Philox generator of `tvmops.ops`.
 
-A program gives the same bits on every run, so a node's numbers depend only on its seed.
+A program gives the same bits on every run, so a node's numbers do not change between calls.
 """
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
@@ -15,21 +12,20 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.folding import Knowledge
+from tvmops.frontends.onnx.folding import VariesInLoop
 from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.reading import element_type
 from tvmops.graph.graph import Value, constant
 
-_spare_keys: WeakKeyDictionary[Knowledge, Iterator[int]] = WeakKeyDictionary()
-"""For each import, the keys that are left for nodes without a seed."""
-
 
 def _key(site: Site, seed: float | None) -> Value:
     """A seed may be a fraction. Without one, each node still gets numbers of its own."""
+    if site.knowledge.loops:
+        raise VariesInLoop("its random numbers change from one step to the next")
     if seed is None:
-        spare = _spare_keys.setdefault(site.knowledge, itertools.count(1))
-        return constant(np.array(next(spare), "int64"))
-    return constant(np.array(seed, "float64").view("int64"))
+        return constant(np.array(next(site.knowledge.spare_seeds), "int64"))
+    bits = np.array(seed, "float64").view("int64")
+    return constant(np.array(bits ^ site.knowledge.unrolled_steps))
 
 
 def _dtype(site: Site, code: int | None) -> str:

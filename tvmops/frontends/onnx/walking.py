@@ -106,7 +106,7 @@ class _Frame:
     def _value(self, name: str) -> Any:
         if name not in self.values:
             if name in self.weights:
-                self.values[name] = as_constant(self.model.tensor(self.weights[name]))
+                self.values[name] = as_constant(self.model.tensor(self.weights[name]), copy=False)
             elif self.parent is None:
                 raise BadValue(f"nothing produces {name!r}")
             else:

@@ -1,7 +1,7 @@
 """Products of 8-bit integers that are summed in int32, by instructions that take several terms.
 
-Neighbouring terms of the reduction are packed into 32-bit words: four bytes with x86's VNNI or Arm's
-dot products, and two halves on any other x86. The words then take the loops of any other product.
+Neighbouring terms of the reduction are packed into 32-bit words: four bytes with x86's VNNI or
+Arm's dot products, and two halves on any other x86. The words then take any other product's loops.
 """
 
 import dataclasses

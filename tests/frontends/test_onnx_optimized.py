@@ -63,8 +63,15 @@ def test_a_classifier_at_each_level(classifier, tmp_path):
             tvmops.from_onnx(saved_at(Level.ORT_ENABLE_ALL, model, tmp_path / "c.onnx"))
 
 
-@pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
-def test_a_statically_quantised_classifier(classifier, weights, tmp_path):
+@pytest.mark.parametrize(
+    ("form", "weights"),
+    [
+        ("QOperator", "QInt8"),
+        pytest.param("QOperator", "QUInt8", marks=pytest.mark.full),
+        ("QDQ", "QInt8"),
+    ],
+)
+def test_a_statically_quantised_classifier(classifier, form, weights, tmp_path):
     model, feed = classifier
     batches = iter([feed])
     reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
@@ -72,17 +79,16 @@ def test_a_statically_quantised_classifier(classifier, weights, tmp_path):
         model,
         tmp_path / "int8.onnx",
         reader,
-        quantization.QuantFormat.QOperator,
+        quantization.QuantFormat[form],
         per_channel=weights == "QInt8",
         reduce_range=True,
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType[weights],
     )
     has = "QLinearConv QLinearAdd QLinearMul QLinearGlobalAveragePool QGemm QLinearMatMul"
+    has = "Conv Gemm DequantizeLinear" if form == "QDQ" else has
     program = assert_matches(onnx.load(tmp_path / "int8.onnx"), feed, has)
-    if host().architecture == "x86_64":
-        products = [k for k in program.kernels if "integer_convolution" in k.workload]
-        assert sum(kernel.template == "byte_product" for kernel in products) >= 3
+    assert sum(kernel.template == "byte_product" for kernel in program.kernels) >= 4
 
 
 @pytest.fixture(scope="module")

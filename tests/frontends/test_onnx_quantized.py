@@ -125,13 +125,13 @@ def test_integer_products_are_exact_at_their_largest(depth, rng):
         assert_same_bits(actual, expected.astype("int32"))
 
 
-def test_an_integer_product_takes_the_template_of_a_float_one(rng):
+def test_an_integer_product_takes_the_template_for_bytes(rng):
     m = Model()
     y = m.MatMulInteger(
         m.input(integers(rng, "uint8", 16, 1536)), integers(rng, "int8", 1536, 32) // 4
     )
     kernels = tvmops.compile(tvmops.from_onnx(m.proto(y))).kernels
-    assert [k.template for k in kernels].count("contraction") == 1
+    assert [k.template for k in kernels].count("byte_product") == 1
 
 
 def test_quantised_convolutions_and_products_match_onnxruntime(rng):

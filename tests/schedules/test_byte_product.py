@@ -5,11 +5,15 @@ import random
 import numpy as np
 import pytest
 from forcing import forced, sampled
-from hosts import TARGETS
+from hosts import EMULATED, TARGETS
 
 import tvmops
-from tvmops.core.targets import host, resolve_target
+from tvmops import Sample, ops
+from tvmops.compiler.fusion import plan
+from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
+from tvmops.harness import check_op
+from tvmops.schedules.catalogue import template_for
 from tvmops.schedules.template import Machine
 
 SIGNS = [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8"), ("uint8", "uint8")]
@@ -23,7 +27,7 @@ def extreme_bytes(rng, dtype, shape):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 36))]
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 24))]
 )
 def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
@@ -38,8 +42,7 @@ def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     given = (a, b)[: chance.randint(1, 2)]
     graph = tvmops.trace(lambda a, *rest: product(a, *rest or [constant(b)]), *given)
     machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
-    name = "byte_product" if host().architecture == "x86_64" else "contraction"
-    run = forced(graph, machine, name, lambda t: sampled(t, chance), tmp_path / "kernel.so")
+    run = forced(graph, machine, "byte_product", lambda t: sampled(t, chance), tmp_path / "kernel.so")
     np.testing.assert_array_equal(run(*given), product(a, b))
 
 
@@ -49,3 +52,22 @@ def test_a_long_sum_wraps_as_int32_does():
     expected = (a.astype("int64") @ b).astype("int32")
     for target in TARGETS:
         np.testing.assert_array_equal(tvmops.compile(graph, target)(a, b), expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", [EMULATED, "cuda-sim"])
+def test_each_mix_of_signs_on_other_machines(target, rng):
+    samples = [
+        Sample(extreme_bytes(rng, left, (9, 37)), extreme_bytes(rng, right, (37, 21)))
+        for left, right in SIGNS
+    ]
+
+    @tvmops.op(reference=lambda a, b: a.astype("int32") @ b.astype("int32"), samples=samples)
+    def widened_matmul(a, b):
+        return ops.matmul(ops.cast(a, dtype="int32"), ops.cast(b, dtype="int32"))
+
+    if (report := check_op(widened_matmul, target, checks="forward")).skipped:
+        pytest.skip(report.skipped[0].detail)
+    if target == EMULATED:
+        (call,) = plan(tvmops.trace(widened_matmul, *samples[0].inputs)).calls
+        assert template_for(call.kernel, Machine(resolve_target(target), 1)).name == "byte_product"

@@ -12,19 +12,22 @@ from tvmops.core import dtypes
 from tvmops.core.targets import Target
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
-from tvmops.ir.kernel import Kernel
+from tvmops.ir.kernel import Kernel, Stage
 from tvmops.ir.products import is_static
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, reduce, select
+from tvmops.ir.scalar import call, cast, reduce, select
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.contraction import Contraction
 from tvmops.schedules.cpu.fallback import Fallback
-from tvmops.schedules.cpu.operands import stored_as
-from tvmops.schedules.cpu.product import Product, as_product
+from tvmops.schedules.cpu.operands import materialize_lhs, stored_as
+from tvmops.schedules.cpu.product import Product, as_product, is_plain
+from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival
 
 _FEWEST_ROWS = 4
 """With fewer, packing an operand that is no constant takes longer than multiplying by it."""
+_SHORTEST_RUN = 12
+"""A copy of shorter ones, such as the rows of a stem's filter, would leave its vectors empty."""
 
 
 class ByteProduct(Contraction, Rival):
@@ -41,6 +44,10 @@ class ByteProduct(Contraction, Rival):
         word = ix.axis("word", -(-last.extent // terms))
         moved = product.lhs + self.shift if self.shift else product.lhs
         lhs, rhs = (_words(side, last, word, terms) for side in (moved, product.rhs))
+        self.copies, lhs = _in_runs(dataclasses.replace(product, lhs=moved), word, terms) or (
+            [],
+            lhs,
+        )
         packed = dataclasses.replace(product, lhs=lhs, rhs=rhs, depth=(*outer, word))
         super().__init__(kernel, machine, packed)
 
@@ -58,13 +65,14 @@ class ByteProduct(Contraction, Rival):
         return is_static(self.product.rhs) or self.product.sizes[1] >= _FEWEST_ROWS
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, before = self.stage, []
+        stage = self.stage
+        before = [phase for copy in self.copies for phase in copy_phases(copy, self.machine)]
         if self.shift:
             assert stage.reduced is not None
             totals = reduce("add", self.unpacked.rhs, self.unpacked.depth)
             summing, sums = stored_as("columns", totals, stage.axes)
             helper = Fallback(Kernel((), (summing,)), self.machine)
-            before = helper.phases(helper.default())
+            before += helper.phases(helper.default())
             body = substitute(stage.body, {stage.reduced: stage.reduced - sums * self.shift})
             stage = dataclasses.replace(stage, body=body)
         loops = _WordProduct(stage, self._blocking(knobs), self.machine)
@@ -77,6 +85,7 @@ class _WordProduct(BlockedProduct):
     signed: bool
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
+        scalar = scalar if scalar.dtype == "int32" else node("word", "int32", (scalar,))
         words = (scalar, vector) if self.signed else (vector, scalar)  # any unsigned one first
         return node("dot", "int32", (total, *words), self.instruction)
 
@@ -103,6 +112,30 @@ def _lies_in(side: Expr, dtype: str) -> bool:
     if side.op == "const":
         return bool(least <= side.value <= most)
     return side.op == "cast" and side.args[0].dtype == dtype
+
+
+def _in_runs(product: Product, word: Expr, terms: int) -> tuple[list[Stage], Expr] | None:
+    """The load of each word's first term, if the others follow it in memory, and any copy for that.
+
+    Shifting the terms into place takes several times as long as copying them.
+    """
+    (*outer, last), lhs, copies = product.depth, product.lhs, []
+    along = ix.axis("term", word.extent * terms)
+    stored = terms == 4 and along.extent == last.extent and lhs.op == "cast"
+    if stored and is_plain(lhs.args[0], product.depth):
+        load = substitute(lhs.args[0], {last: along})
+    elif last.extent < _SHORTEST_RUN:
+        return None
+    else:
+        value = substitute(lhs, {last: ix.inside(along, last.extent)})
+        narrow = cast(select(along < last.extent, value, 0), "uint8" if terms == 4 else "int16")
+        copy, load = materialize_lhs(
+            dataclasses.replace(product, lhs=narrow, depth=(*outer, along))
+        )
+        copies.append(copy)
+    if ix.stride_along(load.args[0], along) != 1:
+        return None
+    return copies, substitute(load, {along: word * terms})
 
 
 def _words(side: Expr, axis: Expr, word: Expr, terms: int) -> Expr:

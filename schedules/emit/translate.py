@@ -136,6 +136,12 @@ class Translator:
                 return self.linear(expr, lanes)
             case "load":
                 return self.load(expr, lanes)
+            case "word":  # the 32 bits from where a scalar load starts
+                (first,) = expr.args
+                run = self.run(first.args[0], 1, 4 // dtypes.itemsize(first.dtype))
+                return tirx.reinterpret(
+                    dtype, tirx.BufferLoad(self.memory.buffer(first.value), [run])
+                )
             case "shuffle":
                 return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:

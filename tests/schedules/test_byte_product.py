@@ -10,6 +10,8 @@ from hosts import EMULATED, TARGETS
 import tvmops
 from tvmops import Sample, ops
 from tvmops.compiler.fusion import plan
+from tvmops.compiler.centred_products import centred_convolution
+from tvmops.ops.convolution import numpy_convolve
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_op
@@ -31,7 +33,8 @@ def extreme_bytes(rng, dtype, shape):
 )
 def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
-    m, n, k = chance.randint(2, 40), chance.randint(2, 90), chance.randint(2, 300)
+    m, n, k = chance.randint(2, 40), chance.randint(2, 90), chance.randint(2, 75)
+    k *= chance.choice([1, 4])  # whole words may be read where they lie
     batch, turned = chance.choice([(), (2,)]), chance.random() < 0.5
     a = extreme_bytes(rng, SIGNS[seed % 4][0], (*batch, m, k))
     b = extreme_bytes(rng, SIGNS[seed % 4][1], (n, k) if turned else (k, n))
@@ -46,6 +49,28 @@ def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     np.testing.assert_array_equal(run(*given), product(a, b))
 
 
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 12))]
+)
+def test_sampled_convolutions_are_exact(seed):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    channels, groups = chance.choice([3, 16, 21, 40]), chance.randint(1, 2)
+    window = {"stride": chance.randint(1, 2), "dilation": chance.randint(1, 2), "groups": groups}
+    window["padding"], (left, right) = chance.randint(0, 2), SIGNS[seed % 4]
+    x = extreme_bytes(rng, left, (2, 9, 8, channels * groups))
+    weight = extreme_bytes(rng, right, (19 * groups, channels, 3, chance.randint(1, 3)))
+    zero = extreme_bytes(rng, left, (1,))
+
+    def layer(x, zero):
+        planes = x.transpose(0, 3, 1, 2)
+        return centred_convolution(planes, zero, constant(weight), None, **window)
+
+    program = tvmops.compile(tvmops.trace(layer, x, zero), TARGETS[seed % len(TARGETS)])
+    assert "byte_product" in [kernel.template for kernel in program.kernels]
+    centred = x.transpose(0, 3, 1, 2).astype("int64") - zero
+    np.testing.assert_array_equal(program(x, zero), numpy_convolve(centred, weight, **window))
+
+
 def test_a_long_sum_wraps_as_int32_does():
     a, b = np.full((4, 70000), 255, "uint8"), np.full((70000, 3), -128, "int8")
     graph = tvmops.trace(lambda a, b: a.astype("int32") @ b.astype("int32"), a, b)
@@ -58,8 +83,8 @@ def test_a_long_sum_wraps_as_int32_does():
 @pytest.mark.parametrize("target", [EMULATED, "cuda-sim"])
 def test_each_mix_of_signs_on_other_machines(target, rng):
     samples = [
-        Sample(extreme_bytes(rng, left, (9, 37)), extreme_bytes(rng, right, (37, 21)))
-        for left, right in SIGNS
+        Sample(extreme_bytes(rng, left, (9, k)), extreme_bytes(rng, right, (k, 21)))
+        for (left, right), k in zip(SIGNS, (37, 7, 36, 20))
     ]
 
     @tvmops.op(reference=lambda a, b: a.astype("int32") @ b.astype("int32"), samples=samples)

@@ -60,7 +60,9 @@ def test_rotations_of_whole_and_partial_heads(rng):
     for interleaved, width in [(0, 48), (1, 48), (0, 20), (1, 20)]:
         tables = normal(rng, 40, width // 2), normal(rng, 40, width // 2)
         options = {"interleaved": interleaved, "rotary_embedding_dim": width, "num_heads": 3}
-        outputs.append(m.RotaryEmbedding(m.input(normal(rng, 2, 7, 144)), *tables, places, **options))
+        outputs.append(
+            m.RotaryEmbedding(m.input(normal(rng, 2, 7, 144)), *tables, places, **options)
+        )
     compiled_and_compared(m, *outputs)
 
 

@@ -66,14 +66,19 @@ def test_fused_products_and_activations(m):
     x, w, bias = m.floats(2, 4, 7, 6), m.weight(6, 2, 3, 3), m.weight(6)
     window = {"group": 2, "pads": [1, 0, 1, 2], "strides": [2, 1]}
     m.ms.FusedConv(x, w, bias, m.floats(2, 6, 4, 6), activation="Relu", **window)
-    for name, numbers in {"Clip": [-1.0, 0.5], "LeakyRelu": [0.3], "HardSigmoid": [0.3, 0.4]}.items():
+    for name, numbers in {
+        "Clip": [-1.0, 0.5],
+        "LeakyRelu": [0.3],
+        "HardSigmoid": [0.3, 0.4],
+    }.items():
         m.ms.FusedConv(x, w, activation=name, activation_params=numbers, **window)
     a, b = m.floats(5, 3), m.weight(7, 5)
     options = {"transA": 1, "transB": 1, "alpha": 0.5, "beta": 2.0}
     activations = {
         "Tanh": {}, "Sigmoid": {}, "Softplus": {}, "Softsign": {}, "Elu": {"alpha": 0.7},
         "ThresholdedRelu": {"alpha": 0.2}, "Selu": {"alpha": 1.5, "gamma": 1.1},
-        "ScaledTanh": {"alpha": 1.5, "beta": 0.3}, "ParametricSoftplus": {"alpha": 1.5, "beta": 0.3},
+        "ScaledTanh": {"alpha": 1.5, "beta": 0.3},
+        "ParametricSoftplus": {"alpha": 1.5, "beta": 0.3},
     }  # fmt: skip
     for name, numbers in activations.items():
         numbers = {f"activation_{key}": value for key, value in numbers.items()}
@@ -89,7 +94,9 @@ def test_fused_products_and_activations(m):
 def test_normalisations_in_an_opset_before_onnx_had_them(rng):
     m = Fused(rng, opset=11)
     x, gain, shift, bias = m.floats(2, 3, 10), m.weight(10), m.weight(10), m.weight(10)
-    m.ms.SkipLayerNormalization(x, m.floats(2, 3, 10), gain, shift, bias, outputs=4, compared=(0, 3))
+    m.ms.SkipLayerNormalization(
+        x, m.floats(2, 3, 10), gain, shift, bias, outputs=4, compared=(0, 3)
+    )
     m.ms.SkipLayerNormalization(x, m.floats(3, 10), gain, epsilon=0.1)
     m.ms.SkipSimplifiedLayerNormalization(x, x, gain, bias, outputs=4, compared=(0, 3))
     m.ends.append(m.LayerNormalization(x, gain, shift, axis=-1, epsilon=0.01, stash_type=1))
@@ -98,7 +105,9 @@ def test_normalisations_in_an_opset_before_onnx_had_them(rng):
     tokens, segments = (m.input(rng.integers(0, n, (2, 4), "int32")) for n in (9, 2))
     words, places, kinds = m.weight(9, 10), m.weight(6, 10), m.weight(2, 10)
     mask = m.input(int32([1, 1, 1, 0], [1, 0, 0, 0]))
-    m.ms.EmbedLayerNormalization(tokens, segments, words, places, kinds, gain, shift, mask, outputs=3)
+    m.ms.EmbedLayerNormalization(
+        tokens, segments, words, places, kinds, gain, shift, mask, outputs=3
+    )
     order = m.input(int32([5, 0, 2, 2]))
     m.ms.EmbedLayerNormalization(tokens, "", words, places, "", gain, shift, "", order, outputs=2)
     m.compare()
@@ -178,7 +187,9 @@ def test_group_query_attention(m, rng):
     grouped(m, 5, 0, [5, 5])
     grouped(m, 5, 0, [5], *tables, do_rotary=1, packed=True, local_window_size=2)
     grouped(m, 1, 6, [7, 3], *tables, do_rotary=1, rotary_interleaved=1, scale=0.1)
-    grouped(m, 3, 4, [7], *tables, m.input(np.array([[9, 2, 4]])), m.floats(1, 4, 3, 7), do_rotary=1)
+    grouped(
+        m, 3, 4, [7], *tables, m.input(np.array([[9, 2, 4]])), m.floats(1, 4, 3, 7), do_rotary=1
+    )
     grouped(m, 1, 9, [4, 6], local_window_size=3)  # a cache with room to spare
     grouped(m, 4, 0, [4], softcap=1.5)
     grouped(m, 4, 0, [4], smooth_softmax=1)

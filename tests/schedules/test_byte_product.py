@@ -9,12 +9,12 @@ from hosts import EMULATED, TARGETS
 
 import tvmops
 from tvmops import Sample, ops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.centred_products import centred_convolution
-from tvmops.ops.convolution import numpy_convolve
+from tvmops.compiler.fusion import plan
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_op
+from tvmops.ops.convolution import numpy_convolve
 from tvmops.schedules.catalogue import template_for
 from tvmops.schedules.template import Machine
 
@@ -45,7 +45,9 @@ def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     given = (a, b)[: chance.randint(1, 2)]
     graph = tvmops.trace(lambda a, *rest: product(a, *rest or [constant(b)]), *given)
     machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
-    run = forced(graph, machine, "byte_product", lambda t: sampled(t, chance), tmp_path / "kernel.so")
+    run = forced(
+        graph, machine, "byte_product", lambda t: sampled(t, chance), tmp_path / "kernel.so"
+    )
     np.testing.assert_array_equal(run(*given), product(a, b))
 
 

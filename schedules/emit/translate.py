@@ -136,6 +136,12 @@ class Translator:
                 return self.linear(expr, lanes)
             case "load":
                 return self.load(expr, lanes)
+            case "word":  # the 32 bits from where a scalar load starts
+                (first,) = expr.args
+                run = self.run(first.args[0], 1, 4 // dtypes.itemsize(first.dtype))
+                return tirx.reinterpret(
+                    dtype, tirx.BufferLoad(self.memory.buffer(first.value), [run])
+                )
             case "shuffle":
                 return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
@@ -157,6 +163,8 @@ class Translator:
                 return _cast(args[0], expr.args[0].dtype, expr.dtype, lanes)
             case "reinterpret":
                 return tirx.reinterpret(dtype, args[0])
+            case "dot":
+                return _dot(expr.value, lanes, *args)
             case "isnan":
                 value = self.bind(args[0])
                 return tirx.Not(tirx.EQ(value, value))
@@ -248,6 +256,24 @@ class Translator:
         each = [[tirx.Shuffle([arg], [n]) for arg in args] for n in range(lanes)]
         parts = [tirx.call_pure_extern(dtype, symbol, *scalars) for scalars in each]
         return tirx.Shuffle(parts, list(range(lanes)))
+
+
+def _dot(instruction: str, lanes: int, total: Any, *words: Any) -> Any:
+    """Adds to each int32 the products of the bytes of two others, or with pmaddwd of the halves."""
+    dtype, bits = _type("int32", lanes), 32 * lanes
+    if instruction != "pmaddwd":
+        name = (
+            f"x86.avx512.vpdpbusd.{bits}"
+            if instruction == "vpdpbusd"
+            else f"aarch64.neon.{instruction}"
+        )
+        parts = [tirx.reinterpret(_type("int8", 4 * lanes), word) for word in words]
+        return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", total, *parts)
+    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+    parts = [tirx.reinterpret(_type("int16", 2 * lanes), word) for word in words]
+    sums = tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", *parts)
+    wide = _type("int64", lanes)  # so that the sum may wrap
+    return tirx.Cast(dtype, tirx.Add(tirx.Cast(wide, total), tirx.Cast(wide, sums)))
 
 
 def to_bytes(test: Any) -> Any:

@@ -1,28 +1,15 @@
-"""Converters for products and convolutions of quantised tensors.
+"""Converters for products and convolutions of quantised tensors."""
 
-Their integers are multiplied as floats, for which the templates have the quickest code. That
-is exact, in any order, so long as the sum of the terms' sizes fits in the float's significand.
-"""
-
-import dataclasses
 import functools
-import math
 from typing import Any
 
-import numpy as np
-
-from tvmops import ops
-from tvmops.core.errors import BadType
-from tvmops.frontends.onnx.converters import CONVERTERS, Narrow, Site, converts
+from tvmops.compiler.centred_products import centred_convolution, centred_matmul
+from tvmops.core.errors import BadType, BadValue
+from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.narrow import numbers, type_of
 from tvmops.frontends.onnx.private import as_type, widened
 from tvmops.frontends.onnx.quantization import quantized, spread
-from tvmops.runtime.arrays import Array
-
-_EXACT_IN_FLOAT32 = 1 << 24
-_LARGEST_FACTOR = 255
-_MOST_BLOCKS = 8
-"""Each block is a kernel. A sum that needs more is taken in float64."""
+from tvmops.frontends.onnx.windows import kernel_of, window_options
 
 
 def _require_bytes(*tensors: Any) -> None:
@@ -31,37 +18,8 @@ def _require_bytes(*tensors: Any) -> None:
             raise BadType(f"its factors and zero points must be int8 or uint8, not {x.dtype}")
 
 
-def _centred(x: Any, zero_point: Any, dtype: str) -> Any:
-    return as_type(x, dtype) - (0 if zero_point is None else as_type(zero_point, dtype))
-
-
-def _as_int32(sums: Any) -> Any:
-    """A sum past 32 bits wraps, as it would in an integer accumulator."""
-    return (sums.astype("int64") if sums.dtype == "float64" else sums).astype("int32")
-
-
-def _weight_sizes(site: Site, weight: int, zero_point: int) -> Array | None:
-    """Bounds on the sizes of the weights less their zero point, if both are constants."""
-    values = site.constant(weight)
-    centre = np.zeros(1) if site[zero_point] is None else site.constant(zero_point)
-    if values is None or centre is None or not centre.size:
-        return None
-    wide = values.astype("int16")
-    sizes: Array = np.maximum(abs(wide - int(centre.min())), abs(wide - int(centre.max())))
-    return sizes
-
-
-def _exact_step(depth: int, sizes: Array | None) -> int | None:
-    """How many terms float32 can add exactly, if a few such blocks cover the `depth`."""
-    for blocks in range(1, _MOST_BLOCKS + 1):
-        step = max(1, -(-depth // blocks))
-        most = step * _LARGEST_FACTOR
-        if sizes is not None and sizes.size:
-            starts = range(0, depth, step)
-            most = max(sizes[..., k : k + step, :].sum(-2, "int64").max() for k in starts)
-        if most * _LARGEST_FACTOR <= _EXACT_IN_FLOAT32:
-            return step
-    return None
+def _centred(x: Any, zero_point: Any) -> Any:
+    return as_type(x, "float32") - (0 if zero_point is None else as_type(zero_point, "float32"))
 
 
 def _for_rows(parameter: Any, a: Any) -> Any:
@@ -72,25 +30,27 @@ def _for_columns(parameter: Any, b: Any) -> Any:
     return spread(parameter, b, -1) if parameter is not None and parameter.ndim < 2 else parameter
 
 
-def _exact_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any, sizes: Array | None) -> Any:
-    _require_bytes(a, a_zero, b, b_zero)
-    depth, down = a.shape[-1], -min(2, b.ndim)
-    step = _exact_step(depth, sizes if b.ndim > 1 else None)
-    dtype = "float32" if step else "float64"
-    a, b = _centred(a, _for_rows(a_zero, a), dtype), _centred(b, _for_columns(b_zero, b), dtype)
-    whole = _as_int32(a @ b)  # this also checks the shapes
-    if not step or step >= depth:
-        return whole
-    blocks = [
-        a[..., k : k + step] @ ops.slice(b, starts=(k,), stops=(k + step,), axes=(down,))
-        for k in range(0, depth, step)
-    ]
-    return functools.reduce(ops.add, map(_as_int32, blocks))
+def _factors(site: Site, places: tuple[int, int, int, int]) -> tuple[Any, Any, Any, Any]:
+    """The data, its zero point, the weight and its zero point, from the inputs at `places`.
+
+    A zero point that is known to be 0 is None.
+    """
+    _require_bytes(*(site[n] for n in places))
+
+    def centre(position: int) -> Any:
+        known = site.constant(position)
+        return None if known is not None and not known.any() else site[position]
+
+    return site[places[0]], centre(places[1]), site[places[2]], centre(places[3])
+
+
+def _exact_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Any:
+    return centred_matmul(a, _for_rows(a_zero, a), b, _for_columns(b_zero, b))
 
 
 @converts("MatMulInteger")
 def _matmul_integer(site: Site) -> Any:
-    return _exact_matmul(site[0], site[2], site[1], site[3], _weight_sizes(site, 1, 3))
+    return _exact_matmul(*_factors(site, (0, 2, 1, 3)))
 
 
 def _requantized(sums: Any, x_scale: Any, w_scale: Any, site: Site) -> Any:
@@ -103,28 +63,11 @@ def _requantized(sums: Any, x_scale: Any, w_scale: Any, site: Site) -> Any:
 def _qlinear_matmul(site: Site) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero = map(numbers, site.inputs[:6])
     if isinstance(site[0], Narrow) or isinstance(site[3], Narrow):
-        left = _centred(a, _for_rows(a_zero, a), "float32")
-        sums = left @ _centred(b, _for_columns(b_zero, b), "float32")
+        left = _centred(a, _for_rows(a_zero, a))
+        sums = left @ _centred(b, _for_columns(b_zero, b))
     else:
-        sums = _exact_matmul(a, a_zero, b, b_zero, _weight_sizes(site, 3, 5))
+        sums = _exact_matmul(*_factors(site, (0, 2, 3, 5)))
     return _requantized(sums, _for_rows(a_scale, a), _for_columns(b_scale, b), site)
-
-
-def _exact_convolution(site: Site, places: tuple[int, int, int, int], **window: Any) -> Any:
-    """`places` say which inputs are the data, its zero point, the weight and its zero point."""
-    x, x_zero, weight, w_zero = (site[n] for n in places)
-    _require_bytes(x, x_zero, weight, w_zero)
-    sizes, depth = _weight_sizes(site, *places[2:]), math.prod(weight.shape[1:])
-    sizes = None if sizes is None else sizes.reshape(weight.shape[0], depth).T
-    # In float32 a larger window could be given to Winograd's algorithm, which rounds.
-    pointwise = depth == weight.shape[1]
-    dtype = "float32" if pointwise and _exact_step(depth, sizes) == depth else "float64"
-    factors = [
-        _centred(x, None if x_zero is None else x_zero.reshape(()), dtype),
-        _centred(weight, None if w_zero is None else spread(w_zero, weight, 0), dtype),
-    ]
-    convolve = CONVERTERS["Conv"].function
-    return _as_int32(convolve(dataclasses.replace(site, inputs=factors), **window))
 
 
 def _convolution(
@@ -138,16 +81,13 @@ def _convolution(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
-    sums = _exact_convolution(
-        site,
-        (0, 2, 3, 5) if requantize else (0, 2, 1, 3),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x, x_zero, weight, w_zero = _factors(site, (0, 2, 3, 5) if requantize else (0, 2, 1, 3))
+    if x.ndim < 3:
+        raise BadValue(f"its input needs a batch, channels and positions, but has shape {x.shape}")
+    kernel = kernel_of(weight, kernel_shape)
+    window = window_options(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    w_zero = None if w_zero is None else spread(w_zero, weight, 0)
+    sums = centred_convolution(x, x_zero, weight, w_zero, groups=group, **window)
     if not requantize:
         return sums
     if site[8] is not None:

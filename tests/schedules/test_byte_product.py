@@ -1,0 +1,100 @@
+"""Products of bytes are exact for each mix of signs, on each vector width, under any knobs."""
+
+import random
+
+import numpy as np
+import pytest
+from forcing import forced, sampled
+from hosts import EMULATED, TARGETS
+
+import tvmops
+from tvmops import Sample, ops
+from tvmops.compiler.centred_products import centred_convolution
+from tvmops.compiler.fusion import plan
+from tvmops.core.targets import resolve_target
+from tvmops.graph.graph import constant
+from tvmops.harness import check_op
+from tvmops.ops.convolution import numpy_convolve
+from tvmops.schedules.catalogue import template_for
+from tvmops.schedules.template import Machine
+
+SIGNS = [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8"), ("uint8", "uint8")]
+
+
+def extreme_bytes(rng, dtype, shape):
+    """Half are at the ends of the range, where a sum of two products overflows 16 bits."""
+    limits = np.iinfo(dtype)
+    wide = rng.integers(limits.min - 128, limits.max + 128, shape)
+    return wide.clip(limits.min, limits.max).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 24))]
+)
+def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    m, n, k = chance.randint(2, 40), chance.randint(2, 90), chance.randint(2, 75)
+    k *= chance.choice([1, 4])  # whole words may be read where they lie
+    batch, turned = chance.choice([(), (2,)]), chance.random() < 0.5
+    a = extreme_bytes(rng, SIGNS[seed % 4][0], (*batch, m, k))
+    b = extreme_bytes(rng, SIGNS[seed % 4][1], (n, k) if turned else (k, n))
+
+    def product(a, b):
+        return (a.astype("int32") @ (b.T if turned else b).astype("int32") + 7).astype("float64")
+
+    given = (a, b)[: chance.randint(1, 2)]
+    graph = tvmops.trace(lambda a, *rest: product(a, *rest or [constant(b)]), *given)
+    machine = Machine(resolve_target(TARGETS[seed % len(TARGETS)]), chance.randint(1, 3))
+    run = forced(
+        graph, machine, "byte_product", lambda t: sampled(t, chance), tmp_path / "kernel.so"
+    )
+    np.testing.assert_array_equal(run(*given), product(a, b))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 12))]
+)
+def test_sampled_convolutions_are_exact(seed):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    channels, groups = chance.choice([3, 16, 21, 40]), chance.randint(1, 2)
+    window = {"stride": chance.randint(1, 2), "dilation": chance.randint(1, 2), "groups": groups}
+    window["padding"], (left, right) = chance.randint(0, 2), SIGNS[seed % 4]
+    x = extreme_bytes(rng, left, (2, 9, 8, channels * groups))
+    weight = extreme_bytes(rng, right, (19 * groups, channels, 3, chance.randint(1, 3)))
+    zero = extreme_bytes(rng, left, (1,))
+
+    def layer(x, zero):
+        planes = x.transpose(0, 3, 1, 2)
+        return centred_convolution(planes, zero, constant(weight), None, **window)
+
+    program = tvmops.compile(tvmops.trace(layer, x, zero), TARGETS[seed % len(TARGETS)])
+    assert "byte_product" in [kernel.template for kernel in program.kernels]
+    centred = x.transpose(0, 3, 1, 2).astype("int64") - zero
+    np.testing.assert_array_equal(program(x, zero), numpy_convolve(centred, weight, **window))
+
+
+def test_a_long_sum_wraps_as_int32_does():
+    a, b = np.full((4, 70000), 255, "uint8"), np.full((70000, 3), -128, "int8")
+    graph = tvmops.trace(lambda a, b: a.astype("int32") @ b.astype("int32"), a, b)
+    expected = (a.astype("int64") @ b).astype("int32")
+    for target in TARGETS:
+        np.testing.assert_array_equal(tvmops.compile(graph, target)(a, b), expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", [EMULATED, "cuda-sim"])
+def test_each_mix_of_signs_on_other_machines(target, rng):
+    samples = [
+        Sample(extreme_bytes(rng, left, (9, k)), extreme_bytes(rng, right, (k, 21)))
+        for (left, right), k in zip(SIGNS, (37, 7, 36, 20))
+    ]
+
+    @tvmops.op(reference=lambda a, b: a.astype("int32") @ b.astype("int32"), samples=samples)
+    def widened_matmul(a, b):
+        return ops.matmul(ops.cast(a, dtype="int32"), ops.cast(b, dtype="int32"))
+
+    if (report := check_op(widened_matmul, target, checks="forward")).skipped:
+        pytest.skip(report.skipped[0].detail)
+    if target == EMULATED:
+        (call,) = plan(tvmops.trace(widened_matmul, *samples[0].inputs)).calls
+        assert template_for(call.kernel, Machine(resolve_target(target), 1)).name == "byte_product"

@@ -21,6 +21,7 @@ from tvmops.core.cache import digest
 
 ROOT = Path(__file__).parent.parent
 PAGES, CHART = ("README.md", "docs/performance.md"), "docs/performance.svg"
+HEADLINE_CHART, _HEADLINE_GROUPS = "docs/headline.svg", ("models", "onnx", "training")
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TITLES = {
     "models": "Models",
@@ -183,11 +184,13 @@ def fingerprint(measured):
 
 
 def write_docs(measured, root=ROOT):
-    texts, path = blocks(measured), root / CHART
-    groups = {_TITLES[group]: rows for group, rows in grouped(measured).items() if rows}
-    draft = path.with_suffix(".draft.svg")
-    chart.draw(groups, draft, {"Date": None, "Description": fingerprint(measured)})
-    draft.replace(path)
+    texts, rows = blocks(measured), grouped(measured)
+    for name, shown in ((CHART, _TITLES), (HEADLINE_CHART, _HEADLINE_GROUPS)):
+        groups = {_TITLES[group]: rows[group] for group in shown if rows[group]}
+        draft = (root / name).with_suffix(".draft.svg")
+        if groups:
+            chart.draw(groups, draft, {"Date": None, "Description": fingerprint(measured)})
+            draft.replace(root / name)
     for page in (root / name for name in PAGES):
         draft = page.with_suffix(".draft")
         draft.write_text(filled(page.read_text("utf-8"), texts), "utf-8")

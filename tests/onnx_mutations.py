@@ -11,8 +11,8 @@ import tvmops
 from tvmops.cli.onnx_runs import onnxruntime_outputs, tvmops_outputs
 from tvmops.core import dtypes
 from tvmops.core.limits import require_memory
-from tvmops.frontends.onnx.reading import Model, read_model
-from tvmops.frontends.onnx.structure import parts
+from tvmops.frontends.onnx.files.reading import Model, read_model
+from tvmops.frontends.onnx.files.structure import parts
 from tvmops.graph.evaluation import evaluate_graph
 
 # A size is small or absurd. One in between would be valid, and only slow.

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx.backend.test
+from ml_dtypes import finfo
 from onnx.backend.test.loader import load_model_tests
 
 import tvmops
 from tvmops import onnx_backend
 from tvmops.frontends.onnx.converters import CONVERTERS, full_name
 
-RECORD = Path(__file__).parent / "frontends" / "onnx_refusals.csv"
+RECORD = Path(__file__).parent / "frontends" / "onnx" / "refusals.csv"
 PAGE = Path(__file__).parent.parent / "docs" / "onnx-support.md"
 RANDOM = re.compile(r"bernoulli.*|training_dropout(_default)?(_mask)?")
 """Their answers are the stream of NumPy's generator."""
@@ -65,8 +66,6 @@ def outcome(name):
 
 def rounding_error(expected, actual):
     """In units of the last place of the largest expected value."""
-    from ml_dtypes import finfo
-
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return np.inf
     if np.array_equal(actual, expected, equal_nan=True):
@@ -89,7 +88,7 @@ def recorded():
 
 def operators():
     """What each test is of. One that spells out a function's body counts for that function."""
-    node_tests()
+    node_tests()  # the first to load the tests, and it keeps them quiet
     models = {case.name[5:]: case.model for case in load_model_tests(kind="node")}
     nodes = {name: models[re.sub(r"_expanded(_ver\d+)?$", "", name)].graph.node for name in models}
     return {
@@ -110,7 +109,6 @@ def support_page(record):
         details = [d for n, (v, d) in record.items() if tested[n] == operator and v == "refused"]
         return re.sub(r"^(node .*?\): )+", "", details[0]) if details else "Rounding: see below"
 
-    onnx_backend.is_compatible(load_model_tests(kind="node")[0].model)  # loads the converters
     whole = {op for op, counts in verdicts.items() if counts["passed"] == counts.total()}
     none = {op for op, counts in verdicts.items() if not counts["passed"]}
     lines = [
@@ -123,7 +121,7 @@ def support_page(record):
         "refused with a reason. Ten more, whose answers are one random generator's stream, are "
         "left out. They run through `tvmops.onnx_backend` and ONNX's own runner, at its "
         "tolerances. A test that spells out a function's body counts for that function. "
-        "[The list of refusals](../tests/frontends/onnx_refusals.csv) has each reason.",
+        "[The list of refusals](../tests/frontends/onnx/refusals.csv) has each reason.",
         *("", "## All tests pass", "", listed(whole)),
         *("", "## Some tests pass", "", "| Operator | Passed | A reason |", "|---|---|---|"),
         *(

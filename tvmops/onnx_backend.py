@@ -14,7 +14,7 @@ from tvmops.core.errors import BadType, BadValue, Error
 from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import resolve_target
 from tvmops.frontends.onnx.backend import PreparedModel
-from tvmops.frontends.onnx.reading import Source
+from tvmops.frontends.onnx.files.reading import Source
 from tvmops.frontends.onnx.support import Custom
 from tvmops.records.log import Logs
 

@@ -14,7 +14,7 @@ from tvmops import ops
 from tvmops.cli.divergence import compare
 from tvmops.cli.onnx_runs import onnxruntime_outputs
 from tvmops.frontends.onnx.converters import CONVERTERS, Converter
-from tvmops.frontends.onnx.reading import read_model
+from tvmops.frontends.onnx.files.reading import read_model
 
 F32 = np.float32
 X = np.arange(6, dtype="float32").reshape(2, 3)

@@ -15,9 +15,9 @@ from tvmops.cli.peers import tolerance_for
 from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
 from tvmops.core.spec import show_shape
-from tvmops.frontends.onnx.excerpts import Excerpts
+from tvmops.frontends.onnx.files.excerpts import Excerpts
+from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.ordering import names_read
-from tvmops.frontends.onnx.reading import Model
 from tvmops.runtime.arrays import Array
 from tvmops.tune.oracle import relative_error
 

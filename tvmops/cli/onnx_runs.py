@@ -11,9 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tvmops.core.errors import Unavailable
 from tvmops.frontends.onnx.backend import PreparedModel
-from tvmops.frontends.onnx.external_data import data_file
-from tvmops.frontends.onnx.reading import Model
-from tvmops.frontends.onnx.structure import parts
+from tvmops.frontends.onnx.files.external_data import data_file
+from tvmops.frontends.onnx.files.reading import Model
+from tvmops.frontends.onnx.files.structure import parts
 from tvmops.graph.graph import Graph
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.program import Program

@@ -35,7 +35,7 @@ def run(
     from tvmops.cli.programs import exported_program
     from tvmops.cli.work import load_model, load_work, names_model
     from tvmops.compiler.pipeline import compile
-    from tvmops.frontends.onnx.reading import naming
+    from tvmops.frontends.onnx.files.reading import naming
     from tvmops.graph.graph import Graph
     from tvmops.runtime.program import Program
 

@@ -12,7 +12,7 @@ from tvmops.cli.reporting import Page
 from tvmops.cli.work import load_model, names_model
 from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import BadValue
-from tvmops.frontends.onnx.reading import naming
+from tvmops.frontends.onnx.files.reading import naming
 
 _CAUSES = {
     "node": "The node itself differs: both sides were given the same inputs.",

@@ -13,9 +13,9 @@ from typing import Any
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
 from tvmops.core.spec import Shape, Spec, as_shape
+from tvmops.frontends.onnx.files.input_specs import input_specs, run_time_inputs
+from tvmops.frontends.onnx.files.reading import Model, naming, read_model
 from tvmops.frontends.onnx.importer import from_onnx
-from tvmops.frontends.onnx.input_specs import input_specs, run_time_inputs
-from tvmops.frontends.onnx.reading import Model, naming, read_model
 from tvmops.frontends.onnx.support import Support
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op

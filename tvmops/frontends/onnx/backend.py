@@ -7,9 +7,9 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from tvmops.core.errors import BadType, suggestion
 from tvmops.frontends.onnx.feeds import flatten, reader, unflatten
+from tvmops.frontends.onnx.files.input_specs import run_time_inputs
+from tvmops.frontends.onnx.files.reading import Source, naming, read_model
 from tvmops.frontends.onnx.folding import Knowledge
-from tvmops.frontends.onnx.input_specs import run_time_inputs
-from tvmops.frontends.onnx.reading import Source, naming, read_model
 from tvmops.frontends.onnx.stages import Stages
 from tvmops.frontends.onnx.support import Custom, Support
 from tvmops.frontends.onnx.walking import walk

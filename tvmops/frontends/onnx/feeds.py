@@ -10,7 +10,7 @@ from onnx import helper
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.spec import show_shape
 from tvmops.frontends.onnx.converters import NARROW, Items, Narrow, Nothing, Padded
-from tvmops.frontends.onnx.reading import element_type
+from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.graph.graph import Value
 from tvmops.runtime.arrays import Array, as_numpy
 

@@ -8,9 +8,9 @@ from onnx import TensorProto
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec
 from tvmops.frontends.onnx.converters import Padded, describe
+from tvmops.frontends.onnx.files.input_specs import input_specs
+from tvmops.frontends.onnx.files.reading import Model, Source, element_type, naming, read_model
 from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
-from tvmops.frontends.onnx.input_specs import input_specs
-from tvmops.frontends.onnx.reading import Model, Source, element_type, naming, read_model
 from tvmops.frontends.onnx.support import Custom, Support
 from tvmops.frontends.onnx.walking import walk
 from tvmops.graph.graph import Graph, Value

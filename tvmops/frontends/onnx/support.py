@@ -1,29 +1,21 @@
 """Decides what converts each node of a model, and lists all the nodes that nothing does."""
 
 import functools
-import importlib
 import inspect
-import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import onnx
 
 from tvmops.core.errors import BadType, BadValue, Unsupported
+from tvmops.frontends.onnx import operators  # noqa: F401  (they register)
 from tvmops.frontends.onnx.converters import CONVERTERS, full_name
 from tvmops.frontends.onnx.ordering import live_nodes, opsets_of, standard_domain, subgraphs
 from tvmops.frontends.onnx.schemas import has_body, require_opset, schema_of
 
 Custom = Mapping[str, Callable[..., Any]]
 _MOST_NODES, _DEEPEST = 1_000_000, 64
-
-
-@functools.cache
-def load_converters() -> None:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"{__package__}.{module.name}")
 
 
 class Support:
@@ -38,7 +30,6 @@ class Support:
             and all(isinstance(name, str) and callable(op) for name, op in custom.items())
         ):
             raise BadType("custom maps a node's type, such as 'com.example.Swish', to an operator")
-        load_converters()
         self._custom = {name.replace("::", "."): op for name, op in (custom or {}).items()}
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._sizes: dict[int, int] = {}

@@ -23,6 +23,7 @@ from tvmops.frontends.onnx.converters import (
     full_name,
     values_in,
 )
+from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.folding import Knowledge
 from tvmops.frontends.onnx.ordering import (
     live_nodes,
@@ -31,7 +32,6 @@ from tvmops.frontends.onnx.ordering import (
     standard_domain,
     subgraphs,
 )
-from tvmops.frontends.onnx.reading import Model
 from tvmops.frontends.onnx.schemas import body_of, has_body, require_valid, schema_of
 from tvmops.frontends.onnx.support import Support
 from tvmops.graph import state

@@ -1,0 +1,159 @@
+"""Works out the specs of a model's inputs from what it declares and what the user gives."""
+
+import numbers
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
+from tvmops.core.spec import Shape, Spec, as_shape, show_shape
+from tvmops.frontends.onnx.files.dimensions import names_in, size_of, solved
+from tvmops.frontends.onnx.files.reading import element_type
+from tvmops.frontends.onnx.files.structure import weight_names
+
+Dimensions = list[int | str] | None
+"""Sizes and names, with "?" for an open size that has no name. None if the rank is open too."""
+
+_EXAMPLE_SIZES = (1, 128, 224, 224)
+_NO_NAMES = ("", "?", "-1", "None", "*")
+
+
+def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older models list their weights as inputs too."""
+    weights = set(weight_names(graph))
+    return [value for value in graph.input if value.name not in weights]
+
+
+def input_specs(
+    graph: onnx.GraphProto, shapes: Mapping[str, Any], dims: Mapping[str, int] | None = None
+) -> dict[str, Spec]:
+    """A size given for a named dimension of one input holds for all inputs that share the name.
+
+    A weight that is listed as an input stays a weight, unless `shapes` names it.
+    """
+    if not isinstance(shapes, Mapping):
+        raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
+    needed = {value.name for value in run_time_inputs(graph)}
+    inputs = {v.name: v for v in graph.input if v.name in needed or v.name in shapes}
+    for name in shapes:
+        if name not in inputs:
+            hint = suggestion(str(name), inputs) or f"; its inputs are {', '.join(inputs)}"
+            raise BadValue(f"there is no input {name!r}{hint}")
+    declared = {name: _dimensions(value) for name, value in inputs.items()}
+    chosen = _checked_dims({} if dims is None else dims, declared)
+    given = {name: as_shape(shape) for name, shape in shapes.items()}
+    for name, shape in given.items():
+        _require_fit(name, declared[name], shape, chosen)
+    sizes = _implied_sizes(declared, given, chosen)
+
+    specs = {}
+    still_open: dict[str, Dimensions] = {}
+    for name, dimensions in declared.items():
+        filled: Dimensions = [*given[name]] if name in given else _filled(dimensions, sizes)
+        if filled is None or any(isinstance(size, str) for size in filled):
+            still_open[name] = filled
+        else:
+            dtype = element_type(inputs[name].type.tensor_type.elem_type)
+            specs[name] = Spec(map(int, filled), dtype)
+    if still_open:
+        raise BadValue(_open_sizes(still_open, sizes))
+    return specs
+
+
+def _dimensions(value: onnx.ValueInfoProto) -> Dimensions:
+    if not value.type.HasField("tensor_type"):
+        raise Unsupported(f"input {value.name!r} is not a tensor")
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        d.dim_value
+        if d.HasField("dim_value") and d.dim_value >= 0
+        else ("?" if d.dim_param in _NO_NAMES else d.dim_param)
+        for d in value.type.tensor_type.shape.dim
+    ]
+
+
+def _named(dimensions: Dimensions) -> list[str]:
+    return [d for d in dimensions or () if isinstance(d, str) and d != "?"]
+
+
+def _checked_dims(dims: Mapping[str, int], declared: Mapping[str, Dimensions]) -> dict[str, int]:
+    if not isinstance(dims, Mapping):
+        raise BadType(f"dims maps the name of a dimension to its size, and cannot be {dims!r}")
+    whole = [d for dimensions in declared.values() for d in _named(dimensions)]
+    known = list(dict.fromkeys([*(name for d in whole for name in names_in(d)), *whole]))
+    for name, size in dims.items():
+        if name not in known:
+            listed = f"; they have {', '.join(known)}" if known else "; none of theirs has a name"
+            hint = suggestion(str(name), known) or listed
+            raise BadValue(f"the inputs have no dimension {name!r}{hint}")
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
+            raise BadValue(f"dimension {name!r} must be a whole number from 0, not {size!r}")
+    return {name: int(size) for name, size in dims.items()}
+
+
+def _require_fit(name: str, declared: Dimensions, shape: Shape, chosen: Mapping[str, int]) -> None:
+    if declared is None:
+        return
+    pairs = list(zip(declared, shape))
+    if len(declared) != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
+        raise BadValue(f"input {name!r} has shape {_shown(declared)}, not {show_shape(shape)}")
+    for d, n in pairs:
+        if isinstance(d, str) and (size := size_of(d, chosen)) not in (None, n):
+            raise BadValue(
+                f"dimension {d!r} is {size}, but input {name!r} {_shown(declared)} was given as "
+                f"{show_shape(shape)}; make the two agree"
+            )
+
+
+def _implied_sizes(
+    declared: Mapping[str, Dimensions], given: Mapping[str, Shape], chosen: Mapping[str, int]
+) -> dict[str, int]:
+    """Exporters reuse a name for unrelated sizes, so a name with two sizes implies nothing."""
+    seen: dict[str, set[int]] = defaultdict(set)
+    for name, shape in given.items():
+        for d, n in zip(declared[name] or (), shape):
+            if isinstance(d, str) and d != "?":
+                seen[d].add(n)
+    sizes = {d: min(found) for d, found in seen.items() if len(found) == 1} | dict(chosen)
+    count = -1
+    while count < len(sizes):
+        count = len(sizes)
+        for formula, size in list(sizes.items()):
+            sizes |= {d: n for d, n in solved(formula, size, sizes).items() if d not in seen}
+    return sizes
+
+
+def _filled(dimensions: Dimensions, sizes: Mapping[str, int]) -> Dimensions:
+    if dimensions is None:
+        return None
+    found = [size_of(d, sizes) if isinstance(d, str) else d for d in dimensions]
+    return [d if size is None else size for d, size in zip(dimensions, found)]
+
+
+def _shown(dimensions: Dimensions) -> str:
+    return "(any shape)" if dimensions is None else f"({', '.join(map(str, dimensions))})"
+
+
+def _open_sizes(inputs: Mapping[str, Dimensions], sizes: Mapping[str, int]) -> str:
+    listed = ", ".join(f"{name!r} {_shown(dimensions)}" for name, dimensions in inputs.items())
+    subject = f"input {listed} has" if len(inputs) == 1 else f"inputs {listed} have"
+    name, first = next(iter(inputs.items()))
+    example = [_example(n) if isinstance(d, str) else d for n, d in enumerate(first or ["?"])]
+    flags, keywords = f"--shape {name}={show_shape(example)}", "shapes="
+    names: dict[str, int] = {}
+    for dimensions in inputs.values():
+        for d in _named(dimensions):
+            axis = (dimensions or []).index(d)
+            names |= {n: _example(axis) for n in names_in(d) if n not in names and n not in sizes}
+    if names and all(dimensions and "?" not in dimensions for dimensions in inputs.values()):
+        flags += f" or --dim {shlex.quote(','.join(f'{d}={n}' for d, n in names.items()))}"
+        keywords += " or dims="
+    return f"{subject} open sizes; give them with {flags}, or with {keywords} in Python"
+
+
+def _example(axis: int) -> int:
+    return _EXAMPLE_SIZES[min(axis, len(_EXAMPLE_SIZES) - 1)]

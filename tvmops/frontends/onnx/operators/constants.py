@@ -1,0 +1,81 @@
+"""Converters for constants, shapes, and tensors that are made from a shape."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from tvmops import ops
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue, Unsupported
+from tvmops.frontends.onnx.converters import Narrow, Site, as_constant, converts
+from tvmops.frontends.onnx.files.reading import element_type
+from tvmops.frontends.onnx.operators.private import as_type, positions
+from tvmops.graph.graph import constant
+
+
+@converts("Constant")
+def _constant(
+    site: Site,
+    *,
+    value: Any = None,
+    sparse_value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Any:
+    typed: list[tuple[Any, str | None]] = [(value, None), (sparse_value, None)]
+    typed += [(v, "float32") for v in (value_float, value_floats)]
+    typed += [(v, "int64") for v in (value_int, value_ints)]
+    given = [np.asarray(v, dtype) for v, dtype in typed if v is not None]
+    if len(given) != 1:
+        raise BadValue("it must have exactly one value")
+    return as_constant(given[0])
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
+    fill = as_constant(np.zeros((), "float32") if value is None else value.reshape(()))
+    shape = site.integers(0, "shape")
+    if isinstance(fill, Narrow):
+        return Narrow(ops.broadcast_to(fill.codes, shape=shape), fill.kind)
+    return ops.broadcast_to(fill, shape=shape)
+
+
+@converts("Range")
+def _range(site: Site, *, stash_type: int = TensorProto.FLOAT) -> Any:
+    start, limit, delta = (np.asarray(site.known(n, "range")).item() for n in range(3))
+    if not delta:
+        raise BadValue("its step is 0")
+    dtype = site[0].dtype
+    if dtype in dtypes.HALVES and element_type(stash_type) not in ("float32", "float64"):
+        raise Unsupported(f"stash_type must be float or double, not {element_type(stash_type)}")
+    whole = isinstance(delta, int)
+    count = int(-((start - limit) // delta)) if whole else math.ceil((limit - start) / delta)
+    first, step = (as_type(site[n].reshape(()), "int64" if whole else "float64") for n in (0, 2))
+    return as_type(positions(max(0, count)) * step + first, dtype)
+
+
+@converts("EyeLike")
+def _eye_like(site: Site, *, dtype: int | None = None, k: int = 0) -> Any:
+    if site[0].ndim != 2:
+        raise BadValue(f"it needs a matrix, not {site[0].spec}")
+    rows, columns = site[0].shape
+    diagonal = positions(columns) - positions(rows, 1) == k
+    return diagonal.astype(site[0].dtype if dtype is None else element_type(dtype))
+
+
+def _shaped(x: Any) -> Any:
+    return x.codes if isinstance(x, Narrow) else x
+
+
+@converts("Shape", takes=(Narrow,))
+def _shape(site: Site, *, start: int = 0, end: int | None = None) -> Any:
+    return constant(np.array(_shaped(site[0]).shape[start:end], "int64"))
+
+
+@converts("Size", takes=(Narrow,))
+def _size(site: Site) -> Any:
+    return constant(np.array(_shaped(site[0]).size, "int64"))

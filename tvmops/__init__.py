@@ -101,7 +101,7 @@ def _module(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("onnx_backend", "ops", "tune"):
+    if name in ("harness", "onnx_backend", "ops", "tune"):
         return _module(name)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

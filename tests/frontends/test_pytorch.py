@@ -104,3 +104,13 @@ def test_running_statistics_follow_pytorch(torch):
     torch.testing.assert_close(ours, theirs)
     with pytest.raises(tvmops.Error, match="updates running_mean"):
         tvmops.to_torch(ops.batch_norm)(x, *ours, training=True)
+
+
+def test_attributes_may_be_infinite_or_nan(torch):
+    pad, x = tvmops.to_torch(ops.pad), leaf(torch, 2)
+    fills = float("-inf"), float("nan")
+    padded = pad(x, pad_width=1, constant_values=fills)
+    expected = torch.tensor([fills[0], *x.tolist(), fills[1]], dtype=x.dtype)
+    torch.testing.assert_close(padded, expected, equal_nan=True)
+    assert torch.autograd.grad(padded.sum(), x)[0].tolist() == [1, 1]
+    assert tvmops.to_torch(ops.hardtanh)(x, min_val=fills[0], max_val=9.0).tolist() == x.tolist()

@@ -103,3 +103,28 @@ def test_a_skipped_output_of_several_is_left_alone():
     values, positions = np.ones(2, "float32"), np.full(2, -1)
     ops.topk(np.array([3, 9, 5], "float32"), k=2, out=(values, positions), req=("add", "null"))
     assert (values.tolist(), positions.tolist()) == ([10, 6], [-1, -1])
+
+
+def test_indices_given_as_a_tuple_work_on_every_call():
+    x = np.arange(5, dtype="float32")
+    for _ in range(2):
+        assert ops.take(x, (3, 0)).tolist() == [3, 0]
+
+
+def test_numpy_attributes_with_the_same_bytes_are_told_apart():
+    x = np.ones((2, 2), "float32")
+    for widths in (np.array([1, 2]), np.array([[1], [2]])):
+        np.testing.assert_array_equal(ops.pad(x, pad_width=widths), np.pad(x, widths))
+
+
+def test_a_single_dtype_sample_or_index_needs_no_list():
+    sample = tvmops.Sample((5,), tvmops.Spec((), "int64"))
+
+    def pick(x, position):
+        return te.compute((), lambda: x(position()))
+
+    made = tvmops.Op(pick, "pick", samples=sample, dtypes="float64", indices="position")
+    assert (made.samples, made.dtypes) == ((sample,), ("float64",))
+    assert made(np.arange(5.0), 3) == 3
+    with pytest.raises(tvmops.Error, match="'positions'.*'position'"):
+        tvmops.Op(pick, "pick", indices=["positions"])

@@ -77,3 +77,11 @@ def test_jit_traces_once_for_each_shape_dtype_and_plain_argument(rng):
         result = scaled([x, x], factor=factor)
         assert (result["sum"].tolist(), result["nothing"]) == ([2 * factor] * size, None)
     assert traced == [2, 2, 2, 5]
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda x, i: x[i : i + 1], lambda x, i: x[::0], lambda x, i: x[:1.5]]
+)
+def test_a_slice_that_is_not_of_whole_numbers_is_refused(cut):
+    with pytest.raises(tvmops.Error, match="slice"):
+        tvmops.trace(cut, tvmops.Spec((4,)), tvmops.Spec((), "int64"))

@@ -132,18 +132,12 @@ class _Bridge:
     def describe(self, args: Sequence[Any], attrs: dict[str, Any]) -> tuple[list[Any], str]:
         flat = [t for arg in args for t in (arg if isinstance(arg, list) else [arg])]
         given = {k: v for k, v in attrs.items() if k not in self.encoded}
-        given |= {k: ast.literal_eval(attrs[k]) for k in self.encoded if attrs.get(k) is not None}
-        return [t for t in flat if t is not None], repr(
-            ([t is not None for t in flat], _literal(given), [])
-        )
+        given |= {k: _parsed(attrs[k]) for k in self.encoded if attrs.get(k) is not None}
+        return [t for t in flat if t is not None], repr(([t is not None for t in flat], given, []))
 
     def _graph(self, specs: tuple[Spec, ...], call: str) -> Graph:
-        present, attrs, derivatives = ast.literal_eval(call)
+        present, attrs, derivatives = _parsed(call)
         each = iter(specs)
-        attrs = {
-            key: float(value[0]) if isinstance(value, list) else value
-            for key, value in attrs.items()
-        }
         graph = trace(self.function, *(next(each) if given else None for given in present), **attrs)
         if graph.updates:
             raise Unsupported(
@@ -178,7 +172,7 @@ class _Bridge:
             for grad, s in zip(grads, outputs)
             if s.dtype in dtypes.FLOATS
         ]
-        present, attrs, derivatives = ast.literal_eval(ctx.call)
+        present, attrs, derivatives = _parsed(ctx.call)
         call = repr((present, attrs, [*derivatives, ctx.wanted]))
         found = dict(zip(ctx.wanted, self.backward([*tensors, *seeds], call)))
         return [found.get(n) for n in range(len(tensors))]
@@ -188,11 +182,14 @@ def _specs(tensors: Sequence[Any]) -> tuple[Spec, ...]:
     return tuple(Spec(map(int, tensor.shape), tensor.dtype) for tensor in tensors)
 
 
-def _literal(attrs: dict[str, Any]) -> dict[str, Any]:
-    """A float goes as text in a list, because an infinity or a NaN is no literal."""
-    return {
-        key: [repr(value)] if isinstance(value, float) else value for key, value in attrs.items()
-    }
+class _NamedFloats(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+
+
+def _parsed(text: str) -> Any:
+    """The inverse of `repr` for literals, and for infinities and NaN, which are none."""
+    return ast.literal_eval(_NamedFloats().visit(ast.parse(text, mode="eval")))
 
 
 def _schema_type(parameter: inspect.Parameter) -> str | None:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from tvmops.core.errors import BadIndex, BadType, Unsupported
+from tvmops.core.errors import BadIndex, BadType, BadValue, Unsupported
 from tvmops.core.spec import Shape
 from tvmops.graph.registry import built_in
 
@@ -105,7 +105,7 @@ class ArrayMethods:
                 continue
             whole = range(self.shape[len(spans)])
             if isinstance(entry, slice):
-                spans.append(whole[entry])
+                spans.append(_span(entry, whole))
                 shape.append(len(spans[-1]))
             elif isinstance(entry, list | ArrayMethods) or getattr(entry, "ndim", 0) > 0:
                 picks.append((entry, len(shape)))
@@ -124,6 +124,18 @@ class ArrayMethods:
             steps=[span.step for span in spans],
         ).reshape(shape)
         return built_in()["take"](result, picks[0][0], axis=picks[0][1]) if picks else result
+
+
+def _span(entry: slice, whole: range) -> range:
+    try:
+        return whole[entry]
+    except TypeError:
+        raise BadType(
+            f"{entry} must hold whole numbers that are known when tracing; "
+            "to read from a traced position, use ops.take"
+        ) from None
+    except ValueError:
+        raise BadValue(f"the step of {entry} must not be 0") from None
 
 
 def _position(entry: Any, size: int) -> int:

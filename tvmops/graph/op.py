@@ -14,7 +14,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadType, BadValue, Error, Unsupported
+from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.spec import Spec
 from tvmops.graph import registry, routes, state
 from tvmops.graph.graph import Node, Value, constant
@@ -72,13 +72,18 @@ class Op:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.name, self.reference = name, reference
-        self.samples, self.dtypes = tuple(samples), tuple(dtypes)
+        self.samples, self.dtypes = _listed(samples), _listed(dtypes)
         self.signature = Signature(function, name)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
-        self._function, self.indices = function, tuple(indices)
+        self._function, self.indices = function, _listed(indices)
         self._definitions: dict[Any, Definition] = {}
         self.differentiable = differentiable
         self.gradient_rule: Callable[..., Any] | None = None
+        tensors = self.signature.tensors
+        for index in () if self.signature.many else self.indices:
+            if index not in tensors:
+                hint = suggestion(str(index), tensors) or f"; its tensors are {tensors}"
+                raise BadValue(f"{name}: indices names {index!r}, which is no tensor of it{hint}")
 
     @staticmethod
     @functools.cache
@@ -107,19 +112,17 @@ class Op:
         if (warm := self.warm_calls.get(key)) is not None:
             return warm(args, out)
 
-        req = kwargs.pop("req", "write")
-        tensors, attrs = self.signature.bind(args, kwargs)
+        named = dict(kwargs)
+        req = named.pop("req", "write")
+        tensors, attrs = self.signature.bind(args, named)
         if any(map(is_sparse, tensors)):
             return call_with_sparse(self, tensors, out=out, req=req)
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) for t in tensors)
         if not in_te and not traced:
-            # A repeat may skip all this only if `args` start with exactly the tensors.
-            given = [t for t in tensors if t is not None]
-            plain = len(given) <= len(args) and all(a is t for a, t in zip(args, given))
-            return routes.run_eagerly(
-                self, tensors, attrs, out, req, key if plain else None, len(args)
-            )
+            if key is not None and not _repeatable(args, kwargs, tensors):
+                key = None
+            return routes.run_eagerly(self, tensors, attrs, out, req, key, len(args))
         if out is not None or req != "write":
             raise BadValue(f"{self.name}: out= and req= apply to arrays, not to traced values")
         if in_te:
@@ -243,6 +246,20 @@ def _call_key(args: tuple[Any, ...], tensors: int, kwargs: dict[str, Any]) -> tu
         else:
             raise ValueError
     return tuple(key)
+
+
+def _repeatable(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Any]) -> bool:
+    """Whether a call with the same `_call_key` may hand its first `args` straight to a program."""
+    given = [t for t in tensors if t is not None]
+    leading = len(given) <= len(args) and all(a is t for a, t in zip(args, given))
+    if not leading or any(type(t) is tuple for t in given):
+        return False
+    # Of a NumPy value, `marshal` keeps the bytes but neither the shape nor the dtype.
+    return repr(marshal.loads(marshal.dumps(kwargs, 2))) == repr(kwargs)
+
+
+def _listed(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, str | Sample) else tuple(given)
 
 
 def _placeholder(leaf: Tensor) -> Any:

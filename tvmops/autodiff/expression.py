@@ -70,10 +70,9 @@ def _passed_on(part: Expr, result: Expr, flow: Flow) -> Iterator[tuple[Expr, Flo
         yield part.args[1], Flow(guard, -(value * (result / part.args[1])))
     elif part.op in RULES:
         for arg, slope in zip(part.args, RULES[part.op](result, *part.args), strict=True):
-            if isinstance(slope, Expr) or slope:
-                yield (
-                    arg,
-                    Flow(guard, value * slope if isinstance(slope, Expr) or slope != 1 else value),
-                )
+            if isinstance(slope, Expr) or slope not in (0, 1):
+                yield arg, Flow(guard, value * slope)
+            elif slope:
+                yield arg, flow
     else:
         raise Unsupported(f"{part} has no derivative")

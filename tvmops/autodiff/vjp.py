@@ -31,12 +31,8 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     arguments, seeds = dict(graph.arguments), []
     for name, value in graph.results.items():
         if value.dtype in dtypes.FLOATS:
-            seeds.append(
-                (
-                    value,
-                    arguments.setdefault(unused_name(f"grad_{name}", arguments), Value(value.spec)),
-                )
-            )
+            seed = arguments[unused_name(f"grad_{name}", arguments)] = Value(value.spec)
+            seeds.append((value, seed))
     if not seeds:
         raise BadType("the graph has no float output to differentiate")
     names = select_inputs(graph, wrt)

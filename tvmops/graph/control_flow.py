@@ -15,10 +15,8 @@ from tvmops.graph.graph import Graph, Value, constant, next_serial, replayed
 from tvmops.graph.scopes import Branch, Loop, ScopeNode, require_depth, scope
 from tvmops.graph.trees import leaves, map_arrays, matching_leaves, outline, shaped_like
 from tvmops.ir.expr import topological
-from tvmops.runtime.arrays import as_numpy
-from tvmops.runtime.program import scalar_array
+from tvmops.runtime.program import array_or_number, scalar_array
 
-_NUMBERS = (bool, int, float)
 _depth: ContextVar[int] = ContextVar("depth", default=0)
 
 
@@ -240,7 +238,7 @@ def _loop(
 
 def _typed_like(start: Any, result: Any) -> Any:
     """A Python number takes the dtype in which the body gives it back, if that can hold it."""
-    if type(start) not in _NUMBERS or not isinstance(result, Value):
+    if type(start) not in (bool, int, float) or not isinstance(result, Value):
         return start
     if type(start) is not float and result.dtype in dtypes.FLOATS:
         return float(start)  # as an int64 it may itself have widened a float32
@@ -271,9 +269,7 @@ def _tracing(tree: Any) -> bool:
 def _value(given: Any, what: str, beside: Sequence[str] = ()) -> Value:
     if isinstance(given, Value):
         return state.current(given)
-    if type(given) in _NUMBERS:
-        return constant(scalar_array(given, dtypes.of_scalar(given, list(beside))))
-    return constant(as_numpy(given, what))
+    return constant(array_or_number(given, what, beside))
 
 
 def _count(given: Any, what: str) -> int:

@@ -112,11 +112,8 @@ class Graph:
         updates: Mapping[str, Value] | None = None,
     ) -> None:
         """`updates` are the values with which a run overwrites some arguments, by their names."""
-        self.arguments, self.results, self.updates = (
-            dict(arguments),
-            dict(results),
-            dict(updates or {}),
-        )
+        self.arguments, self.results = dict(arguments), dict(results)
+        self.updates = dict(updates or {})
         self.inputs = {name: value.spec for name, value in arguments.items()}
         self.outputs = {name: value.spec for name, value in results.items()}
         self.ends = [*results.values(), *self.updates.values()]

@@ -63,17 +63,17 @@ def _narrowed(form: Form, used: list[int]) -> tuple[Form, list[int], list[int]]:
     """The smaller form, and which of the old arguments and outputs it has."""
     if isinstance(form, Branch):
         sides = [_giving(side, used) for side in (form.if_false, form.if_true)]
-        taken = sorted(arguments_read(sides[0]) | arguments_read(sides[1]))
+        taken = sorted(_arguments_read(sides[0]) | _arguments_read(sides[1]))
         return Branch(form.name, *(_taking(side, taken) for side in sides)), taken, used
 
     condition = form.condition and prune_scopes(form.condition)
     results = len(form.body.ends)
-    tested = arguments_read(condition) if condition else set()
+    tested = _arguments_read(condition) if condition else set()
     needed = {n for n in used if n < results} | {n for n in tested if n < form.carried}
     given = sorted(with_what_they_carry(form, needed))
     body = _giving(form.body, given)
     carried = [n for n in given if n < form.carried]
-    taken = sorted({*carried, *tested, *arguments_read(body)})
+    taken = sorted({*carried, *tested, *_arguments_read(body)})
     smaller = replace(
         form,
         body=_taking(body, taken),
@@ -89,13 +89,13 @@ def with_what_they_carry(loop: Loop, results: Collection[int]) -> set[int]:
     """Those results of the body, and the carried values that they depend on at any later step."""
     needed = set(results)
     while True:
-        read = arguments_read(loop.body, [loop.body.ends[n] for n in needed])
+        read = _arguments_read(loop.body, [loop.body.ends[n] for n in needed])
         if not (more := {n for n in read if n < loop.carried} - needed):
             return needed
         needed |= more
 
 
-def arguments_read(graph: Graph, ends: Sequence[Value] | None = None) -> set[int]:
+def _arguments_read(graph: Graph, ends: Sequence[Value] | None = None) -> set[int]:
     ends = graph.ends if ends is None else ends
     read = {*ends, *(value for node in nodes_behind(ends) for value in node.operands)}
     return {n for n, value in enumerate(graph.arguments.values()) if value in read}

@@ -143,10 +143,10 @@ def require_depth(depth: int, name: str) -> None:
 
 def in_every_scope(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     """Apply a graph pass to `graph` and to each scope within it."""
-    return within_scopes(change(graph), lambda inner: in_every_scope(inner, change))
+    return _within_scopes(change(graph), lambda inner: in_every_scope(inner, change))
 
 
-def within_scopes(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+def _within_scopes(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     """Apply a graph pass to the scopes of the graph's own nodes."""
 
     def rule(node: Node) -> Sequence[Value]:

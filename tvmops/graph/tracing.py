@@ -4,15 +4,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.core import dtypes
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
 from tvmops.graph import state
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
-from tvmops.runtime.arrays import Array, as_numpy, spec_of
+from tvmops.runtime.arrays import spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu
-from tvmops.runtime.program import scalar_array
+from tvmops.runtime.program import array_or_number
 
 
 def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Graph:
@@ -45,7 +44,7 @@ def example_spec(example: Any, what: str) -> Spec:
         return example
     if isinstance(example, tuple | list):
         raise BadType(f"{what} must be an array or a Spec, such as Spec({example!r})")
-    return gpu_spec(example) if is_on_gpu(example) else spec_of(_array(example, what))
+    return gpu_spec(example) if is_on_gpu(example) else spec_of(array_or_number(example, what))
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -70,12 +69,6 @@ def named_results(result: Any) -> dict[str, Value]:
     return {
         str(name): value
         if isinstance(value, Value)
-        else constant(_array(value, "what a traced function returns"))
+        else constant(array_or_number(value, "what a traced function returns"))
         for name, value in result.items()
     }
-
-
-def _array(value: Any, what: str) -> Array:
-    if type(value) in (bool, int, float):
-        return scalar_array(value, dtypes.of_scalar(value, []))
-    return as_numpy(value, what)

@@ -167,9 +167,8 @@ def _reduce(
         a, b = a.squeeze(), b.squeeze()
         return np.einsum(a, labels[0], b, labels[1], labels[2], optimize=True).reshape(shape)
     if reduction.kind != "custom":
-        source = np.broadcast_arrays(at(reduction.sources[0]), *(grid[a] for a in reduction.axes))[
-            0
-        ]
+        term = at(reduction.sources[0])
+        source = np.broadcast_arrays(term, *(grid[axis] for axis in reduction.axes))[0]
         fold: Any = _FUNCTIONS.get(reduction.kind, np.add)
         return fold.reduce(source, axis=places, keepdims=True, dtype=source.dtype)
     operands = [e for e in postorder(reduction.combiners) if e.op == "operand"]

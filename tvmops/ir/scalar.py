@@ -15,7 +15,7 @@ import tvmops.ir.index as ix
 from tvmops.core import dtypes
 from tvmops.ir.expr import INDEX, Expr, Operand, Tensor, node
 
-PREDICATES = ("lt", "le", "eq", "isnan")
+_PREDICATES = ("lt", "le", "eq", "isnan")
 DATA_INDEX_LIMIT = 1 << 47
 """An index read from data saturates here: past any array, yet far from overflowing."""
 
@@ -96,7 +96,7 @@ def call(op: str, *operands: Operand) -> Expr:
         return FALSE
     if op == "pow" and args[1].op == "const" and args[1].value in (1, 2):
         return args[0] if args[1].value == 1 else args[0] * args[0]
-    return node(op, "bool" if op in PREDICATES else dtype, args)
+    return node(op, "bool" if op in _PREDICATES else dtype, args)
 
 
 def _operands(*operands: Operand) -> tuple[Expr, ...]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr
-from tvmops.ir.scalar import Reduction, select
-from tvmops.ir.scatters import all_of, guarded_term
+from tvmops.ir.scalar import Reduction, all_of, select
+from tvmops.ir.scatters import guarded_term
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Recognises reductions in which an equality says where each term goes, or which term counts."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr
 from tvmops.ir.rewrite import find, reduction_in, substitute
-from tvmops.ir.scalar import TRUE, Reduction, cast, conjuncts, select
+from tvmops.ir.scalar import Reduction, all_of, cast, conjuncts, select
 
 _MOST_FLOAT32_TERMS = 32
 """With more updates than this for each output on average, they add up in float64."""
@@ -53,10 +52,6 @@ def _select_first(term: Expr) -> Expr:
     if term.op != "cast" or (inner := _select_first(term.args[0])).op != "select":
         return term
     return select(inner.args[0], *(cast(side, term.dtype) for side in inner.args[1:]))
-
-
-def all_of(conditions: Sequence[Expr]) -> Expr:
-    return math.prod(conditions, start=TRUE)
 
 
 def as_scatter(reduced: Expr) -> Scatter | None:

@@ -49,7 +49,7 @@ def global_max_pool(x: te.Tensor) -> te.Tensor:
     return reduce(greatest, x, _image_axes(x), keepdims=True)
 
 
-def numpy_adaptive_average(x: Any, output_size: OutputSize) -> Any:
+def _numpy_adaptive_average(x: Any, output_size: OutputSize) -> Any:
     for axis, wanted in zip((-2, -1), np.broadcast_to(np.array(output_size), 2)):
         size = x.shape[axis]
         count = wanted or size
@@ -61,7 +61,7 @@ def numpy_adaptive_average(x: Any, output_size: OutputSize) -> Any:
 
 
 @op(
-    reference=numpy_adaptive_average,
+    reference=_numpy_adaptive_average,
     samples=[
         Sample((2, 3, 7, 19), output_size=(3, 5)),
         Sample((1, 5, 6, 9), output_size=3),

@@ -1,6 +1,5 @@
 """Checks and normalises what operators are given."""
 
-import builtins
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +46,7 @@ def many_axes(axes: Axes, rank: int) -> tuple[int, ...]:
 def per_axis(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ...]:
     values = (value,) if isinstance(value, int) else value
     values = values * count if len(values) == 1 else values
-    if len(values) != count or builtins.min(values) < least:
+    if len(values) != count or min(values) < least:
         raise BadValue(f"{name} must be one or {count} numbers of at least {least}, not {value}")
     return values
 

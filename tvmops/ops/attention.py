@@ -22,7 +22,7 @@ from tvmops.ops.padding import repeat
 from tvmops.ops.reductions import greatest, reduce
 
 
-def share_heads(name: str, x: te.Tensor, query: te.Tensor) -> te.Tensor:
+def _share_heads(name: str, x: te.Tensor, query: te.Tensor) -> te.Tensor:
     """x with each head repeated for all the query heads of its group."""
     if min(x.ndim, query.ndim) < 3 or not shape_of(x)[-3] or shape_of(query)[-3] % shape_of(x)[-3]:
         raise BadValue(
@@ -32,7 +32,7 @@ def share_heads(name: str, x: te.Tensor, query: te.Tensor) -> te.Tensor:
     return repeat(x, repeats=shape_of(query)[-3] // shape_of(x)[-3], axis=-3)
 
 
-def masked_scores(
+def _masked_scores(
     products: te.Tensor, mask: te.Tensor | None, is_causal: bool, scale: float
 ) -> te.Tensor:
     shape, wide = shape_of(products), dtypes.arithmetic(dtype_of(products))
@@ -55,7 +55,7 @@ def masked_scores(
     return te.compute(shape, element)
 
 
-def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
+def _softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
     """Softmax of each row, except that a row of nothing but -inf gives zeros."""
 
     def replace(x: te.Tensor, old: float, new: float) -> te.Tensor:
@@ -66,7 +66,7 @@ def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
     return multiply(powers, elementwise(lambda v: like(v, 1) / v, totals))
 
 
-def numpy_attention(
+def _numpy_attention(
     query: Any,
     key: Any,
     value: Any,
@@ -91,7 +91,7 @@ def numpy_attention(
 
 
 @op(
-    reference=numpy_attention,
+    reference=_numpy_attention,
     samples=[
         Sample((2, 2, 5, 7), (2, 2, 9, 7), (2, 2, 9, 3)),
         Sample((4, 5, 6), (2, 7, 6), (2, 7, 3), is_causal=True, enable_gqa=True),
@@ -126,8 +126,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         require_dtype("attn_mask", attn_mask, ("bool", "float32", dtype), f"bools or {dtype}")
     if enable_gqa:
-        key, value = share_heads("key", key, query), share_heads("value", value, query)
+        key, value = _share_heads("key", key, query), _share_heads("value", value, query)
     scale = max(1, features) ** -0.5 if scale is None else scale
     products = matmul(query, swapaxes(key, axis1=-2, axis2=-1))
-    weights = softmax_or_zeros(masked_scores(products, attn_mask, is_causal, scale))
+    weights = _softmax_or_zeros(_masked_scores(products, attn_mask, is_causal, scale))
     return elementwise(lambda v: v.astype(dtype), matmul(weights, value))

@@ -22,7 +22,7 @@ _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
 @dataclass(frozen=True, eq=False)
-class Factor:
+class _Factor:
     """A tensor with a label for each axis. An axis that is broadcast has the empty label."""
 
     tensor: te.Tensor
@@ -61,7 +61,7 @@ def parse(equation: str, operands: Sequence[te.Tensor]) -> tuple[list[Labels], L
     return inputs, _labels(result, widest)
 
 
-def label_sizes(operands: Sequence[te.Tensor], inputs: Sequence[Labels]) -> dict[str, int]:
+def _label_sizes(operands: Sequence[te.Tensor], inputs: Sequence[Labels]) -> dict[str, int]:
     """A size of 1 is broadcast between operands, but not along a diagonal of one."""
     sizes: dict[str, int] = {}
     for x, labels in zip(operands, inputs):
@@ -76,8 +76,8 @@ def label_sizes(operands: Sequence[te.Tensor], inputs: Sequence[Labels]) -> dict
 
 
 def contract(
-    factors: Sequence[Factor], kept: Labels, sizes: Mapping[str, int], dtype: str
-) -> Factor:
+    factors: Sequence[_Factor], kept: Labels, sizes: Mapping[str, int], dtype: str
+) -> _Factor:
     """The product of the factors, summed over every label that is not kept."""
     summed = {n: te.reduce_axis((0, sizes[n]), "k") for n in _named(factors) if n not in kept}
 
@@ -87,14 +87,14 @@ def contract(
         product = math.prod(others, start=first)
         return te.sum(product, axis=list(summed.values())) if summed else product
 
-    return Factor(te.compute([sizes[label] for label in kept], element), kept)
+    return _Factor(te.compute([sizes[label] for label in kept], element), kept)
 
 
-def _named(factors: Sequence[Factor]) -> Labels:
+def _named(factors: Sequence[_Factor]) -> Labels:
     return tuple(dict.fromkeys(label for factor in factors for label in factor.labels if label))
 
 
-def _needed(chosen: Sequence[Factor], factors: Sequence[Factor], result: Labels) -> Labels:
+def _needed(chosen: Sequence[_Factor], factors: Sequence[_Factor], result: Labels) -> Labels:
     """The labels of the chosen factors that the result or another factor has too."""
     others = _named([factor for factor in factors if factor not in chosen])
     return tuple(label for label in _named(chosen) if label in result or label in others)
@@ -118,15 +118,15 @@ def einsum(*operands: te.Tensor, equation: str) -> te.Tensor:
     Several operands are contracted two at a time, the cheapest pair first.
     """
     inputs, result = parse(equation, operands)
-    sizes, dtype = label_sizes(operands, inputs), product_dtype(*operands)
+    sizes, dtype = _label_sizes(operands, inputs), product_dtype(*operands)
     factors = [
-        Factor(
+        _Factor(
             x, tuple(label if n == sizes[label] else "" for label, n in zip(labels, shape_of(x)))
         )
         for x, labels in zip(operands, inputs)
     ]
 
-    def cost(pair: Sequence[Factor]) -> tuple[int, int]:
+    def cost(pair: Sequence[_Factor]) -> tuple[int, int]:
         products, stored = _named(pair), _needed(pair, factors, result)
         return math.prod(sizes[n] for n in products), math.prod(sizes[n] for n in stored)
 

@@ -20,12 +20,12 @@ from tvmops.ops.broadcasting import (
     like,
 )
 
-POSITIVE_SAMPLES = (Sample(Uniform((3, 37), 0.1, 9)), Sample(Uniform((), 1, 2)))
+_POSITIVE_SAMPLES = (Sample(Uniform((3, 37), 0.1, 9)), Sample(Uniform((), 1, 2)))
 numpy_erf = np.vectorize(math.erf, otypes=["float64"])
-numpy_erfc = np.vectorize(math.erfc, otypes=["float64"])
+_numpy_erfc = np.vectorize(math.erfc, otypes=["float64"])
 
 
-@op(reference=np.sqrt, samples=POSITIVE_SAMPLES, dtypes=FLOATS)
+@op(reference=np.sqrt, samples=_POSITIVE_SAMPLES, dtypes=FLOATS)
 def sqrt(x: te.Tensor) -> te.Tensor:
     """The square root."""
     return elementwise(te.sqrt, x, dtype=inexact(x))
@@ -37,7 +37,7 @@ def exp(x: te.Tensor) -> te.Tensor:
     return elementwise(te.exp, x, dtype=inexact(x))
 
 
-@op(reference=np.log, samples=POSITIVE_SAMPLES, dtypes=FLOATS)
+@op(reference=np.log, samples=_POSITIVE_SAMPLES, dtypes=FLOATS)
 def log(x: te.Tensor) -> te.Tensor:
     """The natural logarithm."""
     return elementwise(te.log, x, dtype=inexact(x))
@@ -55,19 +55,19 @@ def erf(x: te.Tensor) -> te.Tensor:
     return elementwise(te.erf, x, dtype=inexact(x))
 
 
-@op(reference=numpy_erfc, samples=UNARY_SAMPLES, dtypes=FLOATS)
+@op(reference=_numpy_erfc, samples=UNARY_SAMPLES, dtypes=FLOATS)
 def erfc(x: te.Tensor) -> te.Tensor:
     """1 - erf(x), accurate where that is tiny."""
     return in_floats(lambda v: external("erfc", v), x)
 
 
-@op(reference=lambda x: 1 / np.sqrt(x), samples=POSITIVE_SAMPLES, dtypes=FLOATS)
+@op(reference=lambda x: 1 / np.sqrt(x), samples=_POSITIVE_SAMPLES, dtypes=FLOATS)
 def rsqrt(x: te.Tensor) -> te.Tensor:
     """1 / sqrt(x)."""
     return in_floats(te.rsqrt, x)
 
 
-@op(reference=np.cbrt, samples=[*POSITIVE_SAMPLES, Sample(Uniform((9,), -9, -0.1))], dtypes=FLOATS)
+@op(reference=np.cbrt, samples=[*_POSITIVE_SAMPLES, Sample(Uniform((9,), -9, -0.1))], dtypes=FLOATS)
 def cbrt(x: te.Tensor) -> te.Tensor:
     """The real cube root."""
     return in_floats(lambda v: external("cbrt", v), x)
@@ -91,19 +91,19 @@ def expm1(x: te.Tensor) -> te.Tensor:
     return in_floats(lambda v: external("expm1", v), x)
 
 
-@op(reference=np.log2, samples=POSITIVE_SAMPLES, dtypes=FLOATS)
+@op(reference=np.log2, samples=_POSITIVE_SAMPLES, dtypes=FLOATS)
 def log2(x: te.Tensor) -> te.Tensor:
     """The logarithm to base 2."""
     return in_floats(tirx.log2, x)
 
 
-@op(reference=np.log10, samples=POSITIVE_SAMPLES, dtypes=FLOATS)
+@op(reference=np.log10, samples=_POSITIVE_SAMPLES, dtypes=FLOATS)
 def log10(x: te.Tensor) -> te.Tensor:
     """The logarithm to base 10."""
     return in_floats(tirx.log10, x)
 
 
-@op(reference=np.log1p, samples=[*POSITIVE_SAMPLES, Sample(Uniform((9,), -0.8, 0))], dtypes=FLOATS)
+@op(reference=np.log1p, samples=[*_POSITIVE_SAMPLES, Sample(Uniform((9,), -0.8, 0))], dtypes=FLOATS)
 def log1p(x: te.Tensor) -> te.Tensor:
     """log(1 + x), accurate near 0."""
     return in_floats(tirx.log1p, x)

@@ -80,14 +80,14 @@ def take_along_axis(x: te.Tensor, indices: te.Tensor, *, axis: int | None = -1) 
     return te.compute(broadcast_shape(lines, shape_of(indices)), element)
 
 
-def numpy_gather(x: Any, index: Any, axis: int = 0, dim: int | None = None) -> Any:
+def _numpy_gather(x: Any, index: Any, axis: int = 0, dim: int | None = None) -> Any:
     place = list(np.indices(index.shape))
     place[axis if dim is None else dim] = index
     return x[*place]
 
 
 @op(
-    reference=numpy_gather,
+    reference=_numpy_gather,
     samples=[
         Sample((7, 19), Uniform((3, 19), 0, 7, "int64")),
         Sample((3, 4, 9), Uniform((2, 4, 21), 0, 9, "int32"), dim=-1),

@@ -144,8 +144,6 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
 )
 def concatenate(*xs: te.Tensor, axis: int | None = 0) -> te.Tensor:
     """NumPy's name for `concat`. With `axis=None` the inputs are flattened first."""
-    if not xs:
-        raise BadValue("it needs at least one input")
     if axis is None:
         return concat(*(reshape(x, shape=(-1,)) for x in xs))
     return concat(*xs, axis=axis)

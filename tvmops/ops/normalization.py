@@ -15,7 +15,7 @@ from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened
 from tvmops.ops.functions import exp, log
 from tvmops.ops.reductions import greatest, mean, reduce, sum
 
-SOFTMAX_SAMPLES = (Sample((5, 70)), Sample((2, 9, 19), axis=1), Sample((3,), axis=0))
+_SOFTMAX_SAMPLES = (Sample((5, 70)), Sample((2, 9, 19), axis=1), Sample((3,), axis=0))
 
 
 def scale_and_shift(x: te.Tensor, weight: te.Tensor | None, bias: te.Tensor | None) -> te.Tensor:
@@ -35,13 +35,13 @@ def standardize(x: te.Tensor, axes: tuple[int, ...], eps: float) -> te.Tensor:
     return multiply(centred, inverse_deviation(variance, eps))
 
 
-def numpy_softmax(x: Any, axis: int = -1, dim: int | None = None) -> Any:
+def _numpy_softmax(x: Any, axis: int = -1, dim: int | None = None) -> Any:
     axis = axis if dim is None else dim
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return powers / powers.sum(axis, keepdims=True)
 
 
-@op(reference=numpy_softmax, samples=SOFTMAX_SAMPLES, dtypes=FLOATS)
+@op(reference=_numpy_softmax, samples=_SOFTMAX_SAMPLES, dtypes=FLOATS)
 def softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tensor:
     """exp(x), scaled to sum to 1 along `axis`, which PyTorch calls `dim`."""
     common_float(x)
@@ -64,7 +64,7 @@ def log_normalizer(x: te.Tensor, axis: int) -> tuple[te.Tensor, te.Tensor]:
     return peak, log(sum(exp(subtract(x, peak)), axis=axis, keepdims=True))
 
 
-@op(reference=numpy_log_softmax, samples=SOFTMAX_SAMPLES, dtypes=FLOATS)
+@op(reference=numpy_log_softmax, samples=_SOFTMAX_SAMPLES, dtypes=FLOATS)
 def log_softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tensor:
     """log(softmax(x)) along `axis`, which PyTorch calls `dim`, without underflow on the way."""
     common_float(x)

@@ -16,6 +16,19 @@ from tvmops.ops.reductions import greatest
 from tvmops.ops.windows import Padding, Sliding, sliding, spatial_sizes
 
 
+def _window(
+    x: te.Tensor,
+    rank: int,
+    kernel: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> Sliding:
+    steps = kernel if stride is None else stride
+    return sliding(spatial_sizes(x, rank), kernel, steps, padding, dilation, ceil_mode)
+
+
 def max_pool(x: te.Tensor, window: Sliding) -> te.Tensor:
     rank, taps = len(window.sizes), window.taps()
     fill = tirx.const(dtypes.extremes(dtype_of(x))[0], dtype_of(x))
@@ -53,7 +66,7 @@ def average_pool(x: te.Tensor, window: Sliding, count_include_pad: bool) -> te.T
     return te.compute(shape, average)
 
 
-def numpy_max_pool(
+def _numpy_max_pool(
     rank: int,
     x: Any,
     kernel_size: Sizes,
@@ -69,7 +82,7 @@ def numpy_max_pool(
     return functools.reduce(np.maximum, (seen for _, seen in window.numpy_taps(x, fill)))
 
 
-def numpy_average_pool(
+def _numpy_average_pool(
     rank: int,
     x: Any,
     kernel_size: Sizes,
@@ -95,7 +108,7 @@ def numpy_average_pool(
 
 
 @op(
-    reference=functools.partial(numpy_max_pool, 1),
+    reference=functools.partial(_numpy_max_pool, 1),
     samples=[
         Sample((2, 3, 37), kernel_size=3, stride=2, padding=1),
         Sample((3, 22), kernel_size=3, dilation=2, ceil_mode=True),
@@ -112,14 +125,11 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> te.Tensor:
     """The greatest element of each window, or NaN if there is one."""
-    steps = kernel_size if stride is None else stride
-    return max_pool(
-        x, sliding(spatial_sizes(x, 1), kernel_size, steps, padding, dilation, ceil_mode)
-    )
+    return max_pool(x, _window(x, 1, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 @op(
-    reference=functools.partial(numpy_max_pool, 2),
+    reference=functools.partial(_numpy_max_pool, 2),
     samples=[
         Sample((2, 3, 9, 37), kernel_size=3, stride=2, padding=1),
         Sample((3, 10, 11), kernel_size=(2, 3), dilation=(2, 1), ceil_mode=True),
@@ -136,14 +146,11 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> te.Tensor:
     """The greatest element of each window, or NaN if there is one."""
-    steps = kernel_size if stride is None else stride
-    return max_pool(
-        x, sliding(spatial_sizes(x, 2), kernel_size, steps, padding, dilation, ceil_mode)
-    )
+    return max_pool(x, _window(x, 2, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 @op(
-    reference=functools.partial(numpy_max_pool, 3),
+    reference=functools.partial(_numpy_max_pool, 3),
     samples=[
         Sample((2, 2, 4, 5, 7), kernel_size=3, stride=2, padding=1),
         Sample((2, 5, 6, 7), kernel_size=(2, 2, 3), dilation=(1, 2, 1), ceil_mode=True),
@@ -160,14 +167,11 @@ def max_pool3d(
     ceil_mode: bool = False,
 ) -> te.Tensor:
     """The greatest element of each window, or NaN if there is one."""
-    steps = kernel_size if stride is None else stride
-    return max_pool(
-        x, sliding(spatial_sizes(x, 3), kernel_size, steps, padding, dilation, ceil_mode)
-    )
+    return max_pool(x, _window(x, 3, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 @op(
-    reference=functools.partial(numpy_average_pool, 1),
+    reference=functools.partial(_numpy_average_pool, 1),
     samples=[
         Sample((2, 3, 38), kernel_size=3, stride=2, padding=1, ceil_mode=True),
         Sample((3, 21), kernel_size=4, padding=2, count_include_pad=False),
@@ -186,13 +190,12 @@ def avg_pool1d(
     dilation: Sizes = 1,
 ) -> te.Tensor:
     """The average of each window."""
-    steps = kernel_size if stride is None else stride
-    window = sliding(spatial_sizes(x, 1), kernel_size, steps, padding, dilation, ceil_mode)
+    window = _window(x, 1, kernel_size, stride, padding, dilation, ceil_mode)
     return average_pool(x, window, count_include_pad)
 
 
 @op(
-    reference=functools.partial(numpy_average_pool, 2),
+    reference=functools.partial(_numpy_average_pool, 2),
     samples=[
         Sample((2, 3, 8, 37), kernel_size=3, stride=2, padding=1, ceil_mode=True),
         Sample((3, 9, 11), kernel_size=(2, 3), padding=1, count_include_pad=False, dilation=(1, 2)),
@@ -210,13 +213,12 @@ def avg_pool2d(
     dilation: Sizes = 1,
 ) -> te.Tensor:
     """The average of each window."""
-    steps = kernel_size if stride is None else stride
-    window = sliding(spatial_sizes(x, 2), kernel_size, steps, padding, dilation, ceil_mode)
+    window = _window(x, 2, kernel_size, stride, padding, dilation, ceil_mode)
     return average_pool(x, window, count_include_pad)
 
 
 @op(
-    reference=functools.partial(numpy_average_pool, 3),
+    reference=functools.partial(_numpy_average_pool, 3),
     samples=[
         Sample((2, 2, 4, 5, 6), kernel_size=3, stride=2, padding=1, ceil_mode=True),
         Sample((2, 5, 4, 7), kernel_size=(2, 2, 3), padding=1, count_include_pad=False),
@@ -234,6 +236,5 @@ def avg_pool3d(
     dilation: Sizes = 1,
 ) -> te.Tensor:
     """The average of each window."""
-    steps = kernel_size if stride is None else stride
-    window = sliding(spatial_sizes(x, 3), kernel_size, steps, padding, dilation, ceil_mode)
+    window = _window(x, 3, kernel_size, stride, padding, dilation, ceil_mode)
     return average_pool(x, window, count_include_pad)

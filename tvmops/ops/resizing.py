@@ -19,7 +19,7 @@ from tvmops.core.spec import Shape, as_shape
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, dtype_of, per_axis, shape_of, shown
-from tvmops.ops.broadcasting import elementwise, like
+from tvmops.ops.broadcasting import as_dtype, like
 
 Scales = float | tuple[float, ...]
 _MODES = ("nearest", "nearest-exact", "linear", "cubic")
@@ -51,7 +51,7 @@ def positions(size: int, count: int, scale: Fraction, mode: str, align_corners: 
     return Positions(count, 2 * inputs, start, 2 * outputs)
 
 
-def neighbour_weights(mode: str, t: Any) -> list[Any]:
+def _neighbour_weights(mode: str, t: Any) -> list[Any]:
     """For a position that is `t` past an element: of that one and the next, or of four about it."""
     one = like(t, 1)
     if mode == "linear":
@@ -78,7 +78,7 @@ def resample(x: te.Tensor, axis: int, where: Positions, mode: str) -> te.Tensor:
         return remainder / like(remainder, where.denominator)
 
     def weight(tap: int) -> te.Tensor:
-        return te.compute((where.count,), lambda n: neighbour_weights(mode, past(n))[tap])
+        return te.compute((where.count,), lambda n: _neighbour_weights(mode, past(n))[tap])
 
     if mode.startswith("nearest"):
         return te.compute(result, lambda *i: neighbour(i, 0))
@@ -117,7 +117,7 @@ def _numpy_kernel(distance: Any, mode: str) -> Any:
     return np.where(distance <= 1, near, _CUBIC * np.polyval([1, -5, 8, -4], distance))
 
 
-def numpy_resize(
+def _numpy_resize(
     x: Any,
     size: Sizes | None = None,
     scale_factor: Scales | None = None,
@@ -144,7 +144,7 @@ def numpy_resize(
 
 
 @op(
-    reference=numpy_resize,
+    reference=_numpy_resize,
     samples=[
         Sample((2, 3, 4, 9), scale_factor=2),
         Sample((1, 2, 19), size=7, mode="nearest-exact"),
@@ -188,4 +188,4 @@ def resize(
             x = resample(
                 x, n + 2, positions(sizes[n], count, scale, kind, bool(align_corners)), kind
             )
-    return x if dtype_of(x) == dtype else elementwise(lambda v: v.astype(dtype), x)
+    return as_dtype(x, dtype)

@@ -35,7 +35,7 @@ from tvmops.ops.windows import Padding, padding_pairs, spatial_sizes
 
 
 @dataclass(frozen=True)
-class Spread:
+class _Spread:
     """One spatial axis. Its stride is `unit * period`, and its dilation `unit * gap`.
 
     Tap `phase + j * period` takes input `step - j * gap` to the position
@@ -73,7 +73,7 @@ class Spread:
 
 def spreads(
     sizes: Shape, kernel: Shape, stride: Sizes, padding: Padding, extra: Sizes, dilation: Sizes
-) -> list[Spread]:
+) -> list[_Spread]:
     rank, axes = len(sizes), []
     kernel, strides = per_axis("the kernel size", kernel, rank), per_axis("stride", stride, rank)
     dilations = per_axis("dilation", dilation, rank)
@@ -93,13 +93,13 @@ def spreads(
             )
         unit = math.gcd(step, dilations[n])
         axes.append(
-            Spread(size, kernel[n], unit, step // unit, dilations[n] // unit, before, outputs)
+            _Spread(size, kernel[n], unit, step // unit, dilations[n] // unit, before, outputs)
         )
     return axes
 
 
-def convolve_phases(
-    x: te.Tensor, weight: te.Tensor, groups: int, axes: Sequence[Spread], bands: Sequence[range]
+def _convolve_phases(
+    x: te.Tensor, weight: te.Tensor, groups: int, axes: Sequence[_Spread], bands: Sequence[range]
 ) -> te.Tensor:
     """One band of each axis. The result's axes are the batch, the phases, filters and the steps."""
     rank, (channels, per_group) = len(axes), shape_of(weight)[:2]
@@ -125,7 +125,7 @@ def convolve_phases(
     return te.compute((*batch, *map(len, bands), per_group * groups, *steps), element)
 
 
-def convolve_transposed(
+def _convolve_transposed(
     rank: int,
     x: te.Tensor,
     weight: te.Tensor,
@@ -150,7 +150,7 @@ def convolve_transposed(
     require_shape("the bias", bias, (per_group * groups,))
     axes = spreads(sizes, tuple(kernel), stride, padding, output_padding, dilation)
     stages = {
-        bands: convolve_phases(x, weight, groups, axes, bands)
+        bands: _convolve_phases(x, weight, groups, axes, bands)
         for bands in itertools.product(*(axis.bands() for axis in axes))
     }
 
@@ -168,7 +168,7 @@ def convolve_transposed(
     return te.compute((*batch, per_group * groups, *(axis.outputs for axis in axes)), interleave)
 
 
-def numpy_convolve_transposed(
+def _numpy_convolve_transposed(
     x: Any,
     weight: Any,
     bias: Any = None,
@@ -201,7 +201,7 @@ def numpy_convolve_transposed(
 
 
 @op(
-    reference=numpy_convolve_transposed,
+    reference=_numpy_convolve_transposed,
     samples=[
         Sample((2, 3, 11), (3, 19, 3), (19,), stride=2, padding=1, output_padding=1),
         Sample((1, 4, 9), (4, 3, 4), stride=3, padding=((3, 0),), groups=2, dilation=2),
@@ -224,13 +224,13 @@ def conv_transpose1d(
 
     Padding crops the output, and may be (before, after) pairs. "same" gives size * stride outputs.
     """
-    return convolve_transposed(
+    return _convolve_transposed(
         1, x, weight, bias, stride, padding, output_padding, groups, dilation
     )
 
 
 @op(
-    reference=numpy_convolve_transposed,
+    reference=_numpy_convolve_transposed,
     samples=[
         Sample((2, 3, 4, 5), (3, 7, 4, 4), (7,), stride=2, padding=1),
         Sample(
@@ -261,13 +261,13 @@ def conv_transpose2d(
 
     Padding crops the output, and may be (before, after) pairs. "same" gives size * stride outputs.
     """
-    return convolve_transposed(
+    return _convolve_transposed(
         2, x, weight, bias, stride, padding, output_padding, groups, dilation
     )
 
 
 @op(
-    reference=numpy_convolve_transposed,
+    reference=_numpy_convolve_transposed,
     samples=[
         Sample((2, 3, 2, 3, 4), (3, 5, 2, 2, 2), (5,), stride=2),
         Sample(
@@ -297,6 +297,6 @@ def conv_transpose3d(
 
     Padding crops the output, and may be (before, after) pairs. "same" gives size * stride outputs.
     """
-    return convolve_transposed(
+    return _convolve_transposed(
         3, x, weight, bias, stride, padding, output_padding, groups, dilation
     )

@@ -198,9 +198,7 @@ def _run_into(
 
 
 def checked_array(what: str, value: Any, spec: Spec) -> Array:
-    if type(value) in (bool, int, float) and not spec.shape:
-        value = scalar_array(value, dtypes.of_scalar(value, [spec.dtype]))
-    array = as_numpy(value, what)
+    array = as_numpy(value, what) if spec.shape else array_or_number(value, what, [spec.dtype])
     require_spec(what, array, spec)
     return array
 
@@ -211,6 +209,13 @@ def require_spec(what: str, array: Array | Spec, spec: Spec) -> None:
     if array.shape != spec.shape:
         shapes = f"{show_shape(spec.shape)}, not {show_shape(array.shape)}"
         raise BadValue(f"{what} must have shape {shapes}")
+
+
+def array_or_number(value: Any, what: str, beside: Sequence[str] = ()) -> Array:
+    """A view of an array, or a Python number in the dtype that suits those `beside` it."""
+    if type(value) in (bool, int, float):
+        return scalar_array(value, dtypes.of_scalar(value, list(beside)))
+    return as_numpy(value, what)
 
 
 def scalar_array(value: float, dtype: str) -> Array:

@@ -1,7 +1,6 @@
 /* Each thread's last error. */
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "exported.h"
 

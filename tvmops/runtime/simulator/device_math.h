@@ -66,12 +66,7 @@ TVMOPS_SIM_INLINE double __hiloint2double(int high, int low) {
   return __longlong_as_double((unsigned long long)high << 32 | unsigned(low));
 }
 
-// __builtin_popcount would need libgcc, which is not linked.
-TVMOPS_SIM_INLINE int __popc(unsigned x) {
-  x -= x >> 1 & 0x55555555;
-  x = (x & 0x33333333) + (x >> 2 & 0x33333333);
-  return ((x + (x >> 4)) & 0x0f0f0f0f) * 0x01010101 >> 24;
-}
+TVMOPS_SIM_INLINE int __popc(unsigned x) { return __builtin_popcount(x); }
 TVMOPS_SIM_INLINE int __popcll(unsigned long long x) { return __popc(x) + __popc(x >> 32); }
 TVMOPS_SIM_INLINE int __ffs(int x) { return __builtin_ffs(x); }
 TVMOPS_SIM_INLINE int __ffsll(long long x) { return __builtin_ffsll(x); }

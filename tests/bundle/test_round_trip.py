@@ -60,6 +60,8 @@ def test_a_cpu_bundle_gives_records_and_teaches_the_next(make, python, command, 
     assert report["benchmark"][0]["microseconds"] > 0
     graph = tvmops.trace(ops.matmul, Spec((40, 72)), Spec((72, 56)))
     assert tvmops.compile(graph, threads=2, logs=tmp_path / "logs").kernels[0].tuned
+    status, stdout, _ = command(f"logs verify --logs {tmp_path}/logs --json")
+    assert status == 0 and [line["outcome"] for line in json.loads(stdout)["lines"]] == ["passed"]
 
     second = make(f"{WORK} --target llvm --trials 3 --after {folder}/results.jsonl", "second")
     candidates = json.loads((second / "manifest.json").read_text())["jobs"][0]["candidates"]

@@ -22,6 +22,7 @@ from tvmops.harness.cases import Case, Trial
 from tvmops.harness.comparison import REORDERED_SHARE, shares
 from tvmops.harness.samples import dtypes_for, samples_for
 from tvmops.ir.kernel import Kernel
+from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup
 from tvmops.tune import oracle
 from tvmops.tune.search import Search
@@ -113,7 +114,7 @@ def tuning(
         if len(proposed) >= trials:
             break
     entrants += [("trial", Schedule(template, knobs)) for knobs in proposed if knobs not in known]
-    return _kernel_job(payload, "tune", entrants)
+    return _kernel_job(payload, "tune", entrants) | {"packed_kernel": pack(kernel)}
 
 
 def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:

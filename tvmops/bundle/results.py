@@ -1,4 +1,4 @@
-"""Reads the file that a bundle's script wrote, and turns it into records and a table."""
+"""Reads the file that a bundle's script wrote, and turns its winners into records."""
 
 import codecs
 from dataclasses import dataclass
@@ -54,6 +54,8 @@ class Step(msgspec.Struct, frozen=True):
     ratio: Positive | None = None
     complete: bool = False
     winner: int | None = None
+    packed_kernel: str | msgspec.UnsetType = msgspec.UNSET
+    """Beside a winner, for its record's `kernel`. Format 1 does not require it."""
     seconds: Annotated[list[Positive], msgspec.Meta(min_length=2, max_length=3)] | None = None
     speedups: tuple[Positive, Positive] | None = None
     torch: str | None = None
@@ -87,6 +89,7 @@ class Results:
                 microseconds=float(f"{step.seconds[1] * 1e6:.4g}"),
                 error=float(f"{step.error:.2g}"),
                 tvm=self.header.tvm,
+                kernel=step.packed_kernel,
             )
             for step in self.measured("tune")
             if step.kernel and step.seconds and step.knobs is not None and step.outcome == "passed"

@@ -141,9 +141,9 @@ class _Job:
             self._require_alike(self._whole(functions[0]), self._whole(functions[place]), output)
         trial = self.known[self.number, entrants[place]]
         seconds = [statistics.median(times[n]) for n in (0, place)]
-        return {"winner": entrants[place], "seconds": seconds} | {
-            key: trial[key] for key in ("knobs", "error")
-        }
+        about = {key: trial[key] for key in ("knobs", "error")}
+        about["packed_kernel"] = self.job["packed_kernel"]
+        return {"winner": entrants[place], "seconds": seconds, **about}
 
     def _race(self) -> Line:
         """The default schedules, the best that are known by now, and the peer."""

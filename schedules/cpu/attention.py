@@ -6,6 +6,7 @@ from typing import Self
 from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.attention_form import AttentionForm, as_attention
+from tvmops.schedules.cpu.blocking import step_cycles
 from tvmops.schedules.cpu.tiled_attention import TILE_ROWS, TiledAttention, tile_rows
 from tvmops.schedules.template import (
     Knobs,
@@ -57,16 +58,11 @@ class Attention(Template):
 
     def _best_width(self, columns: int) -> int:
         def cycles(width: int) -> float:
-            """For one row and one step: two FMAs or two loads a cycle, and an FMA's latency."""
-            rows, (whole, rest) = (
-                tile_rows(self.machine, width),
-                divmod(-(-columns // self.lanes), width),
-            )
+            """For one row and one step."""
+            rows = tile_rows(self.machine, width)
+            whole, rest = divmod(-(-columns // self.lanes), width)
             panels = [width] * whole + [rest] * (rest > 0)
-            return (
-                sum(max(rows * n / 2, (rows + n) / 2, 4.5) + 0.12 * rows + 0.2 * n for n in panels)
-                / rows
-            )
+            return sum(step_cycles(rows, n) for n in panels) / rows
 
         return min(self._widths(columns), key=cycles)
 

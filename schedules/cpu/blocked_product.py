@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const, select
@@ -257,7 +257,7 @@ class BlockedProduct:
         """A long one is not worth a copy for each row of the tile, and would spill it."""
         assert self.stage.reduced is not None
         epilogue = substitute(self.stage.body, {self.stage.reduced: const(1, self.dtype)})
-        steps = {part.op for part in postorder([epilogue]) if part.dtype != "index"}
+        steps = {part.op for part in postorder([epilogue]) if part.dtype != INDEX}
         return len(self.stage.loads) <= 3 and steps <= {"const", "load", "add", "mul", "max", "min"}
 
     def prefetcher(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> Fetch:

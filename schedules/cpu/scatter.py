@@ -10,8 +10,8 @@ from typing import Self
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, buffer, canonical
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, cast, identity, select
-from tvmops.ir.scatters import Scatter, all_of
+from tvmops.ir.scalar import all_of, call, cast, identity, select
+from tvmops.ir.scatters import Scatter
 from tvmops.schedules.cpu.nest import Point, loops, point_at, sweep, vectors
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -123,7 +123,7 @@ class Scattering(Template):
                 with b.loop(full) as n:
                     for run in vectors(n * count * lanes, count * lanes, lanes):
                         fold_at(point | {column: run})
-            for run in vectors((column.extent - rest), rest, lanes):
+            for run in vectors(column.extent - rest, rest, lanes):
                 fold_at(point | {column: run})
 
     def epilogue(self, totals: Tensor) -> Phase:

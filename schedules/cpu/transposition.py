@@ -10,8 +10,9 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.nest import Point, lanes_for, point_at
+from tvmops.schedules.cpu.registers import interleave
 from tvmops.schedules.emit.builder import Builder
-from tvmops.schedules.emit.translate import lane, shuffle
+from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
     Knobs,
     Machine,
@@ -118,26 +119,17 @@ def transpose_tile(
     size: int,
 ) -> Tensor:
     """A row-major tile of `load`, from an axis and its start each way. Past an edge it is junk."""
-    slot, tile = lane(size), b.local(size * size, load.dtype)
-    for n in range(size):
-        where = {
-            down[0]: ix.inside(down[1] + slot, down[0].extent),
-            across[0]: ix.inside(across[1] + n, across[0].extent),
-        }
-        b.store(tile, n * size + slot, substitute(load, point | where))
-    # Interleaving the two halves of the rows, log2(size) times over, transposes them.
-    zipped = [n // 2 + n % 2 * size for n in range(size)]
-    for _ in range(size.bit_length() - 1):
-        source, tile = tile, b.local(size * size, load.dtype)
-        for n in range(size):
-            pair = [source[(n // 2 + half) * size + slot] for half in (0, size // 2)]
-            picks = [pick + n % 2 * size // 2 for pick in zipped]
-            b.store(tile, n * size + slot, shuffle(pair, picks))
-    return tile
+    slot = lane(size)
+    point = point | {down[0]: ix.inside(down[1] + slot, down[0].extent)}
+    columns = [
+        substitute(load, point | {across[0]: ix.inside(across[1] + n, across[0].extent)})
+        for n in range(size)
+    ]
+    return interleave(b, columns, slot)
 
 
 def copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
-    """A helper stage without a reduction, such as packing, under default knobs."""
+    """A template's own stage without a reduction, such as packing, under default knobs."""
     kernel = Kernel((), (stage,))
     template = Transposition.match(kernel, machine) or Elementwise(kernel, machine)
     return template.phases(template.default())

@@ -6,7 +6,7 @@ A thread computes several neighbouring outputs, so that windows which overlap sh
 from typing import Self
 
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, postorder
+from tvmops.ir.expr import INDEX, Expr, postorder
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import slides
 from tvmops.ir.rewrite import substitute
@@ -37,7 +37,7 @@ class Pooling(Elementwise):
     def steps(self) -> int:
         assert self.stage.reduction is not None
         parts = postorder(self.stage.reduction.sources)
-        on_data = [e for e in parts if e.args and e.dtype not in ("index", "bool")]
+        on_data = [e for e in parts if e.args and e.dtype not in (INDEX, "bool")]
         return self.stage.reduction.length * max(1, len(on_data))
 
     def space(self) -> Space:

@@ -36,6 +36,6 @@ def test_placing_a_buffer_costs_no_more_when_many_are_live():
     def cost(count):
         buffers = [buffer(f"b{n}", 1 + n % 50, "float32") for n in range(count)]
         steps = [[each] for each in [*buffers, *buffers[::2], *buffers[1::2]]]
-        return calls_made(lambda: plan_arena(steps, ())) / count
+        return calls_made(lambda: plan_arena(steps)) / count
 
     assert cost(2000) < 1.2 * cost(200)

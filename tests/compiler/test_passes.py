@@ -127,7 +127,7 @@ def test_a_chain_of_layers_reuses_two_buffers(rng):
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(0, 11), st.integers(0, 11))))
 def test_buffers_that_are_live_together_never_overlap(uses):
     spans = {buffer(f"b{n}", size, "float32"): sorted(ends) for n, (size, *ends) in enumerate(uses)}
-    offsets, total = plan_arena([[b for b in spans if n in spans[b]] for n in range(12)], ())
+    offsets, total = plan_arena([[b for b in spans if n in spans[b]] for n in range(12)])
     assert all(offsets[b] % 64 == 0 and offsets[b] + b.nbytes <= total for b in spans)
     for a, b in itertools.combinations(spans, 2):
         if spans[a][0] <= spans[b][1] and spans[b][0] <= spans[a][1]:

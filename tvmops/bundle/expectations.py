@@ -20,7 +20,7 @@ from tvmops.ir.kernel import Kernel, remap
 from tvmops.runtime.arrays import Array
 from tvmops.tune import oracle
 
-Stretch = tuple[int, int, int]
+_Stretch = tuple[int, int, int]
 _KEPT = 2048
 """About how many values are expected of each of a large result's three stretches."""
 
@@ -97,7 +97,7 @@ def _bands(rows: int, width: int) -> list[tuple[int, int]]:
 
 class _Kept(NamedTuple):
     values: Array
-    stretches: list[Stretch]
+    stretches: list[_Stretch]
 
 
 def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> list[_Kept]:
@@ -105,7 +105,7 @@ def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> list[_Kept]:
     arrays = {tensor: drawn(entry) for tensor, entry in inputs.items()}
     rows = kernel.stages[-1].shape[0]
     independent = all(stage.shape[0] == rows for stage in kernel.stages)
-    kept: dict[Tensor, list[tuple[Array, Stretch]]] = {stage.out: [] for stage in kernel.stages}
+    kept: dict[Tensor, list[tuple[Array, _Stretch]]] = {stage.out: [] for stage in kernel.stages}
     for band in _bands(rows, kernel.output.size // rows) if independent else [None]:
         for stage in kernel.stages:
             (first, stop), width = band or (0, stage.shape[0]), stage.out.size // stage.shape[0]
@@ -132,7 +132,7 @@ def _output(
     payload: Payload,
     spec: Spec,
     expected: Array,
-    stretches: Sequence[Stretch],
+    stretches: Sequence[_Stretch],
     share: float,
     size: float = 0.0,
 ) -> Entry:

@@ -11,7 +11,7 @@ from tvmops.bundle.runner import FORMAT
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.records.record import Record
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class _Version(msgspec.Struct):
@@ -24,7 +24,7 @@ class Header(msgspec.Struct, frozen=True):
     simulated: bool
     tvm: str
     device: str
-    copy_bandwidth: Positive | None
+    copy_bandwidth: _Positive | None
     jobs: int
 
 
@@ -51,13 +51,13 @@ class Step(msgspec.Struct, frozen=True):
     detail: str = ""
     knobs: dict[str, Any] | None = None
     error: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-    ratio: Positive | None = None
+    ratio: _Positive | None = None
     complete: bool = False
     winner: int | None = None
     packed_kernel: str | msgspec.UnsetType = msgspec.UNSET
     """Beside a winner, for its record's `kernel`. Format 1 does not require it."""
-    seconds: Annotated[list[Positive], msgspec.Meta(min_length=2, max_length=3)] | None = None
-    speedups: tuple[Positive, Positive] | None = None
+    seconds: Annotated[list[_Positive], msgspec.Meta(min_length=2, max_length=3)] | None = None
+    speedups: tuple[_Positive, _Positive] | None = None
     torch: str | None = None
     group: str = ""
     flops: int = 0

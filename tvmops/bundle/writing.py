@@ -23,6 +23,7 @@ from tvmops.core.errors import BadFile, BadValue, TooLarge, Unsupported
 from tvmops.core.limits import usable_cores
 from tvmops.core.targets import Gpu, host
 from tvmops.core.toolchain import link_library
+from tvmops.harness.emulation import is_emulated
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.native import SOURCES
 from tvmops.runtime.simulator import driver_path
@@ -87,7 +88,7 @@ def write_bundle(
     target = machine.target
     if not tasks:
         raise BadValue("there is nothing to bundle: no kernel to tune, and no benchmark")
-    if not isinstance(target, Gpu) and target.architecture != host().architecture:
+    if is_emulated(target):
         raise Unsupported(f"a bundle for {target.name} must be made on {target.architecture}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadFile(f"{folder} exists already; remove it, or name a new folder with -o")

@@ -7,15 +7,13 @@ from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import ALIGNMENT
 
 
-def plan_arena(
-    steps: Sequence[Collection[Tensor]], external: Collection[Tensor]
-) -> tuple[dict[Tensor, int], int]:
-    """The offset of each buffer that the steps touch, other than `external`, and the total size."""
+def plan_arena(steps: Sequence[Collection[Tensor]]) -> tuple[dict[Tensor, int], int]:
+    """The offset of each buffer that the steps touch, and the total size."""
     last_use = {tensor: n for n, buffers in enumerate(steps) for tensor in buffers}
     offsets: dict[Tensor, int] = {}
     space, total = _Space(), 0
     for n, buffers in enumerate(steps):
-        own = [tensor for tensor in dict.fromkeys(buffers) if tensor not in external]
+        own = dict.fromkeys(buffers)
         for tensor in own:
             if tensor not in offsets:
                 offsets[tensor] = space.take(_room(tensor))

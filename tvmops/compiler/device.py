@@ -1,12 +1,13 @@
 """Links a plan's cubins with the function that launches them, and loads that onto a GPU."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library
+from tvmops.compiler.objects import Object
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
 from tvmops.core.targets import Gpu, require_runnable
@@ -29,13 +30,7 @@ class DeviceLibrary(Library):
             image = path.with_name(f"{compiled.functions[0].symbol}.cubin")
             image.write_bytes(compiled.code)
             lines.append(f'TVMOPS_MODULE(module{n}, "{image.name}");')
-            for phase, function in enumerate(compiled.functions):
-                launch = ", ".join(
-                    map(str, (function.threads, function.scratch_bytes, *function.sizes))
-                )
-                lines.append(
-                    f'TVMOPS_DEFINE({function.symbol}, module{n}, "phase{phase}", {launch});'
-                )
+            lines += launch_definitions(compiled, f"module{n}")
         source = path.with_suffix(".c")
         source.write_text("\n".join([*lines, ""]))
         search = ["-Xassembler", f"-I{path.parent}"]
@@ -45,6 +40,13 @@ class DeviceLibrary(Library):
         return cached(
             f"programs/{digest(self.source, source_digest('runtime'), 'cuda')}.so", self.write
         )
+
+
+def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
+    """The lines of C that say how each of its phases is launched."""
+    for phase, function in enumerate(compiled.functions):
+        launch = ", ".join(map(str, (function.threads, function.scratch_bytes, *function.sizes)))
+        yield f'TVMOPS_DEFINE({function.symbol}, {module}, "phase{phase}", {launch});'
 
 
 def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> DeviceFunction:

@@ -30,7 +30,7 @@ def host_function(
             writer.line("int64_t work = 0;")
         writer.steps(steps)
         writer.line("return 0;")
-    offsets, arena_bytes = plan_arena(writer.uses, ())
+    offsets, arena_bytes = plan_arena(writer.uses)
     functions = [step.function for step in walk(steps) if isinstance(step, Run)]
     lines = [f"TVMOPS_KERNEL({name});" for name in dict.fromkeys(f.symbol for f in functions)]
     in_arena = list(writer.in_arena)

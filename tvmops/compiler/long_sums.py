@@ -6,9 +6,9 @@ something to share when there are few outputs.
 
 from collections.abc import Iterator
 
+from tvmops.compiler.row_groups import multiplies_matrices
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage, buffer, canonical
-from tvmops.ir.products import factors
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import reduce, select
 from tvmops.schedules.cpu.nest import reduces_along_rows
@@ -21,8 +21,7 @@ def split_long_reductions(stage: Stage) -> Iterator[Stage]:
     if reduction is None or reduction.kind == "custom" or stage.reduced is None or stage.shortcut:
         yield stage
         return
-    pair = factors(reduction)
-    if pair and all(side.axes - other.axes for side, other in (pair, pair[::-1])):
+    if multiplies_matrices(stage):
         limit = _LONGEST_PRODUCT  # its template adds up blocks of its own
     else:
         limit = _LONGEST_ROW if reduces_along_rows(stage) else _LONGEST_COLUMN

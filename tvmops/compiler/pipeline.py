@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping
 
 from tvmops.compiler.device import DeviceLibrary, load_on_device
 from tvmops.compiler.fusion import Plan, plan
@@ -51,11 +52,6 @@ def compile(
         return loaded(planned, library, machine), planned, schedules
 
     function, planned, schedules = build(graph)
-    calls = Counter(call.kernel for call in planned.calls if not call.output.static)
-    kernels = [
-        KernelInfo(k.describe(), schedules[k].template.name, schedules[k].record is not None, count)
-        for k, count in calls.items()
-    ]
     on_gpu, weights = isinstance(machine.target, Gpu), planned.constants.values()
 
     def rebuild(graph: Graph) -> Function:
@@ -65,7 +61,7 @@ def compile(
     if not on_gpu and sum(array.nbytes for array in weights) > _FEW_WEIGHT_BYTES:
         outputs = list(graph.outputs.values())
         variant = functools.partial(in_two_steps, function, len(graph.inputs), outputs, rebuild)
-    about = machine.target.name, machine.threads, kernels
+    about = machine.target.name, machine.threads, kernel_infos(planned, schedules)
     kind = DeviceProgram if on_gpu else Program
     return kind(
         function, functools.cache(variant), graph.inputs, graph.outputs, list(graph.updates), *about
@@ -95,6 +91,15 @@ def machine_for(
 
 def plan_for(graph: Graph, machine: Machine) -> Plan:
     return plan(graph, tiled=not isinstance(machine.target, Gpu))
+
+
+def kernel_infos(planned: Plan, schedules: Mapping[Kernel, Schedule]) -> list[KernelInfo]:
+    """The kernels of a run, without those that only fold constants."""
+    calls = Counter(call.kernel for call in planned.calls if not call.output.static)
+    return [
+        KernelInfo(k.describe(), schedules[k].template.name, schedules[k].record is not None, count)
+        for k, count in calls.items()
+    ]
 
 
 def loaded(planned: Plan, library: Library, machine: Machine) -> Function:

@@ -15,13 +15,13 @@ from tvmops.core.cache import cached, digest
 from tvmops.core.errors import BadIndex, CheckFailed, TooManySteps, Unavailable, Unsupported
 from tvmops.core.targets import Gpu, Target
 from tvmops.core.toolchain import cross_compiler, link_program
-from tvmops.deploy.variants import Variant, is_emulated, obstacle
+from tvmops.deploy.variants import Variant, obstacle
 from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
 from tvmops.harness.cases import Case, rules_for
 from tvmops.harness.comparison import reorders
-from tvmops.harness.emulation import emulator
+from tvmops.harness.emulation import emulator, is_emulated
 from tvmops.harness.isolation import TIMEOUT_SECONDS, Fault, crash, in_child
 from tvmops.harness.places import CudaPlace
 from tvmops.harness.reference import evaluated

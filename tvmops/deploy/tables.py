@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from tvmops.compiler.device import launch_definitions
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu
 from tvmops.deploy.interface import Interface, Parameter, Signature, filled
@@ -83,9 +84,7 @@ def _code(number: int, variant: Variant) -> Iterator[str]:
         yield f'TVMOPS_MODULE({name}_module, "{name}.cubin");'
         if name in variant.ptx:
             yield f'TVMOPS_EMBED({name}_ptx, ".rodata", "{name}.ptx");'
-        for phase, f in enumerate(built.functions):
-            launch = ", ".join(map(str, (f.threads, f.scratch_bytes, *f.sizes)))
-            yield f'TVMOPS_DEFINE({f.symbol}, {name}_module, "phase{phase}", {launch});'
+        yield from launch_definitions(built, f"{name}_module")
     yield f"static void *tvmops_addresses_{number}[{len(variant.blocks) + 1}];"
 
 

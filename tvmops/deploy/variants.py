@@ -1,8 +1,7 @@
-"""Compiles a library's entries for one target. Only this file of the layer knows the compiler."""
+"""Compiles a library's entries for one target."""
 
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +11,18 @@ import numpy as np
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library, assemble
 from tvmops.compiler.objects import Object, cached_object
-from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler.pipeline import kernel_infos, plan_for
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_toolchain import compile_cubin
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
-from tvmops.core.targets import Gpu, Target, host, require_runnable
+from tvmops.core.targets import Gpu, Target, require_runnable
 from tvmops.core.toolchain import cross_compiler
 from tvmops.deploy.features import Query, required_features
 from tvmops.deploy.weights import Weights
 from tvmops.graph.graph import Graph
-from tvmops.harness.emulation import EmulatedFunction, require_emulator
+from tvmops.harness.emulation import EmulatedFunction, is_emulated, require_emulator
 from tvmops.ir.expr import Tensor
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.arrays import Array, aligned_empty
@@ -87,10 +86,6 @@ class Variant:
         return 0 if isinstance(self.target, Gpu) else max(sizes)
 
 
-def is_emulated(target: Target) -> bool:
-    return not isinstance(target, Gpu) and target.architecture != host().architecture
-
-
 def obstacle(target: Target) -> str | None:
     """Why the target's code cannot run here, even under qemu."""
     try:
@@ -112,11 +107,7 @@ def build_variant(
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         built = {kernel: cached_object(schedule) for kernel, schedule in schedules.items()}
         library = assemble(planned, built)
-        calls = Counter(call.kernel for call in planned.calls if not call.output.static)
-        kernels = [
-            KernelInfo(k.describe(), schedules[k].template.name, schedules[k].record is not None, n)
-            for k, n in calls.items()
-        ]
+        kernels = kernel_infos(planned, schedules)
         arrays = planned.constants | (_folded(planned, library, machine) if folds_here else {})
         entries.append(_compiled(library, arrays, blocks, folds_here, kernels))
         called = set(re.findall(r"\w+", " ".join(f.source for f in entries[-1].functions)))

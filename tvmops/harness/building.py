@@ -2,7 +2,6 @@
 
 import functools
 import random
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -10,20 +9,20 @@ from typing import NoReturn
 from tvmops.compiler.fusion import Plan
 from tvmops.compiler.link import Library, assemble, load
 from tvmops.compiler.objects import cached_object
-from tvmops.compiler.pipeline import loaded, plan_for
+from tvmops.compiler.pipeline import kernel_infos, loaded, plan_for
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.errors import Unsupported
-from tvmops.core.targets import Gpu, host
+from tvmops.core.targets import Gpu
 from tvmops.core.toolchain import cross_compiler
 from tvmops.graph.graph import Graph
-from tvmops.harness.emulation import EmulatedFunction
+from tvmops.harness.emulation import EmulatedFunction, is_emulated
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.arrays import aligned_empty
 from tvmops.runtime.cuda.program import DeviceProgram
-from tvmops.runtime.program import Function, KernelInfo, Program
+from tvmops.runtime.program import Function, Program
 from tvmops.schedules.catalogue import alternatives
 from tvmops.schedules.cpu.unscheduled import Unscheduled
 from tvmops.schedules.template import Machine
@@ -42,17 +41,13 @@ def build(graph: Graph, machine: Machine, schedule: str, seed: int, logs: Logs) 
     library = assemble(planned, {kernel: cached_object(s) for kernel, s in chosen.items()})
     on_gpu = isinstance(machine.target, Gpu)
     function = loaded(planned, library, machine) if on_gpu else _deferred(planned, library, machine)
-    calls = Counter(call.kernel for call in planned.calls if not call.output.static)
-    infos = [
-        KernelInfo(k.describe(), chosen[k].template.name, chosen[k].record is not None, count)
-        for k, count in calls.items()
-    ]
+    infos = kernel_infos(planned, chosen)
     about = graph.inputs, graph.outputs, list(graph.updates), machine.target.name, machine.threads
     return (DeviceProgram if on_gpu else Program)(function, _no_variant, *about, infos)
 
 
 def _deferred(planned: Plan, library: Library, machine: Machine) -> Function:
-    native = machine.target.architecture == host().architecture
+    native = not is_emulated(machine.target)
 
     def linked() -> Path:
         return library.cached() if native else _cross_linked(library, machine.target.architecture)

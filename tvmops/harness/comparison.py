@@ -68,6 +68,10 @@ class Rule:
     def for_program(self, reordered: bool) -> "Rule":
         return Rule(max(self.share, REORDERED_SHARE), "close", self.terms) if reordered else self
 
+    def between_programs(self, reordered: bool) -> "Rule":
+        """Twice the share, for an expected result that has rounding errors of its own."""
+        return Rule(2 * self.for_program(reordered).share, "close", self.terms)
+
 
 def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
     """How `actual` breaks the rule, if it does."""

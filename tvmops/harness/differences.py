@@ -6,7 +6,7 @@ import numpy as np
 
 from tvmops.runtime.arrays import Array
 
-STEP = 1e-6
+_STEP = 1e-6
 _AGREEMENT = 1e-6
 _MOST_ELEMENTS = 2000
 """Up to this size, a wrong gradient is differenced element by element to find the worst."""
@@ -28,7 +28,7 @@ def gradient_mismatch(
     It is tried along random directions of the input at `position`.
     """
 
-    def slope(direction: Array, step: float = STEP) -> tuple[float, float]:
+    def slope(direction: Array, step: float = _STEP) -> tuple[float, float]:
         """With the size of its terms."""
         before, array, after = arrays[:position], arrays[position], arrays[position + 1 :]
         ahead, behind = (
@@ -46,7 +46,7 @@ def gradient_mismatch(
         direction = np.asarray(rng.standard_normal(gradient.shape))
         claimed = (gradient * direction).sum()
         # A step may straddle a kink, or be too long for a sharp bend. A shorter one then agrees.
-        for step in (STEP, STEP / 16):
+        for step in (_STEP, _STEP / 16):
             measured, size = slope(direction, step)
             if abs(claimed - measured) <= _AGREEMENT * size:
                 break

@@ -12,13 +12,17 @@ import numpy as np
 
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.errors import Unavailable
-from tvmops.core.targets import Target
+from tvmops.core.targets import Gpu, Target, host
 from tvmops.core.toolchain import cross_compiler, link_program
 from tvmops.harness.isolation import Fault, crash
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.native import SOURCES, Entry
 
 _RUNNER = Path(__file__).with_name("runner.c")
+
+
+def is_emulated(target: Target) -> bool:
+    return not isinstance(target, Gpu) and target.architecture != host().architecture
 
 
 def require_emulator(target: Target) -> None:

@@ -173,7 +173,7 @@ class Golden:
         return faults
 
     def _rules(self, executor: Executor) -> dict[tuple[str, str], Rule]:
-        """Twice the usual shares, as the stored results have their own rounding errors."""
+        """By group and name. A result without a rule is only copied, and must keep its bits."""
         graph, backward = executor.graph, executor.directions.backward
         keys = [
             *(("outputs", n) for n in graph.outputs),
@@ -188,10 +188,7 @@ class Golden:
             rules += rules_for(backward, executor.arguments("backward"), extra_share=shared)
             keys += [("input_grads", name) for name in executor.input_grads]
         reordered = self.call.reordered or any(map(reorders, executor.kernels.values()))
-        return {
-            key: Rule(2 * rule.for_program(reordered).share, "close", rule.terms)
-            for key, rule in zip(keys, rules)
-        }
+        return {key: rule.between_programs(reordered) for key, rule in zip(keys, rules)}
 
 
 def _copies(arrays: dict[str, Array]) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from tvmops.core.errors import BadType, BadValue
 from tvmops.graph.graph import Graph, Node, Value, require_graph
 from tvmops.graph.samples import random_array, random_inputs
 from tvmops.harness.cases import Case, faults_on, rules_for
-from tvmops.harness.comparison import Rule, reorders, widened
+from tvmops.harness.comparison import reorders, widened
 from tvmops.harness.guards import observe
 from tvmops.harness.isolation import Fault
 from tvmops.harness.places import Place, places_for, why_not
@@ -112,8 +112,7 @@ class _Baseline:
             )
         self._place.require()
         expected, reordered = self._results(self._place, graph)
-        # Both sides have rounding errors of their own.
-        rules = [Rule(2 * rule.for_program(reordered).share, "close", rule.terms) for rule in rules]
+        rules = [rule.between_programs(reordered) for rule in rules]
         return Case("its inputs", self._arrays, expected, rules)
 
     def _results(self, place: Place, graph: Graph) -> tuple[list[Array], bool]:

@@ -24,7 +24,7 @@ class Observation:
     faults: list[str]
 
 
-class Guarded:
+class _Guarded:
     """A poisoned array, with more poison on both sides."""
 
     def __init__(self, spec: Spec, poison: int) -> None:
@@ -64,8 +64,8 @@ def observe(program: Program, state: Sequence[str], arrays: Sequence[Array]) -> 
 def _run(
     program: Program, state: Sequence[str], arrays: Sequence[Array], poison: int
 ) -> Observation:
-    inputs = {name: Guarded(spec, poison) for name, spec in program.inputs.items()}
-    outputs = {name: Guarded(spec, poison) for name, spec in program.outputs.items()}
+    inputs = {name: _Guarded(spec, poison) for name, spec in program.inputs.items()}
+    outputs = {name: _Guarded(spec, poison) for name, spec in program.outputs.items()}
     for held, array in zip(inputs.values(), arrays, strict=True):
         held.array[...] = array
     results = [held.array for held in outputs.values()]

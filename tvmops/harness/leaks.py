@@ -19,7 +19,7 @@ from tvmops.harness.places import Place, place_for
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.samples import as_op, dtypes_for, samples_for
 
-CALLS = 200
+_CALLS = 200
 _ROUNDS = 3
 _NOISE = {
     "bytes of resident memory": 64 << 10,
@@ -47,7 +47,7 @@ def check_leaks(
     work: Op | str | Callable[[], object],
     samples: Sample | Iterable[Sample] | None = None,
     *,
-    calls: int = CALLS,
+    calls: int = _CALLS,
     dtype: object = None,
     target: object = "llvm",
     threads: int | None = None,
@@ -75,7 +75,7 @@ def check_leaks(
     return concluded(results)
 
 
-def leak_faults(trial: Trial, place: Place, calls: int = CALLS) -> list[str]:
+def leak_faults(trial: Trial, place: Place, calls: int = _CALLS) -> list[str]:
     place.require()
     if place.simulated:
         raise Unavailable(f"{place.target} is simulated, and its memory is not this process's")
@@ -99,7 +99,7 @@ def leak_faults(trial: Trial, place: Place, calls: int = CALLS) -> list[str]:
     return place.shielded(measure)
 
 
-def growth(call: Callable[[], object], calls: int = CALLS) -> list[str]:
+def growth(call: Callable[[], object], calls: int = _CALLS) -> list[str]:
     """What grew in every round of `calls`, after one round to warm up."""
     process = psutil.Process()
     before: list[int] = []

@@ -16,7 +16,7 @@ from tvmops.harness.requests import array_faults
 from tvmops.harness.samples import as_op, dtypes_for, samples_for
 from tvmops.records.log import Logs
 
-CHECKS = ("forward", "backward", "arrays", "leaks")
+_CHECKS = ("forward", "backward", "arrays", "leaks")
 
 
 def check_op(
@@ -57,7 +57,7 @@ def operator_results(
     seed: int = 0,
     full: bool = False,
 ) -> Iterator[Result]:
-    names, wanted = dtypes_for(op, dtypes), selection("check", checks, CHECKS)
+    names, wanted = dtypes_for(op, dtypes), selection("check", checks, _CHECKS)
     chosen, usable = samples_for(op, samples, names[0]), []
     for places in targets:
         if reason := why_not(places[0]):

@@ -9,11 +9,11 @@ from tvmops.compiler import pipeline
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import resolve_threads, usable_cores
 from tvmops.core.spec import Spec
-from tvmops.core.targets import host, require_runnable, resolve_target
+from tvmops.core.targets import require_runnable, resolve_target
 from tvmops.graph.graph import Graph
 from tvmops.graph.tracing import trace
 from tvmops.harness import building
-from tvmops.harness.emulation import require_emulator
+from tvmops.harness.emulation import is_emulated, require_emulator
 from tvmops.harness.isolation import Fault, in_child
 from tvmops.harness.names import SCHEDULES, selection, target_names
 from tvmops.records.log import Logs
@@ -46,7 +46,7 @@ class Place:
     @property
     def simulated(self) -> bool:
         """Whether something stands in for the device, so that its times mean nothing."""
-        return resolve_target(self.target).architecture != host().architecture
+        return is_emulated(resolve_target(self.target))
 
     def require(self) -> None:
         """Raises `Unavailable`, with the reason, if nothing can run here."""

@@ -30,7 +30,7 @@ _PEER_SHARE = 0.01
 _BLOCK = 1 << 20
 
 
-class Wrong(Exception):
+class _Wrong(Exception):
     """A result is not what was expected."""
 
 
@@ -98,7 +98,7 @@ class _Job:
         self.pipe.send(("started", line))
         try:
             line |= {"outcome": "passed", **action()}
-        except Wrong as wrong:
+        except _Wrong as wrong:
             line |= {"outcome": "wrong", "detail": str(wrong)}
         except (Error, RuntimeError, TypeError) as error:
             line |= {"outcome": "failed", "detail": str(error).strip().partition("\n")[0]}
@@ -118,7 +118,7 @@ class _Job:
                 error, fault = checked(output, functools.partial(self._read, n), self.payload)
                 errors.append(error)
                 if fault:
-                    raise Wrong(f"on {case['fill']}, output {n}: {fault}")
+                    raise _Wrong(f"on {case['fill']}, output {n}: {fault}")
         if not self.timed or (candidate and not self._passed(0)):
             return {"error": errors[0]}
         first, own = self.machine.turns([self._default, self._bound(function)], _TRIAL_ROUNDS)
@@ -183,7 +183,7 @@ class _Job:
             if not np.array_equal(a, b):
                 a, b = (widened(array, output["dtype"]) for array in (a, b))
                 if fault := departure(a, b, 2 * output["relative"], 2 * output["absolute"])[1]:
-                    raise Wrong(f"in the whole result, from element {start} on: {fault}")
+                    raise _Wrong(f"in the whole result, from element {start} on: {fault}")
 
     def _placed(self, entry: Line) -> Any:
         array = array_of(entry, self.payload)
@@ -222,7 +222,7 @@ class _Job:
         for block in self._outputs:
             self.machine.poison(block)
         if function([block.address for block in (*inputs, *self._outputs)]):
-            raise Wrong("it reported an index out of range")
+            raise _Wrong("it reported an index out of range")
 
     def _read(self, output: int, start: int, stop: int) -> Array:
         array = np.empty(stop - start, storage(self.job["cases"][0]["outputs"][output]["dtype"]))

@@ -23,7 +23,7 @@ _COPIED_BYTES = 256 << 20
 _SPIN_SECONDS = 0.02
 
 
-class HostMemory:
+class _HostMemory:
     def __init__(self, nbytes: int) -> None:
         self._bytes = np.empty(nbytes + 64, np.uint8)
         self.address, self.nbytes = -(-self._bytes.ctypes.data // 64) * 64, nbytes
@@ -41,7 +41,7 @@ class Cpu:
         self._threads: int = manifest["threads"]
 
     def allocate(self, nbytes: int) -> Any:
-        return HostMemory(nbytes)
+        return _HostMemory(nbytes)
 
     def upload(self, block: Any, array: Array) -> None:
         ctypes.memmove(block.address, array.ctypes.data, array.nbytes)
@@ -55,7 +55,7 @@ class Cpu:
     def function(self, library: Path, entry: dict[str, Any], constants: list[Any]) -> Function:
         native = ctypes.CDLL(str(library))[entry["symbol"]]
         arena, scratch = entry["arena_bytes"], entry["scratch_bytes"]
-        memory = HostMemory(arena + scratch * self._threads)
+        memory = _HostMemory(arena + scratch * self._threads)
         table = (ctypes.c_void_p * len(constants))(*(block.address for block in constants))
         context = Context(
             constants=ctypes.addressof(table),

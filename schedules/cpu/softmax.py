@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import rewrite, substitute
-from tvmops.ir.scalar import call, operand, select
+from tvmops.ir.scalar import Reduction, call, operand, select
 
 
 def cheapened(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list[Stage]:
@@ -23,8 +23,12 @@ def cheapened(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list[Stag
 
     def invertible(divisor: Expr) -> bool:
         body = defined(divisor)
-        total = body.op == "reduce" and body.value[0] == "add"
-        return body.op == "sqrt" or (total and defined(body.args[-3]).op == "exp_nonpositive")
+        if body.op != "reduce" or (total := Reduction.of(body)).kind != "add":
+            return body.op == "sqrt"
+        # Only a whole row is sure to hold its maximum, which makes the total at least 1.
+        first, term = stages[0], total.sources[0]
+        whole = term.op != "load" or term.value.size == first.shape[0] * total.length
+        return whole and body.axes <= {first.axes[0]} and defined(term).op == "exp_nonpositive"
 
     for stage in stages:
 

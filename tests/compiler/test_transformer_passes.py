@@ -207,3 +207,13 @@ def test_columns_of_a_wide_matrix_are_reduced_in_strips(op, target, rng, tmp_pat
 def test_phases_of_any_type_are_interleaved(dtype, length, phases, rng):
     x = rng.integers(0, 3, (2, length)).astype(dtype)
     np.testing.assert_array_equal(ops.repeat(x, repeats=phases, axis=1), x.repeat(phases, 1))
+
+
+def test_part_of_a_row_is_normalised_even_if_its_total_is_subnormal():
+    def without_the_peak(x):
+        part = ops.exp(x - ops.max(x, axis=1, keepdims=True))[:, :32]
+        return part / ops.sum(part, axis=1, keepdims=True)
+
+    x = np.full((4, 64), -93, "float32")
+    x[:, -1] = 0
+    np.testing.assert_array_equal(tvmops.jit(without_the_peak)(x), np.full((4, 32), 1 / 32))

@@ -11,7 +11,7 @@ from tvm import te
 import tvmops
 from tvmops import Spec, ops
 from tvmops.harness import Executor, sweep
-from tvmops.harness.places import Place, why_not
+from tvmops.harness.places import Place, place_for, why_not
 
 
 def shapes(arrays):
@@ -175,3 +175,18 @@ def test_a_sweep_draws_shapes_that_the_operator_takes():
     assert [row["inputs"].count("x") for row in sweep("relu", **options)] == [0, 1, 2]
     (row,) = sweep("max_pool2d", attrs={"kernel": 2}, ranks=[2], **options)
     assert row["inputs"].startswith("float32[1x8x") and row["backward_us"] is None
+
+
+def test_a_gpu_given_as_a_dict_is_not_taken_for_an_emulated_cpu():
+    assert place_for({"kind": "cuda", "arch": "sm_80"}) == place_for("cuda:sm_80")
+
+
+@pytest.mark.parametrize("target", ["all", " ALL"])
+def test_an_executor_needs_one_target(target):
+    with pytest.raises(tvmops.Error, match="one target is needed"):
+        Executor("relu", (4,), target=target)
+
+
+def test_an_attribute_that_spells_no_value_is_refused():
+    with pytest.raises(tvmops.Error, match="axis"):
+        Executor("softmax", (4,), {"axis": "{[1]}"})

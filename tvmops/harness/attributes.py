@@ -32,5 +32,5 @@ def _value(text: str, is_text: bool) -> Any:
         return float(text)
     try:
         return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         return text

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tvmops.compiler import pipeline
-from tvmops.core.errors import Unavailable
+from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.limits import resolve_threads, usable_cores
 from tvmops.core.spec import Spec
-from tvmops.core.targets import require_runnable, resolve_target
+from tvmops.core.targets import Gpu, require_runnable, resolve_target
 from tvmops.graph.graph import Graph
 from tvmops.graph.tracing import trace
 from tvmops.harness import building
@@ -126,10 +126,13 @@ def place_for(target: Any, threads: int | None = 1, seed: int = 0, logs: Logs = 
     """Where a user's own call would run."""
     if isinstance(target, Place):
         return target
-    (name,) = target_names([target]) if target != "all" else [target]
+    name, *others = target_names([target])
+    if others:
+        raise BadValue(f"one target is needed here, not {target!r}; name one, such as 'llvm'")
     if isinstance(name, str) and name.startswith("cuda"):
         return CudaPlace(name, "tuned", 1, seed, logs)
-    resolved = resolve_target(name)
+    if isinstance(resolved := resolve_target(name), Gpu):
+        return CudaPlace(resolved.name, "tuned", 1, seed, logs)
     text = name if isinstance(name, str) and name.startswith("llvm") else resolved.name
     return Place(text, "tuned", resolve_threads(threads), seed, logs)
 

@@ -123,7 +123,7 @@ class Scattering(Template):
                 with b.loop(full) as n:
                     for run in vectors(n * count * lanes, count * lanes, lanes):
                         fold_at(point | {column: run})
-            for run in vectors((column.extent - rest), rest, lanes):
+            for run in vectors(column.extent - rest, rest, lanes):
                 fold_at(point | {column: run})
 
     def epilogue(self, totals: Tensor) -> Phase:

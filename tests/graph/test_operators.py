@@ -126,5 +126,5 @@ def test_a_single_dtype_sample_or_index_needs_no_list():
     made = tvmops.Op(pick, "pick", samples=sample, dtypes="float64", indices="position")
     assert (made.samples, made.dtypes) == ((sample,), ("float64",))
     assert made(np.arange(5.0), 3) == 3
-    with pytest.raises(tvmops.Error, match=r"'positions'.*'position'"):
+    with pytest.warns(UserWarning, match=r"'positions'.*'position'"):
         tvmops.Op(pick, "pick", indices=["positions"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import marshal
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -83,7 +84,8 @@ class Op:
         for index in () if self.signature.many else self.indices:
             if index not in tensors:
                 hint = suggestion(str(index), tensors) or f"; its tensors are {tensors}"
-                raise BadValue(f"{name}: indices names {index!r}, which is no tensor of it{hint}")
+                message = f"{name}: indices names {index!r}, which is no tensor of it{hint}"
+                warnings.warn(message, stacklevel=2)
 
     @staticmethod
     @functools.cache

@@ -197,3 +197,13 @@ def test_bad_input_gets_one_line_and_changes_nothing(command, line, message):
     status, _, err = command(line)
     assert (status, message in err, err.count("\n")) == (2, True, 1)
     assert file.read_bytes() == b"damaged\n"
+
+
+def test_common_slips_lead_to_the_right_command(command):
+    file = write("mine", record_of(8))
+    for place in ("mine", file):
+        status, _, err = command(f"logs verify {place}")
+        assert (status, "with --logs" in err) == (2, True)
+    assert "--dim is for the named dimensions" in command("logs prune relu --dim n=1")[2]
+    status, out, _ = command("logs")
+    assert (status, "prune" in out) == (0, True)

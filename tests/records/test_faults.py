@@ -6,11 +6,13 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from tvmops.records import files
 from tvmops.records.log import log_file, store
 from tvmops.records.record import parse
 
@@ -99,3 +101,10 @@ def test_a_linked_log_stays_linked_and_keeps_its_permissions(file, tmp_path):
     store(RECORD, tmp_path)
     assert (file.is_symlink(), keys(real)[-1]) == (True, RECORD.key)
     assert real.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_lock_that_is_never_let_go_is_reported(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as other, files.locked(file):
+        assert file.with_name("records.lock").stat().st_mode & 0o777 == 0o666
+        assert "has held records.lock" in str(other.submit(store, RECORD, tmp_path).exception())

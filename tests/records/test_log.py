@@ -57,10 +57,8 @@ def test_format_1_is_read_and_written_as_it_always_was():
         b"\n \n\t\n".join([b"", *LINES, b""]),
         codecs.BOM_UTF16_LE + WINDOWS.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + WINDOWS.encode("utf-16-be"),
-        LINES[0] + b"\n" + (LINES[1].decode() + "\r\n").encode("utf-16-le"),
-        (LINES[0].decode() + "\r\n").encode("utf-16") + LINES[1] + b"\n",
     ],
-    ids=["no last newline", "CRLF", "BOM", "blank", "UTF-16", "big end", "8 then 16", "16 then 8"],
+    ids=["no last newline", "CRLF", "BOM", "blank", "UTF-16", "big end"],
 )
 def test_a_log_survives_an_editor(content, tmp_path):
     write(tmp_path, content)
@@ -147,3 +145,8 @@ def test_only_a_record_that_applies_counts_as_tuned(change, tuned, warning, tmp_
     assert [k.tuned for k in program.kernels] == [tuned]
     assert program(x).tolist() == (2 * x).tolist()
     assert [warning in str(w.message) for w in recwarn.list] == ([True] if warning else [])
+
+
+def test_a_targets_own_folder_is_not_silently_taken_for_an_empty_log(tmp_path):
+    with pytest.warns(RecordWarning, match="name the folder above"):
+        assert found(write(tmp_path, LINES[0]).parent) == []

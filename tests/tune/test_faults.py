@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 class ForkedProcess:
     """As much of `Popen` as a worker needs."""
 
-    def __init__(self, command, pass_fds, **_):
+    def __init__(self, command, pass_fds, env, **_):
         theirs, ours = os.pipe()
         self.pid, self.code = os.fork(), None
         if not self.pid:
@@ -43,7 +43,7 @@ class ForkedProcess:
                 os.setsid()
                 os.dup2(theirs, 0)
                 os.close(ours)
-                workers._serve(Connection(pass_fds[0]), str(command[-1]))
+                workers._serve(Connection(pass_fds[0]), env["TMPDIR"])
             finally:
                 os._exit(1)
         os.close(theirs)
@@ -238,6 +238,54 @@ def test_nothing_builds_or_measures_while_one_process_measures():
     assert [process.exitcode for process in processes] + inside[:] == [0] * 7
     with turns.building(), turns.building():
         pass
+
+
+def test_a_tuner_goes_on_where_it_cannot_make_the_locks(forked_workers, monkeypatch, tmp_path):
+    monkeypatch.setattr(turns, "_FOLDER", tmp_path / "missing")
+    with pytest.warns(UserWarning, match="do not take turns"):
+        tune(graph_of(64), threads=1, trials=1)
+    assert len(records(tmp_path / "logs")) == 1
+
+
+@contextlib.contextmanager
+def stopped_tuner():
+    """It is stopped in the middle of a measurement."""
+
+    def measure():
+        with turns.timing_cpu():
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    (holder := FORK.Process(target=measure)).start()
+    wait_until(lambda: psutil.Process(holder.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        kill(holder)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_a_stopped_tuner_is_reported_and_no_candidate_blamed(forked_workers, monkeypatch, after):
+    def stop_another(now):
+        if now.trials == after and workers._TURN_SECONDS > 1:
+            others.enter_context(stopped_tuner())
+            monkeypatch.setattr(workers, "_QUIET_SECONDS", 0.1)
+            monkeypatch.setattr(workers, "_TURN_SECONDS", 0.2)
+
+    graph = tvmops.trace(ops.matmul, Spec((8, 16)), Spec((16, 32)))
+    with (
+        contextlib.ExitStack() as others,
+        pytest.warns(UserWarning, match="waiting: other tuners"),
+        pytest.raises(tvmops.Error, match="resume or end it"),
+    ):
+        tune(graph, threads=1, trials=3, progress=stop_another)
+    assert len(trials()) == after
+
+
+def test_a_kill_ends_a_worker_that_waits_for_its_first_turn(forked_workers, scratch):
+    with stopped_tuner():
+        (tuner := FORK.Process(target=tune, args=[graph_of(64)], kwargs={"threads": 1})).start()
+        wait_until(lambda: any(scratch.iterdir()))
+        kill(tuner)
 
 
 @pytest.fixture

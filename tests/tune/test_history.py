@@ -75,3 +75,29 @@ def test_trials_that_found_no_room_are_written_later(history):
     history.file.rmdir()
     history.add(FAMILY, TRIALS[1])
     assert history.trials(FAMILY, "k") == TRIALS
+
+
+def test_the_oldest_trials_make_room_within_an_eighth_of_the_caches_limit(history, monkeypatch):
+    history.file.unlink()
+    trials = [Trial("k", "exp", "b", {"n": n}, [0.5] * 5000, 1.0, None) for n in range(300)]
+    for limit, added in ((32, trials[:-1]), (8, trials[-1:])):
+        monkeypatch.setenv("TVMOPS_CACHE_LIMIT", f"{limit}M")
+        for trial in added:
+            History().add(FAMILY, trial)
+        assert limit / 16 < history.file.stat().st_size / 2**20 <= limit / 8 * 1.01
+    kept = history.trials(FAMILY, "k")
+    assert kept == trials[-len(kept) :]
+
+
+def test_a_file_that_stays_locked_is_waited_for_only_once(history, monkeypatch):
+    waits, connect = [], sqlite3.connect
+    with contextlib.closing(connect(history.file)) as stopped:
+        stopped.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda file, timeout: waits.append(timeout) or connect(file, 0)
+        )
+        with pytest.warns(HistoryWarning, match="locked"):
+            for trial in TRIALS:
+                history.add(FAMILY, trial)
+    assert waits[1] < 1 < waits[0]
+    assert history.save() and history.trials(FAMILY, "k") == TRIALS * 2

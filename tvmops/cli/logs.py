@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_json, print_table
@@ -23,6 +23,12 @@ _Work = Annotated[str | None, Argument(metavar="[WORK]", help=_WORK)]
 _Target = Annotated[str | None, Option(help="Only this target's records, such as llvm or cuda.")]
 _Shipped = Annotated[bool, Option("--shipped", help="The records that come with tvmops instead.")]
 _DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and change nothing.")]
+
+
+@logs_app.callback(invoke_without_command=True)
+def _help(context: Context) -> None:
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 @logs_app.command("list")
@@ -44,6 +50,7 @@ def list_records(
 def verify(
     name: _Work = None,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -61,7 +68,7 @@ def verify(
     from tvmops.logs import verifying
 
     findings = []
-    for finding in verifying.verify(entries, _graphs(name, shape, dtype, attr, backward)):
+    for finding in verifying.verify(entries, _graphs(name, shape, dim, dtype, attr, backward)):
         findings.append(finding)
         if len(findings) % max(10, len(entries) // 20) == 0:
             print(f"{len(findings)} of {len(entries)} lines", file=sys.stderr, flush=True)
@@ -78,6 +85,7 @@ def merge(
     ] = None,
     work: Annotated[str | None, Option(help=_WORK)] = None,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -94,7 +102,7 @@ def merge(
     own = log_entries(folder, only)
     from tvmops.logs import merging
 
-    merged = merging.merge(own, others, _graphs(work, shape, dtype, attr, backward))
+    merged = merging.merge(own, others, _graphs(work, shape, dim, dtype, attr, backward))
     if not dry_run:
         amend(own, merged.dropped, merged.added, folder)
     unsettled = any(finding.outcome == "unsettled" for finding in merged.findings)
@@ -108,6 +116,7 @@ def merge(
 def prune(
     name: _Work = None,
     shape: options.Shapes = None,
+    dim: options.Dims = None,
     dtype: options.Dtypes = None,
     attr: options.Attrs = None,
     backward: options.Backward = False,
@@ -123,7 +132,7 @@ def prune(
     entries = log_entries(folder, _target_name(target))
     from tvmops.logs.pruning import useless
 
-    findings = useless(entries, _graphs(name, shape, dtype, attr, backward))
+    findings = useless(entries, _graphs(name, shape, dim, dtype, attr, backward))
     if not dry_run:
         amend(entries, [finding.entry for finding in findings], [], folder)
     done = "would be dropped" if dry_run else "dropped"
@@ -152,17 +161,22 @@ def _target_name(target: str | None) -> str | None:
 def _graphs(
     name: str | None,
     shapes: list[str] | None,
+    dims: list[str] | None,
     dtypes: list[str] | None,
     attrs: list[str] | None,
     backward: bool,
 ) -> list["Graph"]:
     if name is None:
-        if shapes or dtypes or attrs or backward:
-            raise BadValue("--shape, --dtype, --attr and --backward need the work to be named")
+        if shapes or dims or dtypes or attrs or backward:
+            raise BadValue(
+                "--shape, --dim, --dtype, --attr and --backward need the work to be named"
+            )
         return []
+    if any(Path(name).glob("*/records.jsonl")) or name.lower().endswith(".jsonl"):
+        raise BadValue(f"{name} is not a model or an operator; name the folder of logs with --logs")
     from tvmops.cli.work import load_work
 
-    return [load_work(name, shapes, dtypes, attrs, backward).graph]
+    return [load_work(name, shapes, dtypes, attrs, backward, dims=dims).graph]
 
 
 def _show(folder: Path, findings: list["Finding"], json: bool, note: str = "") -> None:

@@ -80,7 +80,7 @@ def draft_folder(folder: Path) -> Iterator[Path]:
 
 def make_room(folder: Path, book: IO[bytes], nbytes: int, limit: int) -> None:
     """Counts a new entry in the ledger, and evicts the least recently used if it does not fit."""
-    # The history is never evicted, and must not crowd out all code.
+    # The history keeps to a limit of its own, but may have been written under a greater one.
     room = max(limit - _history_bytes(folder), limit // 2)
     total = _read_total(book)
     if total is None or total + nbytes > room:

@@ -3,16 +3,14 @@
 import codecs
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from tvmops.core.errors import BadFile
 
-_WIDE_TEXT = re.compile(rb"(?:\xff\xfe)?((?:[\t-~]\0){2,})")
-"""What PowerShell's `>>` appends to a file that is not in UTF-16."""
+_LOCK_SECONDS = 60
 
 
 def read_lines(file: Path) -> list[bytes]:
@@ -22,29 +20,26 @@ def read_lines(file: Path) -> list[bytes]:
     except OSError as error:
         raise BadFile(f"cannot read {file}: {error.strerror}") from error
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = _from_utf16(content)
-    elif b"\0" in content:
-        content = _WIDE_TEXT.sub(lambda wide: wide[1][::2], content)
-    lines = content.splitlines() if b"\r" in content else content.split(b"\n")
-    return [line.removeprefix(codecs.BOM_UTF8).strip() for line in lines]
-
-
-def _from_utf16(content: bytes) -> bytes:
-    """Another shell may have appended lines in UTF-8, and those have no zero byte."""
-    end = content.rfind(b"\0") + 1
-    end += end % 2
-    return content[:end].decode("utf-16", "backslashreplace").encode() + content[end:]
+        content = content.decode("utf-16", "backslashreplace").encode()
+    return [line.removeprefix(codecs.BOM_UTF8).strip() for line in content.splitlines()]
 
 
 @contextlib.contextmanager
 def locked(file: Path) -> Iterator[None]:
     """Against other writers of its folder. The system lets go if the process dies."""
+    lock = file.parent / "records.lock"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.parent / "records.lock"):
+        # Whoever may replace the log must be able to take its lock, too.
+        with FileLock(lock, timeout=_LOCK_SECONDS, mode=0o666):
             yield
     except BadFile:
         raise
+    except Timeout:
+        raise BadFile(
+            f"cannot write {file}: another process has held {lock.name} for {_LOCK_SECONDS} s; "
+            "if it is stopped, resume or end it"
+        ) from None
     except OSError as error:
         raise BadFile(
             f"cannot write {file}: {error.strerror}; choose another folder with --logs"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,9 @@ class Lookup:
 
     def __init__(self, logs: Logs, target: str) -> None:
         folders = dict.fromkeys(folder.resolve() for folder in (logs_folder(logs), SHIPPED))
+        if (stray := logs_folder(logs) / "records.jsonl").exists():
+            message = f"{stray} is not read: logs are looked for as <folder>/<target>/*.jsonl"
+            warnings.warn(f"{message}; name the folder above, or merge it", RecordWarning, 2)
         self._target = target
         self._files = [
             [_indexed(file) for file in sorted(log_file(folder, target).parent.glob("*.jsonl"))]
@@ -71,7 +75,7 @@ def store(record: Record, logs: Logs) -> Path:
 def require_writable(logs: Logs, target: str) -> Path:
     """Fail now, and not after the tuning."""
     file = log_file(logs_folder(logs), target)
-    with locked(file):
+    with locked(file), tempfile.TemporaryFile(dir=file.parent):
         return file
 
 

@@ -1,4 +1,4 @@
-"""Every trial that was ever run here, in an SQLite database in the cache folder.
+"""The trials that were run here, in an SQLite database in the cache folder.
 
 Tuning never depends on it: whatever goes wrong with the file costs a warning.
 """
@@ -14,11 +14,14 @@ from typing import Annotated, Any
 import msgspec
 
 from tvmops.core.cache import cache_folder
+from tvmops.core.cache_space import size_limit
 
 VERSION = 1
 _BUSY_SECONDS = 10.0
+_SHARE_OF_CACHE, _LEAST_ROOM = 1 / 8, 1 << 20
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT")
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS trials (
     id INTEGER PRIMARY KEY,
@@ -42,6 +45,14 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 _FAMILY = "code = ? AND target = ? AND threads = ? AND template = ? AND template_version = ?"
+_BYTES_IN_USE = """
+SELECT (page_count - freelist_count) * page_size
+FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
+_DROP_OLDEST_EIGHTH = """
+DELETE FROM trials
+WHERE id IN (SELECT id FROM trials ORDER BY id LIMIT (SELECT count(*) / 8 FROM trials))
+"""
 
 
 class HistoryWarning(UserWarning):
@@ -75,6 +86,8 @@ class History:
 
     def __init__(self) -> None:
         self.file = cache_folder() / "trials.sqlite"
+        self._room = max(size_limit() * _SHARE_OF_CACHE, _LEAST_ROOM)
+        self._patience = _BUSY_SECONDS
         self._unsaved: list[tuple[Any, ...]] = []
         self._warned: set[str] = set()
 
@@ -89,6 +102,9 @@ class History:
         def insert(database: sqlite3.Connection) -> list[Any]:
             with database:
                 database.executemany(f"INSERT INTO trials VALUES (NULL{', ?' * 13})", self._unsaved)
+                while database.execute(_BYTES_IN_USE).fetchall()[0][0] > self._room:
+                    if not database.execute(_DROP_OLDEST_EIGHTH).rowcount:
+                        break
             self._unsaved.clear()
             return []
 
@@ -128,11 +144,12 @@ class History:
                 self._set_aside(inode, error)
                 return self._attempt(work)
         except (OSError, sqlite3.Error) as error:
+            self._patience = 0.1  # a stopped process may hold it, and each trial must not wait
             self._warn("unusable", f"cannot use {self.file} ({error}), so trials may not be kept")
             return []
 
     def _attempt(self, work: Callable[[sqlite3.Connection], list[Any]]) -> list[Any]:
-        with contextlib.closing(sqlite3.connect(self.file, timeout=_BUSY_SECONDS)) as database:
+        with contextlib.closing(sqlite3.connect(self.file, timeout=self._patience)) as database:
             # The journal survives a kill without waiting for the disk, which a measurement's
             # neighbours would feel. What a power cut damages is set aside.
             database.execute("PRAGMA synchronous = OFF")

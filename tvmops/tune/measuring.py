@@ -36,6 +36,7 @@ class Bench:
     devices = 1
 
     def __init__(self, workers: int | None = None) -> None:
+        turns.warn_unless_shared()
         # The workers make it, so that there is never a folder with nobody to remove it.
         self._folder = Path(tempfile.gettempdir(), f"tvmops-{secrets.token_hex(8)}")
         count = workers or min(usable_cores(), _MOST_WORKERS)

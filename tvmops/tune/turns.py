@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,16 +47,40 @@ def gpu_address() -> str:
     return address.value.decode()
 
 
+def warn_unless_shared() -> None:
+    """A tuner keeps its own builds and measurements apart, so it can do without the locks."""
+    try:
+        for name in ("queue", "cpu"):
+            os.close(_open(name))
+    except OSError as error:
+        warnings.warn(
+            f"cannot use {error.filename} ({error.strerror}), so tuners on this machine do not "
+            "take turns; run one at a time",
+            stacklevel=1,
+        )
+
+
+def hold_up(seconds: float) -> str:
+    """What to tell someone who has waited so long for a turn."""
+    return (
+        f"other tuners have held {_FOLDER}/tvmops-*.lock for {seconds:.0f} s; "
+        "if one is stopped, resume or end it (`lslocks` shows which)"
+    )
+
+
 @contextlib.contextmanager
 def _locked(name: str, mode: int) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # see `warn_unless_shared`
+            held.callback(os.close, descriptor := _open(name))
+            fcntl.flock(descriptor, mode)
+        yield
+
+
+def _open(name: str) -> int:
     path = _FOLDER / f"tvmops-{name}.lock"
     # Linux refuses O_CREAT on another user's file here, so it is made in a step of its own.
     with contextlib.suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o444)
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
+    return os.open(path, os.O_RDONLY)

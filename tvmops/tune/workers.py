@@ -3,6 +3,7 @@
 Run as a module, this is the child. Both ends of the pipe are ours, so pickle is safe here.
 """
 
+import _thread
 import contextlib
 import math
 import os
@@ -14,13 +15,14 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tvmops.core.errors import Unavailable
+from tvmops.core.errors import Error, Unavailable
 from tvmops.core.imports import import_without_torch
 from tvmops.tune import turns
 from tvmops.tune.races import CallFailed
@@ -28,6 +30,8 @@ from tvmops.tune.races import CallFailed
 Turn = Callable[[], contextlib.AbstractContextManager[None]]
 
 _START_SECONDS = 300
+_QUIET_SECONDS, _TURN_SECONDS = 15.0, 1800.0
+"""Of waiting for a turn: until a warning, and until an error."""
 _MOST_CALLS = 8000
 """A library is never unloaded, and a process can map only so many."""
 
@@ -65,7 +69,7 @@ class Worker:
         self._calls += 1
         with contextlib.suppress(OSError):  # that it has died shows when we listen
             self._pipe.send((function, args, turn))
-        outcome = self._receive(math.inf, until) or self._receive(timeout, until)
+        outcome = self._await_turn(until) or self._receive(timeout, until)
         if isinstance(outcome, CallFailed):
             if outcome.kind == Unavailable.__name__:
                 self._replace()  # after a kernel's fault, a process can use its GPU no more
@@ -80,6 +84,7 @@ class Worker:
             self._replace()
         if not self._ready:
             try:
+                self._await_turn(until)
                 self._ready = self._receive(_START_SECONDS, until)
             except CallFailed as failure:
                 raise Unavailable(f"a tuning worker did not start ({failure})") from None
@@ -116,11 +121,13 @@ class Worker:
         self.starts += 1
         self._process = subprocess.Popen(
             # With -P it finds the modules that we find, and none from the working folder besides.
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), self._folder],
-            # The oracle's BLAS threads would still be spinning while a candidate is timed.
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
             env={
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(sys.path),
+                # Not an argument, which other users could read before the folder is made.
+                "TMPDIR": str(self._folder),
+                # The oracle's BLAS threads would still be spinning while a candidate is timed.
                 "OPENBLAS_NUM_THREADS": "1",
             },
             pass_fds=[theirs.fileno()],
@@ -129,6 +136,18 @@ class Worker:
             start_new_session=True,
         )
         theirs.close()
+
+    def _await_turn(self, until: float) -> Any:
+        """None once the process has its turn. The wait is never a candidate's fault."""
+        with contextlib.suppress(OSError):
+            if until > time.monotonic() + _QUIET_SECONDS and not self._pipe.poll(_QUIET_SECONDS):
+                warnings.warn(f"waiting: {turns.hold_up(_QUIET_SECONDS)}", stacklevel=1)
+        try:
+            return self._receive(_TURN_SECONDS, until)
+        except CallFailed as failure:
+            if failure.kind == "timed out":
+                raise Unavailable(turns.hold_up(_TURN_SECONDS)) from None
+            raise
 
     def _receive(self, timeout: float, until: float) -> Any:
         left = max(0.0, until - time.monotonic())
@@ -160,13 +179,15 @@ def _leave_with_parent(folder: str) -> None:
 
 
 def _serve(pipe: Connection, folder: str) -> None:
-    with turns.building():
-        import_without_torch("tvm")
-        threading.Thread(target=_leave_with_parent, args=[folder], daemon=True).start()
-        import tvmops.tune.trial  # noqa: F401
+    # Beside a thread that `threading` knows of, `import_without_torch` would not hide PyTorch.
+    _thread.start_new_thread(_leave_with_parent, (folder,))
     Path(folder).mkdir(mode=0o700, exist_ok=True)
-    tempfile.tempdir = os.environ["TMPDIR"] = folder
+    tempfile.tempdir = folder
     with contextlib.suppress(EOFError, ConnectionError):
+        with turns.building():
+            pipe.send(None)
+            import_without_torch("tvm")
+            import tvmops.tune.trial  # noqa: F401
         pipe.send(True)
         while True:
             pipe.send(_answer(pipe, pipe.recv_bytes()))
@@ -180,8 +201,10 @@ def _answer(pipe: Connection, request: bytes) -> list[Any] | CallFailed:
             pipe.send(None)
             return [pkgutil.resolve_name(function)(*args)]
     except Exception as error:
-        return CallFailed(type(error).__name__, str(error).strip().partition("\n")[0])
+        # Ours go on with what a compiler printed, and TVM's with its stack.
+        lines = str(error).strip().splitlines()[: 4 if isinstance(error, Error) else 1]
+        return CallFailed(type(error).__name__, " ".join(lines))
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    _serve(Connection(int(sys.argv[1])), os.environ["TMPDIR"])

@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -207,3 +208,15 @@ def test_common_slips_lead_to_the_right_command(command):
     assert "--dim is for the named dimensions" in command("logs prune relu --dim n=1")[2]
     status, out, _ = command("logs")
     assert (status, "prune" in out) == (0, True)
+
+
+def test_a_name_suits_any_locale_and_sends_the_terminal_no_control(command, monkeypatch):
+    write("mine", record_of(8, workload=(name := "\x1b[2Jgr\xf6\xdfe")))
+    printed = []
+    for flags in ("", "--json"):
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+            assert command(f"logs list {flags}")[0] == 0
+        printed.append(stream.detach().getvalue())
+    assert rb"\ufffd[2Jgr\xf6\xdfe" in printed[0]
+    assert json.loads(printed[1])["lines"][0]["record"]["workload"] == name

@@ -150,3 +150,18 @@ def test_only_a_record_that_applies_counts_as_tuned(change, tuned, warning, tmp_
 def test_a_targets_own_folder_is_not_silently_taken_for_an_empty_log(tmp_path):
     with pytest.warns(RecordWarning, match="name the folder above"):
         assert found(write(tmp_path, LINES[0]).parent) == []
+
+
+def test_a_working_folder_that_may_not_be_read_has_no_records(tmp_path, monkeypatch):
+    def forbidding(path, **options):
+        if tmp_path in path.parents:
+            raise PermissionError(13, "Permission denied")
+        return stat(path, **options)
+
+    stat = Path.stat
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TVMOPS_LOGS")
+    monkeypatch.setattr(Path, "stat", forbidding)
+    assert found(None) == []
+    with pytest.raises(tvmops.Error, match=r"cannot read .*named: Permission denied"):
+        found("named")

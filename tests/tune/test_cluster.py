@@ -119,6 +119,20 @@ def test_a_scheduler_that_has_no_workers_or_is_lost_says_so(graph, monkeypatch, 
     assert not [record for record in caplog.records if record.exc_info]
 
 
+def test_a_frozen_scheduler_counts_as_lost(graph, monkeypatch):
+    def freeze(_):
+        psutil.Process(frozen.scheduler.pid).suspend()
+        monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.5)
+
+    monkeypatch.setattr(cluster, "_RETURN_SECONDS", 0.5)
+    with Loopback() as frozen:
+        try:
+            with pytest.raises(tvmops.Error, match=r"connection .* was lost"):
+                tune(graph, scheduler=frozen.address, progress=freeze)
+        finally:
+            frozen.scheduler.kill()
+
+
 @pytest.mark.parametrize(
     "address", ["tcp://127.0.0.1:{}", "tls://127.0.0.1:{}", "tpc://127.0.0.1:{}"]
 )

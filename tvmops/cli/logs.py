@@ -168,9 +168,7 @@ def _graphs(
 ) -> list["Graph"]:
     if name is None:
         if shapes or dims or dtypes or attrs or backward:
-            raise BadValue(
-                "--shape, --dim, --dtype, --attr and --backward need the work to be named"
-            )
+            raise BadValue("--shape, --dim, --dtype, --attr and --backward need the work's name")
         return []
     if any(Path(name).glob("*/records.jsonl")) or name.lower().endswith(".jsonl"):
         raise BadValue(f"{name} is not a model or an operator; name the folder of logs with --logs")

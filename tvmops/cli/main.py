@@ -3,6 +3,7 @@
 Subcommands import TVM only when they run, so that `--help` answers at once.
 """
 
+import io
 import sys
 import warnings
 from typing import Annotated, NoReturn
@@ -44,10 +45,15 @@ def _root(
 
 def main() -> NoReturn:
     warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(prog_name="tvmops", standalone_mode=False) or 0
     except Error as error:
         status = 1 if isinstance(error, TuningFailed | CheckFailed) else 2
+        _say(f"error: {error}")
+    except OSError as error:
+        status = 2
         _say(f"error: {error}")
     except MemoryError:
         status = 2

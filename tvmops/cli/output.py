@@ -1,27 +1,30 @@
 """Tables and JSON on standard output."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 
 def print_json(document: Any) -> None:
-    """A number that is not finite becomes null."""
+    """In UTF-8, whatever the locale. A number that is not finite becomes null."""
     import msgspec
 
-    print(msgspec.json.format(msgspec.json.encode(document)).decode())
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
-    """The first `left` columns are text and the rest numbers. No cell is read as markup."""
+    """The first `left` columns are text and the rest numbers. No cell is markup or a control."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
+
+    from tvmops.reports.text import showable
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for n, heading in enumerate(headings):
         table.add_column(heading, justify="left" if n < left else "right", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(showable, row))
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 400
     console.print(table)

@@ -91,6 +91,8 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
     from rich import progress as bars
     from rich.console import Console
 
+    from tvmops.reports.text import showable
+
     console, printed = Console(stderr=True), -1
     columns = (
         bars.BarColumn(20),
@@ -109,13 +111,14 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
 
         def show(now: Progress) -> None:
             nonlocal printed
-            text = f"{now.trials} trials, {duration(now.before)} -> {duration(now.best)}: " * bool(
-                now.trials
-            )
-            bar.update(task, completed=now.done, description=text + now.activity, refresh=True)
+            text = showable(now.activity)
+            if now.trials:
+                times = f"{duration(now.before)} -> {duration(now.best)}"
+                text = f"{now.trials} trials, {times}: {text}"
+            bar.update(task, completed=now.done, description=text, refresh=True)
             if not console.is_terminal and int(now.done * 10) > printed:
                 printed = int(now.done * 10)
-                print(f"{now.done:4.0%} {text}{now.activity}", file=sys.stderr, flush=True)
+                print(f"{now.done:4.0%} {text}", file=sys.stderr, flush=True)
 
         yield show
 

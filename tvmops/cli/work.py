@@ -125,7 +125,7 @@ def names_operator(name: str) -> bool:
 
 def _holds_model(path: Path) -> bool:
     """A folder that merely shares an operator's name does not hide it."""
-    return path.is_file() or (path.is_dir() and any(path.glob("*.onnx")))
+    return os.access(path, os.F_OK) and (path.is_file() or any(path.glob("*.onnx")))
 
 
 def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:

@@ -22,8 +22,16 @@ class RecordWarning(UserWarning):
 
 
 def logs_folder(logs: Logs) -> Path:
-    folder = Path(logs or os.environ.get("TVMOPS_LOGS") or "tuning_logs").expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
+    named = logs or os.environ.get("TVMOPS_LOGS")
+    folder = Path(named or "tuning_logs").expanduser().absolute()
+    try:
+        is_file = folder.exists() and not folder.is_dir()
+    except OSError as error:
+        # A service may run in a working folder that it cannot read, and wants no logs from it.
+        if named:
+            raise BadFile(f"cannot read {folder}: {error.strerror}") from error
+        return folder
+    if is_file:
         raise BadFile(f"{folder} is a file, but tuning logs are kept in a folder")
     return folder
 
@@ -37,12 +45,12 @@ class Lookup:
 
     def __init__(self, logs: Logs, target: str) -> None:
         folders = dict.fromkeys(folder.resolve() for folder in (logs_folder(logs), SHIPPED))
-        if (stray := logs_folder(logs) / "records.jsonl").exists():
+        for stray in _found(logs_folder(logs), "records.jsonl"):
             message = f"{stray} is not read: logs are looked for as <folder>/<target>/*.jsonl"
             warnings.warn(f"{message}; name the folder above, or merge it", RecordWarning, 2)
         self._target = target
         self._files = [
-            [_indexed(file) for file in sorted(log_file(folder, target).parent.glob("*.jsonl"))]
+            [_indexed(file) for file in _found(log_file(folder, target).parent, "*.jsonl")]
             for folder in folders
         ]
 
@@ -77,6 +85,13 @@ def require_writable(logs: Logs, target: str) -> Path:
     file = log_file(logs_folder(logs), target)
     with locked(file), tempfile.TemporaryFile(dir=file.parent):
         return file
+
+
+def _found(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except PermissionError:
+        return []
 
 
 def _usable(line: bytes) -> Record | None:

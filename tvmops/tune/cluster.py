@@ -20,7 +20,7 @@ from tvmops.tune.races import CallFailed, Outcome, Race, code_digest
 _CONNECT_SECONDS = 5.0
 """To reach the scheduler, and for a first worker to appear."""
 _RETURN_SECONDS = 60.0
-"""For a worker to come back, once all are lost."""
+"""For a worker to come back, once all are lost, and for the scheduler to answer."""
 _POLL_SECONDS = 1.0
 _DEPTH = 2
 """Races sent to a worker at a time, so that it has the next while one's result travels."""
@@ -156,10 +156,7 @@ class Cluster:
 
     def _take_roll(self) -> None:
         """Dask would hold a task for a lost or paused worker for ever."""
-        self._require_scheduler()
-        workers = self._client.scheduler_info(n_workers=-1)["workers"]
-        self._require_scheduler()
-        present = [address for address, about in workers.items() if about["status"] == "running"]
+        present = self._running_workers()
         for address in self._members.keys() - present:
             self._retry(self._recall(self._members.pop(address)))
         for address in present:
@@ -172,6 +169,17 @@ class Cluster:
             self._served = self._polled
         elif self._polled > self._served + self._patience:
             raise Unavailable(self._complaint())
+
+    def _running_workers(self) -> list[str]:
+        """`Client.scheduler_info` would wait for ever for a scheduler that is frozen."""
+        self._require_scheduler()
+        try:
+            identity = self._client.sync(
+                self._client.scheduler.identity, n_workers=-1, callback_timeout=_RETURN_SECONDS
+            )
+        except (OSError, AttributeError):  # a client that has closed meanwhile has no scheduler
+            raise self._lost() from None
+        return [name for name, about in identity["workers"].items() if about["status"] == "running"]
 
     def _dismiss(self, member: _Member, objection: str) -> None:
         # Another kind of CPU or GPU is normal in a cluster. Anything else wants putting right.
@@ -198,7 +206,10 @@ class Cluster:
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":
-            raise Unavailable(f"the connection to the Dask scheduler at {self._address} was lost")
+            raise self._lost()
+
+    def _lost(self) -> Unavailable:
+        return Unavailable(f"the connection to the Dask scheduler at {self._address} was lost")
 
     def _complaint(self) -> str:
         if not self._members:

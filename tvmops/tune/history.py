@@ -134,6 +134,8 @@ class History:
     def _use(self, work: Callable[[sqlite3.Connection], list[Any]]) -> list[Any]:
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                self.file.touch(exist_ok=False)  # SQLite would shut out a group that shares it
             inode = _inode(self.file)
             try:
                 return self._attempt(work)

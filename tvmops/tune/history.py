@@ -160,7 +160,9 @@ class History:
                 raise OSError(f"it has version {version}, and this tvmops reads {VERSION}; upgrade")
             if version < VERSION:
                 database.executescript(_SCHEMA)
-            return work(database)
+            rows = work(database)
+        self._patience = _BUSY_SECONDS
+        return rows
 
     def _set_aside(self, inode: int | None, error: Exception) -> None:
         aside = self.file.with_name(f"{self.file.name}.damaged")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const, select
@@ -172,7 +172,6 @@ class BlockedProduct:
     ) -> list[Tensor]:
         """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
         plan, product, (left, width) = self.plan, self.product, columns
-        assert self.stage.reduction is not None
         exact = plan.pack == "none" and not product.overreads
         padded = width if exact else width + -width % self.lanes
         slots = vectors(0, padded, self.lanes)
@@ -203,10 +202,12 @@ class BlockedProduct:
             for total, start in zip(totals, starts):
                 scalar = substitute(start, point)
                 for slot, vector in zip(slots, right):
-                    b.store(
-                        total, slot, *fold(self.stage.reduction, [total[slot]], [scalar * vector])
-                    )
+                    b.store(total, slot, self.accumulate(total[slot], scalar, vector))
         return totals
+
+    def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
+        assert self.stage.reduction is not None
+        return fold(self.stage.reduction, [total], [scalar * vector])[0]
 
     def row_load(self, b: Builder, point: Point) -> Expr:
         """The load of `lhs` for one row, with all that does not change worked out beforehand."""
@@ -256,7 +257,7 @@ class BlockedProduct:
         """A long one is not worth a copy for each row of the tile, and would spill it."""
         assert self.stage.reduced is not None
         epilogue = substitute(self.stage.body, {self.stage.reduced: const(1, self.dtype)})
-        steps = {part.op for part in postorder([epilogue]) if part.dtype != "index"}
+        steps = {part.op for part in postorder([epilogue]) if part.dtype != INDEX}
         return len(self.stage.loads) <= 3 and steps <= {"const", "load", "add", "mul", "max", "min"}
 
     def prefetcher(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> Fetch:

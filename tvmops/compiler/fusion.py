@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tvmops.compiler.batch_norm import fold_batch_norm
+from tvmops.compiler.dequantized import multiply_codes
 from tvmops.compiler.grouping import Call, group
 from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
@@ -41,6 +42,7 @@ def plan(graph: Graph, *, tiled: bool = True) -> Plan:
     """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
     graph = prune_scopes(graph)
     graph = in_every_scope(graph, fold_batch_norm)
+    graph = in_every_scope(graph, multiply_codes) if tiled else graph
     fuse = functools.partial(_fuse, tiled=tiled)
     fused, nesting = fuse(graph, (), outermost=True), Nesting(fuse)
     main = nesting.block(fused, fused.inputs)

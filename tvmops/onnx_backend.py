@@ -74,6 +74,10 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """Run one node on a list of arrays, in the newest opset or in `opset_version`."""
+        if not isinstance(node, onnx.NodeProto):
+            raise BadType(f"run_node takes an onnx.NodeProto, not {type(node).__name__}")
+        if not isinstance(inputs, list | tuple):
+            raise BadType(f"run_node takes a list of arrays, not {type(inputs).__name__}")
         names = [name for name in node.input if name]
         if len(names) != len(inputs):
             raise BadType(f"the node takes the inputs {names}, but got {len(inputs)}")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.spec import show_shape
 from tvmops.frontends.onnx.converters import NARROW, Items, Narrow, Nothing, Padded
@@ -29,8 +30,7 @@ def flatten(what: str, given: Any, declared: onnx.TypeProto, arrays: list[Array]
         raise Unsupported(f"{what} is not a tensor, a sequence or an optional")
     kind = declared.tensor_type.elem_type
     name = NARROW[kind].name if kind in NARROW else element_type(kind)
-    number = type(given) in (bool, int, float) and np.can_cast(type(given), name, "same_kind")
-    array = np.array(given, name) if number else as_numpy(given, what)
+    array = _as_array(what, given, name)
     if array.dtype != helper.tensor_dtype_to_np_dtype(kind):
         raise BadType(f"{what} must be {name}, not {array.dtype}; convert it with astype")
     sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in declared.tensor_type.shape.dim]
@@ -41,6 +41,16 @@ def flatten(what: str, given: Any, declared: onnx.TypeProto, arrays: list[Array]
         raise BadValue(f"{what} has shape ({expected}), not {show_shape(array.shape)}")
     arrays.append(array.view(np.uint8) if kind in NARROW else array)
     return kind, len(arrays) - 1
+
+
+def _as_array(what: str, given: Any, dtype: str) -> Array:
+    if type(given) is int and dtype in dtypes.INTEGERS:
+        least, most = dtypes.extremes(dtype)
+        if not least <= given <= most:
+            raise BadValue(f"{what} is {dtype}, which cannot hold {given}")
+        return np.array(given, dtype)
+    number = type(given) in (bool, int, float) and np.can_cast(type(given), dtype, "same_kind")
+    return np.array(given, dtype) if number else as_numpy(given, what)
 
 
 def unflatten(form: Any, values: Sequence[Value]) -> Any:

@@ -94,6 +94,6 @@ def _weights(model: Model, trainable: bool | Iterable[str]) -> dict[str, Spec]:
     else:
         raise BadType(f"trainable is True, False or the names of weights, not {trainable!r}")
     for name in names:
-        if name not in floats:
+        if not isinstance(name, str) or name not in floats:
             raise BadValue(f"it has no weight of floats {name!r}{suggestion(str(name), floats)}")
     return {name: Spec(floats[name].dims, element_type(floats[name].data_type)) for name in names}

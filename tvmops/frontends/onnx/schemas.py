@@ -15,7 +15,6 @@ from tvmops.graph.graph import Value
 OLDEST_OPSET = 7
 Schema = Any
 """An `OpSchema`. ONNX's type stubs leave out all that concerns function bodies."""
-_FAMILIES = ("float", "double", "int", "bool")
 # Runtimes disagree on what any value but 0 and 1 would mean for these.
 _FLAGS = {"allowzero", "ceil_mode", "count_include_pad", "fmod", "keepdims", "periodic"}
 # ONNX Runtime had these before the standard did, and its optimiser writes them in older opsets.
@@ -73,16 +72,16 @@ def require_valid(
 
 
 def _require_types(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence[Any]) -> None:
-    """Our operators would promote what the standard forbids. A wider or narrower type of the same
-    family is let through, as runtimes differ on those and the meaning is plain."""
+    """Our operators would promote what the standard forbids. One type of floats is let through for
+    another, as runtimes differ on those and the meaning is plain. Integers could wrap."""
     bound: dict[str, Any] = {}
     for n, tensor in enumerate(inputs):
         if not isinstance(tensor, Value | Narrow):
             continue
         formal = formals[min(n, len(formals) - 1)]
         name = TensorProto.DataType.Name(kind_of(tensor)).lower()
-        if _family(name) not in map(_family, formal.types):
-            raise BadType(f"its input {formal.name} cannot be {describe(tensor)}")
+        if _family(name) not in {_family(_element(each)) for each in formal.types}:
+            raise BadType(f"its input {formal.name} cannot be {describe(tensor)} in this opset")
         first = bound.setdefault(formal.type_str, tensor) if formal.is_homogeneous else tensor
         if kind_of(first) != kind_of(tensor) and not formal.type_str.startswith("tensor("):
             raise BadType(
@@ -91,8 +90,12 @@ def _require_types(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence
 
 
 def _family(type_name: str) -> str:
-    family = next((family for family in _FAMILIES if family in type_name), type_name)
-    return "float" if family == "double" else family
+    return "float" if "float" in type_name or type_name == "double" else type_name
+
+
+def _element(type_name: str) -> str:
+    """The "int8" of "optional(tensor(int8))"."""
+    return type_name.rpartition("(")[2].rstrip(")")
 
 
 def body_of(

@@ -8,10 +8,10 @@ from tvmops import ops
 from tvmops.core.errors import BadValue, Error, Unsupported
 from tvmops.frontends.onnx.converters import ANYTHING, Site, converts
 from tvmops.frontends.onnx.folding import NeedsInputs, VariesInLoop
+from tvmops.frontends.onnx.operators.operands import filled, table
 from tvmops.graph.control_flow import cond, scan, while_loop
-from tvmops.graph.graph import Value, constant
+from tvmops.graph.graph import Value
 from tvmops.ops.arguments import one_axis
-from tvmops.runtime.program import scalar_array
 
 Subgraph = Callable[..., list[Any]]
 _MOST_UNROLLED = 1024
@@ -42,24 +42,24 @@ def _if(site: Site, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
 
 @converts("Loop", takes=ANYTHING)
 def _loop(site: Site, *, body: Subgraph) -> Any:
+    """The body's condition counts even without a first one, which is how ONNX Script breaks."""
     if site[0] is None and site[1] is None:
-        raise BadValue("it has neither a trip count nor a condition, and so never ends")
+        raise BadValue("it has neither a trip count nor a condition, so give it one")
     with site.knowledge.trying_a_loop():
         return _rolled(site, body)
     return _unrolled(site, body)
 
 
 def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
-    carried, true = _tensors(site.inputs[2:]), _scalar(True, "bool")
+    carried, true = _tensors(site.inputs[2:]), table(True, "bool")
     limit, fixed = None if site[0] is None else site[0].reshape(()), site.constant(0)
-    start = (_scalar(0, "int64"), true if site[1] is None else site[1].reshape(()), *carried)
+    start = (table(0, "int64"), true if site[1] is None else site[1].reshape(()), *carried)
 
     def step(state: Sequence[Value], _: None = None) -> tuple[tuple[Value, ...], list[Value]]:
         # A step runs only while the condition holds, so the body may take it for true.
         going, *results = _tensors(body(state[0], true, *state[2:]))
         new = _same_specs(results[: len(carried)], carried)
-        going = true if site[1] is None else going.reshape(())
-        return (state[0] + 1, going, *new), results[len(carried) :]
+        return (state[0] + 1, going.reshape(()), *new), results[len(carried) :]
 
     def test(n: Value, going: Value, *_: Value) -> Any:
         return going if limit is None else going & (n < limit)
@@ -81,18 +81,21 @@ def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
 
 
 def _unrolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
-    carried, going, rows = list(site.inputs[2:]), site[1], []
+    carried, true, rows = list(site.inputs[2:]), table(True, "bool"), []
+    going = true if site[1] is None else site[1]
     count, limit = len(carried), site.integers(0, "trip count")
-    if limit and site[1] is None:
-        _require_short(limit[0])
     for n in range(limit[0]) if limit else itertools.count():
-        if site[1] is not None and not site.knowledge.known(going, "its condition").item():
+        if not site.knowledge.known(going, "its condition").item():
             break
         _require_short(n + 1)
         site.knowledge.unrolled_steps += 1
-        going, *results = body(_scalar(n, "int64"), _scalar(True, "bool"), *carried)
+        going, *results = body(table(n, "int64"), true, *carried)
         carried = results[:count]
         rows.append(results[count:])
+    if not rows and any(map(site.wants, range(count, site.outputs))):
+        # Only a step shows the shapes of the rows that there are none of.
+        _, *results = body(table(0, "int64"), true, *carried)
+        return (*carried, *(filled((0, *row.shape), row.dtype) for row in results[count:]))
     return (*carried, *(ops.stack(*column) for column in zip(*rows)))
 
 
@@ -164,10 +167,6 @@ def _moved(x: Any, source: int, destination: int) -> Any:
 
 def _directed(x: Any, backwards: int) -> Any:
     return ops.flip(x, axis=0) if backwards else x
-
-
-def _scalar(number: int, dtype: str) -> Value:
-    return constant(scalar_array(number, dtype))
 
 
 def _tensors(things: Sequence[Any]) -> list[Value]:

@@ -10,13 +10,10 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.private import as_type, positions
+from tvmops.frontends.onnx.operators.operands import table
 from tvmops.graph.graph import Value, constant
 
 DOMAIN = "ai.onnx.ml"
-
-
-def table(values: Any, dtype: str = "float32") -> Value:
-    return constant(np.array(values, dtypes.NUMPY[dtype]))
 
 
 def _matches(x: Any, value: Any) -> Any:

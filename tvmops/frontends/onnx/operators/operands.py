@@ -10,7 +10,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.operators.private import as_type, positions, private_op
-from tvmops.graph.graph import constant
+from tvmops.graph.graph import Value, constant
 from tvmops.ops.scattering import checked
 
 
@@ -28,8 +28,13 @@ def require_shape(name: str, value: Any, shape: Sequence[int | None]) -> None:
         raise BadValue(f"{name} must have shape ({wanted}), not {value.shape}")
 
 
+def table(values: Any, dtype: str = "float32") -> Value:
+    """A constant from a number, or from lists of them."""
+    return constant(np.array(values, dtypes.NUMPY[dtype]))
+
+
 def filled(shape: Sequence[int], dtype: str, value: float = 0) -> Any:
-    return ops.broadcast_to(constant(np.array(value, dtypes.NUMPY[dtype])), shape=tuple(shape))
+    return ops.broadcast_to(table(value, dtype), shape=tuple(shape))
 
 
 def counting(count: int, dtype: str = "int64") -> Any:

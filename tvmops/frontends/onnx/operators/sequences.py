@@ -6,9 +6,8 @@ from typing import Any
 from tvmops import ops
 from tvmops.core.errors import BadIndex, BadType, BadValue
 from tvmops.frontends.onnx.converters import ANYTHING, Items, Nothing, Site, converts, describe
-from tvmops.graph.graph import constant
+from tvmops.frontends.onnx.operators.operands import table
 from tvmops.ops.arguments import one_axis
-from tvmops.runtime.program import scalar_array
 
 
 @converts("Identity", takes=ANYTHING)
@@ -24,7 +23,7 @@ def _optional(site: Site, *, type: Any = None) -> Any:
 
 @converts("OptionalHasElement", takes=ANYTHING)
 def _has_element(site: Site) -> Any:
-    return constant(scalar_array(not isinstance(site[0], Nothing | None), "bool"))
+    return table(not isinstance(site[0], Nothing | None), "bool")
 
 
 @converts("OptionalGetElement", takes=ANYTHING)
@@ -60,7 +59,7 @@ def _construct(site: Site) -> Any:
 
 @converts("SequenceLength", takes=(Items,))
 def _length(site: Site) -> Any:
-    return constant(scalar_array(len(_items(site)), "int64"))
+    return table(len(_items(site)), "int64")
 
 
 @converts("SequenceAt", takes=(Items,))
@@ -74,6 +73,8 @@ def _at(site: Site) -> Any:
 @converts("SequenceInsert", takes=(Items,))
 def _insert(site: Site) -> Any:
     items = _items(site)
+    if items and describe(items[0]) != describe(site[1]):
+        raise BadType(f"it cannot put {describe(site[1])} beside {describe(items[0])}")
     n = _position(site, 2, len(items))
     return Items((*items[:n], site[1], *items[n:]))
 

@@ -78,3 +78,11 @@ def test_half_a_past_is_refused(rng):
     x = m.input(normal(rng, 1, 1, 2, 4))
     with pytest.raises(tvmops.Error, match="both past_key and past_value"):
         m.run(m.Attention(x, x, x, "", x))
+
+
+def test_opset_23_broadcasts_a_mask_of_one_column(rng):
+    m, x = Model(23), normal(rng, 1, 1, 3, 2)
+    given = m.input(x)
+    (y,) = m.run(m.Attention(given, given, given, m.input(np.ones((3, 1), "bool"))))
+    weights = np.exp(x @ x.swapaxes(2, 3) / np.sqrt(2))
+    np.testing.assert_allclose(y, weights / weights.sum(3, keepdims=True) @ x, atol=1e-5)

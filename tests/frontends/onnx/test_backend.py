@@ -138,3 +138,18 @@ def test_programs_are_dropped_once_their_weights_take_too_much_memory(compiles, 
     for rows, count in [(1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4)]:
         assert prepared.run(np.ones((rows, 3), "float32"))[0].tolist() == [[3, 12]] * rows
         assert len(compiles) == count
+
+
+def test_a_python_integer_is_taken_if_the_type_holds_it():
+    m = Model()
+    prepared = onnx_backend.prepare(m.proto(m.Abs(m.input(np.array(0, "uint8"), "x"))))
+    assert prepared.run([255])[0] == 255
+    with pytest.raises(tvmops.Error, match="uint8, which cannot hold 256"):
+        prepared.run([256])
+
+
+def test_run_node_refuses_what_is_no_node_or_no_list():
+    with pytest.raises(tvmops.Error, match="NodeProto, not str"):
+        onnx_backend.run_node("Neg", [X])
+    with pytest.raises(tvmops.Error, match="list of arrays, not dict"):
+        onnx_backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), {"x": X})

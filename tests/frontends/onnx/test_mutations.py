@@ -84,6 +84,8 @@ def test_mutants_are_refused_or_right(build, count, engine, rng):
         lambda m, floats, integers: m.Concat(integers, np.ones(3, "int32"), axis=0),
         lambda m, floats, integers: m.Where(floats, floats, floats),
         lambda m, floats, integers: m.Sqrt(integers),
+        lambda m, floats, integers: m.ReduceSumSquare(np.full(3, 200, "uint8")),
+        lambda m, floats, integers: m.Neg(np.ones(3, "uint32")),
         lambda m, floats, integers: m.And(integers, integers),
         lambda m, floats, integers: m.Reshape(floats, [3.0]),
     ],

@@ -96,6 +96,26 @@ def test_a_loop_whose_value_grows_is_unrolled():
         tvmops.from_onnx(parse(text % 10**9))
 
 
+REPEATING = """(float[3] x, int64 n) => (float[k] y, float[j, 3] all) <float ten = {10}> {
+    y, all = Loop(n, "", x) <body = b (int64 i, bool c, float[k] v) => (bool go, float[m] w, float[3] row) {
+        w = %s  total = ReduceSum<keepdims = 0>(w)  go = Less(total, ten)  row = Neg(x)
+    }>
+}"""  # noqa: E501
+
+
+@pytest.mark.parametrize("step", ["Add(v, v)", "Concat<axis = 0>(v, v)"])
+def test_a_loop_without_a_first_condition_can_break_or_take_no_step(step):
+    assert_matches(parse(REPEATING % step), {"x": X, "n": 9}, {"x": X, "n": 0}, static=False)
+
+
+def test_a_sequence_holds_one_type():
+    model = parse("""(float[3] x, int64[3] n) => (float[6] y) {
+        s = SequenceConstruct(x)  t = SequenceInsert(s, n)  y = ConcatFromSequence<axis = 0>(t)
+    }""")
+    with pytest.raises(tvmops.Error, match="INT64 beside a tensor of FLOAT"):
+        tvmops.from_onnx(model)
+
+
 def test_a_scan_follows_its_axes_and_directions(rng):
     model = parse("""(float[2] start, float[2, 5] xs) => (float[2] last, float[2, 5] ys) {
         last, ys = Scan(start, xs) <num_scan_inputs = 1, scan_input_axes = [-1],

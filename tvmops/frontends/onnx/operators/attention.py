@@ -10,7 +10,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators import heads
-from tvmops.frontends.onnx.operators.private import positions
+from tvmops.frontends.onnx.operators.operands import counting
 
 
 @converts("Attention")
@@ -44,20 +44,20 @@ def _attention(
         key, value = (heads.split_heads(x, kv_num_heads) for x in (key, value))
     key, value = heads.appended(past_key, key), heads.appended(past_value, value)
     queries, keys = query.shape[2], key.shape[2]
-    masks = [None if mask is None else _reaching(mask, keys)]
+    masks = [None if mask is None else _reaching(mask, keys, site.opset)]
     start = 0 if past_key is None else past_key.shape[2]
     if lengths is not None:
         start = heads.for_each_sequence(lengths) - queries
-        masks.append(positions(keys) < heads.for_each_sequence(lengths))
+        masks.append(counting(keys) < heads.for_each_sequence(lengths))
     right = 0 if is_causal else right_window_size
     masks += heads.band(queries, keys, start, left_window_size, right)
     result = heads.attend(query, key, value, masks, scale)
     return heads.join_heads(result) if joined else result, key, value
 
 
-def _reaching(mask: Any, keys: int) -> Any:
-    """A mask that is too short hides the keys past its end."""
-    if not mask.ndim or mask.shape[-1] >= keys:
+def _reaching(mask: Any, keys: int, opset: int) -> Any:
+    """A mask that is too short hides the keys past its end. Opset 23 broadcasts a single column."""
+    if not mask.ndim or mask.shape[-1] >= keys or (opset < 24 and mask.shape[-1] == 1):
         return mask
     widths = (*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1]))
     hidden = False if mask.dtype == "bool" else -math.inf

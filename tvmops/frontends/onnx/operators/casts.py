@@ -15,7 +15,7 @@ from tvmops.frontends.onnx.operators.narrow import (
     show_type,
     type_of,
 )
-from tvmops.frontends.onnx.operators.private import private_op
+from tvmops.frontends.onnx.operators.operands import private_op
 from tvmops.ops.arguments import dtype_of
 from tvmops.ops.broadcasting import elementwise
 

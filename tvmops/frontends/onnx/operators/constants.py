@@ -11,8 +11,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Narrow, Site, as_constant, converts
 from tvmops.frontends.onnx.files.reading import element_type
-from tvmops.frontends.onnx.operators.private import as_type, positions
-from tvmops.graph.graph import constant
+from tvmops.frontends.onnx.operators.operands import as_type, counting, table
 
 
 @converts("Constant")
@@ -55,7 +54,7 @@ def _range(site: Site, *, stash_type: int = TensorProto.FLOAT) -> Any:
     whole = isinstance(delta, int)
     count = int(-((start - limit) // delta)) if whole else math.ceil((limit - start) / delta)
     first, step = (as_type(site[n].reshape(()), "int64" if whole else "float64") for n in (0, 2))
-    return as_type(positions(max(0, count)) * step + first, dtype)
+    return as_type(counting(max(0, count)) * step + first, dtype)
 
 
 @converts("EyeLike")
@@ -63,7 +62,7 @@ def _eye_like(site: Site, *, dtype: int | None = None, k: int = 0) -> Any:
     if site[0].ndim != 2:
         raise BadValue(f"it needs a matrix, not {site[0].spec}")
     rows, columns = site[0].shape
-    diagonal = positions(columns) - positions(rows, 1) == k
+    diagonal = counting(columns) - counting(rows, trailing=1) == k
     return diagonal.astype(site[0].dtype if dtype is None else element_type(dtype))
 
 
@@ -73,9 +72,9 @@ def _shaped(x: Any) -> Any:
 
 @converts("Shape", takes=(Narrow,))
 def _shape(site: Site, *, start: int = 0, end: int | None = None) -> Any:
-    return constant(np.array(_shaped(site[0]).shape[start:end], "int64"))
+    return table(_shaped(site[0]).shape[start:end], "int64")
 
 
 @converts("Size", takes=(Narrow,))
 def _size(site: Site) -> Any:
-    return constant(np.array(_shaped(site[0]).size, "int64"))
+    return table(_shaped(site[0]).size, "int64")

@@ -6,14 +6,13 @@ from typing import Any
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.operands import filled
-from tvmops.frontends.onnx.operators.private import as_type, positions
+from tvmops.frontends.onnx.operators.operands import as_type, counting, filled
 from tvmops.graph.control_flow import scan
 
 
 def _eliminate(state: tuple[Any, Any], k: Any) -> tuple[tuple[Any, Any], None]:
     matrices, product = state
-    rows = positions(matrices.shape[1], 1)
+    rows = counting(matrices.shape[1], trailing=1)
     column = ops.take(matrices, k, axis=2)[..., None]
     best = ops.where(rows >= k, abs(column), -1).argmax(1, True)
     pivot_row = ops.take_along_axis(matrices, best, axis=1)
@@ -35,5 +34,5 @@ def _det(site: Site) -> Any:
     matrices = as_type(x, "float64").reshape(math.prod(batch), size, size)
     product: Any = filled((len(matrices), 1, 1), "float64", 1)
     if x.size:
-        (_, product), _ = scan(_eliminate, (matrices, product), positions(size))
+        (_, product), _ = scan(_eliminate, (matrices, product), counting(size))
     return as_type(product.reshape(batch), x.dtype)

@@ -8,7 +8,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import numbers
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 
 _DIRECT = {
     "Abs": ops.abs, "Add": ops.add, "And": ops.bitwise_and, "Equal": ops.equal,

@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.private import as_type, positions
-from tvmops.frontends.onnx.operators.operands import table
+from tvmops.frontends.onnx.operators.operands import as_type, counting, table
 from tvmops.graph.graph import Value, constant
 
 DOMAIN = "ai.onnx.ml"
@@ -93,7 +90,7 @@ def _label_encoder(
         raise BadValue(f"it has {keys.size} keys, but {values.size} values")
     default = default_float if values.dtype in dtypes.FLOATS else default_int64
     otherwise = table([default] if default_tensor is None else default_tensor, values.dtype)
-    found = ops.where(_matches(site[0][..., None], keys), positions(keys.size), -1).max(-1)
+    found = ops.where(_matches(site[0][..., None], keys), counting(keys.size), -1).max(-1)
     return ops.take(ops.concat(values, otherwise.reshape(1)), found)
 
 

@@ -18,9 +18,8 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.operands import counting, require_shape
+from tvmops.frontends.onnx.operators.operands import as_type, counting, private_op, require_shape
 from tvmops.frontends.onnx.operators.padding import padded
-from tvmops.frontends.onnx.operators.private import as_type, private_op
 from tvmops.graph.graph import constant
 from tvmops.ops.arguments import one_axis, shape_of
 

@@ -20,7 +20,7 @@ from tvmops.core.spec import as_shape
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.operators.casts import reinterpret
-from tvmops.frontends.onnx.operators.private import as_type
+from tvmops.frontends.onnx.operators.operands import as_type
 from tvmops.graph.graph import constant
 from tvmops.runtime.arrays import Array
 

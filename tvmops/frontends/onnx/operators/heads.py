@@ -10,7 +10,7 @@ import numpy as np
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
-from tvmops.frontends.onnx.operators.private import positions
+from tvmops.frontends.onnx.operators.operands import counting
 from tvmops.graph.graph import constant
 
 
@@ -46,7 +46,7 @@ def band(queries: int, keys: int, start: Any, left: int = -1, right: int = -1) -
         lower = [ops.triu(every, k=start - left)] if start + queries - 1 > left >= 0 else []
         hides = right >= 0 and start + right < keys - 1
         return lower + ([ops.tril(every, k=start + right)] if hides else [])
-    ahead = positions(keys) - positions(queries)[:, None] - start
+    ahead = counting(keys) - counting(queries)[:, None] - start
     return [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
 
 

@@ -8,8 +8,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.narrow import moves
-from tvmops.frontends.onnx.operators.operands import within
-from tvmops.frontends.onnx.operators.private import positions, resolved
+from tvmops.frontends.onnx.operators.operands import counting, resolved, within
 from tvmops.ops.arguments import one_axis
 
 
@@ -36,7 +35,7 @@ def as_rows(x: Any, indices: Any, batch_dims: int = 0) -> tuple[Any, Any]:
     flat: Any = 0
     if batch_dims or not depth:
         rest = indices.ndim - 1 - batch_dims
-        items = positions(math.prod(batch)).reshape((*batch, *[1] * rest))
+        items = counting(math.prod(batch)).reshape((*batch, *[1] * rest))
         flat = ops.broadcast_to(items, shape=indices.shape[:-1])
     end = batch_dims + depth
     for n, size in enumerate(x.shape[batch_dims:end]):
@@ -60,7 +59,7 @@ def _one_hot(site: Site, *, axis: int = -1) -> Any:
     chosen = ops.expand_dims(indices.astype("int64"), axis=along)
     if indices.dtype not in dtypes.UNSIGNED:
         chosen = ops.where(chosen < 0, chosen + depth, chosen)
-    return ops.where(chosen == positions(depth, indices.ndim - along), values[1], values[0])
+    return ops.where(chosen == counting(depth, trailing=indices.ndim - along), values[1], values[0])
 
 
 @converts("Trilu")
@@ -71,7 +70,7 @@ def _trilu(site: Site, *, upper: int = 1) -> Any:
         return (ops.triu if upper else ops.tril)(x, k=diagonal)
     if x.ndim < 2:
         raise BadValue(f"it needs matrices, not {x.spec}")
-    heights, k = positions(x.shape[-1]) - positions(x.shape[-2], 1), site[1].reshape(())
+    heights, k = counting(x.shape[-1]) - counting(x.shape[-2], trailing=1), site[1].reshape(())
     return ops.where(heights >= k if upper else heights <= k, x, ops.zeros_like(x))
 
 
@@ -84,7 +83,7 @@ def _reverse_sequence(site: Site, *, batch_axis: int = 1, time_axis: int = 0) ->
         raise BadValue(f"{site[1].spec} does not hold a length for each sequence of {x.spec}")
     steps = x.shape[time_axis]
     lengths = within(site[1], size=steps + 1).reshape(x.shape[batch_axis], 1)
-    times = positions(steps)
+    times = counting(steps)
     sources = ops.where(times < lengths, lengths - 1 - times, times)
     sources = (sources.T if batch_axis else sources).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
     return ops.take_along_axis(x, sources, axis=time_axis)

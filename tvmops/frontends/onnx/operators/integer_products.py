@@ -7,7 +7,7 @@ from tvmops.compiler.centred_products import centred_convolution, centred_matmul
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import numbers, type_of
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 from tvmops.frontends.onnx.operators.quantization import quantized, spread
 from tvmops.frontends.onnx.operators.windows import kernel_of, window_options
 

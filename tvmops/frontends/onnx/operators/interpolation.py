@@ -7,8 +7,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tvmops import ops
-from tvmops.frontends.onnx.operators.operands import counting
-from tvmops.frontends.onnx.operators.private import private_op
+from tvmops.frontends.onnx.operators.operands import counting, private_op
 from tvmops.ops.arguments import dtype_of, shape_of
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape
 from tvmops.ops.reductions import greatest

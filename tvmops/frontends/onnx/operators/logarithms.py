@@ -8,7 +8,7 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 from tvmops.graph.graph import Node, Value
 from tvmops.graph.op import Op
 

@@ -6,7 +6,7 @@ from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.logarithms import log_softmax
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 
 
 def _likelihood(logs: Any, site: Site, reduction: str, ignore_index: int | None) -> Any:

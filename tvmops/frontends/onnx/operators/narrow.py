@@ -14,7 +14,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
-from tvmops.frontends.onnx.operators.private import as_type, private_op
+from tvmops.frontends.onnx.operators.operands import as_type, private_op
 from tvmops.ops.arguments import dtype_of
 from tvmops.ops.broadcasting import elementwise, intrinsic, is_finite, like
 

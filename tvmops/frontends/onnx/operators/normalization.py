@@ -10,7 +10,7 @@ from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.operators.logarithms import log_softmax
-from tvmops.frontends.onnx.operators.private import as_type, positions, widened
+from tvmops.frontends.onnx.operators.operands import as_type, counting, widened
 from tvmops.ops.arguments import one_axis
 
 
@@ -27,7 +27,8 @@ def _hardmax(x: Any, *, axis: int = -1) -> Any:
     along = one_axis(axis, x.ndim)
     if not x.size:
         return x
-    return (positions(x.shape[along], x.ndim - 1 - along) == x.argmax(along, True)).astype(x.dtype)
+    places = counting(x.shape[along], trailing=x.ndim - 1 - along)
+    return (places == x.argmax(along, True)).astype(x.dtype)
 
 
 converts("Hardmax")(functools.partial(_softmax, _hardmax))

@@ -1,6 +1,6 @@
-"""Checks and prepares the inputs and attributes of a node, for its converter."""
+"""What converters build on beside `tvmops.ops`: checks, constants, casts and unlisted operators."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from tvm import te
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.frontends.onnx.operators.private import as_type, positions, private_op
+from tvmops.core.limits import require_memory
 from tvmops.graph.graph import Value, constant
+from tvmops.graph.op import Op
 from tvmops.ops.scattering import checked
 
 
@@ -37,14 +38,32 @@ def filled(shape: Sequence[int], dtype: str, value: float = 0) -> Any:
     return ops.broadcast_to(table(value, dtype), shape=tuple(shape))
 
 
-def counting(count: int, dtype: str = "int64") -> Any:
-    """0, 1, 2 and so on."""
-    return as_type(positions(count), dtype)
+def counting(count: int, dtype: str = "int64", *, trailing: int = 0) -> Any:
+    """0, 1, 2 and so on, along an axis that has `trailing` axes of size 1 after it."""
+    require_memory(count * 8, f"an axis of {count} elements")
+    return as_type(constant(np.arange(count, dtype="int64").reshape(count, *[1] * trailing)), dtype)
 
 
-def _within(indices: te.Tensor, *, size: int) -> te.Tensor:
+def as_type(x: Any, dtype: str) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def widened(x: Any) -> Any:
+    """A half type as float32, so that a formula of several operators rounds only once."""
+    return as_type(x, dtypes.arithmetic(x.dtype))
+
+
+def resolved(indices: Value, size: int) -> Any:
+    """`indices` counted from the start of an axis. Looking each one up checks its range."""
+    return ops.take(counting(size), indices)
+
+
+def private_op(function: Callable[..., Any]) -> Op:
+    """An operator that is in no registry. A saved graph holds its definition."""
+    return Op(function, f"onnx_{function.__name__.lstrip('_')}")
+
+
+@private_op
+def within(indices: te.Tensor, *, size: int) -> te.Tensor:
+    """Positions as int64, with an IndexError for any that is not from 0 up to `size`."""
     return checked(indices, size)
-
-
-within = private_op(_within)
-"""Positions as int64, with an IndexError for any that is not from 0 up to `size`."""

@@ -9,7 +9,7 @@ from typing import Any
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.private import as_type
+from tvmops.frontends.onnx.operators.operands import as_type
 
 _DOMAIN = "ai.onnx.preview.training"
 

@@ -6,8 +6,7 @@ from typing import Any
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
-from tvmops.frontends.onnx.operators.operands import filled, require_choice
-from tvmops.frontends.onnx.operators.private import as_type
+from tvmops.frontends.onnx.operators.operands import as_type, filled, require_choice
 from tvmops.ops.arguments import many_axes
 
 Pairs = Sequence[tuple[int, int]]

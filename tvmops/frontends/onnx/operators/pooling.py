@@ -10,8 +10,15 @@ from tvm import te, tirx
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.operands import filled, require_choice, require_shape, within
-from tvmops.frontends.onnx.operators.private import as_type, private_op, widened
+from tvmops.frontends.onnx.operators.operands import (
+    as_type,
+    filled,
+    private_op,
+    require_choice,
+    require_shape,
+    widened,
+    within,
+)
 from tvmops.frontends.onnx.operators.windows import of_rank, window_options, window_over
 from tvmops.ops.arguments import shape_of
 from tvmops.ops.windows import Sliding, sliding

@@ -16,7 +16,7 @@ from tvmops.frontends.onnx.operators.narrow import (
     show_type,
     type_of,
 )
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 from tvmops.ops.arguments import one_axis
 
 

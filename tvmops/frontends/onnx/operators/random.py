@@ -14,7 +14,7 @@ from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.folding import VariesInLoop
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, table, widened
 from tvmops.graph.graph import Value, constant
 
 
@@ -23,7 +23,7 @@ def _key(site: Site, seed: float | None) -> Value:
     if site.knowledge.loops:
         raise VariesInLoop("its random numbers change from one step to the next")
     if seed is None:
-        return constant(np.array(next(site.knowledge.spare_seeds), "int64"))
+        return table(next(site.knowledge.spare_seeds), "int64")
     bits = np.array(seed, "float64").view("int64")
     return constant(np.array(bits ^ site.knowledge.unrolled_steps))
 

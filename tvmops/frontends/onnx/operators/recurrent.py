@@ -10,8 +10,13 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.operands import filled, require_choice, require_shape, within
-from tvmops.frontends.onnx.operators.private import widened
+from tvmops.frontends.onnx.operators.operands import (
+    filled,
+    require_choice,
+    require_shape,
+    widened,
+    within,
+)
 from tvmops.graph.control_flow import scan
 from tvmops.graph.graph import constant
 

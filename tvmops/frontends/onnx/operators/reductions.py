@@ -10,8 +10,7 @@ from tvm import te
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.operands import filled
-from tvmops.frontends.onnx.operators.private import as_type, private_op, widened
+from tvmops.frontends.onnx.operators.operands import as_type, filled, private_op, widened
 from tvmops.ops.arguments import many_axes, one_axis, shape_of
 from tvmops.ops.broadcasting import like
 from tvmops.ops.reductions import product

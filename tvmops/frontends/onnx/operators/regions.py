@@ -14,13 +14,14 @@ from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import Taps, blend, neighbours
 from tvmops.frontends.onnx.operators.operands import (
+    as_type,
     counting,
     filled,
     require_choice,
     require_shape,
+    widened,
     within,
 )
-from tvmops.frontends.onnx.operators.private import as_type, widened
 from tvmops.graph.control_flow import while_loop
 
 

@@ -20,8 +20,14 @@ from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import neighbours
-from tvmops.frontends.onnx.operators.operands import counting, filled, require_choice, require_shape
-from tvmops.frontends.onnx.operators.private import as_type, private_op
+from tvmops.frontends.onnx.operators.operands import (
+    as_type,
+    counting,
+    filled,
+    private_op,
+    require_choice,
+    require_shape,
+)
 from tvmops.ops.arguments import many_axes
 from tvmops.ops.resizing import Positions, resample
 

@@ -8,8 +8,13 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import Taps, blend, neighbours
-from tvmops.frontends.onnx.operators.operands import counting, require_choice, require_shape
-from tvmops.frontends.onnx.operators.private import as_type, widened
+from tvmops.frontends.onnx.operators.operands import (
+    as_type,
+    counting,
+    require_choice,
+    require_shape,
+    widened,
+)
 from tvmops.frontends.onnx.operators.windows import kernel_of, tap_positions, window_over
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")

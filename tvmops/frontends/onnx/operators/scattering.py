@@ -11,8 +11,7 @@ from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.indexing import as_rows
 from tvmops.frontends.onnx.operators.narrow import moves
-from tvmops.frontends.onnx.operators.operands import within
-from tvmops.frontends.onnx.operators.private import as_type, positions, private_op, resolved
+from tvmops.frontends.onnx.operators.operands import as_type, counting, private_op, resolved, within
 from tvmops.ops.arguments import dtype_of, one_axis, shape_of
 from tvmops.ops.reductions import greatest, least, product
 
@@ -49,7 +48,7 @@ def _scatter_rows(x: Any, targets: Any, updates: Any, reduction: str) -> Any:
     if not updates.size:
         return x
     if reduction == "none":
-        last = _collect(targets, positions(targets.size), rows=rows, reduction="max")
+        last = _collect(targets, counting(targets.size), rows=rows, reduction="max")
         written = (last >= 0).reshape(rows, *[1] * (x.ndim - 1))
         return ops.where(written, ops.take(updates, ops.maximum(last, 0), axis=0), x)
     if reduction == "mean":
@@ -107,7 +106,7 @@ def _scatter_elements(site: Site, *, axis: int = 0, reduction: str = "none") -> 
     flat = resolved(indices, x.shape[along]) * math.prod(x.shape[along + 1 :])
     for n, size in enumerate(indices.shape):
         if n != along:
-            flat = flat + positions(size, x.ndim - 1 - n) * math.prod(x.shape[n + 1 :])
+            flat = flat + counting(size, trailing=x.ndim - 1 - n) * math.prod(x.shape[n + 1 :])
     targets, updates = flat.reshape(indices.size), updates.reshape(indices.size)
     return _scatter_rows(x.reshape(x.size), targets, updates, reduction).reshape(x.shape)
 
@@ -125,7 +124,7 @@ def _tensor_scatter(site: Site, *, axis: int = -2, mode: str = "linear") -> Any:
         raise BadValue(f"{update.spec} cannot be written along axis {axis} of {cache.spec}")
     if not steps:
         return cache
-    step = positions(room, cache.ndim - 1 - along).reshape(
+    step = counting(room, trailing=cache.ndim - 1 - along).reshape(
         [room if n == along else 1 for n in range(cache.ndim)]
     )
     if starts is not None:

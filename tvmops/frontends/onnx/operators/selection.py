@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Padded, Site, converts
-from tvmops.frontends.onnx.operators.private import as_type, private_op
+from tvmops.frontends.onnx.operators.operands import as_type, private_op
 from tvmops.ops.arguments import one_axis, shape_of
 from tvmops.ops.broadcasting import like
 

@@ -11,8 +11,13 @@ import numpy as np
 from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Padded, Site, converts
-from tvmops.frontends.onnx.operators.operands import counting, filled, require_choice, require_shape
-from tvmops.frontends.onnx.operators.private import widened
+from tvmops.frontends.onnx.operators.operands import (
+    counting,
+    filled,
+    require_choice,
+    require_shape,
+    widened,
+)
 from tvmops.graph.control_flow import scan, while_loop
 
 

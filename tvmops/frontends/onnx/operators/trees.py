@@ -10,8 +10,8 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.features import DOMAIN, as_items, table, transformed
-from tvmops.frontends.onnx.operators.private import as_type
+from tvmops.frontends.onnx.operators.features import DOMAIN, as_items, transformed
+from tvmops.frontends.onnx.operators.operands import as_type, table
 from tvmops.graph.control_flow import scan
 from tvmops.runtime.arrays import Array
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
@@ -11,8 +9,7 @@ from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, refuse_inputs
 from tvmops.frontends.onnx.operators.microsoft.quantized import scaled_product
-from tvmops.frontends.onnx.operators.private import positions
-from tvmops.graph.graph import constant
+from tvmops.frontends.onnx.operators.operands import counting, table
 
 _HIDDEN = -10000.0
 
@@ -97,7 +94,7 @@ def _attend(
     (batch, _, queries, _), keys = query.shape, key.shape[2]
     masks = [added]
     if mask is not None:
-        penalty = constant(np.array(hidden, dtypes.arithmetic(query.dtype)))
+        penalty = table(hidden, dtypes.arithmetic(query.dtype))
         masks.append(ops.where(_unpadded(mask, batch, keys), 0.0, penalty))
     if causal and queries > 1:
         masks += heads.band(queries, keys, start, right=0)
@@ -111,7 +108,7 @@ def _unpadded(mask: Any, batch: int, keys: int) -> Any:
         raise Unsupported(f"a mask of shape {mask.shape} is not supported; give it 1 to 3 axes")
     if mask.size not in (batch, 2 * batch, 3 * batch + 2):
         raise BadValue(f"a mask of {mask.size} lengths does not suit a batch of {batch}")
-    places = positions(keys)
+    places = counting(keys)
     before_end = places < heads.for_each_sequence(mask[:batch])
     if mask.size != 2 * batch:
         return before_end
@@ -164,7 +161,7 @@ def _rotary_embedding(
     count = num_heads or x.shape[-1] // (2 * cos.shape[1])
     split = x if x.ndim == 4 else heads.split_heads(x, count)
     if places.ndim < 2:  # the first position of every sequence
-        places = places.reshape(1, 1) + positions(split.shape[2])
+        places = places.reshape(1, 1) + counting(split.shape[2])
     cos, sin = (ops.take(table, places, axis=0) for table in (cos, sin))
     result = heads.rotated(split, cos, sin, interleaved, rotary_embedding_dim)
     return result if x.ndim == 4 else heads.join_heads(result)

@@ -8,7 +8,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
-from tvmops.frontends.onnx.operators.private import positions
+from tvmops.frontends.onnx.operators.operands import counting
 from tvmops.ops.arguments import one_axis
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -175,7 +175,7 @@ def _embed_layer_normalization(
     )
     if tokens.ndim != 2 or (order is None and tokens.shape[1] > len(places)):
         raise BadValue(f"tokens of shape {tokens.shape} do not suit {len(places)} positions")
-    order = positions(tokens.shape[1]) if order is None else order
+    order = counting(tokens.shape[1]) if order is None else order
     total = ops.take(words, tokens, axis=0) + ops.take(places, order, axis=0)
     if segments is not None:
         total = total + ops.take(kinds, segments, axis=0)

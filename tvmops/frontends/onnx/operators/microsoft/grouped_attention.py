@@ -9,7 +9,7 @@ from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, refuse_inputs
-from tvmops.frontends.onnx.operators.private import positions
+from tvmops.frontends.onnx.operators.operands import counting, within
 
 
 @fused("GroupQueryAttention", inputs=(7, 17))
@@ -51,11 +51,11 @@ def _group_query_attention(
         )
     room, lengths = max(total, cached), heads.for_each_sequence(site[5]) + 1
     # A first prompt may be padded on the right. Later tokens end at each sequence's own length.
-    start = 0 if total == queries else _within(lengths - queries, total - queries)
+    start = 0 if total == queries else within(lengths - queries, size=total - queries + 1)
     if do_rotary:
         places = site[9]
         if places is None:
-            places = (positions(queries) + start).reshape(-1, queries)
+            places = (counting(queries) + start).reshape(-1, queries)
         cos, sin = (ops.take(site[n], places, axis=0) for n in (7, 8))
         query, key = (
             heads.rotated(x, cos, sin, rotary_interleaved, 2 * cos.shape[-1]) for x in (query, key)
@@ -63,7 +63,7 @@ def _group_query_attention(
     present = _written(site[3], key, start, room), _written(site[4], value, start, room)
     key, value = (cache[:, :, :total] for cache in present)
     left = local_window_size - 1 if local_window_size > 0 else -1
-    masks = [positions(total) < lengths]
+    masks = [counting(total) < lengths]
     masks += heads.band(queries, total, start, left, 0 if causal else -1)
     masks += [] if site[10] is None else [site[10][..., :total]]
     sinks = site[11][:, None, None] if site[11] is not None else 0 if smooth_softmax == 1 else None
@@ -74,18 +74,13 @@ def _group_query_attention(
     return heads.join_heads(result), *present
 
 
-def _within(numbers: Any, most: int) -> Any:
-    """They are looked up, so that one below 0 or above `most` is an IndexError."""
-    return ops.take(positions(most + 1), ops.where(numbers < 0, numbers - most - 1, numbers))
-
-
 def _written(past: Any, new: Any, start: Any, room: int) -> Any:
     """A cache of `room` positions: the past up to `start`, then the new ones, and then zeros."""
     count = new.shape[2]
     if isinstance(start, int):
         return ops.pad(new, pad_width=((0, 0), (0, 0), (0, room - count), (0, 0)))
     past = ops.pad(past, pad_width=((0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)))
-    place = positions(room)[:, None] - start
+    place = counting(room)[:, None] - start
     if count > 1:
         new = ops.take_along_axis(new, ops.clip(place, 0, count - 1), axis=2)
     return ops.where(place < 0, past, ops.where(place < count, new, 0))

@@ -11,6 +11,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Narrow, Site
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
+from tvmops.frontends.onnx.operators.operands import table
 from tvmops.graph.graph import constant
 
 
@@ -55,7 +56,7 @@ def _gemm(site: Site, *, alpha: float = 1, transA: int = 0, transB: int = 0) -> 
 
 
 def _one() -> Any:
-    return constant(np.array(1, "float32"))
+    return table(1, "float32")
 
 
 def _zero(given: Any, like: Any) -> Any:

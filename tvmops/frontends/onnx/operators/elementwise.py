@@ -78,8 +78,6 @@ def _hard_sigmoid(site: Site, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
 
 @converts("Mod")
 def _mod(site: Site, *, fmod: int = 0) -> Any:
-    if fmod not in (0, 1):
-        raise BadValue(f"fmod must be 0 or 1, not {fmod}")
     return (ops.fmod if fmod else ops.remainder)(site[0], site[1])
 
 

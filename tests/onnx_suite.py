@@ -2,6 +2,8 @@
 
 python tests/onnx_suite.py PATTERN...   runs those whose names match, and prints what fails
 python tests/onnx_suite.py --update     runs all, and rewrites the record and the manual's table
+
+A miss by rounding depends on the CPU, so it stays on record until its row is deleted.
 """
 
 import csv
@@ -133,7 +135,8 @@ def support_page(record):
         *("", "## Supported, without a node test of ONNX's", ""),
         listed(CONVERTERS.keys() - verdicts.keys()),
         *("", "## Misses by rounding", ""),
-        "The error is the largest difference, in units of the last place of the largest output.",
+        "The error is the largest difference, in units of the last place of the largest output. "
+        "On some CPUs a test here stays within the tolerance.",
         *("", "| Test | Error |", "|---|---|"),
         *(f"| {name} | {d} |" for name, (v, d) in record.items() if v == "rounding"),
     ]
@@ -150,6 +153,8 @@ def main(patterns):
         print(f"{name}: {verdict}: {detail[:400]}")
     print(f"{len(names) - len(record)} of {len(names)} passed")
     if update:
+        rounded = {name: row for name, row in recorded().items() if row[0] == "rounding"}
+        record = dict(sorted((rounded | record).items()))
         with RECORD.open("w", newline="") as file:
             rows = [("test", "verdict", "detail"), *((n, *rest) for n, rest in record.items())]
             csv.writer(file, lineterminator="\n").writerows(rows)

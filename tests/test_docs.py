@@ -16,6 +16,7 @@ import tvmops
 from tvmops.cli.main import app
 from tvmops.cli.operators import describe, reference_page
 from tvmops.graph.registry import built_in
+from tvmops.tune import tune
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -54,10 +55,11 @@ def test_the_commands_parse(page):
 
 
 @pytest.fixture
-def readers_folder(monkeypatch, tmp_path, rng):
+def readers_folder(page, monkeypatch, tmp_path, rng):
     """Small stand-ins for the files that the examples name."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TVMOPS_LOGS", str(tmp_path / "tuning_logs"))
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TVMOPS_LOGS", str(folder / "tuning_logs"))
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy("examples/custom_operators.py", "my_ops.py")
     text, ids = Model(), np.zeros((1, 128), "int64")
@@ -67,6 +69,10 @@ def readers_folder(monkeypatch, tmp_path, rng):
     image = Model()
     features = image.Conv(image.input(normal(rng, 1, 3, 8, 8)), normal(rng, 4, 3, 3, 3))
     onnx.save(image.proto(image.Relu(features)), "resnet18.onnx")
+    if "logs merge" in page.read_text():
+        for size, logs in enumerate(["tuning_logs", "../other/tuning_logs", "server"], 1):
+            tune(tvmops.trace(tvmops.ops.exp, tvmops.Spec((size, 64))), trials=1, logs=logs)
+        shutil.copy(*Path("server").glob("*/records.jsonl"), "from_the_server.jsonl")
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """The shipped records stay readable, and keep applying to the graphs that they were tuned for."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -22,14 +23,14 @@ from tvmops.records.log import SHIPPED, Lookup, log_file
 from tvmops.records.record import parse
 from tvmops.schedules.template import Machine
 
-TARGET = "llvm:icelake-server"
+CPUS = sorted(folder.name.replace("-", ":", 1) for folder in SHIPPED.glob("llvm-*"))
 
 
-def tuned_share(graph, threads, logs):
+def tuned_share(graph, target, threads, logs):
     """Of the graph's arithmetic, how much is in kernels that have a record."""
     kernels = [call.kernel for call in plan(graph).calls if not call.output.static]
     chosen = choose_schedules(
-        kernels, Machine(resolve_target(TARGET), threads), Lookup(logs, TARGET)
+        kernels, Machine(resolve_target(target), threads), Lookup(logs, target)
     )
     work = {kernel: kernel.flops or kernel.output.size for kernel in kernels}  # a copy has none
     return sum(work[k] for k in kernels if chosen[k].record) / sum(work[k] for k in kernels)
@@ -54,10 +55,11 @@ def test_every_record_still_applies_to_its_kernel():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_products_have_records(threads, tmp_path):
+@pytest.mark.parametrize("target", CPUS)
+def test_the_products_have_records(target, threads, tmp_path):
     a, b = Spec((128, 768)), Spec((768, 3072))
     for graph in (tvmops.trace(ops.matmul, a, b), LARGE_GEMM.build().graph):
-        assert tuned_share(graph, threads, tmp_path) == 1
+        assert tuned_share(graph, target, threads, tmp_path) == 1
 
 
 @pytest.mark.full
@@ -70,19 +72,21 @@ def test_the_models_have_records(tmp_path):
         tvmops.from_onnx(minilm, shapes={"input_ids": (1, 128)}),
         tvmops.from_onnx(resnet),
     ):
-        assert min(tuned_share(graph, threads, tmp_path) for threads in (1, 2)) > 0.98
+        for target, threads in itertools.product(CPUS, (1, 2)):
+            assert tuned_share(graph, target, threads, tmp_path) > 0.98, (target, threads)
 
 
 @pytest.mark.full
 def test_what_is_published_as_tuned_still_finds_records(tmp_path):
     pytest.importorskip("transformers")
-    rows = results.read(results.PUBLISHED).rows if results.PUBLISHED.exists() else []
-    unused = {entry.record.key: entry.record.workload for entry in log_entries(SHIPPED, TARGET)}
+    published = results.read(results.PUBLISHED)
+    rows, target = published.rows, published.machine["target"]
+    unused = {e.record.key: e.record.workload for cpu in CPUS for e in log_entries(SHIPPED, cpu)}
     for group, cases in all_cases().items():
         for case in cases:
             if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned_kernels]:
                 graph = case.build().graph
-                assert all(tuned_share(graph, row.threads, tmp_path) for row in own), case.name
+                assert all(tuned_share(graph, target, r.threads, tmp_path) for r in own), case.name
                 for call in plan(graph).calls:
                     unused.pop(call.kernel.key, None)
     assert unused == {}, "no benchmark has these kernels any more; delete their records"

@@ -1,15 +1,15 @@
 """Whether the XGBoost search beats random search over the same space, at equal trials.
 
-    python benchmarks/tuning_search.py [--trials 32] [--seeds 3] [--seconds 330]
+    python benchmarks/tuning_search.py [--trials 32] [--seeds 6]
 
 Each candidate is measured once, whichever search asks for it, and the results keep all those times.
-The two winners of a seed then race the default anew, since the best of noisy trials is partly luck.
+The best of noisy trials is partly luck, so at the end all winners race the default anew.
 """
 
 import argparse
 import itertools
 import random
-import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +23,12 @@ from tvmops.compiler.scheduling import Schedule
 from tvmops.core.timing import ratio
 from tvmops.logs.running import Runner
 from tvmops.schedules.catalogue import alternatives, template_for
+from tvmops.tune.races import BATCH, CallFailed
 from tvmops.tune.search import Search
-from tvmops.tune.workers import CallFailed
+from tvmops.tune.tasks import FINAL_ROUNDS, FINALISTS, TRIAL_ROUNDS
 
-_BATCH, _TRIAL_ROUNDS, _FINAL_ROUNDS = 4, 5, 41
+_PASSES, _PASS_ROUNDS = 9, 5
+"""Which kernel leads changes with what else the host does, so the verdict is spread over time."""
 
 # Only templates with far more candidates than trials: any search uses up a small space.
 KERNELS = {
@@ -38,6 +40,12 @@ KERNELS = {
     ),
     "matmul 20x1000 @ 1000x1200": ("contraction", ops.matmul, [(20, 1000), (1000, 1200)]),
     "batched matmul 6x150x90 @ 6x90x250": ("contraction", ops.matmul, [(6, 150, 90), (6, 90, 250)]),
+    "Winograd conv 3x3, 160x22x22 to 192": (
+        "winograd",
+        lambda x: ops.conv2d(x, np.ones((192, 160, 3, 3), "float32")),
+        [(1, 160, 22, 22)],
+    ),
+    "matmul 72x4096 @ 4096x200": ("contraction", ops.matmul, [(72, 4096), (4096, 200)]),
 }
 
 
@@ -64,7 +72,7 @@ class Space:
         checks = self._runner.checked([Schedule(self.template, knobs) for knobs in new.values()])
         for (key, knobs), check in zip(new.items(), checks):
             failed = isinstance(check, CallFailed)
-            self.measured[key] = knobs, None if failed else self.raced([knobs], _TRIAL_ROUNDS)[0]
+            self.measured[key] = knobs, None if failed else self.raced([knobs], TRIAL_ROUNDS)[0]
         return [self.measured[effect(knobs)][1] for knobs in batch]
 
     def raced(self, contenders, rounds):
@@ -76,14 +84,17 @@ class Space:
         return [ratios[self.template.effect(knobs)] for knobs in contenders]
 
     def winner(self, tried):
-        return min(zip(tried, self.times(tried)), key=lambda pair: pair[1] or np.inf)[0]
+        """As in the tuner, the best few race again."""
+        timed = [pair for pair in zip(self.times(tried), tried) if pair[0]]
+        finalists = [knobs for _, knobs in sorted(timed, key=lambda pair: pair[0])[:FINALISTS]]
+        return finalists[np.argmin(self.raced(finalists, FINAL_ROUNDS))]
 
 
 def by_model(space, seed, trials):
     """As the tuner does it, but with no hints and no experience."""
     search, tried = Search(space.template, seed, space.default), []
     search.learn(space.default, 1)
-    while len(tried) < trials and (batch := search.propose(min(_BATCH, trials - len(tried)))):
+    while len(tried) < trials and (batch := search.propose(min(BATCH, trials - len(tried)))):
         for knobs, relative in zip(batch, space.times(batch)):
             search.learn(knobs, relative)
         tried += batch
@@ -104,38 +115,36 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of kernels' names")
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--trials", type=positive, default=32)
-    parser.add_argument("--seeds", type=positive, default=3)
-    parser.add_argument("--seconds", type=positive, default=330, help="start no run after this")
+    parser.add_argument("--seeds", type=positive, default=6)
     parser.add_argument("--output", type=Path, default=tuning_results.SEARCH)
-    arguments, started = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     names = [n for n in KERNELS if any(part.lower() in n.lower() for part in arguments.only)]
     if not names:
         parser.error(f"no kernel matches; they are {'; '.join(KERNELS)}")
     with Runner() as runner:
         spaces = {name: Space(name, arguments.threads, runner) for name in names}
-        runs = {name: [] for name in names}
-        for seed, name in itertools.product(range(arguments.seeds), names):
-            if any(runs.values()) and time.monotonic() - started > arguments.seconds:
-                print("the time is up; raise --seconds for the other runs")
-                break
-            space = spaces[name]
-            winners = [
-                space.winner(f(space, seed, arguments.trials)) for f in (by_model, at_random)
-            ]
-            model, chance = space.raced(winners, _FINAL_ROUNDS)
-            runs[name].append({"seed": seed, "model": model, "random": chance, "winners": winners})
-            row = {
-                "target": space.template.machine.target.name,
-                "threads": arguments.threads,
-                "trials": arguments.trials,
-                "runs": runs[name],
-                "knobs": list(space.default),
-                "measured": [[*map(k.get, space.default), t] for k, t in space.measured.values()],
-            }
-            tuning_results.save(arguments.output, name, row)
-            tuning_results.write_docs()
-            clock = f"{time.monotonic() - started:4.0f} s"
-            print(f"{clock} {name}, seed {seed}: XGBoost {model}, random {chance}", flush=True)
+        winners, passes = defaultdict(list), defaultdict(list)
+        for seed, (name, space) in itertools.product(range(arguments.seeds), spaces.items()):
+            print(f"{name}, seed {seed}", flush=True)
+            for search in (by_model, at_random):
+                winners[name].append(space.winner(search(space, seed, arguments.trials)))
+        for _, (name, space) in itertools.product(range(_PASSES), spaces.items()):
+            passes[name].append(space.raced(winners[name], _PASS_ROUNDS))
+    for name, space in spaces.items():
+        times = np.median(passes[name], axis=0).reshape(-1, 2).tolist()
+        row = {
+            "target": space.template.machine.target.name,
+            "threads": arguments.threads,
+            "trials": arguments.trials,
+            "runs": [
+                {"model": model, "random": chance, "winners": winners[name][2 * n : 2 * n + 2]}
+                for n, (model, chance) in enumerate(times)
+            ],
+            "knobs": list(space.default),
+            "measured": [[*map(k.get, space.default), t] for k, t in space.measured.values()],
+        }
+        tuning_results.save(arguments.output, name, row)
+    tuning_results.write_docs()
     print(tuning_results.search_table(tuning_results.read(arguments.output)))
 
 

@@ -12,6 +12,7 @@ from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.cpu.interleaving import Interleaving
+from tvmops.schedules.cpu.pairwise import Pairwise
 from tvmops.schedules.cpu.pooling import Pooling
 from tvmops.schedules.cpu.ranking import RadixRanking
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
@@ -42,6 +43,7 @@ TEMPLATES: tuple[type[Template], ...] = (
 
 RIVALS: tuple[type[Rival], ...] = (
     ByteProduct,
+    Pairwise,
     Interleaving,
     Depthwise,
     Winograd,

@@ -36,7 +36,9 @@ class _Block:
 
 class BlockedProduct:
     def __init__(self, stage: Stage, blocking: Blocking, machine: Machine) -> None:
-        self.stage, self.plan, self.machine = stage, blocking, machine
+        assert stage.reduction is not None
+        self.stage, self.reduction = stage, stage.reduction
+        self.plan, self.machine = blocking, machine
         self.product = blocking.product
         self.dtype = self.product.rhs.dtype
         self.lanes = machine.lanes(self.dtype)
@@ -178,7 +180,7 @@ class BlockedProduct:
         totals = [b.local(padded, self.dtype) for _ in range(rows[1])]
         for total in totals:
             for slot in slots:
-                b.store(total, slot, const(0, self.dtype))
+                b.store(total, slot, self.reduction.identities[0])
         starts = [
             self.row_load(b, block.batch | point_at(rows[0] + n, product.rows))
             for n in range(rows[1])
@@ -206,8 +208,7 @@ class BlockedProduct:
         return totals
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
-        assert self.stage.reduction is not None
-        return fold(self.stage.reduction, [total], [scalar * vector])[0]
+        return fold(self.reduction, [total], [scalar * vector])[0]
 
     def row_load(self, b: Builder, point: Point) -> Expr:
         """The load of `lhs` for one row, with all that does not change worked out beforehand."""
@@ -248,8 +249,8 @@ class BlockedProduct:
         for n, total in enumerate(totals):
             for slot in vectors(0, total.size, self.lanes):
                 place = start + n * pitch + slot
-                earlier = select(block.depth > 0, held[place] + total[slot], total[slot])
-                b.store(held, place, earlier)
+                (both,) = fold(self.reduction, [held[place]], [total[slot]])
+                b.store(held, place, select(block.depth > 0, both, total[slot]))
         with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(count) as row:
             finish_row(row, lambda slot: held[start + row * pitch + slot])
 

@@ -55,10 +55,13 @@ def is_plain(expr: Expr, axes: Sequence[Expr]) -> bool:
 
 
 def as_product(stage: Stage, machine: Machine) -> Product | None:
-    """The cheaper of the two ways round, if there is a row to share each vector of `rhs`."""
     pair = factors(stage.reduction)
-    if pair is None or stage.reduction is None:
-        return None
+    return product_of(pair, stage, machine) if pair else None
+
+
+def product_of(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> Product | None:
+    """The cheaper of the two ways round, if there is a row to share each vector of `rhs`."""
+    assert stage.reduction is not None
     options = []
     for lhs, rhs in (pair, pair[::-1]):
         columns = [axis for axis in stage.axes if axis in rhs.axes - lhs.axes]

@@ -40,7 +40,7 @@ def rival_table(rows):
                 duration(row["microseconds"]),
                 f"{row['reached']:.0f} s of {row['seconds']:.0f} s",
                 f"{there['seconds']:.1f} s, {there['trials']} trials" if there else "not reached",
-                f"{sooner[-1]:.0f}x" if sooner[-1] >= GOAL else f"{sooner[-1]:.1f}x",
+                f"{sooner[-1]:.{0 if sooner[-1] >= GOAL else 1}f}x" if there else "-",
                 f"{row['steps'][0]['speed']:.2f}x",
                 f"{tuned['speed']:.2f}x after {tuned['seconds']:.0f} s",
             ]

@@ -18,7 +18,7 @@ def test_a_kernel_that_never_gets_there_misses_the_goal():
 
     table = tuning_results.rival_table({"a": row(1, 2), "b": row(0.9, 1.1), "c": row(0.5, 0.9)})
     sooner = [line.split(" | ")[4] for line in table.splitlines()[2:5]]
-    assert sooner == ["30x", "7.5x", "0.0x"]
+    assert sooner == ["30x", "7.5x", "-"]
     assert "on 1 of 3 kernels" in table
 
 

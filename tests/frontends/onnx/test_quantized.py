@@ -175,7 +175,7 @@ def test_a_graph_of_private_operators_is_saved_and_loaded(rng, tmp_path):
         ("QuantizeLinear", [np.ones((2, 3), "f"), np.ones(2, "f")], {}, r"shape \(3,\)"),
         ("Cast", [np.ones(2, "f")], {"to": 24, "round_mode": "even"}, "round_mode"),
         ("BitCast", [np.ones(2, "f")], {"to": TensorProto.INT64}, "differ in width"),
-        ("MatMulInteger", [np.ones((2, 2), "int32")] * 2, {}, "int8 or uint8"),
+        ("MatMulInteger", [np.ones((2, 2), "int32")] * 2, {}, "A cannot be a tensor of INT32"),
         (
             "DequantizePacked",
             [np.ones(17, "B")],

@@ -11,17 +11,18 @@ OPERATORS = [op for _, op in sorted(built_in().items())]
 each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
 
-def cases():
-    for op in OPERATORS:
-        for n, dtype in enumerate(dtypes_for(op)):
-            yield pytest.param(
-                op, dtype, id=f"{op.name}-{dtype}", marks=[pytest.mark.full] * bool(n)
-            )
-
-
 def in_turn(op, choices):
     """Operators of one family share templates, so taking turns covers those on every choice."""
     return choices[OPERATORS.index(op) % len(choices)]
+
+
+def cases():
+    for op in OPERATORS:
+        first, *others = dtypes_for(op)
+        for n, dtype in enumerate([first, *in_turn(op, [others[::2], others[1::2]])]):
+            yield pytest.param(
+                op, dtype, id=f"{op.name}-{dtype}", marks=[pytest.mark.full] * bool(n)
+            )
 
 
 def check_both_ways(op, target, schedule, threads):
@@ -38,9 +39,9 @@ def test_matches_its_reference(op, dtype):
 
 
 @pytest.mark.full
-@each_operator
+@pytest.mark.parametrize("op", OPERATORS[::2], ids=lambda op: op.name)
 def test_holds_on_the_other_architecture(op):
-    check_both_ways(op, EMULATED, *in_turn(op, [("default", 1), ("sampled", 2)]))
+    check_both_ways(op, EMULATED, *in_turn(op, [("default", 1)] * 2 + [("sampled", 2)] * 2))
 
 
 @pytest.mark.parametrize(

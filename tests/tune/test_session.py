@@ -14,9 +14,10 @@ from simulated_track import SimulatedTrack
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.fusion import plan
+from tvmops.compiler.pipeline import machine_for
 from tvmops.core.roofline import Peaks
 from tvmops.records import log
-from tvmops.tune import session, stopping, transfer, tune
+from tvmops.tune import api, session, stopping, transfer, tune
 from tvmops.tune.calls import calls_per_run
 from tvmops.tune.races import CallFailed
 
@@ -115,6 +116,24 @@ def test_a_record_that_another_tuner_stores_meanwhile_joins_the_final_race(monke
 
     result = tune(product(), threads=1, trials=2, seed=5, fresh=True, progress=progress)
     assert (result.kernels[0].outcome, result.kernels[0].knobs) == ("kept", record.knobs)
+
+
+@pytest.mark.parametrize(("share", "outcome"), [(0.99, "default"), (0.975, "tuned")])
+def test_a_lead_within_the_noise_does_not_displace_the_default(share, outcome, monkeypatch):
+    SimulatedTrack(monkeypatch, lambda s: 1e-3 * (1 if s.knobs == s.template.default() else share))
+    assert tune(product(), threads=1, trials=4).kernels[0].outcome == outcome
+
+
+@pytest.mark.parametrize(("rows", "layers", "copies"), [(4, 1, 1), (4, 40, 40), (2048, 40, 8)])
+def test_weights_are_as_cold_as_in_the_model_if_time_allows(rows, layers, copies):
+    def network(x):
+        for n in range(layers):
+            x = ops.matmul(x, np.full((512, 512), n + 1, "float32"))
+        return x
+
+    calls = calls_per_run(plan(graph := tvmops.trace(network, Spec((rows, 512)))))
+    tasks = api.tasks_for(calls, machine_for(graph, "llvm", 1), 0)
+    assert {task.copies for task in tasks} == {copies}
 
 
 def test_the_next_run_repeats_no_trial_and_rechecks_the_best(monkeypatch, tmp_path):

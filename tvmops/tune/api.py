@@ -35,6 +35,8 @@ from tvmops.tune.verdicts import Verdicts
 
 _DEFAULT_TRIALS_PER_KERNEL, _DEFAULT_SECONDS = 64, 300.0
 _COLD_BYTES, _MOST_COPIES = 16 << 20, 8
+_COLDER_BYTES, _MOST_QUICK_COPIES, _QUICK_FLOPS = 64 << 20, 64, 10**9
+"""A quick kernel waits on its weights, so those must also leave the last level of the cache."""
 
 
 def tune(
@@ -128,12 +130,19 @@ def tune(
 
 def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]:
     weights = {kernel: sum(t.nbytes for t in kernel.inputs if t.static) for kernel in calls}
-    cold = min(_COLD_BYTES, sum(weights[kernel] * count for kernel, count in calls.items()))
+    total = sum(weights[kernel] * count for kernel, count in calls.items())
     tasks = []
     for n, (kernel, count) in enumerate(calls.items()):
-        copies = min(_MOST_COPIES, math.ceil(cold / weights[kernel])) if weights[kernel] else 1
+        copies = _copies(weights[kernel], total, kernel.flops) if weights[kernel] else 1
         tasks.append(Task(default_schedule(kernel, machine), count, copies, 1000 * seed + n))
     return tasks
+
+
+def _copies(own: int, total: int, flops: int) -> int:
+    """Of a kernel's `own` bytes of weights, for them to be as cold as among a model's `total`."""
+    cold, colder = (math.ceil(min(total, most) / own) for most in (_COLD_BYTES, _COLDER_BYTES))
+    affordable = min(_MOST_QUICK_COPIES, _QUICK_FLOPS // max(1, flops))
+    return max(min(cold, _MOST_COPIES), min(colder, affordable))
 
 
 def _track(scheduler: str | None, machine: Machine) -> Bench | Cluster:

@@ -14,6 +14,8 @@ from tvmops.tune.races import CallFailed, Outcome
 from tvmops.tune.results import KernelResult
 from tvmops.tune.tasks import Candidate, Task
 
+_GAIN = 0.98
+"""A smaller lead is mostly noise, and may turn into a loss inside a model."""
 _CLEAR_GAIN = 0.97
 """The best of many short trials is partly luck. With no second race it must win by this much."""
 
@@ -38,17 +40,14 @@ class Verdicts:
             replace(entrant, ratio=ratio(timed.seconds, default), error=timed.error)
             for entrant, timed in zip(task.entrants, outcome.times, strict=True)
         ]
-        self._store(task, min(entrants, key=lambda c: c.ratio), statistics.median(default))
+        self._store(task, _winner(entrants, _GAIN), statistics.median(default))
 
     def by_trials(self, task: Task) -> None:
         """For a kernel that has had no final race, and will get none."""
         # A record that has not been timed may be better than anything that has.
         if task in self._results or not task.deserves_a_record or (task.existing and not task.kept):
             return
-        winner = min(filter(None, (task.baseline, task.kept)), key=lambda c: c.ratio)
-        if task.finalists and task.finalists[0].ratio < _CLEAR_GAIN * winner.ratio:
-            winner = task.finalists[0]
-        self._store(task, winner, task.seconds)
+        self._store(task, _winner(task.entrants, _CLEAR_GAIN), task.seconds)
 
     def result(self, task: Task) -> KernelResult:
         if task in self._results:
@@ -81,6 +80,11 @@ class Verdicts:
             self.unwritable = error
         result = _timed(task, before, winner.ratio, winner.outcome)
         self._results[task] = replace(result, template=template.name, knobs=knobs)
+
+
+def _winner(entrants: list[Candidate], gain: float) -> Candidate:
+    """A new candidate must take less than `gain` of the time of the default, and of a record."""
+    return min(entrants, key=lambda c: c.ratio / gain if c.outcome == "tuned" else c.ratio)
 
 
 def _blank(task: Task) -> KernelResult:

@@ -59,7 +59,7 @@ class BlockedProduct:
             before.append(packing)
         if self.product.column is not self.stage.axes[-1]:
             after.append(self.defer_epilogue())
-        work = self.stage.work // self.lanes
+        work = self.product.vector_work(self.stage, self.lanes)
         b = Builder(self.machine, min(plan.items, self.machine.tasks(work, 32)))
         if plan.pack == "task":
             self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)

@@ -135,7 +135,7 @@ class Contraction(Template):
             fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
             panels, depth_blocks = fitting[-1], least("depth_blocks", k / (16 if m > 1 else 8))
         column_blocks = batch * math.ceil(n / (panels * width))
-        wanted = self.machine.tasks(self.stage.work // self.lanes, 8)
+        wanted = self.machine.tasks(self.product.vector_work(self.stage, self.lanes), 8)
         balanced = column_blocks >= wanted or column_blocks % threads == 0
         row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
         if self._streams:

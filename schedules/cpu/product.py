@@ -12,6 +12,9 @@ from tvmops.ir.products import factors, is_static, slides
 from tvmops.ir.rewrite import find
 from tvmops.schedules.template import Machine
 
+_ROWS_A_LOAD = 4
+"""Fetching a vector of `rhs` from beyond the first cache takes as long as using it for so many."""
+
 
 @dataclass(frozen=True)
 class Product:
@@ -34,6 +37,11 @@ class Product:
         """The batch, then M, N and K."""
         m, k = ix.extent_of(self.rows), ix.extent_of(self.depth)
         return ix.extent_of(self.batch), m, self.column.extent, k
+
+    def vector_work(self, stage: Stage, lanes: int) -> int:
+        """In operations on vectors, counting the wait for `rhs` if there are few rows."""
+        rows = ix.extent_of(self.rows)
+        return stage.work // lanes * max(rows, _ROWS_A_LOAD) // rows
 
     @property
     def rhs_in_runs(self) -> bool:

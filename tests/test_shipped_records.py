@@ -82,9 +82,10 @@ def test_what_is_published_as_tuned_still_finds_records(tmp_path):
     unused = {e.record.key: e.record.workload for cpu in CPUS for e in log_entries(SHIPPED, cpu)}
     for group, cases in all_cases().items():
         for case in cases:
-            if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned_kernels]:
+            if own := [r for r in rows if r.key[:2] == (group, case.name) and r.tuned]:
                 graph = case.build().graph
-                assert all(tuned_share(graph, target, r.threads, tmp_path) for r in own), case.name
+                for row in (row for row in own if row.tuned_kernels):
+                    assert tuned_share(graph, target, row.threads, tmp_path), case.name
                 for call in plan(graph).calls:
                     unused.pop(call.kernel.key, None)
     assert unused == {}, "no benchmark has these kernels any more; delete their records"

@@ -91,8 +91,9 @@ def wait_until(condition):
 
 
 def has_ended(process):
+    """A process also shows as a zombie while its second thread calls `exec`, as a worker's does."""
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.num_threads() == 1 and process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
@@ -156,7 +157,8 @@ def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_p
         time.sleep(rng.uniform(0, span))
         kill(tuner)
         assert tuner.exitcode == -signal.SIGKILL
-        assert not any(scratch.iterdir())
+        # A worker may have started just after `kill` listed them.
+        wait_until(lambda: not any(scratch.iterdir()))
         assert records(logs).keys() >= before.keys()
         assert trials()[: len(earlier)] == earlier
     result = tune(graph_of(512, 514), threads=1, trials=1)

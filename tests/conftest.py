@@ -21,8 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FORKING = ("tests/ops/test_references.py", "tests/ops/test_gradients.py", "tests/harness/")
-"""These run first: a fork is slow once a process has loaded models and thousands of programs."""
+FORKING = "tests/harness/"
+"""These run first: a fork is slow once a process has loaded models and their runtimes."""
 
 
 def pytest_addoption(parser):
@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in FORKING])
+    items.sort(key=lambda item: not item.nodeid.startswith(FORKING))
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]

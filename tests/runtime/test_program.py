@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 from comparing import assert_close, normal
 from numpy.testing import assert_array_equal
@@ -254,6 +255,23 @@ def test_a_program_with_large_weights_keeps_only_its_packed_copy(rng):
     program(x, out=out, req=("add", "null", "write"))
     np.testing.assert_allclose(out[0], x.astype("float64") @ weights + 1, atol=2e-4)
     assert (out[1] == 1).all() and np.array_equal(out[2], -x)
+
+
+def test_code_is_unloaded_with_the_last_program_that_has_it():
+    def mapped():
+        return {region.path for region in psutil.Process().memory_maps()}
+
+    x = np.ones((3, 1013), "float32")
+    compiled(lambda x: -x, x)(x)
+    before = mapped()
+    first, second = (compiled(lambda x: x * 37 - 11, x) for _ in range(2))
+    (library,) = mapped() - before
+    del first
+    gc.collect()
+    assert (second(x) == 26).all()
+    del second
+    gc.collect()
+    assert library not in mapped()
 
 
 def test_adding_counts_once_where_a_kernel_stores_twice(rng):

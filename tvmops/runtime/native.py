@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from tvmops.runtime.context import Context
 
 SOURCES = Path(__file__).parent
 _NOT_CONTIGUOUS = -1
+_dlclose = ctypes.CDLL(None).dlclose
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class NativeFunction:
             self._library = ctypes.CDLL(str(library))
         except OSError as error:
             raise Unavailable(f"cannot load compiled code ({error}); run tvmops doctor") from error
+        # A process can map only some 13,000 libraries. At exit, a daemon thread may be inside one.
+        weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
         self._entry, self._threads, self._run = entry, threads, _bridge()
         self._constants = list(constants)
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))

@@ -33,7 +33,7 @@ _START_SECONDS = 300
 _QUIET_SECONDS, _TURN_SECONDS = 15.0, 1800.0
 """Of waiting for a turn: until a warning, and until an error."""
 _MOST_CALLS = 8000
-"""A library is never unloaded, and a process can map only so many."""
+"""What a process loads onto a GPU stays there until it ends."""
 
 
 class OutOfTime(Exception):

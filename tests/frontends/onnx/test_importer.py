@@ -1,4 +1,6 @@
+import gc
 import runpy
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ from comparing import normal
 from onnx_models import Model, run_onnxruntime
 
 import tvmops
+from tvmops.frontends.onnx.files.reading import read_model
 
 F32 = np.float32
 X = np.arange(6, dtype="float32").reshape(2, 3)
@@ -153,3 +156,16 @@ def test_the_benchmarked_models_match_onnxruntime(name, tmp_path, rng):
     graph = tvmops.from_onnx(model, shapes={name: a.shape for name, a in feed.items()})
     (expected,) = run_onnxruntime(model, feed)
     assert np.abs(tvmops.compile(graph)(**feed) - expected).max() <= 1e-4 * abs(expected).max()
+
+
+def test_the_parsed_model_is_let_go_before_compiling_needs_the_memory(rng):
+    m = Model()
+    model = read_model(m.proto(m.MatMul(m.input(X), normal(rng, 3, 4))))
+    parsed = weakref.ref(model)
+    gc.disable()
+    try:
+        tvmops.from_onnx(model)
+        del model
+        assert parsed() is None
+    finally:
+        gc.enable()

@@ -47,7 +47,9 @@ def walk(
     graph = model.proto.graph
     root = _Frame(model, support, knowledge, opsets_of(model.proto))
     with state.recording():
-        return dict(zip((o.name for o in graph.output), root.graph(graph, inputs, True)))
+        results = root.graph(graph, inputs, True)
+    knowledge.unread = list  # or a cycle would keep the parsed model, with a copy of its weights
+    return dict(zip((o.name for o in graph.output), results))
 
 
 @dataclass(frozen=True)

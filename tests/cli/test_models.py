@@ -85,6 +85,7 @@ def test_every_command_takes_dim(verb, command):
         ("run model.onnx", "--dim batch=1,width=128"),
         ("run model.onnx --dim batch", "NAME=SIZE"),
         ("run model.onnx --dim batch=-1", "NAME=SIZE"),
+        (f"run model.onnx --dim '{'batch=1, ' * 50}width'", "NAME=SIZE"),
         ("run model.onnx --dim batch=1,batch=2", "both as 1 and as 2"),
         ("run model.onnx --dim batch=1 --input x.npy", "'batch' is 1"),
         ("run model.onnx --shape 1x3 --input x.npy", "its file has float32[2x3]"),

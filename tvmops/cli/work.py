@@ -207,7 +207,7 @@ def dimensions(texts: list[str] | None) -> dict[str, int]:
     """From `batch=1`, or several such with commas or spaces between them."""
     sizes: dict[str, int] = {}
     for text in texts or ():
-        entry = r"([^=]+)=\s*([0-9]{1,18})(?:[,;\s]+|$)"
+        entry = r"([^=]+)=\s*([0-9]{1,18})(?:[,;\s]++|$)"
         if not re.fullmatch(f"(?:{entry})+", text):
             raise BadValue(f"--dim takes NAME=SIZE, as in batch=1,sequence=128, not {text!r}")
         for key, size in re.findall(entry, text):

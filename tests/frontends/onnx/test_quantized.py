@@ -1,5 +1,7 @@
 """Narrow types and quantised arithmetic, bit for bit."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from onnx_oracles import assert_agrees, assert_same_bits, by_onnxruntime, by_ref
 
 import tvmops
 from tvmops.frontends.onnx.converters import NARROW
-from tvmops.frontends.onnx.operators.narrow import WIDTHS
+from tvmops.frontends.onnx.operators.narrow import INTEGER_RANGES, WIDTHS
 
 MINIFLOATS = [kind for kind, dtype in NARROW.items() if dtype.name.startswith("float")]
 MINIFLOATS.remove(TensorProto.FLOAT8E8M0)
@@ -50,12 +52,25 @@ def test_every_code_of_every_narrow_type_decodes_as_in_ml_dtypes():
 def test_every_rounding_boundary_encodes_as_in_ml_dtypes():
     m = Model(28)
     x = m.input(critical_floats())
-    for kind in NARROW:
+    for kind in sorted(NARROW.keys() - INTEGER_RANGES.keys()):
         for saturate in (0, 1) if WIDTHS[kind] == 8 else (1,):
             modes = ("up", "down", "nearest") if kind == TensorProto.FLOAT8E8M0 else ("up",)
             for mode in modes:
                 m.Cast(x, to=kind, saturate=saturate, round_mode=mode)
     assert_agrees(m, by_reference, compare=assert_same_bits)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floats_round_to_even_and_wrap_in_the_narrow_integers(dtype):
+    with np.errstate(over="ignore", invalid="ignore"):
+        floats = np.append(critical_floats()[::7], [0.5, 1.5, 2.5, 2**40 + 3]).astype(dtype)
+    whole = [round(value) if math.isfinite(value) else 0 for value in floats.tolist()]
+    m = Model(28)
+    x = m.input(floats)
+    for kind in INTEGER_RANGES:
+        m.Cast(x, to=kind)
+    for actual, (low, high) in zip(ours(m), INTEGER_RANGES.values(), strict=True):
+        assert actual.astype("int8").tolist() == [(n - low) % (high - low + 1) + low for n in whole]
 
 
 def test_halves_round_to_even_and_keep_every_nan():

@@ -85,7 +85,7 @@ def converted(x: Any, kind: ElementType, saturate: bool = True, round_mode: str 
     if round_mode not in ("up", "down", "nearest"):
         raise BadValue(f"round_mode must be up, down or nearest, not {round_mode!r}")
     x = numbers(x)
-    if kind not in INTEGER_RANGES:
+    if kind not in INTEGER_RANGES or x.dtype in dtypes.FLOATS:
         x = as_type(x, dtypes.promote(x.dtype, "float32"))
     return Narrow(_encode(x, kind=kind, saturate=saturate, round_mode=round_mode), kind)
 
@@ -153,10 +153,9 @@ def _encode(x: te.Tensor, *, kind: int, saturate: bool, round_mode: str) -> te.T
         if kind not in INTEGER_RANGES:
             return _to_power(value, saturate, round_mode).astype("uint8")
         if dtype_of(value) in dtypes.FLOATS:
-            # The standard leaves a float out of range undefined. ml_dtypes makes it 0.
-            low, high = INTEGER_RANGES[kind]
-            fits = te.all(value > like(value, low - 1), value < like(value, high + 1))
-            value = tirx.Select(fits, value, like(value, 0)).astype("int32")
+            # ONNX's note on int4 rounds to even and keeps the low bits, which are 0 from 2**62 on.
+            fits = intrinsic("fabs", value) < like(value, 2.0**62)
+            value = tirx.Select(fits, intrinsic("nearbyint", value), like(value, 0)).astype("int64")
         return value.astype("uint8") & tirx.const((1 << WIDTHS[kind]) - 1, "uint8")
 
     return elementwise(element, x)

@@ -1,4 +1,4 @@
-"""What it costs to start: a warm eager call, the command's help, a long log, compiling a model.
+"""What it costs to start: a warm eager call, the command's help, compiling a model.
 
     python examples/fetch_models.py && python benchmarks/overheads.py [MODELS_FOLDER]
 
@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from long_log import print_log_rows
 from racing import print_row
 
 from tvmops import ops
@@ -39,7 +38,6 @@ if __name__ == "__main__":
     for name, times in zip(calls, in_turns(list(calls.values()), 50, 0.01)):
         print_row(f"`{name}`, warm, 2x2", f"{statistics.median(times) * 1e6:.1f} µs")
     print_row("`tvmops --help`", f"{statistics.median(seconds('--help') for _ in range(5)):.2f} s")
-    print_log_rows()
     for model, *flags in (["minilm.onnx", "--shape", "1x128"], ["resnet18.onnx"]):
         with tempfile.TemporaryDirectory() as cache:
             times = [seconds("run", folder / model, *flags, TVMOPS_CACHE=cache) for _ in range(4)]

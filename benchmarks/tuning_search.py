@@ -1,9 +1,10 @@
 """Whether the XGBoost search beats random search over the same space, at equal trials.
 
-    python benchmarks/tuning_search.py [--trials 32] [--seeds 6]
+    python benchmarks/tuning_search.py [--trials 32] [--seeds 12]
 
-Each candidate is measured once, whichever search asks for it, and the results keep all those times.
-The best of noisy trials is partly luck, so at the end all winners race the default anew.
+Each search takes its own times, so that no two share a lucky one, and both time their leaders again
+as the tuner does. The best of noisy trials is still partly luck, so at the end all winners race the
+default anew.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from tvmops.logs.running import Runner
 from tvmops.schedules.catalogue import alternatives, template_for
 from tvmops.tune.races import BATCH, CallFailed
 from tvmops.tune.search import Search
-from tvmops.tune.tasks import FINAL_ROUNDS, FINALISTS, TRIAL_ROUNDS
+from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task
 
 _PASSES, _PASS_ROUNDS = 9, 5
 """Which kernel leads changes with what else the host does, so the verdict is spread over time."""
@@ -50,7 +51,7 @@ KERNELS = {
 
 
 class Space:
-    """One kernel's candidates, and the time over the default's of each that has been measured."""
+    """One kernel's candidates, and the last time over the default's of each that was measured."""
 
     def __init__(self, name, threads, runner):
         kind, function, shapes = KERNELS[name]
@@ -65,15 +66,32 @@ class Space:
         self.default, self._runner = self.template.default(), runner
         self.measured = {}
 
-    def times(self, batch):
-        """None for a candidate that failed."""
-        effect = self.template.effect
-        new = {effect(knobs): knobs for knobs in batch if effect(knobs) not in self.measured}
-        checks = self._runner.checked([Schedule(self.template, knobs) for knobs in new.values()])
-        for (key, knobs), check in zip(new.items(), checks):
-            failed = isinstance(check, CallFailed)
-            self.measured[key] = knobs, None if failed else self.raced([knobs], TRIAL_ROUNDS)[0]
-        return [self.measured[effect(knobs)][1] for knobs in batch]
+    def task(self, seed):
+        return Task(Schedule(self.template, self.default), 1, 1, seed)
+
+    def trials(self, task, batch):
+        """Adds them to the task. Gives each one's time, or None if it failed."""
+        schedules, times = [Schedule(self.template, knobs) for knobs in batch], []
+        for schedule, error in zip(schedules, self._runner.checked(schedules)):
+            times.append(None if isinstance(error, CallFailed) else self._time(schedule.knobs))
+            if times[-1]:
+                task.admit(Candidate(schedule, times[-1], error))
+        return times
+
+    def retime(self, task):
+        """Gives the knobs and the new time of each leader that was slower in a second race."""
+        demoted = []
+        while leaders := task.doubt():
+            for leader in leaders:
+                if (second := self._time(leader.schedule.knobs)) > leader.ratio:
+                    task.demote(leader, second)
+                    demoted.append((leader.schedule.knobs, second))
+        return demoted
+
+    def _time(self, knobs):
+        (time,) = self.raced([knobs], TRIAL_ROUNDS)
+        self.measured[self.template.effect(knobs)] = knobs, time
+        return time
 
     def raced(self, contenders, rounds):
         """Two that give the same code get the same time."""
@@ -83,31 +101,36 @@ class Space:
         ratios = {key: round(ratio(own, first), 4) for key, own in zip(distinct, times)}
         return [ratios[self.template.effect(knobs)] for knobs in contenders]
 
-    def winner(self, tried):
+    def winner(self, task):
         """As in the tuner, the best few race again."""
-        timed = [pair for pair in zip(self.times(tried), tried) if pair[0]]
-        finalists = [knobs for _, knobs in sorted(timed, key=lambda pair: pair[0])[:FINALISTS]]
+        finalists = [candidate.schedule.knobs for candidate in task.finalists]
         return finalists[np.argmin(self.raced(finalists, FINAL_ROUNDS))]
 
 
 def by_model(space, seed, trials):
     """As the tuner does it, but with no hints and no experience."""
-    search, tried = Search(space.template, seed, space.default), []
+    search, task = Search(space.template, seed, space.default), space.task(seed)
     search.learn(space.default, 1)
-    while len(tried) < trials and (batch := search.propose(min(BATCH, trials - len(tried)))):
-        for knobs, relative in zip(batch, space.times(batch)):
+    while trials and (batch := search.propose(min(BATCH, trials))):
+        for knobs, relative in zip(batch, space.trials(task, batch)):
             search.learn(knobs, relative)
-        tried += batch
-    return tried
+        for knobs, relative in space.retime(task):
+            search.revise(knobs, relative)
+        trials -= len(batch)
+    return task
 
 
 def at_random(space, seed, trials):
     """Uniform over what the template accepts, and never the same code twice."""
-    rng, template = random.Random(f"random {seed}"), space.template
+    rng, template, task = random.Random(f"random {seed}"), space.template, space.task(seed)
     drawn = {template.effect(space.default): space.default}
     for knobs in filter(template.accepts, (template.sample(rng) for _ in range(100 * trials))):
         drawn.setdefault(template.effect(knobs), knobs)
-    return list(drawn.values())[1 : trials + 1]
+    chosen = list(drawn.values())[1 : trials + 1]
+    for start in range(0, len(chosen), BATCH):
+        space.trials(task, chosen[start : start + BATCH])
+        space.retime(task)
+    return task
 
 
 def main():
@@ -115,7 +138,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of kernels' names")
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--trials", type=positive, default=32)
-    parser.add_argument("--seeds", type=positive, default=6)
+    parser.add_argument("--seeds", type=positive, default=12)
     parser.add_argument("--output", type=Path, default=tuning_results.SEARCH)
     arguments = parser.parse_args()
     names = [n for n in KERNELS if any(part.lower() in n.lower() for part in arguments.only)]
@@ -129,7 +152,8 @@ def main():
             for search in (by_model, at_random):
                 winners[name].append(space.winner(search(space, seed, arguments.trials)))
         for _, (name, space) in itertools.product(range(_PASSES), spaces.items()):
-            passes[name].append(space.raced(winners[name], _PASS_ROUNDS))
+            # One by one: in a long race the first and the last find warmer caches than the rest.
+            passes[name].append([space.raced([own], _PASS_ROUNDS)[0] for own in winners[name]])
     for name, space in spaces.items():
         times = np.median(passes[name], axis=0).reshape(-1, 2).tolist()
         row = {

@@ -9,13 +9,17 @@ from tvmops.tune.tasks import FINAL_ROUNDS
 
 
 class SimulatedTrack(contextlib.AbstractContextManager):
-    """`seconds(schedule)` may raise `CallFailed`. Races end one at a time, the oldest first."""
+    """`seconds(schedule)` may raise `CallFailed`. Races end one at a time, the oldest first.
+
+    A schedule goes into `timed` on its first trial, and into `retimed` on any other.
+    """
 
     devices = 1
 
     def __init__(self, monkeypatch, seconds, peaks=None, slots=4):
         self.seconds, self.peaks, self.slots = seconds, peaks, slots
         self.waiting, self.timed, self.finals, self.most_waiting = [], [], [], 0
+        self.retimed, self._names = [], set()
         monkeypatch.setattr(api, "_track", lambda *_: self)
 
     def __exit__(self, *_):
@@ -35,7 +39,12 @@ class SimulatedTrack(contextlib.AbstractContextManager):
     def finished(self, until):
         race = self.waiting.pop(0)
         schedules = [pickle.loads(entry.schedule) for entry in race.entries]
-        (self.finals if race.rounds == FINAL_ROUNDS else self.timed).extend(schedules[1:])
+        for entry, schedule in zip(race.entries[1:], schedules[1:]):
+            if race.rounds == FINAL_ROUNDS:
+                self.finals.append(schedule)
+            else:
+                (self.retimed if entry.name in self._names else self.timed).append(schedule)
+                self._names.add(entry.name)
         try:
             times = [Timed([self.seconds(s)] * race.rounds, 0.0) for s in schedules]
         except CallFailed as failure:

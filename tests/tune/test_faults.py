@@ -116,7 +116,8 @@ def trials():
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         if not database.execute("SELECT * FROM sqlite_master").fetchall():
             return []
-        return database.execute("SELECT key, template, knobs FROM trials ORDER BY id").fetchall()
+        query = "SELECT key, template, knobs FROM trials WHERE features != '[]' ORDER BY id"
+        return database.execute(query).fetchall()
 
 
 def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_path):

@@ -124,6 +124,38 @@ def test_a_lead_within_the_noise_does_not_displace_the_default(share, outcome, m
     assert tune(product(), threads=1, trials=4).kernels[0].outcome == outcome
 
 
+@pytest.mark.parametrize("then_wrong", [False, True])
+def test_lucky_trials_do_not_keep_the_best_out_of_the_final(then_wrong, monkeypatch):
+    def seconds(schedule):
+        if schedule.knobs == schedule.template.default():
+            return 1e-3
+        place = list(map(name, track.timed)).index(name(schedule))
+        if place >= 4:
+            return 0.8e-3 if place == 6 else 1.1e-3
+        if name(schedule) not in map(name, track.retimed + track.finals):
+            return 0.5e-3
+        if then_wrong:
+            raise CallFailed("WrongOutput", "by now")
+        return 1.2e-3
+
+    track = SimulatedTrack(monkeypatch, seconds)
+    result = tune(product(), threads=1, trials=12)
+    assert (result.trials, result.kernels[0].knobs) == (12, track.timed[6].knobs)
+    assert sorted(map(name, track.retimed)) == sorted(name(track.timed[n]) for n in (0, 1, 2, 3, 6))
+    best = [step.best for step in result.curve]
+    assert best == sorted(best, reverse=True) and best[-1] == pytest.approx(800)
+
+    resumed = SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    assert tune(product(), threads=1, trials=1).kernels[0].earlier_trials == 12
+    assert not set(map(name, track.timed[:4])) & set(map(name, resumed.timed))
+
+
+def test_a_long_trial_is_not_timed_again(monkeypatch):
+    track = SimulatedTrack(monkeypatch, lambda schedule: 100 * scattered(schedule))
+    assert tune(product(), threads=1, trials=12).kernels[0].outcome == "tuned"
+    assert track.retimed == []
+
+
 @pytest.mark.parametrize(("rows", "layers", "copies"), [(4, 1, 1), (4, 40, 40), (2048, 40, 8)])
 def test_weights_are_as_cold_as_in_the_model_if_time_allows(rows, layers, copies):
     def network(x):

@@ -70,7 +70,10 @@ class Family(msgspec.Struct, frozen=True):
 
 
 class Trial(msgspec.Struct, frozen=True):
-    """`ratio` is its time over that of the schedule `baseline`, unless it was a `failure`."""
+    """`ratio` is its time over that of the schedule `baseline`, unless it was a `failure`.
+
+    One with no `features` corrects an earlier trial of the same knobs.
+    """
 
     key: str
     workload: str

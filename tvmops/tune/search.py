@@ -83,6 +83,11 @@ class Search:
         bisect.insort(self._history, entry, key=lambda known: known[0])
         self._news += 1
 
+    def revise(self, knobs: Knobs, relative_time: float | None) -> None:
+        """As `learn`, in place of what was learnt of these knobs."""
+        self._history = [known for known in self._history if known[1].knobs != knobs]
+        self.learn(knobs, relative_time)
+
     def propose(self, count: int) -> list[Knobs]:
         """Up to `count` new candidates. None at all means that the space is used up.
 

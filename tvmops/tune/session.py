@@ -196,8 +196,32 @@ class Session:
                 task.stopped = "roofline"
             elif task.stall.reached(task.trials):
                 task.stopped = "stalled"
+        self._retime_leaders(task)
         self._extend_curve()
         self._report(task.kernel.describe())
+
+    def _retime_leaders(self, task: Task) -> None:
+        """Behind the races that are waiting, so that one disturbance seldom touches both."""
+        for leader in task.doubt():
+            retimed = functools.partial(self._retimed, task, leader)
+            self._submit(task.race([leader.schedule], TRIAL_ROUNDS), retimed)
+
+    def _retimed(self, task: Task, leader: Candidate, outcome: Outcome) -> None:
+        """The slower of its two times counts."""
+        schedule, share, cause = leader.schedule, None, None
+        if isinstance(outcome, CallFailed):
+            if (cause := _cause(outcome)) == "lost":
+                return
+            task.problem = f"a candidate failed ({outcome})"
+        elif (share := _candidate(schedule, outcome).ratio) <= leader.ratio:
+            return
+        task.demote(leader, share)
+        self.past.keep(task.default, schedule, [], share, cause)
+        for search in task.searches or []:
+            if search.template is schedule.template:
+                search.revise(schedule.knobs, share)
+        self.curve = [replace(step, best=max(step.best, self._best())) for step in self.curve]
+        self._retime_leaders(task)
 
     def _admit(self, task: Task, candidate: Candidate) -> float:
         task.admit(candidate)

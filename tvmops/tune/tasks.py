@@ -1,7 +1,8 @@
 """All that a session knows of one distinct kernel."""
 
+import bisect
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.targets import Gpu
@@ -16,6 +17,8 @@ from tvmops.tune.trial import SELF_WARMING_SECONDS, entry_for
 
 FINALISTS = 3
 TRIAL_ROUNDS, FINAL_ROUNDS = 5, 25
+_BRIEF_SECONDS = 0.02
+"""A trial of a longer run outlasts most disturbances."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,10 @@ class Task:
     baseline: Candidate | None = None
     kept: Candidate | None = None
     """The existing record, once it has been checked."""
-    finalists: list[Candidate] = field(default_factory=list)
+    ranking: list[Candidate] = field(default_factory=list)
+    """The fastest first."""
+    doubted: list[Candidate] = field(default_factory=list)
+    """Those that have had a second race, or are waiting for it."""
     searches: list[Search] | None = None
     """Those that have more to propose. None until the kernel's first turn."""
     issued: int = 0
@@ -85,6 +91,10 @@ class Task:
         return not any(same(self.existing, known) for known in (self.default, *self.earlier_best))
 
     @property
+    def finalists(self) -> list[Candidate]:
+        return self.ranking[:FINALISTS]
+
+    @property
     def entrants(self) -> list[Candidate]:
         """Of the final race, the default first."""
         return [*filter(None, (self.baseline, self.kept)), *self.finalists]
@@ -105,7 +115,27 @@ class Task:
         return 0.0 if self.searches is None else 0.2 + FINAL_ROUNDS * (FINALISTS + 2) * turn
 
     def admit(self, candidate: Candidate) -> None:
-        self.finalists = sorted([*self.finalists, candidate], key=lambda c: c.ratio)[:FINALISTS]
+        bisect.insort(self.ranking, candidate, key=lambda c: c.ratio)
+
+    def doubt(self) -> list[Candidate]:
+        """The finalists that lead the default on one brief race alone. Each is given once.
+
+        A disturbance during the default's turns makes any candidate look good. It would then hold
+        a finalist's place, and the search would breed from it.
+        """
+        if self.seconds * self.copies > _BRIEF_SECONDS:
+            return []
+        leaders = [c for c in self.finalists if c.ratio < 1 and c not in self.doubted]
+        self.doubted += leaders
+        return leaders
+
+    def demote(self, candidate: Candidate, ratio: float | None) -> None:
+        """To the slower time of its second race. With None, for a failure, it is out."""
+        self.ranking.remove(candidate)
+        if ratio is not None:
+            self.doubted.append(slower := replace(candidate, ratio=ratio))
+            self.admit(slower)
+        self.stall.best = max(self.stall.best, min((c.ratio for c in self.entrants), default=1))
 
     def race(self, rivals: list[Schedule], rounds: int, wants_peaks: bool = False) -> Race:
         """Of the default and `rivals`."""

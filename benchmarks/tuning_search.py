@@ -94,12 +94,9 @@ class Space:
         return time
 
     def raced(self, contenders, rounds):
-        """Two that give the same code get the same time."""
-        distinct = {self.template.effect(knobs): knobs for knobs in contenders}
-        schedules = [Schedule(self.template, k) for k in (self.default, *distinct.values())]
+        schedules = [Schedule(self.template, knobs) for knobs in (self.default, *contenders)]
         first, *times = (timed.seconds for timed in self._runner.race(schedules, rounds))
-        ratios = {key: round(ratio(own, first), 4) for key, own in zip(distinct, times)}
-        return [ratios[self.template.effect(knobs)] for knobs in contenders]
+        return [round(ratio(own, first), 4) for own in times]
 
     def winner(self, task):
         """As in the tuner, the best few race again."""

@@ -111,13 +111,18 @@ def records(folder):
     return {record.key: record for record in found}
 
 
-def trials():
+def rows():
     with contextlib.closing(sqlite3.connect(history.History().file)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         if not database.execute("SELECT * FROM sqlite_master").fetchall():
             return []
-        query = "SELECT key, template, knobs FROM trials WHERE features != '[]' ORDER BY id"
+        query = "SELECT key, template, knobs, features = '[]' FROM trials ORDER BY id"
         return database.execute(query).fetchall()
+
+
+def trials():
+    """Without the rows that correct an earlier time."""
+    return [tuple(trial) for *trial, is_correction in rows() if not is_correction]
 
 
 def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_path):
@@ -146,7 +151,7 @@ def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_p
 
     for n in range(20):
         owner, name, span = moments[n % 4]
-        before, earlier = records(logs), trials()
+        before, earlier = records(logs), rows()
         ours, theirs = FORK.Pipe()
         tuner = FORK.Process(target=run, args=(graph_of(512 + n // 2), owner, name, theirs))
         tuner.start()
@@ -161,7 +166,7 @@ def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_p
         # A worker may have started just after `kill` listed them.
         wait_until(lambda: not any(scratch.iterdir()))
         assert records(logs).keys() >= before.keys()
-        assert trials()[: len(earlier)] == earlier
+        assert rows()[: len(earlier)] == earlier
     result = tune(graph_of(512, 514), threads=1, trials=1)
     assert all(kernel.earlier_trials >= 2 for kernel in result.kernels)
     assert len(set(trials())) == len(trials()) > 10
@@ -342,14 +347,14 @@ def test_a_full_disk_leaves_the_history_and_the_log_as_they_were(disk, monkeypat
     monkeypatch.setenv("TVMOPS_CACHE", str(folder))
     SimulatedTrack(monkeypatch, lambda _: 1e-3)
     tune(graph_of(300), threads=1, logs=folder / "logs")
-    before = records(folder / "logs"), trials()
+    before = records(folder / "logs"), rows()
     with (
         pytest.warns(history.HistoryWarning),
         pytest.raises(tvmops.Error, match="could not be kept"),
         full(),
     ):
         tune(graph_of(301), threads=1, logs=folder / "logs")
-    assert (records(folder / "logs"), trials()) == before
+    assert (records(folder / "logs"), rows()) == before
 
 
 def test_no_candidate_is_blamed_for_a_full_temporary_folder(forked_workers, monkeypatch, tmp_path):

@@ -220,7 +220,8 @@ class Session:
         for search in task.searches or []:
             if search.template is schedule.template:
                 search.revise(schedule.knobs, share)
-        self.curve = [replace(step, best=max(step.best, self._best())) for step in self.curve]
+        best = self._best()
+        self.curve = [replace(step, best=max(step.best, best)) for step in self.curve]
         self._retime_leaders(task)
 
     def _admit(self, task: Task, candidate: Candidate) -> float:

@@ -100,8 +100,12 @@ class Task:
         return [*filter(None, (self.baseline, self.kept)), *self.finalists]
 
     @property
+    def best_ratio(self) -> float:
+        return min((c.ratio for c in self.entrants), default=1)
+
+    @property
     def best_total(self) -> float:
-        return self.calls * self.seconds * min((c.ratio for c in self.entrants), default=1)
+        return self.calls * self.seconds * self.best_ratio
 
     @property
     def deserves_a_record(self) -> bool:
@@ -135,7 +139,7 @@ class Task:
         if ratio is not None:
             self.doubted.append(slower := replace(candidate, ratio=ratio))
             self.admit(slower)
-        self.stall.best = max(self.stall.best, min((c.ratio for c in self.entrants), default=1))
+        self.stall.best = max(self.stall.best, self.best_ratio)
 
     def race(self, rivals: list[Schedule], rounds: int, wants_peaks: bool = False) -> Race:
         """Of the default and `rivals`."""

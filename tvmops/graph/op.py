@@ -80,6 +80,7 @@ class Op:
         self._definitions: dict[Any, Definition] = {}
         self.differentiable = differentiable
         self.gradient_rule: Callable[..., Any] | None = None
+        self.gradient_is_surrogate = False
         tensors = self.signature.tensors
         for index in () if self.signature.many else self.indices:
             if index not in tensors:
@@ -93,13 +94,19 @@ class Op:
         """Names a node that is made from its definition, and never called."""
         return Op(lambda: None, name)
 
-    def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+    def gradient(self, rule: Callable[..., Any] | None = None, *, surrogate: bool = False) -> Any:
         """Decorates `rule(grad, out, *inputs, **attrs)`, to replace the derived gradient.
 
         It is written with `tvmops.ops`, and returns one entry for each input: a gradient, or None.
         If the operator returns a tuple, `grad` and `out` are tuples.
+
+        Args:
+            surrogate: the rule is not the true derivative, and is not meant to be, as in a
+                straight-through estimator. Checks then do not hold it to finite differences.
         """
-        self.gradient_rule = rule
+        if rule is None:
+            return functools.partial(self.gradient, surrogate=surrogate)
+        self.gradient_rule, self.gradient_is_surrogate = rule, surrogate
         return rule
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.features import DOMAIN, as_items, transformed
+from tvmops.frontends.onnx.operators.ml.features import DOMAIN, as_items, transformed
 from tvmops.frontends.onnx.operators.operands import as_type, table
 from tvmops.graph.control_flow import scan
 from tvmops.runtime.arrays import Array

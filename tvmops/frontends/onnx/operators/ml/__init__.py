@@ -1,0 +1,1 @@
+"""The converters of the domain ai.onnx.ml: what scikit-learn and the boosting libraries write."""

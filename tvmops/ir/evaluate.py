@@ -16,6 +16,8 @@ from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topologica
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
 
 Array = np.ndarray[Any, Any]
+Disturbance = Callable[[Expr, Sequence[Array], Array], Array]
+"""From an expression, its operands (none for a reduction) and its value, the value to go on with."""
 _GRID_LIMIT = 1 << 22
 
 
@@ -40,17 +42,23 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def evaluate(outputs: Sequence[Tensor], leaves: Mapping[Tensor, Array]) -> list[Array]:
+def evaluate(
+    outputs: Sequence[Tensor], leaves: Mapping[Tensor, Array], disturb: Disturbance | None = None
+) -> list[Array]:
     """The value of each tensor, from those of the leaves."""
     arrays = dict(leaves)
     for tensor in producers(outputs):
         if tensor.body is not None:
-            arrays[tensor] = evaluate_over(tensor.body, tensor.axes, arrays, tensor.shape)
+            arrays[tensor] = evaluate_over(tensor.body, tensor.axes, arrays, tensor.shape, disturb)
     return [arrays[tensor] for tensor in outputs]
 
 
 def evaluate_over(
-    body: Expr, axes: Sequence[Expr], arrays: Mapping[Tensor, Array], shape: Sequence[int]
+    body: Expr,
+    axes: Sequence[Expr],
+    arrays: Mapping[Tensor, Array],
+    shape: Sequence[int],
+    disturb: Disturbance | None = None,
 ) -> Array:
     """`body` at every point of `axes`, whose extents are `shape`."""
     result = np.empty(shape, _carrier(body.dtype))
@@ -60,7 +68,8 @@ def evaluate_over(
     for block in _blocks(body, variables, ranges, len(axes)) if result.size else ():
         grid = dict(zip(variables, np.ix_(*block)))
         with np.errstate(all="ignore"):
-            value = _value(body, {v: g for v, g in grid.items() if v.op == "axis"}, arrays, grid)
+            given = {v: g for v, g in grid.items() if v.op == "axis"}
+            value = _value(body, given, arrays, grid, disturb)
         where = np.ix_(*block[: len(axes)])
         result[where] = value.reshape(value.shape[: len(axes)])
     return result
@@ -98,17 +107,22 @@ def _carrier(dtype: str) -> str:
 
 
 def _value(
-    expr: Expr, given: Mapping[Expr, Array], arrays: Mapping[Tensor, Array], grid: dict[Expr, Array]
+    expr: Expr,
+    given: Mapping[Expr, Array],
+    arrays: Mapping[Tensor, Array],
+    grid: dict[Expr, Array],
+    disturb: Disturbance | None,
 ) -> Array:
     done = dict(given)
     for part in topological([expr], lambda e: () if e.op == "reduce" else e.args):
         if part in done:
             continue
         if part.op == "reduce":
-            value = _reduce(Reduction.of(part), given, arrays, grid)
+            args, value = [], _reduce(Reduction.of(part), given, arrays, grid, disturb)
         else:
-            value = _apply(part, [done[arg] for arg in part.args], arrays)
-        done[part] = np.asarray(value).astype(_carrier(part.dtype), copy=False)
+            value = _apply(part, args := [done[arg] for arg in part.args], arrays)
+        value = np.asarray(value).astype(_carrier(part.dtype), copy=False)
+        done[part] = disturb(part, args, value) if disturb else value
     return done[expr]
 
 
@@ -152,12 +166,13 @@ def _reduce(
     given: Mapping[Expr, Array],
     arrays: Mapping[Tensor, Array],
     grid: dict[Expr, Array],
+    disturb: Disturbance | None,
 ) -> Any:
     rank = max((g.ndim for g in grid.values()), default=0)
     places = tuple(int(np.argmax(grid[axis].shape)) for axis in reduction.axes)
 
     def at(expr: Expr, extra: Mapping[Expr, Array] = {}) -> Array:
-        value = _value(expr, {**given, **extra}, arrays, grid)
+        value = _value(expr, {**given, **extra}, arrays, grid, disturb)
         return value.reshape(value.shape or (1,) * rank)
 
     if _is_product(reduction):

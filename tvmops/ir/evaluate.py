@@ -17,7 +17,7 @@ from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
 
 Array = np.ndarray[Any, Any]
 Disturbance = Callable[[Expr, Sequence[Array], Array], Array]
-"""From an expression, its operands (none for a reduction) and its value, the value to go on with."""
+"""Replaces an expression's value, given that and its operands. A reduction has none."""
 _GRID_LIMIT = 1 << 22
 
 

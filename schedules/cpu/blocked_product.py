@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, const, select
 from tvmops.schedules.cpu.blocking import Blocking
-from tvmops.schedules.cpu.nest import Point, finish, fold, loops, point_at, vectors
+from tvmops.schedules.cpu.nest import Point, finish, loops, point_at, vectors
 from tvmops.schedules.cpu.operands import materialize_lhs, pack_lhs, pack_rhs
 from tvmops.schedules.cpu.prefetch import Fetch, Rows, fetch_rows, fetch_run
 from tvmops.schedules.cpu.product import is_plain
@@ -208,7 +208,7 @@ class BlockedProduct:
         return totals
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
-        return fold(self.reduction, [total], [scalar * vector])[0]
+        return combined(self.reduction, [total], [scalar * vector])[0]
 
     def row_load(self, b: Builder, point: Point) -> Expr:
         """The load of `lhs` for one row, with all that does not change worked out beforehand."""
@@ -249,7 +249,7 @@ class BlockedProduct:
         for n, total in enumerate(totals):
             for slot in vectors(0, total.size, self.lanes):
                 place = start + n * pitch + slot
-                (both,) = fold(self.reduction, [held[place]], [total[slot]])
+                (both,) = combined(self.reduction, [held[place]], [total[slot]])
                 b.store(held, place, select(block.depth > 0, both, total[slot]))
         with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(count) as row:
             finish_row(row, lambda slot: held[start + row * pitch + slot])

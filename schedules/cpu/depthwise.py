@@ -17,10 +17,10 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
 from tvmops.ir.products import Window, factors, slides, windows
-from tvmops.ir.rewrite import find, substitute
+from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.borders import interior, overshooting, unpadded
-from tvmops.schedules.cpu.nest import Point, finish, fold, lanes_for, point_at
+from tvmops.schedules.cpu.nest import Point, finish, lanes_for, point_at
 from tvmops.schedules.cpu.operands import stored_as
 from tvmops.schedules.cpu.registers import hold, whole_width
 from tvmops.schedules.cpu.transposition import copy_phases
@@ -293,7 +293,7 @@ def _accumulate(
             value = hold(b, shuffle([value], picks), slot)
         for total, tap in users[offset]:
             term = value * weights[tap] if weights else value
-            b.store(total.value, slot, *fold(reduction, [total], [term]))
+            b.store(total.value, slot, *combined(reduction, [total], [term]))
 
 
 def _load(b: Builder, sliding: Sliding, point: Point, slot: Expr) -> Expr:

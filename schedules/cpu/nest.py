@@ -10,7 +10,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, dominant_load, remap
 from tvmops.ir.rewrite import combined, find, substitute
-from tvmops.ir.scalar import Reduction, call
+from tvmops.ir.scalar import call
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, lane_of, shuffle
 from tvmops.schedules.template import Machine
@@ -52,14 +52,6 @@ def point_at(position: Expr, axes: Sequence[Expr]) -> Point:
     return dict(zip(axes, ix.unflatten(position, [axis.extent for axis in axes])))
 
 
-def fold(reduction: Reduction, states: Sequence[Expr], terms: Sequence[Expr]) -> list[Expr]:
-    """The accumulators after one more term."""
-    term = terms[0]
-    if reduction.kind == "add" and term.op == "mul" and term.dtype.startswith("float"):
-        return [call("fma", *term.args, states[0])]
-    return combined(reduction, states, terms)
-
-
 def finish(b: Builder, stage: Stage, point: Point, total: Expr | None = None) -> None:
     """Store the stage's value at `point`, given the result of its reduction there."""
     known = point if total is None or stage.reduced is None else {**point, stage.reduced: total}
@@ -85,7 +77,9 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
     for step in reduction_steps(b, reduction.axes, unroll):
         for point, slot, accumulators in zip(points, slots, totals):
             terms = [substitute(source, point | step) for source in reduction.sources]
-            _update(b, accumulators, slot, fold(reduction, [a[slot] for a in accumulators], terms))
+            _update(
+                b, accumulators, slot, combined(reduction, [a[slot] for a in accumulators], terms)
+            )
     for point, slot, accumulators in zip(points, slots, totals):
         finish(b, stage, point, accumulators[reduction.which][slot])
 
@@ -139,7 +133,7 @@ def reduce_rows(b: Builder, stage: Stage, points: Sequence[Point], lanes: int, c
         for point, partial in zip(points, partials):
             for slot in vectors(0, width, lanes):
                 term = substitute(source, {**point, **where, last: slot + start})
-                b.store(partial, slot, fold(reduction, [partial[slot]], [term])[0])
+                b.store(partial, slot, combined(reduction, [partial[slot]], [term])[0])
 
     with loops(b, outer) as where:
         with b.loop(last.extent // step) as block:

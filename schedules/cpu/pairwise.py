@@ -5,11 +5,10 @@ from typing import Self
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import factors, slides
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import Reduction
 from tvmops.schedules.cpu.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.contraction import Contraction
-from tvmops.schedules.cpu.nest import fold
 from tvmops.schedules.cpu.product import product_of
 from tvmops.schedules.template import Knobs, Machine, Phase, Rival, fill
 
@@ -46,7 +45,7 @@ class Pairwise(Contraction, Rival):
 class _PairwiseLoops(BlockedProduct):
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
         loaded = {self.plan.product.lhs: scalar, self.plan.product.rhs: vector}
-        return fold(self.reduction, [total], [substitute(self.reduction.sources[0], loaded)])[0]
+        return combined(self.reduction, [total], [substitute(self.reduction.sources[0], loaded)])[0]
 
 
 def _operands(reduction: Reduction) -> tuple[Expr, Expr] | None:

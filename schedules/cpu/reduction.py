@@ -6,12 +6,11 @@ from typing import Self
 
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel, Stage, buffer
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, reduce
 from tvmops.schedules.cpu.elementwise import loads_in_runs
 from tvmops.schedules.cpu.nest import (
     finish,
-    fold,
     lanes_for,
     point_at,
     reduce_rows,
@@ -164,7 +163,7 @@ def _in_strips(b: Builder, stage: Stage, count: int) -> None:
                             substitute(source, here | {down: top + n}) for n in range(rows)
                         )
                         for term in [*terms, totals[start + slot]]:
-                            (total,) = fold(reduction, [total], [term])
+                            (total,) = combined(reduction, [total], [term])
                         b.store(totals, start + slot, total)
             for start, slot in vector_loop(b, width, lanes):
                 finish(b, stage, point | {across: left + start + slot}, totals[start + slot])

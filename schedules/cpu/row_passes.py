@@ -8,12 +8,11 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.kernel import Stage, remap, with_loads
-from tvmops.ir.rewrite import find, substitute
+from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.cpu.nest import (
     across_lanes,
     finish,
-    fold,
     lanes_for,
     loops,
     reduce_rows,
@@ -185,7 +184,7 @@ def _sweep(
             for n, (stage, register) in enumerate(zip(stages, registers)):
                 term = substitute(terms[n], known)
                 if stage.reduction:
-                    b.store(register, slot, *fold(stage.reduction, [register[slot]], [term]))
+                    b.store(register, slot, *combined(stage.reduction, [register[slot]], [term]))
                     continue
                 b.store(register, slot, term)
                 known[stage.out[substitute(stage.position, {axes[n]: column})]] = register[slot]

@@ -13,15 +13,11 @@ from tvmops.core import dtypes
 from tvmops.core.targets import Target
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.scalar import TRUE
 from tvmops.schedules.emit.legalize import legalize
 
 VECTOR_BYTES = 16
-_OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "raw_div": "/", "raw_mod": "%",
-    "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^",
-    "raw_shl": "<<", "raw_shr": ">>",
-}  # fmt: skip
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
 
 
@@ -135,27 +131,28 @@ class Body:
                 )
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
-            case "min" | "max":
-                return f"{args[0]} {'<' if op == 'min' else '>'} {args[1]} ? {args[0]} : {args[1]}"
             case "cast" | "raw_cast":
                 source = f"widen({args[0]})" if expr.args[0].dtype == "float16" else args[0]
                 return f"to_half({source})" if expr.dtype == "float16" else f"{kind}({source})"
             case "reinterpret":
                 return f"bits_as<{kind}>({args[0]})"
+        code = FUNCTIONS[op.removeprefix("raw_")].cuda
+        if code.kind == "library":
+            return f"{code.name}{'f' * (expr.dtype == 'float32')}({', '.join(args)})"
+        assert code.kind == "operator", op
+        match op:
+            case "min" | "max":
+                return f"{args[0]} {code.name} {args[1]} ? {args[0]} : {args[1]}"
             case "isnan":
-                return f"{args[0]} != {args[0]}"
+                return f"{args[0]} {code.name} {args[0]}"
             case "not":
-                return f"{'!' if expr.dtype == 'bool' else '~'}{args[0]}"
-            case "popcount":
-                return f"count_ones({args[0]})"
-        if op not in _OPERATORS:
-            return f"{op}{'f' * (expr.dtype == 'float32')}({', '.join(args)})"
+                return f"{'!' if expr.dtype == 'bool' else code.name}{args[0]}"
         if expr.dtype == INDEX:
             args = [f"{kind}({arg})" for arg in args]
         elif op in _WRAPPING and expr.dtype in dtypes.INTEGERS:
             # In C++ only unsigned arithmetic wraps.
             args = [f"uint{max(32, 8 * dtypes.itemsize(expr.dtype))}({arg})" for arg in args]
-        return f"{args[0]} {_OPERATORS[op]} {args[1]}"
+        return f"{args[0]} {code.name} {args[1]}"
 
 
 def _type(expr: Expr) -> str:

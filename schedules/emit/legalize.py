@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from tvmops.autodiff.rules import RULES
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu, Target
 from tvmops.ir.expr import INDEX, Expr, node
+from tvmops.ir.functions import gelu_slope
 from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, select
 from tvmops.schedules.emit import vecmath
@@ -49,8 +49,7 @@ def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:
     """As the derivative spells it, the slope takes two exponentials of the same square."""
     scaled = [part.args[0] for part in find(expr, "erfc") if part.dtype == "float32"]
     inputs = [part.args[0] for part in scaled if part.op == "mul"]
-    slopes = ((RULES["gelu"](x, x)[0], x) for x in inputs)
-    return {slope: vecmath.fused_gelu_slope(x) for slope, x in slopes if isinstance(slope, Expr)}
+    return {gelu_slope(x): vecmath.fused_gelu_slope(x) for x in inputs}
 
 
 def _rule(target: Target, expr: Expr) -> Expr:
@@ -68,6 +67,8 @@ def _rule(target: Target, expr: Expr) -> Expr:
             return vecmath.FUNCTIONS[op](*args)
         if op == "exp_nonpositive":
             return vecmath.exp_nonpositive(*args)
+        if op == "pow":
+            return _float_power(*args)
         if op == "sigmoid":
             small = call("exp", -call("fabs", args[0]))
             return select(args[0] < 0, small, 1) / (small + 1)
@@ -121,6 +122,19 @@ def _shift(op: str, a: Expr, b: Expr) -> Expr:
     fills = op == "shr" and a.dtype in dtypes.SIGNED
     emptied = _raw(op, a.dtype, a, const(bits - 1, a.dtype)) if fills else 0
     return select((b >= 0) & (b < bits), _raw(op, a.dtype, a, b & (bits - 1)), emptied)
+
+
+def _float_power(base: Expr, exponent: Expr) -> Expr:
+    """The usual exponents need no call, and give the same bits whether or not they are literals."""
+    root = select(base.equals(-np.inf), np.inf, call("fabs", call("sqrt", base)))
+    square = base * base
+    usual = {1: base, 2: square, 3: square * base, 0.5: root, -1: 1 / base}
+    result = _raw("pow", base.dtype, base, exponent)
+    if exponent.op == "const":
+        return usual.get(exponent.value, result)
+    for number, power in usual.items():
+        result = select(exponent.equals(number), power, result)
+    return result
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:

@@ -6,9 +6,9 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.targets import Target
-from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.expr import Expr, Tensor, node, postorder
 from tvmops.ir.kernel import Kernel
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import is_sum_of_products, substitute
 from tvmops.ir.scalar import operand
 from tvmops.schedules.emit.legalize import legalize
 from tvmops.schedules.emit.memory import STORAGE, int64
@@ -59,7 +59,10 @@ def to_prim_func(kernel: Kernel, target: Target) -> Any:
         assert reduction is not None
         inner = [te.reduce_axis((int64(0), int64(axis.extent))) for axis in reduction.axes]
         known = dict(zip([*stage.axes, *reduction.axes], [*indices, *(a.var for a in inner)]))
-        sources = [convert(source, known) for source in reduction.sources]
+        terms = [legalize(source, target) for source in reduction.sources]
+        if is_sum_of_products(reduction, terms[0]):
+            terms = [node("raw_mul", terms[0].dtype, terms[0].args)]  # which LLVM may contract
+        sources = [_Scalars(inputs, known).value(term) for term in terms]
         sides = [[tirx.Var(side, source.ty) for source in sources] for side in ("lhs", "rhs")]
         for side, variables in zip(("lhs", "rhs"), sides):
             known |= {

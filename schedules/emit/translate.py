@@ -1,6 +1,7 @@
 """Translates the legalised expressions of one statement to TIR, with explicit vectors.
 
 Nodes are built directly, and TVM's simplifier never sees them: it would fold `x - x` and `x * 0`.
+A product of floats is rounded before anything uses it. Only "fma" contracts a multiply and an add.
 """
 
 import functools
@@ -14,20 +15,11 @@ from tvm import tirx
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE
 from tvmops.schedules.emit.memory import STORAGE, Memory, int64
 
-_BINARY = {
-    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "raw_div": tirx.Div,
-    "raw_mod": tirx.Mod, "min": tirx.Min, "max": tirx.Max, "lt": tirx.LT, "le": tirx.LE,
-    "eq": tirx.EQ, "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor,
-    "raw_shl": tirx.LShift, "raw_shr": tirx.RShift,
-}  # fmt: skip
-_LLVM = {
-    "fma": "fmuladd", "popcount": "ctpop", "nearbyint": "nearbyint",
-    **{name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
-}  # fmt: skip
 _WIDEST_STRIDE = 4
 """Up to this stride, one wide load and a shuffle beat a load for each lane."""
 
@@ -57,6 +49,15 @@ def _type(dtype: str, lanes: int) -> str:
 
 def _spread(value: Any, lanes: int) -> Any:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def _operator(op: str) -> Any:
+    return getattr(tirx, FUNCTIONS[op].llvm.name)
+
+
+def _fenced(value: Any) -> Any:
+    """Hides from LLVM where a float comes from. TVM has it contract wherever it sees a product."""
+    return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -145,7 +146,7 @@ class Translator:
             case "shuffle":
                 return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
-                return _BINARY[op](ramp, _spread(tirx.IntImm("int32", 0), lanes))
+                return _operator(op)(ramp, _spread(tirx.IntImm("int32", 0), lanes))
         args = [self.vector(arg, lanes) for arg in expr.args]
         match op:
             case "quotient" | "residue":  # never of a negative number
@@ -168,20 +169,25 @@ class Translator:
             case "isnan":
                 value = self.bind(args[0])
                 return tirx.Not(tirx.EQ(value, value))
-            case "not":
-                return tirx.Not(args[0]) if expr.dtype == "bool" else tirx.BitwiseNot(args[0])
+            case "not" if expr.dtype == "bool":
+                return tirx.Not(args[0])
             case "and" | "or" if expr.dtype == "bool":
                 return (tirx.And if op == "and" else tirx.Or)(*args)
             case "add" | "sub" | "mul" if expr.dtype in ("int32", "int64", "uint32", "uint64"):
                 # TVM promises LLVM that these never overflow. In twice the width they cannot.
                 signed = "u" if op == "mul" and expr.dtype[0] == "u" else ""
                 wide = _type(f"{signed}int{16 * dtypes.itemsize(expr.dtype)}", lanes)
-                return tirx.Cast(dtype, _BINARY[op](*(tirx.Cast(wide, arg) for arg in args)))
-        if op in _BINARY:
-            return _BINARY[op](*args)
-        if op in _LLVM:
-            return tirx.call_llvm_pure_intrin(dtype, f"llvm.{_LLVM[op]}", *args)
-        return self.libm(op, expr.dtype, [self.bind(arg) for arg in args], lanes)
+                return tirx.Cast(dtype, _operator(op)(*(tirx.Cast(wide, arg) for arg in args)))
+            case "mul" | "div" if expr.dtype in dtypes.FLOATS:  # LLVM makes x / 2 a product
+                return _fenced(_operator(op)(*args))
+        code = FUNCTIONS[op.removeprefix("raw_")].llvm
+        if code.kind == "operator":
+            return getattr(tirx, code.name)(*args)
+        if code.kind == "intrinsic":
+            return tirx.call_llvm_pure_intrin(dtype, f"llvm.{code.name}", *args)
+        assert code.kind == "library", op
+        # LLVM would put other functions, which round otherwise, in place of a call on a literal.
+        return self.libm(code.name, expr.dtype, [self.bind(_fenced(arg)) for arg in args], lanes)
 
     def linear(self, expr: Expr, lanes: int) -> Any:
         terms, constant = ix.linear_terms(expr)

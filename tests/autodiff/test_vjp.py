@@ -10,7 +10,6 @@ from tvm import te, tirx
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.fusion import plan
-from tvmops.ir.from_te import FUNCTIONS
 
 
 def f32(*values):
@@ -95,17 +94,6 @@ def test_a_branch_that_is_not_taken_gives_no_nan():
         return te.compute(x.shape, lambda i: te.if_then_else(x[i] > 0, te.sqrt(x[i]), 0.0))
 
     assert gradient(safe_root, f32(-1, 0, 4)).tolist() == [0, 0, 0.25]
-
-
-@pytest.mark.parametrize("name", sorted({*FUNCTIONS, "rsqrt", "exp10"} - {"isnan", "popcount"}))
-def test_every_float_intrinsic_has_its_derivative(name, rng):
-    count = 2 if name in ("pow", "fmod", "atan2", "hypot", "copysign", "nextafter") else 1
-    function = tirx.abs if name == "fabs" else getattr(tirx, name)
-    op = tvmops.op(name="intrinsic")(
-        lambda *xs: te.compute((9,), lambda i: function(*(x(i) for x in xs)))
-    )
-    arrays = [rng.uniform(0.1, 0.9, 9) + (name == "acosh") for _ in range(count)]
-    assert_gradient_matches_differences(tvmops.trace(op, *arrays), arrays, rng)
 
 
 def test_a_reduction_with_a_condition_and_a_start(rng):

@@ -18,7 +18,7 @@ from tvmops.compiler import objects
 from tvmops.compiler.pipeline import plan_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
-from tvmops.core.cuda_toolchain import with_nvcc
+from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
 from tvmops.core.targets import resolve_target
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.places import CudaPlace, Place
@@ -116,7 +116,7 @@ def compiled_by_nvcc(schedule, arch):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
     phases = schedule.template.phases(schedule.knobs)
-    options = [f"-arch={arch}", "-std=c++17", f"-I{SKELETONS}", "-Xptxas", "-v"]
+    options = [f"-arch={arch}", *OPTIONS, f"-I{SKELETONS}", "-Xptxas", "-v"]
     return phases, with_nvcc(cuda_source(phases), options)[1]
 
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from tvmops.autodiff.rules import RULES
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.scalar import all_of, cast, conjuncts, select
 
 
@@ -68,8 +68,8 @@ def _passed_on(part: Expr, result: Expr, flow: Flow) -> Iterator[tuple[Expr, Flo
     elif part.op == "div":
         yield part.args[0], Flow(guard, value / part.args[1])
         yield part.args[1], Flow(guard, -(value * (result / part.args[1])))
-    elif part.op in RULES:
-        for arg, slope in zip(part.args, RULES[part.op](result, *part.args), strict=True):
+    elif part.op in FUNCTIONS and (slopes := FUNCTIONS[part.op].slopes):
+        for arg, slope in zip(part.args, slopes(result, *part.args), strict=True):
             if isinstance(slope, Expr) or slope not in (0, 1):
                 yield arg, Flow(guard, value * slope)
             elif slope:

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from tvmops.core.errors import Unavailable
 
+OPTIONS = ("-std=c++17", "--fmad=false")
+
 
 def compile_cubin(source: str, include: Path, arch: str, form: str = "cubin") -> bytes:
     """Neither compiler is given a fast-math flag: division, roots and denormals follow IEEE.
 
+    Nor may it contract a multiply and an add: the source calls `fma` where it wants that.
     With the form "ptx" it gives that in place of the cubin.
     """
-    options = [f"-arch={arch}", "-std=c++17", f"-I{include}"]
+    options = [f"-arch={arch}", *OPTIONS, f"-I{include}"]
     library = _nvrtc()
     if library:
         return _with_nvrtc(library, source, options, form)

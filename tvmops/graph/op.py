@@ -17,7 +17,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.spec import Spec
-from tvmops.graph import registry, routes, state
+from tvmops.graph import mistakes, registry, routes, state
 from tvmops.graph.graph import Node, Value, constant
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs, Signature
@@ -196,6 +196,8 @@ class Op:
             except RecursionError:
                 raise Unsupported(f"{self.name}: an expression is nested too deeply") from None
             except Exception as error:
+                if advice := mistakes.advice(error):
+                    raise BadType(f"{self.name}: {advice}") from error
                 given = ", ".join(str(spec) for spec in specs if spec)
                 kind = BadType if isinstance(error, TypeError) else BadValue
                 cause = str(error).strip().partition("\n")[0]
@@ -211,7 +213,8 @@ class Op:
         overridden: list[str] = []
         token = _overridden.set(overridden)
         try:
-            result = self._function(*placeholders, **attrs)
+            with mistakes.watching():
+                result = self._function(*placeholders, **attrs)
         finally:
             _overridden.reset(token)
         result, new = (
@@ -316,8 +319,7 @@ def op(
         raise BadType(f"tvmops.op has no option {', '.join(map(repr, sorted(unknown)))}")
 
     def decorate(function: Callable[..., Any]) -> Op:
-        if not callable(function):
-            raise BadType(f"tvmops.op decorates a function, not {function!r}")
+        mistakes.require_function(function)
         made = Op(function, name or function.__name__, **options)
         registry.register(made, function.__module__ or "")
         return made

@@ -13,33 +13,13 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
 
 Array = np.ndarray[Any, Any]
 Disturbance = Callable[[Expr, Sequence[Array], Array], Array]
 """Replaces an expression's value, given that and its operands. A reduction has none."""
 _GRID_LIMIT = 1 << 22
-
-
-def _truncated(a: Array, b: Array) -> Array:
-    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
-
-
-def _scalar(function: Callable[[float], float]) -> Callable[..., Any]:
-    return np.vectorize(function, otypes=["float64"])
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "sub": np.subtract, "mul": np.multiply, "div": _truncated, "mod": np.fmod,
-    "floordiv": np.floor_divide, "floormod": np.remainder, "min": np.minimum, "max": np.maximum,
-    "lt": np.less, "le": np.less_equal, "eq": np.equal, "and": np.bitwise_and, "or": np.bitwise_or,
-    "xor": np.bitwise_xor, "not": np.invert, "shl": np.left_shift, "shr": np.right_shift,
-    "select": np.where, "nearbyint": np.rint, "popcount": np.bitwise_count,
-    "fma": lambda a, b, c: a * b + c, "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-    "erf": _scalar(math.erf), "erfc": _scalar(math.erfc),
-    "integer_pow": lambda a, b: a ** np.where(b < 0, b & 1, b) * ((b >= 0) | (abs(a) == 1)),
-    "gelu": _scalar(lambda x: x * 0.5 * math.erfc(-x * 0.5**0.5)),
-}  # fmt: skip
 
 
 def evaluate(
@@ -146,7 +126,9 @@ def _apply(expr: Expr, args: list[Array], arrays: Mapping[Tensor, Array]) -> Any
             return _cast(args[0], expr.dtype)
         case "reinterpret":
             return args[0].astype(dtypes.NUMPY[expr.args[0].dtype]).view(dtypes.NUMPY[expr.dtype])
-    return (_FUNCTIONS.get(expr.op) or getattr(np, expr.op))(*args)
+        case "select":
+            return np.where(*args)
+    return FUNCTIONS[expr.op].evaluate(*args)
 
 
 def _cast(value: Array, dtype: str) -> Any:
@@ -184,7 +166,7 @@ def _reduce(
     if reduction.kind != "custom":
         term = at(reduction.sources[0])
         source = np.broadcast_arrays(term, *(grid[axis] for axis in reduction.axes))[0]
-        fold: Any = _FUNCTIONS.get(reduction.kind, np.add)
+        fold: Any = FUNCTIONS[reduction.kind].evaluate
         return fold.reduce(source, axis=places, keepdims=True, dtype=source.dtype)
     operands = [e for e in postorder(reduction.combiners) if e.op == "operand"]
     state = [at(start) for start in reduction.identities]

@@ -1,9 +1,11 @@
 """Reads TE tensors into our expressions, giving them the meaning of the numerical contract.
 
 Half types are widened to float32 inside an operator, `te.max` and `te.min` propagate NaN and start
-from an infinity, and `!=` is true for a NaN.
+from an infinity, and `!=` is true for a NaN. What is not in the table of `functions`, or among the
+few forms that `_Reader.convert` lists, is refused by name.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,29 +13,43 @@ import tvm
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.errors import Unsupported
+from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.spec import as_shape
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
+from tvmops.ir.functions import COMPOSED, FUNCTIONS, Composed
 from tvmops.ir.philox import philox
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import call, cast, cast_tensor, const
 
-BINARY = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Mod": "mod", "Min": "min",
-    "Max": "max", "FloorDiv": "floordiv", "FloorMod": "floormod", "And": "and", "Or": "or",
-    "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "LShift": "shl", "RShift": "shr",
-    "LT": "lt", "LE": "le", "EQ": "eq",
-}  # fmt: skip
-FUNCTIONS = (
-    "exp", "exp2", "log", "log2", "log10", "log1p", "sigmoid", "erf", "sqrt", "pow", "fmod",
-    "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh",
-    "atanh", "hypot", "copysign", "nextafter", "fabs", "floor", "ceil", "trunc", "nearbyint",
-    "isnan", "popcount",
-)  # fmt: skip
-EXTERNAL = ("expm1", "erfc", "cbrt", "gelu", "integer_pow")
-"""Functions that TE lacks, which `tirx.call_pure_extern(dtype, name, x)` names."""
+_LINEAR = {"Add": "add", "Sub": "sub", "Mul": "mul"}
+_ON_BITS = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "LShift", "RShift")
+
+
+@functools.cache
+def _meanings(name: str) -> list[Composed]:
+    """Of a TVM node or intrinsic. They differ in the dtypes that they take."""
+    plain = [
+        Composed(function.operands, function.dtypes, functools.partial(call, op))
+        for op, function in FUNCTIONS.items()
+        if name in function.te
+    ]
+    return [COMPOSED[name]] if name in COMPOSED else plain
+
+
+def _meaning(name: str, operands: int, dtype: str) -> Composed:
+    shown = name.removeprefix("extern.").replace("prim.", "tirx.")
+    if not _meanings(name):
+        kind = "external function" if name.startswith("extern.") else "intrinsic"
+        raise Unsupported(f"the {kind} {shown!r} is not supported")
+    fitting = [meaning for meaning in _meanings(name) if dtype in meaning.dtypes]
+    if not fitting:
+        needs = "floats" if "float32" in _meanings(name)[0].dtypes else "integers"
+        raise Unsupported(f"{shown} needs {needs}, not {dtype}; cast with astype")
+    if operands != fitting[0].operands:
+        raise BadType(f"{shown} takes {fitting[0].operands} operands, not {operands}")
+    return fitting[0]
 
 
 def read_te(outputs: Sequence[Any], inputs: Sequence[tuple[Any, Tensor]]) -> list[Tensor]:
@@ -130,12 +146,12 @@ class _Reader:
 
     def index(self, expr: Any) -> Expr:
         """A subscript. An offset added to an index from data stays apart, so loads vectorise."""
-        if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+        if type(expr).__name__ in _LINEAR:
             a, b = self.index(expr.a), self.index(expr.b)
             if not (find(a, "load") and find(b, "load")):
                 if isinstance(expr, tirx.Mul):
                     a, b = _scalable(a, b), _scalable(b, a)
-                return call(BINARY[type(expr).__name__], a, b)
+                return call(_LINEAR[type(expr).__name__], a, b)
         return cast(self.read(expr), INDEX)
 
     def read(self, expr: Any) -> Expr:
@@ -158,27 +174,16 @@ class _Reader:
 
     def convert(self, expr: Any) -> Expr:
         kind, dtype = type(expr).__name__, dtypes.canonical(expr.ty.dtype)
-        if kind in BINARY:
-            a, b = self.alike(expr.a, expr.b)
-            if a.dtype == INDEX and BINARY[kind] in ("and", "or", "xor", "shl", "shr"):
-                a, b = cast(a, dtype), cast(b, dtype)
-            value = call(BINARY[kind], a, b)
-            if value.dtype == INDEX and max(-value.lo, value.hi) >= scalar.DATA_INDEX_LIMIT:
-                # Indices neither wrap nor divide exactly out here, as in a hash of the position.
-                return call(BINARY[kind], cast(a, dtype), cast(b, dtype))
-            return value
         match kind:
             case "IntImm":
                 small = dtype in dtypes.INTEGERS and abs(expr.value) < scalar.DATA_INDEX_LIMIT
                 return const(expr.value, INDEX if small else dtype)
             case "FloatImm":
                 return const(expr.value, dtypes.arithmetic(dtype))
-            case "GT" | "GE":
-                return call("lt" if kind == "GT" else "le", *self.alike(expr.b, expr.a))
-            case "NE":
-                return ~call("eq", *self.alike(expr.a, expr.b))
             case "Not" | "BitwiseNot":
-                return ~self.data(expr.a)
+                return self.function(kind, [expr.a])
+            case _ if _meanings(kind):
+                return self.binary(kind, expr.a, expr.b)
             case "Select":
                 return self.select(expr.condition, expr.true_value, expr.false_value)
             case "Cast":
@@ -187,10 +192,12 @@ class _Reader:
                     return value
                 return _widen(cast(value, dtype))
             case "Let":
-                self.known[expr.var] = self.read(expr.value)
+                value = self.read(expr.value)
+                if self.known.setdefault(expr.var, value) is not value:
+                    raise Unsupported(f"tirx.Let binds variable {expr.var.name!r} twice")
                 return self.read(expr.body)
             case "Call" if isinstance(expr.op, tvm.ir.Op):
-                return self.intrinsic(expr.op.name.rpartition(".")[2], list(expr.args), dtype)
+                return self.intrinsic(expr.op.name, list(expr.args), dtype)
             case "Var":
                 raise Unsupported(f"variable {expr.name!r} is not an axis of its te.compute")
         raise Unsupported(f"TE expressions of kind {kind} are not supported")
@@ -199,53 +206,53 @@ class _Reader:
         test, (a, b) = self.data(condition), self.alike(if_true, if_false)
         return scalar.select(cast(test, "bool"), a, b)
 
-    def intrinsic(self, name: str, args: list[Any], dtype: str) -> Expr:
-        match name:
-            case "tensor_load":
-                tensor = self.tensors[_key(args[0])]
-                return _widen(scalar.load(tensor, [self.index(arg) for arg in args[1:]]))
-            case "if_then_else":
-                return self.select(*args)
-            case "likely":
-                return self.read(args[0])
-            case "reinterpret":
-                stored = cast(self.read(args[0]), dtypes.canonical(args[0].ty.dtype))
-                return _widen(scalar.reinterpret(stored, dtype))
-            case "call_pure_extern":
-                name, args = args[0].value, args[1:]
-                if name == "philox":  # four counter words, two key words, and which result
-                    words = [cast(self.data(arg), "uint32") for arg in args[:6]]
-                    return philox(words[:4], words[4:])[_static(args[6], "philox's word")]
-                if name not in EXTERNAL:
-                    raise Unsupported(f"the external function {name!r} is not supported")
-        values = [self.data(arg) for arg in args]
-        x = values[0] if values else const(0, dtype)
-        if name == "nextafter" and dtype in dtypes.HALVES:
+    def binary(self, kind: str, left: Any, right: Any) -> Expr:
+        dtype = dtypes.canonical(left.ty.dtype)
+        meaning, (a, b) = _meaning(kind, 2, dtype).meaning, self.alike(left, right)
+        if a.dtype == INDEX and kind in _ON_BITS:
+            a, b = cast(a, dtype), cast(b, dtype)
+        value = meaning(a, b)
+        if value.dtype == INDEX and max(-value.lo, value.hi) >= scalar.DATA_INDEX_LIMIT:
+            # Indices neither wrap nor divide exactly out here, as in a hash of the position.
+            return meaning(cast(a, dtype), cast(b, dtype))
+        return value
+
+    def function(self, name: str, args: list[Any]) -> Expr:
+        """Its first operand gives the others their type."""
+        dtype = dtypes.canonical(args[0].ty.dtype) if args else "float32"
+        meaning = _meaning(name, len(args), dtype).meaning
+        if name == "tirx.nextafter" and dtype in dtypes.HALVES:
             raise Unsupported(f"te.nextafter is not supported on {dtype}, which is widened")
-        if name in FUNCTIONS or name in EXTERNAL:
-            if x.dtype not in dtypes.FLOATS and name not in ("popcount", "isnan", "integer_pow"):
-                raise Unsupported(f"te.{name} needs floats, not {x.dtype}; cast with astype")
-            return call(name, *(cast(value, x.dtype) for value in values))
+        return meaning(*(cast(self.data(arg), dtypes.arithmetic(dtype)) for arg in args))
+
+    def load(self, tensor: Any, subscripts: list[Any]) -> Expr:
+        for n, subscript in enumerate(subscripts):
+            if (dtype := dtypes.canonical(subscript.ty.dtype)) in dtypes.FLOATS:
+                raise BadType(
+                    f"subscript {n} of tensor {tensor.name!r} is a float ({dtype}), and must be an "
+                    "integer; divide with //, or convert it with .astype('int32')"
+                )
+        return _widen(scalar.load(self.tensors[_key(tensor)], list(map(self.index, subscripts))))
+
+    def intrinsic(self, name: str, args: list[Any], dtype: str) -> Expr:
+        if name == "tirx.call_pure_extern":
+            name, args = f"extern.{args[0].value}", args[1:]
         match name:
-            case "round":
-                return call("nearbyint", x)
-            case "rsqrt":
-                return 1 / call("sqrt", x)
-            case "exp10":
-                return call("pow", 10, x)
-            case "ldexp":
-                return _ldexp(x, cast(values[1], x.dtype))
-            case "fma":
-                return call("fma", *values)
-        raise Unsupported(f"the intrinsic {name!r} is not supported")
-
-
-def _ldexp(x: Expr, exponent: Expr) -> Expr:
-    """In three steps, because the power of two may overflow where the result does not."""
-    limit = 2200 if x.dtype == "float64" else 300
-    exponent = call("max", call("min", exponent, limit), -limit)
-    third = call("trunc", exponent / 3)
-    return x * call("exp2", exponent - 2 * third) * call("exp2", third) * call("exp2", third)
+            case "te.tensor_load":
+                return self.load(args[0], args[1:])
+            case "prim.if_then_else":
+                return self.select(*args)
+            case "prim.likely":
+                return self.read(args[0])
+            case "tirx.reinterpret":
+                source = dtypes.canonical(args[0].ty.dtype)
+                if dtypes.itemsize(source) != dtypes.itemsize(dtype) or "bool" in (source, dtype):
+                    raise Unsupported(f"tirx.reinterpret cannot read {source} as {dtype}")
+                return _widen(scalar.reinterpret(cast(self.read(args[0]), source), dtype))
+            case "extern.philox":  # four counter words, two key words, and which result
+                words = [cast(self.data(arg), "uint32") for arg in args[:6]]
+                return philox(words[:4], words[4:])[_static(args[6], "philox's word")]
+        return cast(self.function(name, args), dtypes.arithmetic(dtype))
 
 
 def _only_where(condition: Expr, reduction: scalar.Reduction) -> scalar.Reduction:

@@ -11,6 +11,7 @@ from typing import Any
 from tvmops.core.cache import digest
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
 from tvmops.ir.scalar import Reduction
 from tvmops.ir.shortcuts import Shortcut, needs_whole_axes, shortcut_for, terms_visited
@@ -66,7 +67,7 @@ class Stage:
         return 2 * self.terms + self.out.size * sum(costs)
 
 
-_SLOW = ("exp", "log", "tanh", "sigmoid", "erf", "erfc", "gelu", "pow", "sin", "cos", "log1p")
+_SLOW = {name for name, function in FUNCTIONS.items() if function.slow}
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,16 @@ def guarded_loads(body: Expr) -> list[tuple[Expr, Expr]]:
     return [(part, guards[part]) for part in order if part.op == "load"]
 
 
+def is_sum_of_products(reduction: scalar.Reduction, term: Expr) -> bool:
+    return reduction.kind == "add" and term.op == "mul" and term.dtype.startswith("float")
+
+
 def combined(
     reduction: scalar.Reduction, states: Sequence[Expr], terms: Sequence[Expr]
 ) -> list[Expr]:
-    """A reduction's accumulators after these terms."""
+    """A reduction's accumulators after these terms. A sum of products is contracted."""
+    if is_sum_of_products(reduction, terms[0]):
+        return [scalar.call("fma", *terms[0].args, states[0])]
     sides = {
         scalar.operand(side, n, value.dtype): value
         for side, values in (("lhs", states), ("rhs", terms))

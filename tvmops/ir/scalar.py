@@ -81,7 +81,7 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 
 
 def call(op: str, *operands: Operand) -> Expr:
-    """An operator, or a function of C's math library, on operands of one type.
+    """One of `functions.FUNCTIONS`, on operands of one type.
 
     "div" and "mod" truncate integers, and any integer division by zero gives 0. "min" and "max"
     propagate NaN. "and", "or", "xor" and "not" are logical on bool and bitwise on integers.

@@ -1,7 +1,7 @@
 """Tensors and their expressions as plain data.
 
 Reading builds each part anew through the constructors, so the ranges of indices are worked out and
-not taken on trust. It accepts only known functions, since an unknown name would be a call into C.
+not taken on trust. It accepts only the table's functions, on the operands that they take.
 """
 
 from collections.abc import Container, Sequence
@@ -14,10 +14,9 @@ from tvmops.core.spec import Spec
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
-from tvmops.ir.from_te import BINARY, EXTERNAL, FUNCTIONS
+from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import construct
 
-_PLAIN = {*BINARY.values(), *FUNCTIONS, *EXTERNAL, "not", "fma", "select", "cast", "reinterpret"}
 _REDUCTIONS = ("add", "mul", "max", "min", "custom")
 
 
@@ -108,6 +107,11 @@ def _expression(term: StoredExpr, args: tuple[Expr, ...], tensors: dict[int, Ten
         case "reduce", [kind, int(rank), int(which)] if kind in _REDUCTIONS and dtype != INDEX:
             if all(arg.op == "axis" for arg in args[:rank]):
                 return construct(op, dtype, args, (kind, rank, which))
-        case _, None if op in _PLAIN and (op != "reinterpret" or dtype != INDEX):
+        case "select" | "cast" | "reinterpret", None if op != "reinterpret" or dtype != INDEX:
             return construct(op, dtype, args, None)
+        case "mod", None if dtype in dtypes.FLOATS:
+            return scalar.call("fmod", *args)
+        case _, None if (function := FUNCTIONS.get(op)) and len(args) == function.operands:
+            if args[0].dtype in function.dtypes or (on_indices and "int64" in function.dtypes):
+                return construct(op, dtype, args, None)
     raise ValueError(f"{op!r} with {term.value!r} is not an expression")

@@ -62,12 +62,12 @@ def like(value: Any, number: float) -> Any:
 
 
 def external(name: str, *values: Any) -> Any:
-    """A function that TE lacks and tvmops has: see `from_te.EXTERNAL`."""
+    """A function that TE lacks and tvmops has: see `ir.functions`."""
     return tirx.call_pure_extern(dtype_of(values[0]), name, *values)
 
 
 def intrinsic(name: str, *values: Any) -> Any:
-    """One of `from_te.FUNCTIONS`. TVM's own wrappers fold constants, and some refuse bfloat16."""
+    """One of `ir.functions`. TVM's own wrappers fold constants, and some refuse bfloat16."""
     return tirx.call_intrin(dtype_of(values[0]), f"tirx.{name}", *values)
 
 

@@ -53,7 +53,7 @@ template <class W> struct RegisterTile {
 #pragma unroll
         for (int n = 0; n < W::WIDTH; n++) {
           const int j = i % 2 ? W::WIDTH - 1 - n : n;  // to and fro, so an operand is always reused
-          totals[i][j] += from.lhs[step][i] * from.rhs[step][j];
+          totals[i][j] = multiply_add(from.lhs[step][i], from.rhs[step][j], totals[i][j]);
         }
   }
 

@@ -26,6 +26,11 @@ template <class To, class From> __device__ __forceinline__ To bits_as(From value
 
 template <class T> __device__ __forceinline__ T least(T a, T b) { return a < b ? a : b; }
 
+// Kernels are compiled without contraction, so a sum of products asks for it.
+template <class T> __device__ __forceinline__ T multiply_add(T a, T b, T c) { return a * b + c; }
+__device__ __forceinline__ float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+__device__ __forceinline__ double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+
 template <class T> __device__ __forceinline__ int count_ones(T value) {
   uint64 bits = uint64(value) & ~0ull >> (64 - 8 * sizeof(T));
   return __popc(uint32(bits)) + __popc(uint32(bits >> 32));

@@ -41,6 +41,8 @@ NOT_IN_STOCK_TVM = ("extern.integer_pow", "extern.gelu", "tirx.fma", "tirx.fmod"
 def spelled(name, *values):
     home, _, last = name.rpartition(".")
     dtype = "bool" if last == "isnan" else values[0].ty.dtype
+    if last == "ldexp":
+        values = values[0], values[1].astype("int32")
     if home == "extern":
         return tirx.call_pure_extern(dtype, last, *values)
     return tirx.call_intrin(dtype, name, *values) if home else getattr(tirx, name)(*values)

@@ -47,3 +47,20 @@ def assert_agrees(m, oracle, *outputs, compare=assert_close):
         except AssertionError as error:
             error.add_note(f"in {name}, of {makers[name]}")
             raise
+
+
+def assert_same_output(actual, expected, roundings=16):
+    """For any output of the backend: a sequence, maps, strings or numbers."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, np.ndarray):
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected, roundings)
+    elif expected and isinstance(expected[0], dict):
+        assert [sorted(row) for row in actual] == [sorted(row) for row in expected]
+        assert {type(score) for row in actual for score in row.values()} == {float}
+        keys = list(expected[0])
+        matrices = ([[row[key] for key in keys] for row in side] for side in (actual, expected))
+        assert_close(*map(np.float32, matrices), roundings)
+    else:
+        for pair in zip(actual, expected, strict=True):
+            assert_same_output(*pair, roundings)

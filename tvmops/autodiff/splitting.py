@@ -48,7 +48,8 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     made = _as_node("forward", [*outputs, *saved], values, {}, checks)
     names = [unused_name(f"saved{n}", {*whole.inputs, *graph.outputs}) for n in range(len(saved))]
     results = dict(zip(graph.results, made)) | dict(zip(names, made[len(outputs) :]))
-    forward = Graph(graph.arguments, results, dict(zip(graph.updates, made[len(graph.results) :])))
+    updates = dict(zip(graph.updates, made[len(graph.results) :]))
+    forward = Graph(graph.arguments, results, updates, labels=graph.labels)
 
     leaves = {
         tensor: Tensor.leaf(name, tensor.shape, tensor.dtype) for tensor, name in zip(saved, names)

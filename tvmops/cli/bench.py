@@ -73,7 +73,7 @@ def bench(
     }
     if peer:
         contenders[peer] = start_peer(peer, work, feed, program.threads)
-        result["error"], result["tolerance"] = agreement(ours, contenders[peer]())
+        result["error"], result["tolerance"] = agreement(work.graph, ours, contenders[peer]())
     pause = _PAUSE_SECONDS if peer and program.threads > 1 else 0
     if isinstance(program, DeviceProgram):
         times = [device_seconds(program, arrays, rounds)]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvmops.cli.onnx_runs import onnxruntime_outputs
+from tvmops.cli.onnx_runs import as_in_graph, is_maps, onnxruntime_outputs
 from tvmops.cli.peers import tolerance_for
 from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
@@ -186,7 +186,10 @@ def _is_plain(value: Any) -> bool:
 
 def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return f"{value.dtype.name}[{show_shape(value.shape) if value.shape else ''}]"
+        element = "string" if value.dtype == object else value.dtype.name
+        return f"{element}[{show_shape(value.shape) if value.shape else ''}]"
+    if is_maps(value):
+        return f"{len(value)} maps of {len(value[0])}"
     return "nothing" if value is None else f"a sequence of {len(value)}"
 
 
@@ -195,11 +198,16 @@ def _difference(name: str, ours: Any, theirs: Any, tolerance: float) -> Differen
     if kind != _describe(theirs):
         detail = f"{kind}, but ONNX Runtime has {_describe(theirs)}"
         return Difference(name, kind, math.inf, False, detail)
+    if is_maps(ours):
+        if others := ours[0].keys() ^ theirs[0].keys():
+            detail = f"other classes than ONNX Runtime, such as {others.pop()!r}"
+            return Difference(name, kind, math.inf, False, detail)
+        ours, theirs = (as_in_graph(side, list(ours[0])) for side in (ours, theirs))
     if not isinstance(ours, np.ndarray):
         items = [_difference(name, *pair, tolerance) for pair in zip(ours or (), theirs or ())]
         worst = max(items, key=lambda d: d.error, default=Difference(name, kind, 0, True, ""))
         return Difference(name, kind, worst.error, worst.passed, worst.detail)
-    if not _is_plain(ours):
+    if not _is_plain(ours) and ours.dtype != object:
         ours, theirs = ours.astype("float32"), theirs.astype("float32")
     error = relative_error(ours, theirs)
     if error <= tolerance:
@@ -210,7 +218,9 @@ def _difference(name: str, ours: Any, theirs: Any, tolerance: float) -> Differen
 
 
 def _gaps(ours: Array, theirs: Array) -> Array:
-    """Infinite where only one side has a NaN, and at least 1 between unequal integers."""
+    """Infinite where only one side has a NaN; at least 1 between unequal integers or strings."""
+    if ours.dtype == object:
+        return np.asarray(ours != theirs, "float64")
     with np.errstate(all="ignore"):
         gaps = np.abs(ours.astype("float64") - theirs.astype("float64"))
     if ours.dtype.name not in dtypes.FLOATS:

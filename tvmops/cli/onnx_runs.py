@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,26 @@ def onnxruntime_outputs(model: Model, arrays: Mapping[str, Array]) -> dict[str, 
     names = [value.name for value in model.proto.graph.output]
     try:
         values = dict(zip(names, session.run_with_ort_values(names, feed)))
-        found = {name: _array(v) for name, v in values.items() if v.has_value() and v.is_tensor()}
+        found = {name: _array(v) for name, v in values.items() if _holds_numbers(v)}
         if others := [name for name in values if name not in found]:
             found |= zip(others, session.run(others, feed))
     except Exception as error:
         raise _refusal(error) from error
     return {name: found[name] for name in names}
+
+
+def is_maps(output: Any) -> bool:
+    """Whether it is what ZipMap gives: a dict of scores for each item."""
+    return isinstance(output, list) and bool(output) and isinstance(output[0], dict)
+
+
+def as_in_graph(output: Any, labels: Sequence[int | str]) -> Array:
+    """Strings as their positions among `labels`, and maps as a matrix with a column for each."""
+    if isinstance(output, list):
+        rows = [[scores[label] for label in labels] for scores in output]
+        return np.array(rows, "float32").reshape(len(rows), len(labels))
+    places = {label: n for n, label in enumerate(labels)}
+    return np.array([places.get(text, -1) for text in output.flat], "int64").reshape(output.shape)
 
 
 def onnxruntime_session(model: Model, *, threads: int, optimised: bool) -> Any:
@@ -91,6 +105,12 @@ def _relocate_external_data(proto: onnx.ModelProto, model: Model) -> str | None:
 
 def _taken(model: Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {v.name: arrays[v.name] for v in model.proto.graph.input if v.name in arrays}
+
+
+def _holds_numbers(value: Any) -> bool:
+    return bool(
+        value.has_value() and value.is_tensor() and value.element_type() != TensorProto.STRING
+    )
 
 
 def _array(value: Any) -> Array:

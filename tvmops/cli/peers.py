@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.cli.onnx_runs import onnxruntime_session
+from tvmops.cli.onnx_runs import as_in_graph, onnxruntime_session
 from tvmops.cli.work import Work
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unavailable
+from tvmops.graph.graph import Graph
 from tvmops.runtime.arrays import Array
 from tvmops.tune.oracle import relative_error
 
@@ -25,9 +26,13 @@ def start_peer(name: str, work: Work, feed: dict[str, Array], threads: int) -> C
         raise Unavailable(f"--vs {name} needs {error.name}: pip install {error.name}") from None
 
 
-def agreement(ours: Any, theirs: Any) -> tuple[float, float]:
+def agreement(graph: Graph, ours: Any, theirs: Any) -> tuple[float, float]:
     """The worst difference as a share of the largest output, and how much is allowed."""
-    pairs = list(zip(*(r if isinstance(r, tuple | list) else (r,) for r in (ours, theirs))))
+    sides = (r if isinstance(r, tuple | list) else (r,) for r in (ours, theirs))
+    pairs = [
+        (a, as_in_graph(b, graph.labels[name]) if name in graph.labels else b)
+        for name, a, b in zip(graph.outputs, *sides)
+    ]
     tolerance = tolerance_for(a.dtype.name for a, _ in pairs)
     return max(relative_error(a, np.asarray(b)) for a, b in pairs), tolerance
 

@@ -90,10 +90,17 @@ def _require_suffix(output: Path | None, count: int) -> None:
 
 
 def _flattened(outputs: dict[str, Any]) -> dict[str, Any]:
-    """The items of a sequence are `name.0`, `name.1` and so on. An empty optional has no array."""
+    """The items of a sequence are `name.0`, `name.1` and so on. An empty optional has no array.
+
+    ZipMap's output is its matrix of scores.
+    """
+    from tvmops.cli.onnx_runs import as_in_graph, is_maps
+
     arrays: dict[str, Any] = {}
     for name, value in outputs.items():
-        if isinstance(value, list):
+        if is_maps(value):
+            arrays[name] = as_in_graph(value, list(value[0]))
+        elif isinstance(value, list):
             arrays |= _flattened({f"{name}.{n}": item for n, item in enumerate(value)})
         elif value is not None:
             arrays[name] = value
@@ -101,6 +108,9 @@ def _flattened(outputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _summary(name: str, array: Any) -> dict[str, Any]:
+    if array.dtype == object:
+        blank = dict.fromkeys(("min", "mean", "max"))
+        return {"name": name, "shape": array.shape, "dtype": "string", **blank}
     values = array.astype("float64")
     figures = {
         key: float(getattr(values, key)()) if array.size else None for key in ("min", "mean", "max")
@@ -114,6 +124,8 @@ def _save(file: Path, arrays: dict[str, Any]) -> None:
 
     # The format has no bfloat16 or float8, and would hold untyped bytes. float32 has their values.
     arrays = {n: a.astype("float32") if a.dtype.isbuiltin == 2 else a for n, a in arrays.items()}
+    # It would pickle strings that are objects.
+    arrays = {n: a.astype("str") if a.dtype == object else a for n, a in arrays.items()}
     try:
         if file.suffix.lower() == ".npy":
             with file.open("wb") as stream:

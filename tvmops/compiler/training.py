@@ -37,7 +37,7 @@ def value_and_grad(function: Graph | Callable[..., Any], wrt: Wrt = None) -> Any
         grads = _of_loss(next(iter(results.values())), [function.arguments[n] for n in names])
         for name, gradient in zip(names, grads):
             results[unused_name(f"grad_{name}", results)] = gradient
-        return Graph(function.arguments, results, function.updates)
+        return Graph(function.arguments, results, function.updates, labels=function.labels)
 
     @functools.wraps(function, updated=())
     def both(*args: Any, **kwargs: Any) -> Any:

@@ -45,6 +45,7 @@ class Signature:
     inputs: list[Parameter]
     outputs: list[Parameter]
     state: list[int]
+    labels: Mapping[str, tuple[int | str, ...]]
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -86,8 +87,8 @@ def interface_of(name: str, graphs: Mapping[str, Graph], on_gpu: bool) -> Interf
         names = identifiers((side[0].lower() for side in sides), taken, "array")
         parameters = [Parameter(n, c, spec, role) for (n, spec, role), c in zip(sides, names)]
         count, state = len(graph.inputs), list(map(list(graph.inputs).index, graph.updates))
-        symbol = f"{name}_{word}"
-        entries.append(Signature(entry, symbol, parameters[:count], parameters[count:], state))
+        inputs, outputs = parameters[:count], parameters[count:]
+        entries.append(Signature(entry, f"{name}_{word}", inputs, outputs, state, graph.labels))
     return Interface(name, entries, on_gpu)
 
 

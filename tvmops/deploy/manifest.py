@@ -54,13 +54,17 @@ def _entry(entry: Signature) -> dict[str, Any]:
         "name": entry.name,
         "symbol": entry.symbol,
         "inputs": list(map(_parameter, entry.inputs)),
-        "outputs": list(map(_parameter, entry.outputs)),
+        "outputs": [_output(p, entry.labels.get(p.name)) for p in entry.outputs],
         "updates": [entry.inputs[n].name for n in entry.state],
     }
 
 
 def _parameter(p: Parameter) -> dict[str, Any]:
     return {"name": p.name, "c_name": p.identifier, "shape": [*p.spec.shape], "dtype": p.spec.dtype}
+
+
+def _output(p: Parameter, labels: Sequence[int | str] | None) -> dict[str, Any]:
+    return _parameter(p) | ({} if labels is None else {"labels": list(labels)})
 
 
 def _target(interface: Interface, variant: Variant) -> dict[str, Any]:

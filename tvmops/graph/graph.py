@@ -103,6 +103,8 @@ class Graph:
 
     Attributes:
         inputs, outputs: the `Spec` of each, by name and in order.
+        labels: the classes of a classifier's outputs, by the output's name. An output of integers
+            holds positions among them, and one of floats has a column for each.
     """
 
     def __init__(
@@ -110,10 +112,13 @@ class Graph:
         arguments: Mapping[str, Value],
         results: Mapping[str, Value],
         updates: Mapping[str, Value] | None = None,
+        *,
+        labels: Mapping[str, Sequence[int | str]] | None = None,
     ) -> None:
         """`updates` are the values with which a run overwrites some arguments, by their names."""
         self.arguments, self.results = dict(arguments), dict(results)
         self.updates = dict(updates or {})
+        self.labels = {name: tuple(classes) for name, classes in (labels or {}).items()}
         self.inputs = {name: value.spec for name, value in arguments.items()}
         self.outputs = {name: value.spec for name, value in results.items()}
         self.ends = [*results.values(), *self.updates.values()]
@@ -133,7 +138,7 @@ class Graph:
             {name: new.get(v, v) for name, v in part.items()}
             for part in (self.results, self.updates)
         )
-        return Graph(self.arguments, *ends)
+        return Graph(self.arguments, *ends, labels=self.labels)
 
     # The modules behind these methods build on this one, so they are imported late.
 

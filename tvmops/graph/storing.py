@@ -74,13 +74,14 @@ class _Loop(msgspec.Struct, tag="loop"):
     reverse: bool
 
 
-class _Graph(msgspec.Struct):
+class _Graph(msgspec.Struct, omit_defaults=True):
     """Values count from 0 through the arguments and the nodes' outputs, and constants from -1."""
 
     arguments: list[tuple[str, list[int], str]]
     nodes: list[_Operator | _Branch | _Loop]
     results: dict[str, int]
     updates: dict[str, int]
+    labels: dict[str, tuple[int | str, ...]] = {}
 
 
 class _Content(msgspec.Struct):
@@ -154,6 +155,7 @@ class _Writer:
             ],
             {name: number(value) for name, value in graph.results.items()},
             {name: number(value) for name, value in graph.updates.items()},
+            graph.labels,
         )
 
     def _node(self, node: Node, inputs: list[int | None]) -> _Operator | _Branch | _Loop:
@@ -220,7 +222,9 @@ class _Reader:
                 values += ScopeNode(form, inputs).outputs
         updates = {name: value(number) for name, number in stored.updates.items()}
         _require(all(arguments[k].spec == v.spec for k, v in updates.items()), "bad updates")
-        return Graph(arguments, {name: value(n) for name, n in stored.results.items()}, updates)
+        results = {name: value(number) for name, number in stored.results.items()}
+        _require(stored.labels.keys() <= results.keys(), "labels of no output")
+        return Graph(arguments, results, updates, labels=stored.labels)
 
     def _form(self, node: _Branch | _Loop) -> Form:
         if isinstance(node, _Branch):

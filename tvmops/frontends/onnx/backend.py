@@ -38,8 +38,8 @@ class PreparedModel(BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes arrays in order or by name, and gives outputs that can be read in both ways.
 
-        A sequence is a list, and an empty optional is None. By name, an initializer that is listed
-        as an input can be replaced.
+        A sequence is a list, a map is a dict, and an empty optional is None. By name, an
+        initializer that is listed as an input can be replaced.
         """
         if kwargs:
             raise BadType(f"run takes no option {', '.join(kwargs)}; give options to prepare")

@@ -33,6 +33,22 @@ class Narrow:
 
 
 @dataclass(frozen=True, eq=False)
+class Labels:
+    """A tensor of strings that the model lists, as their int64 `positions` among `names`."""
+
+    positions: Value
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ClassScores:
+    """ZipMap's sequence of maps, as a matrix with a column for each of `classes`."""
+
+    scores: Value
+    classes: tuple[int, ...] | tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Padded:
     """A result whose size depends on the data: only the first `count` along `axis` are real."""
 
@@ -53,13 +69,13 @@ class Nothing:
     """An empty ONNX optional. A full one is just its content."""
 
 
-ANYTHING = (Narrow, Items, Nothing)
+ANYTHING = (Narrow, Labels, ClassScores, Items, Nothing)
 
 
 def values_in(thing: Any) -> list[Value]:
     match thing:
-        case Narrow(codes):
-            return [codes]
+        case Narrow(value) | Labels(value, _) | ClassScores(value, _):
+            return [value]
         case Padded(value, _, count):
             return [value, count]
         case Items(items):
@@ -67,8 +83,12 @@ def values_in(thing: Any) -> list[Value]:
     return [thing] if isinstance(thing, Value) else []
 
 
-def as_constant(array: Array, copy: bool = True) -> Value | Narrow:
+def as_constant(array: Array, copy: bool = True) -> Value | Narrow | Labels:
     """What `Model.tensor` gives needs no copy."""
+    if array.dtype == object:
+        places = {name: n for n, name in enumerate(dict.fromkeys(array.flat))}
+        positions = np.array([places[name] for name in array.flat], "int64")
+        return Labels(constant(positions.reshape(array.shape)), tuple(places))
     if array.dtype in NARROW.values():
         codes = array.view(np.uint8)
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -76,16 +96,20 @@ def as_constant(array: Array, copy: bool = True) -> Value | Narrow:
     return constant(array) if copy else Value(spec_of(array), array=array)
 
 
-def kind_of(tensor: Value | Narrow) -> int:
+def kind_of(tensor: Value | Narrow | Labels) -> int:
     """Its element type, as a code of `TensorProto`."""
     if isinstance(tensor, Narrow):
         return tensor.kind
+    if isinstance(tensor, Labels):
+        return TensorProto.STRING
     return helper.np_dtype_to_tensor_dtype(dtypes.NUMPY[tensor.dtype])
 
 
 def describe(thing: object) -> str:
-    if isinstance(thing, Value | Narrow):
+    if isinstance(thing, Value | Narrow | Labels):
         return f"a tensor of {TensorProto.DataType.Name(kind_of(thing))}"
+    if isinstance(thing, ClassScores):
+        return "a sequence of maps"
     return "a sequence" if isinstance(thing, Items) else "an empty optional"
 
 

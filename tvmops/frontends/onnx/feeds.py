@@ -10,7 +10,15 @@ from onnx import helper
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.spec import show_shape
-from tvmops.frontends.onnx.converters import NARROW, Items, Narrow, Nothing, Padded
+from tvmops.frontends.onnx.converters import (
+    NARROW,
+    ClassScores,
+    Items,
+    Labels,
+    Narrow,
+    Nothing,
+    Padded,
+)
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.graph.graph import Value
 from tvmops.runtime.arrays import Array, as_numpy
@@ -75,6 +83,14 @@ def reader(result: Any, ends: list[Value]) -> Callable[[Sequence[Array]], Any]:
         ends.append(result.codes)
         dtype = NARROW[result.kind]
         return lambda arrays: arrays[position].view(dtype)
+    if isinstance(result, Labels):
+        ends.append(result.positions)
+        names = np.array(result.names, object)
+        return lambda arrays: names[arrays[position].ravel()].reshape(arrays[position].shape)
+    if isinstance(result, ClassScores):
+        ends.append(result.scores)
+        classes = result.classes
+        return lambda arrays: [dict(zip(classes, row)) for row in arrays[position].tolist()]
     if isinstance(result, Padded):
         ends += [result.value, result.count]
         whole = (slice(None),) * (result.axis % result.value.ndim)

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec
-from tvmops.frontends.onnx.converters import Padded, describe
+from tvmops.frontends.onnx.converters import ClassScores, Labels, Padded, describe
 from tvmops.frontends.onnx.files.input_specs import input_specs
 from tvmops.frontends.onnx.files.reading import Model, Source, element_type, naming, read_model
 from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
@@ -29,7 +29,8 @@ def from_onnx(
 ) -> Graph:
     """The graph of an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
-    Whatever is not supported is refused, never skipped.
+    Whatever is not supported is refused, never skipped. An output of strings holds positions, and
+    ZipMap's is the matrix of scores; the graph's `labels` list the classes of both.
 
     Args:
         shapes: the shapes of inputs that have open sizes. A size for a named dimension holds for
@@ -73,8 +74,13 @@ def _graph(
 
     knowledge = Knowledge(arguments.values(), ask if weights else None)
     results = walk(model, support, knowledge, arguments)
+    labels: dict[str, tuple[int | str, ...]] = {}
     for name, result in results.items():
-        if not isinstance(result, Value):
+        if isinstance(result, Labels):
+            results[name], labels[name] = result.positions, result.names
+        elif isinstance(result, ClassScores):
+            results[name], labels[name] = result.scores, result.classes
+        elif not isinstance(result, Value):
             why = "has a size that depends on the data" if isinstance(result, Padded) else None
             raise NeedsInputs(
                 f"output {name!r} {why or f'is {describe(result)}'}, which a graph cannot give; "
@@ -82,7 +88,8 @@ def _graph(
             )
     graph = Graph(arguments, results)
     read = {*graph.ends, *(v for node in graph.nodes for v in node.operands)}
-    return Graph({name: v for name, v in arguments.items() if name in specs or v in read}, results)
+    kept = {name: v for name, v in arguments.items() if name in specs or v in read}
+    return Graph(kept, results, labels=labels)
 
 
 def _weights(model: Model, trainable: bool | Iterable[str]) -> dict[str, Spec]:

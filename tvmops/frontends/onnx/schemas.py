@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from onnx.defs import OpSchema
 
 from tvmops.core.errors import BadType, BadValue, Unsupported
-from tvmops.frontends.onnx.converters import Items, Narrow, describe, kind_of
+from tvmops.frontends.onnx.converters import Items, Labels, Narrow, describe, kind_of
 from tvmops.graph.graph import Value
 
 OLDEST_OPSET = 7
@@ -76,7 +76,7 @@ def _require_types(formals: Sequence[OpSchema.FormalParameter], inputs: Sequence
     another, as runtimes differ on those and the meaning is plain. Integers could wrap."""
     bound: dict[str, Any] = {}
     for n, tensor in enumerate(inputs):
-        if not isinstance(tensor, Value | Narrow):
+        if not isinstance(tensor, Value | Narrow | Labels):
             continue
         formal = formals[min(n, len(formals) - 1)]
         name = TensorProto.DataType.Name(kind_of(tensor)).lower()

@@ -37,9 +37,15 @@ class Model:
     path: Path | None = None
 
     def tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
-        """A read-only, aligned array of its own. A narrow type has the dtype of ml_dtypes."""
-        sparse = isinstance(tensor, SparseTensorProto)
-        array = self._scattered(tensor) if sparse else self._dense(tensor)
+        """A read-only, aligned array of its own. A narrow type has the dtype of ml_dtypes.
+
+        Strings are objects.
+        """
+        if isinstance(tensor, SparseTensorProto):
+            array = self._scattered(tensor)
+        else:
+            is_text = tensor.data_type == TensorProto.STRING
+            array = _strings(tensor) if is_text else self._dense(tensor)
         array.flags.writeable = False
         return array
 
@@ -151,6 +157,17 @@ def _parsed(file: BinaryIO) -> onnx.ModelProto:
         lacking = "opset" if proto.graph.output else "graph with outputs"
         raise BadValue(f"not an ONNX model, or a truncated one: it has no {lacking}; {_AGAIN}")
     return proto
+
+
+def _strings(tensor: TensorProto) -> Array:
+    shape = _declared_shape(tensor.name, tensor.dims)
+    if len(tensor.string_data) != math.prod(shape):
+        raise BadValue(
+            f"tensor {tensor.name!r} declares {show_shape(shape)} strings, "
+            f"but holds {len(tensor.string_data)}; {_AGAIN}"
+        )
+    texts = [each.decode(errors="replace") for each in tensor.string_data]
+    return np.array(texts, object).reshape(shape)
 
 
 def _declared_shape(name: str, dims: Any) -> Shape:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from onnx import TensorProto
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadType
-from tvmops.frontends.onnx.converters import Narrow, Site, converts
+from tvmops.core.errors import BadType, Unsupported
+from tvmops.frontends.onnx.converters import Labels, Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import (
     WIDTHS,
     ElementType,
@@ -20,8 +21,12 @@ from tvmops.ops.arguments import dtype_of
 from tvmops.ops.broadcasting import elementwise
 
 
-@converts("Cast", takes=(Narrow,))
+@converts("Cast", takes=(Narrow, Labels))
 def _cast(site: Site, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    if isinstance(site[0], Labels):
+        if to != TensorProto.STRING:
+            raise Unsupported("reading numbers from strings is not supported")
+        return site[0]
     return converted(site[0], named_type(to), bool(saturate), round_mode)
 
 

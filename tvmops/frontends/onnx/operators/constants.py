@@ -9,7 +9,7 @@ from onnx import TensorProto
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
-from tvmops.frontends.onnx.converters import Narrow, Site, as_constant, converts
+from tvmops.frontends.onnx.converters import Labels, Narrow, Site, as_constant, converts
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.operators.operands import as_type, counting, table
 
@@ -40,6 +40,8 @@ def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
     shape = site.integers(0, "shape")
     if isinstance(fill, Narrow):
         return Narrow(ops.broadcast_to(fill.codes, shape=shape), fill.kind)
+    if isinstance(fill, Labels):
+        return Labels(ops.broadcast_to(fill.positions, shape=shape), fill.names)
     return ops.broadcast_to(fill, shape=shape)
 
 

@@ -7,7 +7,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.narrow import moves
+from tvmops.frontends.onnx.operators.codes import moves
 from tvmops.frontends.onnx.operators.operands import counting, resolved, within
 from tvmops.ops.arguments import one_axis
 

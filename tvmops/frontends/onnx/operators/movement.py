@@ -8,7 +8,7 @@ from tvmops import ops
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
 from tvmops.frontends.onnx.converters import Site
-from tvmops.frontends.onnx.operators.narrow import moves
+from tvmops.frontends.onnx.operators.codes import moves
 from tvmops.ops.arguments import many_axes, one_axis
 from tvmops.ops.broadcasting import broadcast_shape
 

@@ -1,8 +1,5 @@
 """The 8-, 6-, 4- and 2-bit types: the bits of a number, and the number that bits stand for."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +8,8 @@ from onnx import TensorProto
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadType, BadValue
-from tvmops.frontends.onnx.converters import Narrow, Site, converts
+from tvmops.core.errors import BadValue
+from tvmops.frontends.onnx.converters import Narrow
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.operators.operands import as_type, private_op
 from tvmops.ops.arguments import dtype_of
@@ -88,29 +85,6 @@ def converted(x: Any, kind: ElementType, saturate: bool = True, round_mode: str 
     if kind not in INTEGER_RANGES or x.dtype in dtypes.FLOATS:
         x = as_type(x, dtypes.promote(x.dtype, "float32"))
     return Narrow(_encode(x, kind=kind, saturate=saturate, round_mode=round_mode), kind)
-
-
-def moves(*op_types: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`converts` for an operator that only moves elements, and so can move a narrow type's bits."""
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def on_codes(site: Site, **attributes: Any) -> Any:
-            kinds = {x.kind for x in site.inputs if isinstance(x, Narrow)}
-            if not kinds:
-                return function(site, **attributes)
-            if len(kinds) > 1 or not isinstance(site[0], Narrow):
-                raise BadType(f"it cannot mix {show_type(min(kinds))} with another type")
-            codes = [x.codes if isinstance(x, Narrow) else x for x in site.inputs]
-            moved = function(dataclasses.replace(site, inputs=codes), **attributes)
-            if isinstance(moved, tuple):
-                return tuple(Narrow(part, site[0].kind) for part in moved)
-            return Narrow(moved, site[0].kind)
-
-        converts(*op_types, takes=(Narrow,))(on_codes)
-        return function
-
-    return register
 
 
 @private_op

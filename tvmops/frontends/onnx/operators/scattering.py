@@ -9,8 +9,8 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.operators.codes import moves
 from tvmops.frontends.onnx.operators.indexing import as_rows
-from tvmops.frontends.onnx.operators.narrow import moves
 from tvmops.frontends.onnx.operators.operands import as_type, counting, private_op, resolved, within
 from tvmops.ops.arguments import dtype_of, one_axis, shape_of
 from tvmops.ops.reductions import greatest, least, product

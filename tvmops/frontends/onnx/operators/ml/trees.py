@@ -10,7 +10,14 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
-from tvmops.frontends.onnx.operators.ml.features import DOMAIN, as_items, transformed
+from tvmops.frontends.onnx.operators.ml.domain import (
+    DOMAIN,
+    TRANSFORMS,
+    as_items,
+    classes_of,
+    transformed,
+)
+from tvmops.frontends.onnx.operators.ml.tree_classes import Tally, decided
 from tvmops.frontends.onnx.operators.operands import as_type, table
 from tvmops.graph.control_flow import scan
 from tvmops.runtime.arrays import Array
@@ -19,7 +26,7 @@ _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _HOLDS = np.array([list(row) for row in ("<=..", "<...", ".=>.", "..>.", ".=..", "<.>?", ".=..")])
 """For each mode, if its test holds of a feature below, at or above the split, and of a NaN."""
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+_NO_VOTE = {"MIN": np.inf, "MAX": -np.inf}
 
 
 @dataclass(frozen=True)
@@ -76,24 +83,27 @@ def _leaves(x: Any, forest: _Forest, inner: Array) -> Any:
     return scan(descend, roots, length=depth)[0] if depth else roots
 
 
-def _scores(
-    leaves: Any, shape: tuple[int, int], voters: Any, targets: Any, weights: Array, aggregate: str
-) -> Any:
+def _votes(
+    shape: tuple[int, int], voters: Any, targets: Any, weights: Array, aggregate: str = "SUM"
+) -> Array:
     """Node `voters[n]` gives `weights[n]` to `targets[n]`. `shape` counts nodes and targets."""
     if aggregate not in _AGGREGATES:
         raise BadValue(f"aggregate_function must be one of {', '.join(_AGGREGATES)}")
     if not 0 <= min(targets) <= max(targets) < shape[1]:
         raise BadValue(f"a leaf votes for a target that is not among the {shape[1]}")
     require_memory(16 * shape[0] * shape[1], "the table of votes")
-    neutral = {"MIN": np.inf, "MAX": -np.inf}.get(aggregate, 0)
-    votes = np.full(shape, neutral, weights.dtype)
+    votes = np.full(shape, _NO_VOTE.get(aggregate, 0), weights.dtype)
     combine: Any = {"MIN": np.minimum, "MAX": np.maximum}.get(aggregate, np.add)
     combine.at(votes, (np.asarray(voters), np.asarray(targets)), weights)
-    cast = ops.take(table(votes, dtypes.arithmetic(weights.dtype.name)), leaves, axis=0)
-    if not neutral:
+    return votes
+
+
+def _scores(leaves: Any, votes: Array, aggregate: str) -> Any:
+    cast = ops.take(table(votes, dtypes.arithmetic(votes.dtype.name)), leaves, axis=0)
+    if aggregate not in _NO_VOTE:
         return cast.sum(1) if aggregate == "SUM" else cast.mean(1)
     extreme = cast.min(1) if aggregate == "MIN" else cast.max(1)
-    return ops.where(extreme == neutral, 0, extreme)
+    return ops.where(extreme == _NO_VOTE[aggregate], 0, extreme)
 
 
 def _member_table(modes: Array, values: Array | None, nodes: int) -> Array | None:
@@ -159,18 +169,20 @@ def _tree_ensemble(
     shape = (count + len(ends), n_targets)
     leaves = _leaves(site[0], forest, np.arange(shape[0]) < count)
     aggregate = _AGGREGATES[aggregate_function]
-    scores = _scores(leaves, shape, ends, leaf_targetids, leaf_weights, aggregate)
-    return as_type(transformed(scores, _TRANSFORMS[post_transform]), site[0].dtype)
+    votes = _votes(shape, ends, leaf_targetids, leaf_weights, aggregate)
+    scores = _scores(leaves, votes, aggregate)
+    return as_type(transformed(scores, list(TRANSFORMS)[post_transform]), site[0].dtype)
 
 
 def _floats(listed: Any, tensor: Array | None) -> Array:
     return np.array(listed or (), "float32") if tensor is None else tensor
 
 
-def _numbered_scores(
-    x: Any, given: dict[str, Any], prefix: str, targets: int, aggregate: str
-) -> Any:
-    """For the older operators, which name a node by its tree and its number in that."""
+def _numbered(x: Any, given: dict[str, Any], prefix: str) -> tuple[Any, list[int], Array]:
+    """The leaves that the items reach, and each vote's node and weight.
+
+    This is for the older operators, which name a node by its tree and its number in that.
+    """
     trees, numbers = given["nodes_treeids"], given["nodes_nodeids"]
     rows = {name: row for row, name in enumerate(zip(trees, numbers, strict=True))}
     inner = np.array(given["nodes_modes"]) != "LEAF"
@@ -190,12 +202,7 @@ def _numbered_scores(
     )
     voters = [rows[name] for name in zip(given[f"{prefix}_treeids"], given[f"{prefix}_nodeids"])]
     weights = _floats(given[f"{prefix}_weights"], given[f"{prefix}_weights_as_tensor"])
-    leaves, shape = _leaves(x, forest, inner), (len(trees), targets)
-    scores = _scores(leaves, shape, voters, given[f"{prefix}_ids"], weights, aggregate)
-    base = _floats(given["base_values"], given["base_values_as_tensor"])
-    if base.size not in (0, targets):
-        raise Unsupported(f"it has {base.size} base values for {targets} scores")
-    return as_type(scores + table(base, base.dtype.name) if base.size else scores, "float32")
+    return _leaves(x, forest, inner), voters, weights
 
 
 @converts("TreeEnsembleRegressor", domain=DOMAIN)
@@ -224,8 +231,14 @@ def _tree_ensemble_regressor(
     target_weights: Any = None,
     target_weights_as_tensor: Any = None,
 ) -> Any:
-    scores = _numbered_scores(site[0], locals(), "target", n_targets, aggregate_function)
-    return transformed(scores, post_transform)
+    leaves, voters, weights = _numbered(site[0], locals(), "target")
+    shape, base = (len(nodes_treeids), n_targets), _floats(base_values, base_values_as_tensor)
+    votes = _votes(shape, voters, target_ids, weights, aggregate_function)
+    scores = _scores(leaves, votes, aggregate_function)
+    if base.size not in (0, n_targets):
+        raise Unsupported(f"it has {base.size} base values for {n_targets} scores")
+    scores = scores + table(base, base.dtype.name) if base.size else scores
+    return transformed(as_type(scores, "float32"), post_transform)
 
 
 @converts("TreeEnsembleClassifier", domain=DOMAIN)
@@ -235,7 +248,6 @@ def _tree_ensemble_classifier(
     class_ids: Any,
     class_nodeids: Any,
     class_treeids: Any,
-    classlabels_int64s: Any,
     nodes_falsenodeids: Any,
     nodes_featureids: Any,
     nodes_modes: Any,
@@ -246,6 +258,8 @@ def _tree_ensemble_classifier(
     base_values_as_tensor: Any = None,
     class_weights: Any = None,
     class_weights_as_tensor: Any = None,
+    classlabels_int64s: Any = None,
+    classlabels_strings: Any = None,
     nodes_hitrates: Any = None,
     nodes_hitrates_as_tensor: Any = None,
     nodes_missing_value_tracks_true: Any = None,
@@ -253,15 +267,32 @@ def _tree_ensemble_classifier(
     nodes_values_as_tensor: Any = None,
     post_transform: str = "NONE",
 ) -> Any:
-    """Two classes share one score: a probability, or a margin for LOGISTIC to make one of."""
-    classes = len(classlabels_int64s)
-    if classes <= 2 and any(class_ids):
-        raise Unsupported("with two classes, all the votes must be for one score, of class id 0")
-    scores = _numbered_scores(site[0], locals(), "class", classes if classes > 2 else 1, "SUM")
-    if classes <= 2:
-        probability = (_floats(class_weights, class_weights_as_tensor) >= 0).all()
-        if classes < 2 or post_transform != ("NONE" if probability else "LOGISTIC"):
-            raise Unsupported("two classes need votes of 0 or more, or else margins and LOGISTIC")
-        scores = ops.concat(1 - scores if probability else -scores, scores, axis=1)
-    labels = ops.take(table(classlabels_int64s, "int64"), scores.argmax(1))
-    return labels, transformed(scores, post_transform)
+    """Votes are added in float64, so that a forest's tie stays one in any order of adding."""
+    leaves, voters, weights = _numbered(site[0], locals(), "class")
+    classes = classes_of(classlabels_int64s, classlabels_strings)
+    if len(classes) < 2:
+        raise Unsupported("it needs two classes or more")
+    shape = (len(nodes_treeids), len(classes))
+    votes = _votes(shape, voters, class_ids, weights)
+    has_vote = _votes(shape, voters, class_ids, np.ones(len(voters), bool))
+    dtype = dtypes.arithmetic(weights.dtype.name)
+    tally = Tally(
+        sums=as_type(ops.take(table(votes, dtype), leaves, axis=0), "float64").sum(1),
+        voted=_voted(leaves, has_vote, nodes_treeids, np.array(nodes_modes) == "LEAF"),
+        ids=set(class_ids),
+        positive=bool((weights >= 0).all()),
+        opposite=not votes.sum(1).any(),
+        dtype=dtype,
+    )
+    base = _floats(base_values, base_values_as_tensor)
+    return decided(site, tally, classes, base, post_transform)
+
+
+def _voted(leaves: Any, has_vote: Array, trees: Any, is_leaf: Array) -> list[Any]:
+    """`Tally.voted`. A class that all leaves of some tree vote for always has a vote."""
+    numbers = np.unique(trees, return_inverse=True)[1]
+    unanimous = np.ones((numbers.max() + 1, has_vote.shape[1]), bool)
+    np.logical_and.at(unanimous, numbers[is_leaf], has_vote[is_leaf])
+    always, ever = unanimous.any(0).tolist(), has_vote.any(0).tolist()
+    found = ops.any(ops.take(table(has_vote, "bool"), leaves, axis=0), axis=1)
+    return [sure or (ever[n] and found[:, n : n + 1]) for n, sure in enumerate(always)]

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from tvmops import ops
@@ -60,7 +61,7 @@ def _probit(scores: Any) -> Any:
     return as_type(ops.where(x < 0, -size, size), scores.dtype)
 
 
-TRANSFORMS = {
+TRANSFORMS: dict[str, Callable[[Any], Any]] = {
     "NONE": ops.copy,
     "SOFTMAX": ops.softmax,
     "LOGISTIC": ops.sigmoid,

@@ -293,6 +293,6 @@ def _voted(leaves: Any, has_vote: Array, trees: Any, is_leaf: Array) -> list[Any
     numbers = np.unique(trees, return_inverse=True)[1]
     unanimous = np.ones((numbers.max() + 1, has_vote.shape[1]), bool)
     np.logical_and.at(unanimous, numbers[is_leaf], has_vote[is_leaf])
-    always, ever = unanimous.any(0).tolist(), has_vote.any(0).tolist()
+    always, ever = unanimous.max(0).tolist(), has_vote.max(0).tolist()
     found = ops.any(ops.take(table(has_vote, "bool"), leaves, axis=0), axis=1)
     return [sure or (ever[n] and found[:, n : n + 1]) for n, sure in enumerate(always)]

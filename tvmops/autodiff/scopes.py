@@ -2,30 +2,28 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-import numpy as np
-
+from tvmops.autodiff.arrivals import Arrival, flag_of, flagged, is_certain, value_of, zeros
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
-from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.pruning import with_what_they_carry
-from tvmops.graph.registry import built_in
 from tvmops.graph.scopes import Branch, Loop, ScopeNode, scope
 
-Backpropagate = Callable[[Sequence[tuple[Value, Value]], Sequence[Value]], list[Value]]
+Backpropagate = Callable[[Sequence[tuple[Value, Arrival]], Sequence[Value]], list[Arrival | None]]
+_FLAG = Spec((), "bool")
 
 
 def scope_gradients(
-    node: ScopeNode, arriving: Sequence[Value | None], wanted: Sequence[int], through: Backpropagate
-) -> list[Value | None]:
+    node: ScopeNode, seeds: dict[int, Arrival], wanted: Sequence[int], through: Backpropagate
+) -> dict[int, Arrival]:
     """The gradients of the inputs at `wanted`. `through` differentiates what is inside a scope."""
-    seeds = {n: gradient for n, gradient in enumerate(arriving) if gradient is not None}
     arguments = [n - 1 for n in wanted]
     if isinstance(node.form, Branch):
         found = _of_branch(node, node.form, seeds, arguments, through)
     else:
         found = _of_loop(node, node.form, seeds, arguments, through)
-    return [found.get(n) for n in arguments]
+    return {n + 1: found[n] for n in arguments if n in found}
 
 
 def varying_with(values: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
@@ -37,40 +35,50 @@ def varying_with(values: Iterable[Value], nodes: Iterable[Node]) -> set[Value]:
     return active
 
 
-def zeros(spec: Spec) -> Value:
-    zero = constant(np.zeros((), dtypes.NUMPY[spec.dtype]))
-    filled: Value = built_in()["broadcast_to"](zero, shape=spec.shape)
-    return filled
-
-
 def _of_branch(
     node: ScopeNode,
     form: Branch,
-    seeds: dict[int, Value],
+    seeds: dict[int, Arrival],
     wanted: list[int],
     through: Backpropagate,
-) -> dict[int, Value]:
-    def backward(side: Graph) -> Graph:
-        arguments, given = list(side.arguments.values()), _stand_ins(seeds.values())
-        pairs = [(side.ends[n], seed) for n, seed in zip(seeds, given)]
-        return scope([*arguments, *given], through(pairs, [arguments[n] for n in wanted]))
+) -> dict[int, Arrival]:
+    """It gives the gradients, then a flag for each operand that the two sides do not both read."""
+    given = {n: _stand_in(seed.value.spec, is_certain(seed)) for n, seed in seeds.items()}
+    sides = {}
+    for side in form.scopes.values():
+        pairs = [(side.ends[n], seed) for n, seed in given.items()]
+        arguments = list(side.arguments.values())
+        sides[side] = dict(zip(wanted, through(pairs, [arguments[n] for n in wanted])))
+    reached = [n for n in wanted if any(shares[n] for shares in sides.values())]
+    doubtful = [n for n in reached if not all(is_certain(shares[n]) for shares in sides.values())]
 
-    return dict(
-        zip(wanted, ScopeNode(form.changed(backward), [*node.inputs, *seeds.values()]).outputs)
-    )
+    def backward(side: Graph) -> Graph:
+        results = [value_of(sides[side][n], node.passed[n].spec) for n in reached]
+        results += [flag_of(sides[side][n]) for n in doubtful]
+        return scope([*side.arguments.values(), *_parts(given.values())], results)
+
+    outputs = ScopeNode(form.changed(backward), [*node.inputs, *_parts(seeds.values())]).outputs
+    flags = dict(zip(doubtful, outputs[len(reached) :]))
+    return {n: flagged(value, flags.get(n)) for n, value in zip(reached, outputs)}
 
 
 def _of_loop(
-    node: ScopeNode, loop: Loop, seeds: dict[int, Value], wanted: list[int], through: Backpropagate
-) -> dict[int, Value]:
+    node: ScopeNode,
+    loop: Loop,
+    seeds: dict[int, Arrival],
+    wanted: list[int],
+    through: Backpropagate,
+) -> dict[int, Arrival]:
     """A scan the other way over a tape of the carried values, from which it redoes each step.
 
-    It carries the gradients of the carried values, and running sums for the captured ones.
+    It carries the gradients of the carried values, and running sums for the captured ones. Where a
+    step may leave an argument unread, it also carries a flag: for a carried value whether the next
+    step reads it, and for any other whether some step has.
     """
     arguments, passed = list(loop.body.arguments.values()), node.passed
     rows = range(loop.carried, loop.carried + loop.sequences)
     flowing = sorted(_carried_that_vary(loop, wanted) & with_what_they_carry(loop, seeds))
-    emitted = [n for n in seeds if n >= loop.carried]
+    emitted = {n: seed for n, seed in seeds.items() if n >= loop.carried}
     if not flowing and not emitted:
         return {}
     if loop.limit is None:
@@ -78,29 +86,61 @@ def _of_loop(
             f"{loop.name} has no max_steps, which its gradient needs to size its tape; "
             "pass max_steps=, the most steps that the loop may take"
         )
-    sliced, summed = [n for n in wanted if n in rows], [n for n in wanted if n >= rows.stop]
-    taped = ScopeNode(loop.taped, node.inputs).outputs
-    tapes = taped[len(loop.body.ends) : len(loop.taped.body.ends)]
-
-    later = _stand_ins(arguments[n] for n in flowing)
-    from_rows = _stand_ins(loop.body.ends[n] for n in emitted)
-    pairs = [(loop.body.ends[n], seed) for n, seed in zip(flowing + emitted, later + from_rows)]
+    from_rows = {
+        n: _stand_in(loop.body.ends[n].spec, is_certain(seed) and seed.rows is None)
+        for n, seed in emitted.items()
+    }
+    certain = {n for n in flowing if is_certain(seeds.get(n))}
+    others = [n for n in wanted if n >= loop.carried]
+    while True:
+        later = {n: _stand_in(arguments[n].spec, n in certain) for n in flowing}
+        pairs = [(loop.body.ends[n], seed) for n, seed in (later | from_rows).items()]
+        shares = dict(
+            zip(flowing + others, through(pairs, [arguments[n] for n in flowing + others]))
+        )
+        if not (lapsed := {n for n in certain if not is_certain(shares[n])}):
+            break
+        certain -= lapsed
+    sliced = [n for n in others if shares[n] and n in rows]
+    summed = [n for n in others if shares[n] and n not in rows]
     order = flowing + summed + sliced
-    shares = dict(zip(order, through(pairs, [arguments[n] for n in order])))
+    takes_a_step = loop.condition is None and node.inputs[0] is None and loop.limit > 0
+
     totals = [Value(Spec(passed[n].shape, dtypes.arithmetic(passed[n].dtype))) for n in summed]
-    shares |= {n: total + _as(shares[n], total.dtype) for n, total in zip(summed, totals)}
+    gated = {n: value_of(shares[n], arguments[n].spec) for n in order}
+    gated |= {n: total + _as(gated[n], total.dtype) for n, total in zip(summed, totals)}
+    flags = {n: later[n].flag for n in flowing if n not in certain}
+    next_flags = [flag_of(shares[n]) for n in flags]
+    for n in summed + sliced:
+        if not (takes_a_step and is_certain(shares[n])):
+            flags[n] = Value(_FLAG)
+            next_flags.append(flags[n] | flag_of(shares[n]))
 
     stepped = [*loop.changing, *rows]
     steady = [n for n in range(len(arguments)) if n not in stepped]
-    carried = [(seeds[n] if n in seeds else zeros(passed[n].spec)) for n in flowing]
+    taped = ScopeNode(loop.taped, node.inputs).outputs
+    tapes = taped[len(loop.body.ends) : len(loop.taped.body.ends)]
+    carried = [flag_of(seeds.get(n) if n in flowing else None) for n in flags]
+    carried += [value_of(seeds.get(n), passed[n].spec) for n in flowing]
     carried += [zeros(total.spec) for total in totals]
-    sequences = [*tapes, *(passed[n] for n in rows), *(seeds[n] for n in emitted)]
-    inner = [*(arguments[n] for n in stepped), *from_rows, *(arguments[n] for n in steady)]
-    body = scope([*later, *totals, *inner], [shares[n] for n in order])
+    by_row = {from_rows[n].flag: s.rows for n, s in emitted.items() if s.rows is not None}
+    by_run = {from_rows[n].flag: s.flag for n, s in emitted.items() if s.flags and s.rows is None}
+    sequences = dict(zip((arguments[n] for n in stepped), [*tapes, *(passed[n] for n in rows)]))
+    sequences |= {from_rows[n].value: seed.or_zeros for n, seed in emitted.items()} | by_row
+    captured = {arguments[n]: passed[n] for n in steady} | by_run
+    inner = [*flags.values(), *(seed.value for seed in later.values()), *totals]
+    patchy = [n for n in sliced if not is_certain(shares[n])]
+    results = [*next_flags, *(gated[n] for n in order), *(flag_of(shares[n]) for n in patchy)]
+    body = scope([*inner, *sequences, *captured], results)
     back = Loop(loop.name, body, None, len(carried), len(sequences), loop.limit, not loop.reverse)
     count = taped[-1] if loop.condition else node.inputs[0]
-    outputs = ScopeNode(back, [count, *carried, *sequences, *(passed[n] for n in steady)]).outputs
-    return {n: _as(value, passed[n].dtype) for n, value in zip(order, outputs)}
+    outputs = ScopeNode(back, [count, *carried, *sequences.values(), *captured.values()]).outputs
+    read = {n: f for n, f in zip(flags, outputs) if not (takes_a_step and is_certain(shares[n]))}
+    rows_read = dict(zip(patchy, outputs[len(flags) + len(order) :]))
+    return {
+        n: flagged(_as(value, passed[n].dtype), read.get(n), rows_read.get(n))
+        for n, value in zip(order, outputs[len(flags) :])
+    }
 
 
 def _carried_that_vary(loop: Loop, wanted: Collection[int]) -> set[int]:
@@ -115,8 +155,13 @@ def _carried_that_vary(loop: Loop, wanted: Collection[int]) -> set[int]:
         positions |= more
 
 
-def _stand_ins(values: Iterable[Value]) -> list[Value]:
-    return [Value(value.spec) for value in values]
+def _stand_in(spec: Spec, certain: bool) -> Arrival:
+    """A gradient as a scope takes it."""
+    return flagged(Value(spec), None if certain else Value(_FLAG))
+
+
+def _parts(arrivals: Collection[Arrival]) -> list[Value]:
+    return [*(each.or_zeros for each in arrivals), *(each.flag for each in arrivals if each.flags)]
 
 
 def _as(value: Value, dtype: str) -> Value:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import ml_dtypes
+
 from tvmops.autodiff.closed_forms import closed_form
 from tvmops.autodiff.expression import Flow, pull_back
 from tvmops.autodiff.gathering import collect
@@ -10,13 +12,17 @@ from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.ir.expr import Expr, Tensor, producers
 from tvmops.ir.index import flatten
-from tvmops.ir.products import windows
-from tvmops.ir.rewrite import reduction_in, substitute
-from tvmops.ir.scalar import TRUE, Reduction, call, cast, cast_tensor, const, reduce, select
+from tvmops.ir.rewrite import element, find, reduction_in, substitute
+from tvmops.ir.scalar import FALSE, TRUE, Reduction, call, cast, cast_tensor, const, reduce, select
 
 
-def gradients(seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor]) -> list[Tensor]:
-    """For each of `wrt`, given pairs of an output and its gradient. Half types sum in float32."""
+def gradients(
+    seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor], pooling: bool = False
+) -> dict[Tensor, Tensor]:
+    """For those of `wrt` that they reach, given pairs of an output and its gradient.
+
+    Half types sum in float32. `pooling` takes every maximum for that of a sliding window.
+    """
     order = producers(output for output, _ in seeds)
     active = set(wrt)
     for tensor in order:
@@ -27,14 +33,9 @@ def gradients(seeds: Sequence[tuple[Tensor, Tensor]], wrt: Sequence[Tensor]) -> 
         shares[output].append(cast_tensor(seed, dtypes.arithmetic(seed.dtype)))
     for tensor in reversed(order):
         if tensor.body is not None and tensor in active and shares[tensor] and tensor.size:
-            for source, share in _through(tensor, _add(shares[tensor]), active):
+            for source, share in _through(tensor, _add(shares[tensor]), active, pooling):
                 shares[source].append(share)
-    return [
-        cast_tensor(_add(shares[leaf]), leaf.dtype)
-        if shares[leaf]
-        else Tensor.computed(leaf.shape, const(0, leaf.dtype))
-        for leaf in wrt
-    ]
+    return {leaf: cast_tensor(_add(shares[leaf]), leaf.dtype) for leaf in wrt if shares[leaf]}
 
 
 def _add(shares: list[Tensor]) -> Tensor:
@@ -45,7 +46,7 @@ def _add(shares: list[Tensor]) -> Tensor:
 
 
 def _through(
-    tensor: Tensor, gradient: Tensor, active: Collection[Tensor]
+    tensor: Tensor, gradient: Tensor, active: Collection[Tensor], pooling: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """What each source of `tensor` receives of its gradient."""
     body, axes = tensor.body, tensor.axes
@@ -57,20 +58,23 @@ def _through(
     if reduced is not None and reduced is not body:
         inner = Tensor.computed(tensor.shape, reduced)
         outer = Tensor.computed(tensor.shape, substitute(body, {reduced: inner[axes]}))
-        for source, share in _through(outer, gradient, {*active, inner}):
-            yield from _through(inner, share, active) if source is inner else [(source, share)]
+        for source, share in _through(outer, gradient, {*active, inner}, pooling):
+            if source is inner:
+                yield from _through(inner, share, active, pooling)
+            else:
+                yield source, share
         return
     stored: Mapping[Expr, Expr] = {body: tensor[axes]}
     if reduced is not None:
         reduction = Reduction.of(reduced)
-        body, seed, stored = reduction.sources[0], _spread(tensor, reduction, gradient), {}
+        body, seed, stored = reduction.sources[0], _spread(tensor, reduction, gradient, pooling), {}
         axes += reduction.axes
     for load, flow in pull_back(body, seed, active, stored):
         if load.value.size:
             yield load.value, collect(load, flow, axes)
 
 
-def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor) -> Flow:
+def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor, pooling: bool) -> Flow:
     """What each term of a reduction receives."""
     term, axes, kind = reduction.sources[0], tensor.axes, reduction.kind
     one = const(1, term.dtype)
@@ -81,8 +85,8 @@ def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor) -> Flow:
     if kind == "add":
         return Flow(TRUE, gradient[axes])
     if kind in ("max", "min"):
-        hit = term.equals(tensor[axes]) | call("isnan", term)
-        if windows(term, reduction.axes)[1]:
+        hit = (term.equals(tensor[axes]) | call("isnan", term)) & _is_data(term, kind)
+        if pooling or _moves(term, reduction.axes):
             # Pooling gives all to the first of equals, as PyTorch's does.
             tap = cast(flatten(reduction.axes, [axis.extent for axis in reduction.axes]), "int32")
             first = folded("min", select(hit, tap, reduction.length))
@@ -101,3 +105,28 @@ def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor) -> Flow:
         f"{tensor.body} has no derivative: its combiner, {reduction.combiners[reduction.which]}, "
         "is not a sum, a product, a maximum or a minimum"
     )
+
+
+def _moves(term: Expr, taps: Sequence[Expr]) -> bool:
+    """Whether the taps form a window, whose place along some axis depends on the output's."""
+    indices = (index for load in find(term, "load") for index in load.args)
+    return any(index.axes & set(taps) and index.axes - set(taps) for index in indices)
+
+
+def _is_data(term: Expr, kind: str) -> Expr:
+    """False where a term of a maximum or a minimum is padding.
+
+    That is a constant at the losing end of its type's range, which is chosen by position, in the
+    reduction itself or in a tensor that it reads.
+    """
+    if term.op == "const":
+        outward = -term.value if kind == "max" else term.value
+        return FALSE if outward >= float(ml_dtypes.finfo(term.dtype).max) else TRUE
+    if term.op == "cast" and term.args[0].dtype in dtypes.FLOATS:
+        return _is_data(term.args[0], kind)
+    if term.op == "load" and (body := term.value.body) is not None and reduction_in(body) is None:
+        return _is_data(element(term.value, term.args), kind)
+    if term.op == "select" and not find(test := term.args[0], "load"):
+        if_true, if_false = (_is_data(side, kind) for side in term.args[1:])
+        return if_true if if_true is if_false else (test & if_true) | (~test & if_false)
+    return TRUE

@@ -2,22 +2,23 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
 
-from tvmops.autodiff.scopes import scope_gradients, varying_with, zeros
+from tvmops.autodiff.arrivals import GATE, Arrival, any_flags, total, value_of
+from tvmops.autodiff.scopes import scope_gradients, varying_with
 from tvmops.autodiff.tensors import gradients
+from tvmops.autodiff.written import written_gradients
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.graph import state
 from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph
 from tvmops.graph.op import Definition, Op
-from tvmops.graph.registry import built_in
 from tvmops.graph.scopes import ScopeNode
-from tvmops.graph.tracing import named_results
 from tvmops.ir.expr import Tensor
 
 Wrt = int | str | Sequence[int | str] | None
+_POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")
+"""With a single window their TE is that of `max`, whose ties share the gradient."""
 
 
 def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
@@ -72,38 +73,59 @@ def select_inputs(graph: Graph, wrt: Wrt) -> list[str]:
 
 def backpropagate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) -> list[Value]:
     """The gradient of each of `wrt`, given pairs of an output and its gradient."""
+    found = _arrivals([(output, Arrival(seed)) for output, seed in seeds], wrt)
+    return [value_of(arrival, value.spec) for arrival, value in zip(found, wrt)]
+
+
+def _arrivals(seeds: Sequence[tuple[Value, Arrival]], wrt: Sequence[Value]) -> list[Arrival | None]:
+    """None for those of `wrt` that no gradient reaches."""
     nodes = nodes_behind(output for output, _ in seeds)
     active = varying_with(wrt, nodes)
-    shares: dict[Value, list[Value]] = defaultdict(list)
+    shares: dict[Value, list[Arrival]] = defaultdict(list)
     for output, seed in seeds:
         shares[output].append(seed)
-
-    def total(value: Value) -> Value | None:
-        return functools.reduce(built_in()["add"], shares[value]) if shares[value] else None
-
     for node in reversed(nodes):
         wanted = tuple(n for n, value in enumerate(node.inputs) if value in active)
-        arriving = [total(value) if value in active else None for value in node.outputs]
-        if wanted and any(gradient is not None for gradient in arriving):
-            for n, share in zip(wanted, _node_gradients(node, arriving, wanted)):
-                if share is not None and (value := node.inputs[n]) is not None:
-                    shares[value].append(share)
-    return [_or_zeros(total(value), value) for value in wrt]
+        arriving = {
+            n: arrival
+            for n, value in enumerate(node.outputs)
+            if value in active and (arrival := total(shares[value]))
+        }
+        for n, share in _through(node, arriving, wanted) if wanted and arriving else ():
+            if (value := node.inputs[n]) is not None:
+                shares[value].append(share)
+    return [total(shares[value]) for value in wrt]
 
 
-def _or_zeros(gradient: Value | None, value: Value) -> Value:
-    return zeros(value.spec) if gradient is None else gradient
-
-
-def _node_gradients(
-    node: Node, arriving: list[Value | None], wanted: tuple[int, ...]
-) -> Sequence[Value | None]:
+def _through(
+    node: Node, arriving: dict[int, Arrival], wanted: tuple[int, ...]
+) -> Iterator[tuple[int, Arrival]]:
+    """The shares of the inputs at `wanted`, from the gradients of some outputs, all by position."""
     if isinstance(node, ScopeNode):
-        return scope_gradients(node, arriving, wanted, backpropagate)
+        yield from scope_gradients(node, arriving, wanted, _arrivals).items()
+        return
+    if node.op.name == GATE:
+        yield 1, arriving[0].only_if(node.operands[0])
+        return
+    # A derivative is linear, so outputs that are read in different runs can go through apart.
+    groups: dict[frozenset[Value], dict[int, Value]] = defaultdict(dict)
+    for n, arrival in arriving.items():
+        if node.op.gradient_is_surrogate:
+            groups[any_flags(list(arriving.values()))][n] = arrival.or_zeros
+        else:
+            groups[arrival.flags][n] = arrival.value
+    for flags, seeds in groups.items():
+        for n, share in _operator_gradients(node, seeds, wanted).items():
+            yield n, Arrival(share, flags)
+
+
+def _operator_gradients(
+    node: Node, seeds: dict[int, Value], wanted: tuple[int, ...]
+) -> dict[int, Value]:
     op = node.op
     if op.gradient_rule is not None:
-        written = _written_gradients(node, arriving)
-        return [written[n] for n in wanted]
+        written = written_gradients(node, [seeds.get(n) for n in range(len(node.outputs))])
+        return {n: share for n in wanted if (share := written[n]) is not None}
     if not op.differentiable:
         raise Unsupported(
             f"{op.name} declares that it has no gradient; put ops.stop_gradient after it"
@@ -113,49 +135,29 @@ def _node_gradients(
             f"{op.name} calls {inner[0]} on TE tensors, where what {inner[0]} says about its own "
             f"gradient would be ignored; give {op.name} a gradient, or make it a plain function"
         )
-    seeded = tuple(n for n, gradient in enumerate(arriving) if gradient is not None)
     try:
-        definition = _derive(node.definition, seeded, wanted)
+        definition, reached = _derive(node.definition, tuple(seeds), wanted, op.name in _POOLS)
     except Unsupported as error:
         raise Unsupported(
             f"{op.name}: {error}; write its gradient with @{op.name}.gradient"
         ) from None
-    inputs = (*node.inputs, *(arriving[n] for n in seeded))
-    return Node(Op.internal(f"{op.name}_grad"), inputs, {}, definition).outputs
+    inputs = (*node.inputs, *seeds.values())
+    return dict(zip(reached, Node(Op.internal(f"{op.name}_grad"), inputs, {}, definition).outputs))
 
 
 @functools.lru_cache(maxsize=1024)
-def _derive(forward: Definition, seeded: tuple[int, ...], wanted: tuple[int, ...]) -> Definition:
-    """Its tensors build on the forward's own, so a graph with both computes those once."""
+def _derive(
+    forward: Definition, seeded: tuple[int, ...], wanted: tuple[int, ...], pooling: bool
+) -> tuple[Definition, tuple[int, ...]]:
+    """It gives the gradients of those of `wanted` that any reaches, whose positions come second.
+
+    Its tensors build on the forward's own, so a graph with both computes those once.
+    """
     outputs = [forward.outputs[n] for n in seeded]
     first = len(forward.inputs)
     seeds = [Tensor.leaf(f"gradient {first + n}", t.shape, t.dtype) for n, t in enumerate(outputs)]
-    leaves = [leaf for n in wanted if (leaf := forward.inputs[n]) is not None]
-    results = gradients(list(zip(outputs, seeds)), leaves)
-    return Definition((*forward.inputs, *seeds), tuple(results), forward.checks, True)
-
-
-def _written_gradients(node: Node, arriving: list[Value | None]) -> list[Value | None]:
-    op, rule = node.op, node.op.gradient_rule
-    assert rule is not None
-    grads, outs = tuple(map(_or_zeros, arriving, node.outputs)), node.outputs
-    lead: Any = (grads, outs) if node.definition.returns_tuple else (grads[0], outs[0])
-    result = rule(*lead, *node.inputs, **node.attrs)
-    entries = list(result) if isinstance(result, tuple | list) else [result]
-    if len(entries) != len(node.inputs):
-        raise BadValue(
-            f"{op.name}: its gradient gave {len(entries)} entries for {len(node.inputs)} inputs"
-        )
-    values = [None if entry is None else named_results(entry)["output"] for entry in entries]
-    for n, (value, given) in enumerate(zip(values, node.inputs)):
-        if (
-            value is not None
-            and given is not None
-            and given.dtype in dtypes.FLOATS
-            and value.spec != given.spec
-        ):
-            name = op.signature.tensor_name(n)
-            raise BadValue(
-                f"{op.name}: its gradient for {name!r} is {value.spec}, not {given.spec}"
-            )
-    return values
+    leaves = {n: leaf for n in wanted if (leaf := forward.inputs[n]) is not None}
+    found = gradients(list(zip(outputs, seeds)), list(leaves.values()), pooling)
+    results = {n: found[leaf] for n, leaf in leaves.items() if leaf in found}
+    inputs = (*forward.inputs, *seeds)
+    return Definition(inputs, tuple(results.values()), forward.checks, True), tuple(results)

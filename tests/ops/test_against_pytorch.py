@@ -1,36 +1,14 @@
 """Every built-in operator that PyTorch has, forward and backward, in float64."""
 
-import functools
-import importlib
-
 import numpy as np
 import pytest
 from comparing import as_tuple
+from torch_twins import WITHOUT_TWIN, twins
 
 import tvmops
 from tvmops.graph.registry import built_in
 
 pytestmark = pytest.mark.full
-
-# PyTorch draws other random numbers.
-WITHOUT_TWIN = {"dropout", "random_normal", "random_uniform"}
-
-
-@functools.cache
-def twins():
-    torch = pytest.importorskip("torch")
-    found = {"stop_gradient": torch.Tensor.detach}
-    found["batch_norm"] = lambda x, mean=None, variance=None, *rest, **attrs: (
-        torch.nn.functional.batch_norm(
-            x, *(s if s is None else s.detach().clone() for s in (mean, variance)), *rest, **attrs
-        )
-    )
-    for family in ("elementwise", "ordered", "structured"):
-        found |= importlib.import_module(f"torch_twins_{family}").TWINS
-    # PyTorch's own backward kernels for these two round a constant to float32.
-    found["hardsigmoid"] = lambda x: torch.nn.functional.relu6(x + 3) / 6
-    found["celu"] = lambda x, alpha=1.0: alpha * torch.nn.functional.elu(x / alpha)
-    return found
 
 
 def assert_same(ours, theirs):

@@ -91,7 +91,7 @@ def relu6(x: te.Tensor) -> te.Tensor:
     return hardtanh(x, min_val=0, max_val=6)
 
 
-def _leaky(v: Any, slope: Any) -> Any:
+def leaky(v: Any, slope: Any) -> Any:
     return tirx.Select(v > like(v, 0), v, tirx.Mul(v, slope))
 
 
@@ -102,7 +102,7 @@ def _leaky(v: Any, slope: Any) -> Any:
 )
 def leaky_relu(x: te.Tensor, *, negative_slope: float = 0.01) -> te.Tensor:
     """x where it is positive, and `negative_slope` times x elsewhere."""
-    return in_floats(lambda v: _leaky(v, like(v, negative_slope)), x)
+    return in_floats(lambda v: leaky(v, like(v, negative_slope)), x)
 
 
 def _prelu(x: Any, weight: Any) -> Any:
@@ -119,13 +119,13 @@ def prelu(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     """`leaky_relu` with a learnt slope: one in all, or one for each channel, which is axis 1."""
     common_float(x, weight)
     if shape_of(weight) in ((), (1,)):
-        return in_floats(_leaky, x, reshape(weight, shape=()))
+        return in_floats(leaky, x, reshape(weight, shape=()))
     if shape_of(weight) != shape_of(x)[1:2]:
         raise BadValue(
             f"the weight (shape {shown(weight)}) must hold one slope, "
             f"or one for each channel on axis 1 of x (shape {shown(x)})"
         )
-    return in_floats(_leaky, x, reshape(weight, shape=(*shape_of(weight), *[1] * (x.ndim - 2))))
+    return in_floats(leaky, x, reshape(weight, shape=(*shape_of(weight), *[1] * (x.ndim - 2))))
 
 
 def _exponential(v: Any, alpha: float, exponent: Any) -> Any:

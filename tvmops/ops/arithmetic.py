@@ -77,13 +77,18 @@ def _floor_quotient(a: Any, b: Any) -> Any:
     exact = te.all(tirx.NE(b, like(b, 0)), tirx.NE(quotient, like(a, 0)))
     signed_zero = tirx.copysign(like(a, 0), tirx.Div(a, b))
     return tirx.Select(
-        exact, quotient, tirx.Select(tirx.EQ(b, like(b, 0)), tirx.Div(a, b), signed_zero)
+        exact,
+        quotient,
+        tirx.Select(tirx.EQ(b, like(b, 0)), tirx.nearbyint(tirx.Div(a, b)), signed_zero),
     )
 
 
 def _floor_remainder(a: Any, b: Any) -> Any:
     remainder = te.fmod(a, b)
-    return tirx.copysign(tirx.Select(_wraps(remainder, b), remainder + b, remainder), b)
+    zero = like(b, 0)
+    # These sums give a zero the sign of b. So would copysign, but its slope there is 0.
+    up, down = tirx.Add(remainder, zero), tirx.Mul(tirx.Sub(zero, remainder), like(b, -1))
+    return tirx.Select(_wraps(remainder, b), remainder + b, tirx.Select(b > zero, up, down))
 
 
 @op(reference=np.floor_divide, samples=_DIVISION_SAMPLES, dtypes=NUMBERS)

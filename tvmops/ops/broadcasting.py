@@ -75,6 +75,12 @@ def is_finite(value: Any) -> Any:
     return tirx.LT(intrinsic("fabs", value), like(value, np.inf))
 
 
+def norm_root(total: Any, p: float = 2) -> Any:
+    """The pth root of a sum of powers. As in PyTorch's norms, its slope at 0 is 0."""
+    root = te.sqrt(total) if p == 2 else intrinsic("pow", total, like(total, 1 / p))
+    return tirx.Select(tirx.EQ(total, like(total, 0)), like(total, 0), root)
+
+
 def as_dtype(x: te.Tensor, dtype: str) -> te.Tensor:
     return x if dtype_of(x) == dtype else elementwise(lambda v: v, x, dtype=dtype)
 

@@ -1,7 +1,5 @@
 """Reductions that take two passes: one for a centre or a peak, and one relative to it."""
 
-from typing import Any
-
 import numpy as np
 from tvm import te, tirx
 
@@ -10,7 +8,7 @@ from tvmops.graph.op import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Axes, dtype_of, many_axes, shape_of
 from tvmops.ops.arithmetic import add, square, subtract
-from tvmops.ops.broadcasting import as_dtype, elementwise, inexact, is_finite, like
+from tvmops.ops.broadcasting import as_dtype, elementwise, inexact, is_finite, like, norm_root
 from tvmops.ops.functions import exp, log
 from tvmops.ops.movement import reshape
 from tvmops.ops.reductions import REDUCTION_SAMPLES, count, greatest, mean, reduce, sum
@@ -43,11 +41,7 @@ def var(x: te.Tensor, *, axis: Axes = None, ddof: float = 0, keepdims: bool = Fa
 @op(reference=np.std, samples=_SPREAD_SAMPLES, dtypes=NUMBERS)
 def std(x: te.Tensor, *, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> te.Tensor:
     """The square root of `var`. As in PyTorch, its gradient is 0 where all elements are equal."""
-
-    def root(v: Any) -> Any:
-        return tirx.Select(tirx.EQ(v, like(v, 0)), like(v, 0), te.sqrt(v))
-
-    return as_dtype(elementwise(root, _variance(x, axis, ddof, keepdims)), _spread_dtype(x))
+    return as_dtype(elementwise(norm_root, _variance(x, axis, ddof, keepdims)), _spread_dtype(x))
 
 
 @op(

@@ -3,12 +3,16 @@
 import functools
 from typing import Any
 
+from tvm import te
+
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import numbers
-from tvmops.frontends.onnx.operators.operands import as_type, widened
+from tvmops.frontends.onnx.operators.operands import as_type, private_op, widened
+from tvmops.ops.activations import leaky
+from tvmops.ops.broadcasting import elementwise
 
 _DIRECT = {
     "Abs": ops.abs, "Add": ops.add, "And": ops.bitwise_and, "Equal": ops.equal,
@@ -60,10 +64,15 @@ def _leaky_relu(site: Site, *, alpha: float = 0.01) -> Any:
     return ops.leaky_relu(site[0], negative_slope=alpha)
 
 
+@private_op
+def _rectified(x: te.Tensor, slope: te.Tensor) -> te.Tensor:
+    return elementwise(leaky, x, slope)
+
+
 @converts("PRelu")
 def _prelu(site: Site) -> Any:
     """Its slope is broadcast from the last axis, where that of `ops.prelu` follows the channels."""
-    return ops.where(site[0] < 0, site[0] * site[1], site[0])
+    return _rectified(site[0], site[1])
 
 
 @converts("Elu")
@@ -71,9 +80,14 @@ def _elu(site: Site, *, alpha: float = 1.0) -> Any:
     return ops.elu(site[0], alpha=alpha)
 
 
+def hard_sigmoid(x: Any, alpha: float, beta: float) -> Any:
+    """As PyTorch's, and unlike `clip`, it has no slope at its corners."""
+    return ops.hardtanh(x * alpha + beta, min_val=0, max_val=1)
+
+
 @converts("HardSigmoid")
 def _hard_sigmoid(site: Site, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
-    return ops.clip(site[0] * alpha + beta, 0, 1)
+    return hard_sigmoid(site[0], alpha, beta)
 
 
 @converts("Mod")

@@ -19,6 +19,7 @@ from tvmops.frontends.onnx.operators.operands import (
     widened,
     within,
 )
+from tvmops.frontends.onnx.operators.reductions import root
 from tvmops.frontends.onnx.operators.windows import of_rank, window_options, window_over
 from tvmops.ops.arguments import shape_of
 from tvmops.ops.windows import Sliding, sliding
@@ -141,7 +142,10 @@ def _global_average_pool(site: Site) -> Any:
 
 @converts("GlobalMaxPool")
 def _global_max_pool(site: Site) -> Any:
-    return ops.global_max_pool(site[0])
+    """As one window, so that the first of equals takes the gradient, as in MaxPool."""
+    x, pooled = site[0], ops.global_max_pool(site[0])
+    pixels = math.prod(x.shape[2:])
+    return ops.max_pool1d(x.reshape(*x.shape[:2], pixels), kernel_size=pixels).reshape(pooled.shape)
 
 
 @converts("LpPool")
@@ -178,4 +182,4 @@ def _norm(x: Any, p: int, total: Callable[[Any], Any]) -> Any:
         raise BadValue(f"p must be positive, not {p}")
     if p == 1:
         return total(abs(x))
-    return ops.sqrt(total(x * x)) if p == 2 else total(abs(x) ** p) ** (1 / p)
+    return root(total(x * x if p == 2 else abs(x) ** p), p=p)

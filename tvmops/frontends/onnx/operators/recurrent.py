@@ -10,6 +10,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.operators.elementwise import hard_sigmoid
 from tvmops.frontends.onnx.operators.operands import (
     filled,
     require_choice,
@@ -36,7 +37,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
 }
 """Each with the defaults of its alpha and its beta, as far as it has them."""
 

@@ -12,7 +12,7 @@ from tvmops.core import dtypes
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.operands import as_type, filled, private_op, widened
 from tvmops.ops.arguments import many_axes, one_axis, shape_of
-from tvmops.ops.broadcasting import like
+from tvmops.ops.broadcasting import elementwise, like, norm_root
 from tvmops.ops.reductions import product
 from tvmops.ops.scattering import replaced
 
@@ -60,9 +60,15 @@ def _real(x: Any) -> Any:
     return widened(x) if x.dtype in dtypes.FLOATS else x.astype("float64")
 
 
+@private_op
+def root(total: te.Tensor, *, p: int = 2) -> te.Tensor:
+    """The last step of a p-norm."""
+    return elementwise(lambda value: norm_root(value, p), total)
+
+
 def _euclidean_norm(x: Any, *, axis: Any, keepdims: bool) -> Any:
     x = _real(x)
-    return ops.sqrt((x * x).sum(axis, keepdims)) if axis else abs(x)
+    return root((x * x).sum(axis, keepdims)) if axis else abs(x)
 
 
 def _reduce(

@@ -54,7 +54,7 @@ def _grid_taps(grid: Any, size: int, mode: str, padding: str, align_corners: boo
         if padding == "reflection" and span:
             phase = abs(places - low) % (2 * span)
             places = ops.where(phase > span, 2 * span - phase, phase) + low
-        return ops.clip(places, 0, size - 1)
+        return ops.hardtanh(places, min_val=0, max_val=size - 1)  # no slope at the edge itself
 
     positions = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
     if mode == "nearest":

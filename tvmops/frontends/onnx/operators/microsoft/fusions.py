@@ -7,6 +7,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
+from tvmops.frontends.onnx.operators.elementwise import hard_sigmoid
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
 from tvmops.frontends.onnx.operators.operands import counting
 from tvmops.ops.arguments import one_axis
@@ -15,8 +16,8 @@ _ACTIVATIONS: dict[str, Any] = {
     "": lambda x: x,
     "Clip": lambda x, least, most: ops.clip(x, least, most),
     "Elu": lambda x, alpha=1.0: ops.elu(x, alpha=alpha),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.clip(x * alpha + beta, 0, 1),
-    "HardSwish": lambda x, alpha=1 / 6, beta=0.5: x * ops.clip(x * alpha + beta, 0, 1),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: hard_sigmoid(x, alpha, beta),
+    "HardSwish": lambda x, alpha=1 / 6, beta=0.5: x * hard_sigmoid(x, alpha, beta),
     "LeakyRelu": lambda x, alpha=0.01: ops.leaky_relu(x, negative_slope=alpha),
     "ParametricSoftplus": lambda x, alpha, beta: alpha * ops.softplus(x * beta),
     "Relu": ops.relu,

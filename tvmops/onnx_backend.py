@@ -36,6 +36,7 @@ class Backend(base.Backend):
         threads: int | None = None,
         logs: Logs = None,
         custom: Custom | None = None,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> PreparedModel:
         """Read a model, and refuse it if any node is not supported. Its `run` compiles it.
@@ -43,7 +44,7 @@ class Backend(base.Backend):
         Args:
             device: "CPU" or "CUDA".
             target, threads, logs: as for `tvmops.compile`. A target overrides the device.
-            custom: as for `tvmops.from_onnx`.
+            custom, seed: as for `tvmops.from_onnx`.
         """
         if unknown := kwargs.keys() - _RUNNER_OPTIONS:
             raise BadType(f"prepare has no option {', '.join(map(repr, sorted(unknown)))}")
@@ -53,7 +54,7 @@ class Backend(base.Backend):
         build = functools.partial(
             compile, target=target, threads=resolve_threads(threads), logs=logs
         )
-        return PreparedModel(model, custom, build)
+        return PreparedModel(model, custom, build, seed)
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:

@@ -8,6 +8,7 @@ from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.op import Definition, Op
 from tvmops.graph.pruning import share_tapes
+from tvmops.graph.run_keys import key_of, taking_key
 from tvmops.graph.scopes import ScopeNode, scope
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers, topological
@@ -26,6 +27,10 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     whole = vjp(graph, wrt)
     ahead = graph.ends
     both = share_tapes(scope(list(whole.arguments.values()), [*ahead, *whole.results.values()]))
+    arguments = [*whole.arguments.values()]
+    if key := key_of(both):  # it is saved, so that both graphs draw the same numbers
+        both = taking_key(both, key)
+        arguments += key.outputs
     network = lower(both.arguments.values(), both.ends)
     outputs, grads = network.outputs[: len(ahead)], network.outputs[len(ahead) :]
     makers = {tensor: opaque for opaque in network.scopes for tensor in opaque.outputs}
@@ -37,9 +42,10 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     early = {makers[tensor] for tensor in computed if tensor in makers}
     kept = {t for t in computed if not t.static and not _only_moves(t)}
     kept |= {tensor for opaque in early for tensor in opaque.outputs}
+    kept.update(network.inputs[len(whole.arguments) :])
     saved = [t for t in topological(grads, lambda t: () if t in kept else sources(t)) if t in kept]
 
-    values = dict(zip(network.inputs, whole.arguments.values()))
+    values = dict(zip(network.inputs, arguments))
     values |= {
         leaf: Value(Spec(leaf.shape, leaf.dtype), array=a) for leaf, a in network.constants.items()
     }

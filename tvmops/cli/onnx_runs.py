@@ -20,10 +20,13 @@ from tvmops.runtime.program import Program
 
 
 def tvmops_outputs(
-    model: Model, arrays: Mapping[str, Array], build: Callable[[Graph], Program]
+    model: Model,
+    arrays: Mapping[str, Array],
+    build: Callable[[Graph], Program],
+    seed: int | None = None,
 ) -> dict[str, Any]:
     """As `onnx_backend` runs it. Arrays that the model does not take are left out."""
-    results = PreparedModel(model, None, build).run(_taken(model, arrays))
+    results = PreparedModel(model, None, build, seed).run(_taken(model, arrays))
     return dict(zip((value.name for value in model.proto.graph.output), results))
 
 

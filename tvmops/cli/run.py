@@ -25,7 +25,10 @@ def run(
     target: options.Target = "llvm",
     threads: options.Threads = None,
     logs: options.Logs = None,
-    seed: options.Seed = 0,
+    seed: Annotated[
+        int | None,
+        Option(min=0, help="Of random inputs, by default 0, and of a model's random nodes."),
+    ] = None,
     winograd: options.Winograd = True,
     json: options.Json = False,
 ) -> None:
@@ -42,7 +45,9 @@ def run(
     given, programs = read_inputs(inputs), []
 
     def build(graph: Graph) -> Program:
-        programs.append(compile(graph, target, threads=threads, logs=logs, winograd=winograd))
+        programs.append(
+            compile(graph, target, threads=threads, logs=logs, winograd=winograd, seed=seed)
+        )
         return programs[-1]
 
     exported = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
@@ -50,9 +55,9 @@ def run(
         # The inputs are at hand, so the model's shapes may depend on their values.
         model, specs = load_model(name, shape, dim, dtype, attr, given)
         _require_suffix(output, len(model.proto.graph.output))
-        feed = inputs_for(specs, given, seed)
+        feed = inputs_for(specs, given, seed or 0)
         with naming(name):
-            arrays = _flattened(tvmops_outputs(model, feed, build))
+            arrays = _flattened(tvmops_outputs(model, feed, build, seed))
         _require_suffix(output, len(arrays))
     else:
         work = exported or load_work(name, shape, dtype, attr, backward, given, dim).graph
@@ -60,7 +65,7 @@ def run(
         if exported:
             programs.append(exported)
         program = work if isinstance(work, Program) else build(work)
-        result = program(*complete_inputs(work, given, seed).values())
+        result = program(*complete_inputs(work, given, seed or 0).values())
         arrays = dict(zip(work.outputs, result if isinstance(result, tuple) else (result,)))
     if output:
         _save(output.expanduser(), arrays)

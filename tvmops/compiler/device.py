@@ -13,7 +13,7 @@ from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
 from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
-from tvmops.runtime.native import SOURCES
+from tvmops.runtime.native import SOURCES, Runs
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
         yield f'TVMOPS_DEFINE({function.symbol}, {module}, "phase{phase}", {launch});'
 
 
-def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> DeviceFunction:
+def load_on_device(
+    plan: Plan, library: Library, path: Path, target: Gpu, runs: Runs = None
+) -> DeviceFunction:
     """Constants are folded and packed there, and only those that a run reads stay."""
     require_runnable(target)
     driver = simulated_driver() if target.simulated else gpu_driver()
@@ -63,4 +65,4 @@ def load_on_device(plan: Plan, library: Library, path: Path, target: Gpu) -> Dev
         with driver:
             driver.wait()
     constants = [blocks[tensor] for tensor in library.constants]
-    return DeviceFunction(driver, path, library.main, constants, len(plan.outputs))
+    return DeviceFunction(driver, path, library.main, constants, len(plan.outputs), runs)

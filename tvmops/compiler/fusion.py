@@ -16,6 +16,7 @@ from tvmops.compiler.steps import Step, walk
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import prune_scopes
+from tvmops.graph.run_keys import key_of, taking_run
 from tvmops.graph.scopes import in_every_scope
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
@@ -28,6 +29,7 @@ class Plan:
     """Everything is a flat buffer. Calls with a static output run once, when compiling.
 
     `calls` lists those inside scopes too. `steps` arranges them, unless they just run in order.
+    A graph that draws random numbers has `run`, which the host function fills for its key.
     """
 
     inputs: list[Tensor]
@@ -36,11 +38,13 @@ class Plan:
     calls: list[Call]
     checks: dict[Tensor, str]
     steps: tuple[Step, ...] = ()
+    run: Tensor | None = None
 
 
 def plan(graph: Graph, *, tiled: bool = True) -> Plan:
     """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
     graph = prune_scopes(graph)
+    graph = taking_run(graph, key) if (key := key_of(graph)) else graph
     graph = in_every_scope(graph, fold_batch_norm)
     graph = in_every_scope(graph, multiply_codes) if tiled else graph
     fuse = functools.partial(_fuse, tiled=tiled)
@@ -48,7 +52,8 @@ def plan(graph: Graph, *, tiled: bool = True) -> Plan:
     main = nesting.block(fused, fused.inputs)
     calls = [step for step in walk(main.steps) if isinstance(step, Call)]
     outputs = list(main.results)
-    return Plan(fused.inputs, outputs, nesting.constants, calls, nesting.checks, main.steps)
+    inputs, run = (fused.inputs[:-1], fused.inputs[-1]) if key else (fused.inputs, None)
+    return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run)
 
 
 def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = False) -> Fused:

@@ -20,14 +20,21 @@ _WORK_OF_A_ROUND = 256
 
 
 def host_function(
-    symbol: str, steps: Sequence[Step], io: Sequence[Tensor], constants: Sequence[Tensor]
+    symbol: str,
+    steps: Sequence[Step],
+    io: Sequence[Tensor],
+    constants: Sequence[Tensor],
+    run: Tensor | None = None,
 ) -> tuple[str, Entry]:
-    """Its source, and what it needs to run."""
+    """Its source, and what it needs to run. `run` gets the context's `salt` and `run`."""
     places = {tensor: f"context->constants[{n}]" for n, tensor in enumerate(constants)}
     writer = _Writer(places | {tensor: f"io[{n}]" for n, tensor in enumerate(io)})
     with writer.braces(f"TVMOPS_ENTRY({symbol})"):
         if any(isinstance(step, Repeat) for step in walk(steps)):
             writer.line("int64_t work = 0;")
+        if run is not None:
+            writer.line(f"TVMOPS_WRITE(int64_t, {writer.place(run)}, context->salt);")
+            writer.line(f"TVMOPS_WRITE(int64_t, {writer.place(run)} + 8, context->run);")
         writer.steps(steps)
         writer.line("return 0;")
     offsets, arena_bytes = plan_arena(writer.uses)

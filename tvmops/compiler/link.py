@@ -18,7 +18,7 @@ from tvmops.core.toolchain import link_library
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import aligned_empty
-from tvmops.runtime.native import SOURCES, Entry, NativeFunction
+from tvmops.runtime.native import SOURCES, Entry, NativeFunction, Runs
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,16 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     constants = static_reads(late)
     folded = [tensor for tensor in constants if tensor not in plan.constants]
     first, prepare = host_function("tvmops_prepare", early, folded, given)
-    second, main = host_function("tvmops_main", late, plan.inputs + plan.outputs, constants)
+    second, main = host_function(
+        "tvmops_main", late, plan.inputs + plan.outputs, constants, plan.run
+    )
     source = f'#include "host.h"\n{first}{second}'
     return Library(source, tuple(objects.values()), prepare, main, given, folded, constants)
 
 
-def load(plan: Plan, library: Library, path: Path, threads: int) -> NativeFunction:
+def load(
+    plan: Plan, library: Library, path: Path, threads: int, runs: Runs = None
+) -> NativeFunction:
     held = sum(tensor.nbytes for tensor in [*plan.constants, *library.folded, *plan.outputs])
     arena = max(library.prepare.arena_bytes, library.main.arena_bytes)
     require_memory(held + arena + library.main.scratch_bytes * threads, "the program")
@@ -88,7 +92,7 @@ def load(plan: Plan, library: Library, path: Path, threads: int) -> NativeFuncti
         given = [plan.constants[tensor] for tensor in library.given]
         NativeFunction(path, library.prepare, given, threads)(*arrays.values())
     arrays |= plan.constants
-    return NativeFunction(path, library.main, [arrays[t] for t in library.constants], threads)
+    return NativeFunction(path, library.main, [arrays[t] for t in library.constants], threads, runs)
 
 
 def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:

@@ -1,6 +1,7 @@
 """`compile`: a graph goes in, and a program comes out."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 
@@ -14,9 +15,11 @@ from tvmops.core.errors import BadType
 from tvmops.core.limits import require_memory, resolve_threads
 from tvmops.core.targets import Gpu, require_runnable, resolve_target
 from tvmops.graph.graph import Graph, require_graph
+from tvmops.graph.run_keys import key_of, reseeded
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.cuda.program import Deferred, DeviceProgram
+from tvmops.runtime.native import Runs
 from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.template import Machine
 
@@ -31,6 +34,7 @@ def compile(
     threads: int | None = None,
     logs: Logs = None,
     winograd: bool = True,
+    seed: int | None = None,
 ) -> Program:
     """Compile `graph` to one native function.
 
@@ -41,15 +45,17 @@ def compile(
         logs: the folder of tuning records to read before the shipped ones; by default
             `$TVMOPS_LOGS`, else `./tuning_logs`.
         winograd: whether convolutions may use Winograd's algorithm, which rounds more.
+        seed: for the random nodes of an ONNX model, in place of the one given to `from_onnx`.
     """
     machine = machine_for(graph, target, threads, winograd)
-    records = Lookup(logs, machine.target.tuned_as)
+    graph = graph if seed is None else reseeded(graph, seed)
+    records, runs = Lookup(logs, machine.target.tuned_as), key_of(graph) and itertools.count()
 
     def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
         planned = plan_for(graph, machine)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        return loaded(planned, library, machine), planned, schedules
+        return loaded(planned, library, machine, runs), planned, schedules
 
     function, planned, schedules = build(graph)
     on_gpu, weights = isinstance(machine.target, Gpu), planned.constants.values()
@@ -102,9 +108,9 @@ def kernel_infos(planned: Plan, schedules: Mapping[Kernel, Schedule]) -> list[Ke
     ]
 
 
-def loaded(planned: Plan, library: Library, machine: Machine) -> Function:
+def loaded(planned: Plan, library: Library, machine: Machine, runs: Runs = None) -> Function:
     if isinstance(machine.target, Gpu):
         gpu, linked = machine.target, DeviceLibrary.of(library).cached
         linked()  # now, for its errors, and again at the first call, as it may be evicted by then
-        return Deferred(lambda: load_on_device(planned, library, linked(), gpu))
-    return load(planned, library, library.cached(), machine.threads)
+        return Deferred(lambda: load_on_device(planned, library, linked(), gpu, runs))
+    return load(planned, library, library.cached(), machine.threads, runs)

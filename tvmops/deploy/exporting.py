@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from tvmops.deploy.variants import build_variant
 from tvmops.deploy.weights import Weights
 from tvmops.deploy.wheels import require_package_name, write_wheel
 from tvmops.graph.graph import Graph, require_graph
+from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.harness.graphs import checked_inputs
 from tvmops.harness.names import target_names
 from tvmops.records.log import Logs
@@ -176,7 +177,13 @@ def _build(
 
     # An archive is checked through a shared library of its one object.
     shared = linking.link_shared(folder, compiler, library.name)
-    if options.check:
+    if options.check and any(map(is_unseeded, graphs.values())):
+        # Nobody can foretell its random numbers, so the check runs the same code with a seed.
+        (folder / "seeded").mkdir()
+        twins = {entry: reseeded(graph, options.seed) for entry, graph in graphs.items()}
+        plain = replace(options, wheel=False)
+        _, _, checks = _build(folder / "seeded", library, twins, targets, plain, inputs)
+    elif options.check:
         checks = tuple(check_library(shared, name, graphs, variants, inputs, options.seed))
     else:
         checks = tuple(

@@ -18,6 +18,7 @@ from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.op import Definition, Op
 from tvmops.graph.registry import built_in, get_op
+from tvmops.graph.run_keys import RUN_KEY, run_key
 from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import producers
@@ -48,7 +49,7 @@ class _Definition(msgspec.Struct):
 
 
 class _Operator(msgspec.Struct, tag="operator"):
-    """A built-in one has no definition. `attrs` is None if they are not plain data."""
+    """A built-in one or a run key has no definition. `attrs` is None if they are not plain data."""
 
     inputs: list[int | None]
     name: str
@@ -162,6 +163,7 @@ class _Writer:
         if not isinstance(node, ScopeNode):
             attrs = dict(node.attrs) if all(map(_is_plain, node.attrs.values())) else None
             by_name = attrs is not None and built_in().get(node.op.name) is node.op
+            by_name |= node.op.name == RUN_KEY
             return _Operator(inputs, node.op.name, attrs, None if by_name else self._defined(node))
         if isinstance(form := node.form, Branch):
             return _Branch(inputs, form.name, self.graph(form.if_false), self.graph(form.if_true))
@@ -246,6 +248,8 @@ class _Reader:
 
     def _operator(self, node: _Operator, inputs: tuple[Value | None, ...]) -> Node:
         if node.definition is None:
+            if node.name == RUN_KEY:
+                return run_key((node.attrs or {})["seed"])
             if node.name not in built_in():
                 raise Unsupported(f"there is no built-in operator {node.name!r}; upgrade tvmops")
             return _defined_anew(built_in()[node.name], inputs, node.attrs or {})

@@ -31,6 +31,12 @@ def philox_word(counter: list[Any], key: list[Any], which: int) -> Any:
     return tirx.call_pure_extern("uint32", "philox", *counter, *key, which)
 
 
+def halves(integer: Any) -> list[Any]:
+    """Its low and its high word."""
+    whole = integer.astype("uint64")
+    return [whole.astype("uint32"), (whole >> like(whole, 32)).astype("uint32")]
+
+
 def _generate(seed: te.Tensor, shape: Shape, element: Callable[[list[Any]], Any]) -> te.Tensor:
     """`element` of the four random words of each position."""
     require_dtype("the seed", seed, INTEGERS, "an integer")
@@ -41,8 +47,7 @@ def _generate(seed: te.Tensor, shape: Shape, element: Callable[[list[Any]], Any]
         position = tirx.const(0, "int64")
         for index, extent in zip(indices, shape):
             position = position * extent + index
-        whole, zero = seed().astype("uint64"), tirx.const(0, "uint32")
-        key = [whole.astype("uint32"), (whole >> like(whole, 32)).astype("uint32")]
+        key, zero = halves(seed()), tirx.const(0, "uint32")
         high = position // like(position, 1 << 32)
         counter = [position.astype("uint32"), high.astype("uint32"), zero, zero]
         return element([philox_word(counter, key, n) for n in range(4)])

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,9 @@ from tvmops.core.imports import import_without_torch
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
 from tvmops.runtime.context import Context
+
+Runs = Iterator[int] | None
+"""Numbers the runs of a program that draws random numbers. Without it, each is the first."""
 
 SOURCES = Path(__file__).parent
 _NOT_CONTIGUOUS = -1
@@ -56,7 +59,14 @@ def _bridge() -> Callable[..., int]:
 class NativeFunction:
     """Calls from several threads are safe: each takes a context of its own."""
 
-    def __init__(self, library: Path, entry: Entry, constants: Sequence[Array], threads: int):
+    def __init__(
+        self,
+        library: Path,
+        entry: Entry,
+        constants: Sequence[Array],
+        threads: int,
+        runs: Runs = None,
+    ):
         try:
             self._library = ctypes.CDLL(str(library))
         except OSError as error:
@@ -64,7 +74,7 @@ class NativeFunction:
         # A process can map only some 13,000 libraries. At exit, a daemon thread may be inside one.
         weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
         self._entry, self._threads, self._run = entry, threads, _bridge()
-        self._constants = list(constants)
+        self._constants, self._runs = list(constants), runs
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
         self._idle: list[tuple[int, Context, Array]] = []
 
@@ -74,6 +84,8 @@ class NativeFunction:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
+        if self._runs:
+            context[1].run = next(self._runs)
         try:
             status = self._run(context[0], *arrays)
         except BufferError:

@@ -24,6 +24,7 @@ struct tvmops_context {
   int64_t fault; /* the index that failed a check */
   void (*launch)(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
   int (*interrupted)(void); /* loops ask it now and then whether to stop; it may be null */
+  int64_t salt, run;        /* what random nodes draw from: see graph/run_keys.py */
 };
 
 enum { TVMOPS_INTERRUPTED = -2 };

@@ -1,8 +1,10 @@
 """Runs a model on whatever it is given, by compiling it for the shapes of each call."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from onnx.backend.base import BackendRep, namedtupledict
 
 from tvmops.core.errors import BadType, suggestion
@@ -14,6 +16,7 @@ from tvmops.frontends.onnx.stages import Stages
 from tvmops.frontends.onnx.support import Custom, Support
 from tvmops.frontends.onnx.walking import walk
 from tvmops.graph.graph import Graph, Value
+from tvmops.graph.run_keys import first_key
 from tvmops.runtime.arrays import Array, spec_of
 from tvmops.runtime.program import Program
 
@@ -23,8 +26,13 @@ class PreparedModel(BackendRep):
     of those that decide a shape."""
 
     def __init__(
-        self, source: Source, custom: Custom | None, build: Callable[[Graph], Program]
+        self,
+        source: Source,
+        custom: Custom | None,
+        build: Callable[[Graph], Program],
+        seed: int | None = None,
     ) -> None:
+        self._seed, self._runs = first_key(seed)[0], itertools.count()
         self._source, self._stages = source, Stages(build)
         with naming(source):
             self._model = read_model(source)
@@ -50,6 +58,7 @@ class PreparedModel(BackendRep):
                 for name, given in self._by_name(inputs).items()
             )
             start = (forms, tuple((a.shape, a.dtype) for a in arrays))
+            arrays.append(np.array([self._seed, next(self._runs)], "int64"))  # the run key
             path: tuple[Any, ...] = start
             at_hand = list(arrays)
             while (stage := self._stages.get(path)) is not None:
@@ -97,7 +106,7 @@ class PreparedModel(BackendRep):
             path += (arrays[stage.answer].tobytes(),)
             return arrays[stage.answer]
 
-        knowledge = Knowledge(at_hand, ask)
+        knowledge = Knowledge(at_hand, at_hand[-1], ask)
         results = walk(self._model, self._support, knowledge, inputs)
         ends: list[Value] = []
         readers = [reader(results[name], ends) for name in self._names]

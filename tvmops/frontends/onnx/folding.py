@@ -1,7 +1,6 @@
 """Works out, while a model is imported, the values that decide its shapes."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from tvmops.compiler.pipeline import compile
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.core.limits import require_memory
+from tvmops.frontends.onnx.streams import Streams
 from tvmops.graph.evaluation import evaluate_operator
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.pruning import prune_scopes
@@ -26,7 +26,7 @@ class NeedsInputs(Unsupported):
 
 
 class VariesInLoop(NeedsInputs):
-    """A shape or a random stream differs between the steps of a loop, which must be unrolled."""
+    """A shape differs between the steps of a loop, which must be unrolled."""
 
 
 class Knowledge:
@@ -34,19 +34,20 @@ class Knowledge:
 
     Args:
         arguments: the inputs of the model's graph.
+        key: the run key, which is as unknown as they are.
         ask: gives the array of a value in the call at hand, on which the graph then depends.
     """
 
     def __init__(
-        self, arguments: Collection[Value], ask: Callable[[Value], Array] | None = None
+        self, arguments: Collection[Value], key: Value, ask: Callable[[Value], Array] | None = None
     ) -> None:
-        self._arguments, self._ask = set(arguments), ask
+        self._arguments, self._key, self._ask = {*arguments, key}, key, ask
         self._arrays: dict[Value, Array] = {}
         self._answers: dict[Value, Array] = {}
-        self._sources: dict[Value, frozenset[Value]] = {}
+        self._sources: dict[Value, frozenset[Value]] = {key: frozenset([key])}
         self.unread: Callable[[], Iterable[Value]] = list
         """Gives the values of the outermost graph that some node has yet to read."""
-        self.loops, self.unrolled_steps, self.spare_seeds = 0, 0, itertools.count(1)
+        self.streams = Streams(key)
 
     def constant(self, value: Value) -> Array | None:
         """Its array, unless it depends on an input."""
@@ -71,21 +72,17 @@ class Knowledge:
         finally:
             self._ask = ask
 
-    @contextlib.contextmanager
-    def trying_a_loop(self) -> Iterator[None]:
-        """For tracing a loop's body. It ends quietly if the loop has to be unrolled."""
-        self.loops += 1
-        try:
-            with contextlib.suppress(VariesInLoop):
-                yield
-        finally:
-            self.loops -= 1
-
     @staticmethod
-    def refusal(what: str) -> NeedsInputs:
+    def trying_a_loop() -> contextlib.suppress:
+        """For tracing a loop's body. It ends quietly if the loop has to be unrolled."""
+        return contextlib.suppress(VariesInLoop)
+
+    def refusal(self, what: str, value: Value) -> NeedsInputs:
+        drawn = self._key in self.sources_of(value)
+        cause = "random numbers" if drawn else "the values of the model's inputs"
         return NeedsInputs(
-            f"{what} depends on the values of the model's inputs, but a graph's shapes must be "
-            "static; run it with tvmops.onnx_backend, which compiles for the values that it gets"
+            f"{what} depends on {cause}, but a graph's shapes must be static; "
+            "run it with tvmops.onnx_backend, which compiles for the values that it gets"
         )
 
     def _found(self, value: Value, what: str) -> Array:
@@ -95,8 +92,9 @@ class Knowledge:
         if not sources <= self._arguments:
             raise VariesInLoop(f"{what} changes from one step of a loop to the next")
         if self._ask is None:
-            raise self.refusal(what)
-        if any(v.size > _SHAPE_LIKE or v.dtype not in dtypes.INTEGERS for v in sources):
+            raise self.refusal(what, value)
+        shape_like = all(v.size <= _SHAPE_LIKE and v.dtype in dtypes.INTEGERS for v in sources)
+        if not shape_like or self._key in sources:
             return self._ask(value)
         # One question settles all the shapes that such an input decides.
         for source in sorted(sources - self._arrays.keys(), key=lambda v: v.serial):

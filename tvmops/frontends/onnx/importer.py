@@ -14,6 +14,7 @@ from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
 from tvmops.frontends.onnx.support import Custom, Support
 from tvmops.frontends.onnx.walking import walk
 from tvmops.graph.graph import Graph, Value
+from tvmops.graph.run_keys import run_key
 from tvmops.runtime.arrays import Array
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -26,6 +27,7 @@ def from_onnx(
     dims: Mapping[str, int] | None = None,
     trainable: bool | Iterable[str] = False,
     custom: Custom | None = None,
+    seed: int | None = None,
 ) -> Graph:
     """The graph of an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
@@ -40,7 +42,9 @@ def from_onnx(
             gives their gradients; or True for all weights of floats.
         custom: your operators for node types, such as `{"com.example.Swish": swish}`. Each gets
             the node's inputs, and its attributes as keywords.
+        seed: repeats the sequence of numbers that random nodes draw, run after run.
     """
+    (key,) = run_key(seed).outputs
     with naming(model):
         read = read_model(model)
         support = Support(read.proto, custom)
@@ -48,7 +52,7 @@ def from_onnx(
         weights = _weights(read, trainable)
         while True:
             try:
-                return _graph(read, support, specs, weights)
+                return _graph(read, support, specs, weights, key)
             except _DecidesShape as found:
                 if trainable is not True:
                     raise BadValue(f"{found.name!r} decides a shape, so it is no weight") from None
@@ -61,7 +65,11 @@ class _DecidesShape(Exception):
 
 
 def _graph(
-    model: Model, support: Support, specs: Mapping[str, Spec], weights: Mapping[str, Spec]
+    model: Model,
+    support: Support,
+    specs: Mapping[str, Spec],
+    weights: Mapping[str, Spec],
+    key: Value,
 ) -> Graph:
     arguments = {name: Value(spec) for name, spec in {**specs, **weights}.items()}
     names = {arguments[name]: name for name in weights}
@@ -69,10 +77,10 @@ def _graph(
     def ask(value: Value) -> Array:
         sources = knowledge.sources_of(value)
         if not sources <= names.keys():
-            raise knowledge.refusal("a shape")
+            raise knowledge.refusal("a shape", value)
         raise _DecidesShape(min(names[source] for source in sources))
 
-    knowledge = Knowledge(arguments.values(), ask if weights else None)
+    knowledge = Knowledge(arguments.values(), key, ask if weights else None)
     results = walk(model, support, knowledge, arguments)
     labels: dict[str, tuple[int | str, ...]] = {}
     for name, result in results.items():

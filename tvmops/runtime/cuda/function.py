@@ -10,7 +10,7 @@ import numpy as np
 from tvmops.core.cuda_driver import DeviceMemory, Driver
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.launching import Launcher
-from tvmops.runtime.native import Entry
+from tvmops.runtime.native import Entry, Runs
 from tvmops.runtime.simulator import driver_path
 
 
@@ -37,8 +37,9 @@ class DeviceFunction:
         entry: Entry,
         constants: Sequence[DeviceMemory],
         outputs: int,
+        runs: Runs = None,
     ) -> None:
-        self.driver, self._entry, self._outputs = driver, entry, outputs
+        self.driver, self._entry, self._outputs, self._runs = driver, entry, outputs, runs
         self._launcher = Launcher(driver, library, entry.symbol, entry.arena_bytes, constants)
         self._lock = threading.RLock()
         self._staging: list[DeviceMemory] = []
@@ -46,7 +47,7 @@ class DeviceFunction:
     def queue(self, addresses: Sequence[int], stream: int = 0) -> None:
         """The addresses are of contiguous buffers, each on a multiple of 16 bytes."""
         with self._lock:
-            status, fault = self._launcher(addresses, stream)
+            status, fault = self._launcher(addresses, stream, next(self._runs) if self._runs else 0)
         if status:
             raise self._entry.error(status, fault)
 

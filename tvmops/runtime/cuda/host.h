@@ -33,6 +33,7 @@ typedef struct {
   int (*interrupted)(void);
   int64_t fault; /* the index that failed a check */
   int64_t error;
+  int64_t salt, run; /* as in tvmops_context */
 } tvmops_device_context;
 
 typedef struct {

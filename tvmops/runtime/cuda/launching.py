@@ -20,7 +20,7 @@ class _Context(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("driver", "stream", "constants", "arena", "interrupted")),
-        *((name, c_int64) for name in ("fault", "error")),
+        *((name, c_int64) for name in ("fault", "error", "salt", "run")),
     )
 
 
@@ -48,10 +48,10 @@ class Launcher:
         self._table = (c_void_p * len(constants))(*(block.address for block in constants))
         self._streams: dict[int, tuple[_Context, DeviceMemory]] = {}
 
-    def __call__(self, addresses: Sequence[int], stream: int = 0) -> tuple[int, int]:
+    def __call__(self, addresses: Sequence[int], stream: int = 0, run: int = 0) -> tuple[int, int]:
         """Queue a run on the inputs and outputs. Gives the failed check or 0, and its index."""
         context = (self._streams.get(stream) or self._open(stream))[0]
-        context.error = 0
+        context.error, context.run = 0, run
         with self._driver:
             status = self._entry(ctypes.byref(context), (c_void_p * len(addresses))(*addresses))
         if context.error:

@@ -104,6 +104,8 @@ int tvmops_execute(const tvmops_function *function, const tvmops_workspace *spac
       .scratch_bytes = space->scratch_bytes,
       .threads = space->threads,
       .launch = tvmops_launch,
+      .salt = space->salt,
+      .run = space->run,
   };
   *check = ((tvmops_entry)function->code)(&context, io);
   *index = context.fault;

@@ -148,7 +148,13 @@ int tvmops_copy(void *to, const void *from, int64_t bytes, void *stream) {
 int tvmops_execute(const tvmops_function *function, const tvmops_workspace *space,
                    void *const *constants, void *const *io, int *check, int64_t *index) {
   tvmops_device_context context = {
-      .driver = &driver, .stream = space->stream, .constants = constants, .arena = space->arena};
+      .driver = &driver,
+      .stream = space->stream,
+      .constants = constants,
+      .arena = space->arena,
+      .salt = space->salt,
+      .run = space->run,
+  };
   *check = ((int32_t (*)(tvmops_device_context *, void *const *))function->code)(&context, io);
   *index = context.fault;
   return status_of((int)context.error, "running");

@@ -126,6 +126,7 @@ typedef struct {
   int64_t arena_bytes, scratch_bytes;
   int threads;
   void *stream;
+  int64_t salt, run; /* as in tvmops_context */
 } tvmops_workspace;
 
 extern const bool tvmops_on_gpu;

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 #include "exported.h"
 
@@ -17,6 +18,7 @@ struct tvmops_session {
   tvmops_variant *variant;
   tvmops_workspace space;
   void ***constants; /* for each entry */
+  int64_t *runs;     /* how many each entry has had */
   void *staging;     /* stands in for the arguments that kernels cannot use as they are */
   int64_t staging_bytes;
   atomic_bool running;
@@ -122,6 +124,7 @@ static void take_down(tvmops_session *session) {
   for (int n = 0; session->constants && n < tvmops_library.entry_count; n++)
     free(session->constants[n]);
   free(session->constants);
+  free(session->runs);
   if (!--session->variant->users) close_variant(session->variant);
   if (!--sessions) {
     tvmops_stop();
@@ -135,7 +138,9 @@ static int set_up(tvmops_session *session, int threads, const char *path) {
   tvmops_variant *variant = session->variant;
   tvmops_workspace *space = &session->space;
   void *arena = NULL;
-  *space = (tvmops_workspace){NULL, variant->arena_bytes, variant->scratch_bytes, threads, NULL};
+  *space = (tvmops_workspace){NULL, variant->arena_bytes, variant->scratch_bytes, threads, NULL, 0, 0};
+  /* If the system has no random bytes, those that the export drew remain. */
+  if (getrandom(&space->salt, sizeof space->salt, GRND_NONBLOCK) < 0) space->salt = 0;
   int status = open_weights(path);
   if (!status) status = tvmops_allocate(space->arena_bytes + space->scratch_bytes * threads, &arena);
   space->arena = arena;
@@ -143,6 +148,8 @@ static int set_up(tvmops_session *session, int threads, const char *path) {
   if (!status && !tvmops_on_gpu) status = tvmops_allocate(session->staging_bytes, &session->staging);
   if (!status && variant->users == 1) status = open_variant(session);
   if (status) return status;
+  if (!(session->runs = calloc(tvmops_library.entry_count, sizeof *session->runs)))
+    return no_memory();
   if (!(session->constants = calloc(tvmops_library.entry_count, sizeof *session->constants)))
     return no_memory();
   for (int n = 0; n < tvmops_library.entry_count; n++)
@@ -253,6 +260,7 @@ static int run(tvmops_session *session, int entry, void *const *arrays, void *st
     if (!written) status = tvmops_copy(session->io[n], arrays[n], all[n].bytes, stream);
   }
   session->space.stream = stream;
+  session->space.run = session->runs[entry]++;
   if (!status)
     status = execute(&session->variant->programs[entry].main, &session->space,
                      session->constants[entry], session->io);

@@ -45,9 +45,10 @@ def _loop(site: Site, *, body: Subgraph) -> Any:
     """The body's condition counts even without a first one, which is how ONNX Script breaks."""
     if site[0] is None and site[1] is None:
         raise BadValue("it has neither a trip count nor a condition, so give it one")
+    counted = site.knowledge.streams.looping(body)
     with site.knowledge.trying_a_loop():
-        return _rolled(site, body)
-    return _unrolled(site, body)
+        return _rolled(site, counted)
+    return _unrolled(site, counted)
 
 
 def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
@@ -88,7 +89,6 @@ def _unrolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
         if not site.knowledge.known(going, "its condition").item():
             break
         _require_short(n + 1)
-        site.knowledge.unrolled_steps += 1
         going, *results = body(table(n, "int64"), true, *carried)
         carried = results[:count]
         rows.append(results[count:])
@@ -133,27 +133,27 @@ def _scan(
     # In opset 8, everything has a batch axis first.
     if any(n != inputs[-1].shape[1] for n in site.integers(0, "sequence_lens") or ()):
         raise Unsupported("sequence_lens shorter than the sequences are not supported")
-    return scan(lambda _, batch: (None, scanned(*batch)), None, list(inputs))[1]
+    return _over_rows(site, lambda *batch: list(scanned(*batch)), [], list(inputs))[1]
 
 
 def _over_rows(site: Site, body: Subgraph, start: list[Value], xs: list[Value]) -> tuple[Any, Any]:
+    counted = site.knowledge.streams.looping(lambda _, *inputs: body(*inputs))
+
     def step(state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = _tensors(body(*state, *rows))
-        return _same_specs(results[: len(start)], start), results[len(start) :]
+        results = _tensors(counted(*state, *rows))
+        return [state[0] + 1, *_same_specs(results[: len(start)], start)], results[len(start) :]
 
     with site.knowledge.trying_a_loop():
-        return scan(step, start, xs)
-    return _unrolled_rows(site, body, start, xs)
+        final, ys = scan(step, [table(0, "int64"), *start], xs)
+        return final[1:], ys
+    return _unrolled_rows(counted, start, xs)
 
 
-def _unrolled_rows(
-    site: Site, body: Subgraph, state: list[Any], xs: list[Value]
-) -> tuple[Any, Any]:
+def _unrolled_rows(body: Subgraph, state: list[Any], xs: list[Value]) -> tuple[Any, Any]:
     count, rows = len(state), []
     _require_short(xs[0].shape[0])
     for n in range(xs[0].shape[0]):
-        site.knowledge.unrolled_steps += 1
-        results = body(*state, *(x[n] for x in xs))
+        results = body(table(n, "int64"), *state, *(x[n] for x in xs))
         state = results[:count]
         rows.append(results[count:])
     return state, [ops.stack(*column) for column in zip(*rows)]
@@ -185,6 +185,4 @@ def _same_specs(new: list[Value], old: list[Value]) -> list[Value]:
 
 def _require_short(steps: int) -> None:
     if steps > _MOST_UNROLLED:
-        raise Unsupported(
-            f"its shapes or random numbers vary by step, so it may take {_MOST_UNROLLED} at most"
-        )
+        raise Unsupported(f"its shapes vary by step, so it may take {_MOST_UNROLLED} at most")

@@ -1,11 +1,7 @@
-"""Converters for random operators, on the Philox generator of `tvmops.ops`.
-
-A program gives the same bits on every run, so a node's numbers do not change between calls.
-"""
+"""Converters for random operators, on the Philox generator of `tvmops.ops`."""
 
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from tvmops import ops
@@ -13,19 +9,12 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
-from tvmops.frontends.onnx.folding import VariesInLoop
-from tvmops.frontends.onnx.operators.operands import as_type, table, widened
-from tvmops.graph.graph import Value, constant
+from tvmops.frontends.onnx.operators.operands import as_type, widened
+from tvmops.graph.graph import Value
 
 
 def _key(site: Site, seed: float | None) -> Value:
-    """A seed may be a fraction. Without one, each node still gets numbers of its own."""
-    if site.knowledge.loops:
-        raise VariesInLoop("its random numbers change from one step to the next")
-    if seed is None:
-        return table(next(site.knowledge.spare_seeds), "int64")
-    bits = np.array(seed, "float64").view("int64")
-    return constant(np.array(bits ^ site.knowledge.unrolled_steps))
+    return site.knowledge.streams.seed(seed)
 
 
 def _dtype(site: Site, code: int | None) -> str:

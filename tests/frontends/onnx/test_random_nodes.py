@@ -8,7 +8,7 @@ from comparing import as_tuple
 
 import tvmops
 from tvmops import onnx_backend
-from tvmops.cli.main import main
+from tvmops.harness import check_graph
 
 X = np.full((2, 64), 0.5, "float32")
 NODES = {
@@ -98,17 +98,15 @@ def test_an_export_for_a_gpu_draws_anew(tmp_path):
     )
 
 
-def test_the_run_command_draws_anew_unless_it_has_a_seed(tmp_path):
+def test_the_run_command_draws_anew_unless_it_has_a_seed(command, tmp_path):
     onnx.save(NOISE, tmp_path / "noise.onnx")
 
-    def drawn(*options):
-        assert not main(
-            ["run", str(tmp_path / "noise.onnx"), "-o", str(tmp_path / "y.npy"), *options]
-        )
+    def drawn(options=""):
+        assert command(f"run {tmp_path}/noise.onnx -o {tmp_path}/y.npy {options}")[0] == 0
         return np.load(tmp_path / "y.npy")
 
     assert all_differ(np.array([drawn(), drawn()]))
-    np.testing.assert_array_equal(drawn("--seed", "7"), compiled(NOISE, seed=7)(X))
+    np.testing.assert_array_equal(drawn("--seed 7"), compiled(NOISE, seed=7)(X))
 
 
 def test_a_run_that_adds_to_its_output_goes_on_with_the_sequence():
@@ -125,6 +123,10 @@ LOOPS = {
         go = Identity(c)
         rows = Scan(x) <num_scan_inputs = 1, body = s (float[64] r) => (float[64] row) {
             row = RandomUniformLike<seed = 1.0>(r) }> }>""",
+    "sequence": """items = SequenceConstruct(x, x)
+        drawn = SequenceMap(items) <body = b (float[2, 64] item) => (float[2, 64] row) {
+            row = RandomUniformLike<seed = 1.0>(item) }>
+        y = ConcatFromSequence<axis = 0>(drawn)""",
     "unrolled": """z, y = Loop(two, "", x) <body = b (int64 i, bool c, float[] s)
         => (bool go, float[] longer, float[2, 64] row) {
         go = Identity(c)  longer = Concat<axis = 0>(s, x)  row = RandomUniformLike(x) }>""",
@@ -159,7 +161,7 @@ def test_a_backward_pass_sees_the_mask_of_its_forward_pass():
 
 
 def test_a_model_that_draws_passes_its_checks():
-    assert tvmops.check_graph(tvmops.from_onnx(DROPOUT), backward=True, schedules="tuned").passed
+    assert check_graph(tvmops.from_onnx(DROPOUT), backward=True, schedules="tuned").passed
 
 
 @pytest.mark.parametrize("seed", [-1, 1.5, True, 2**64])

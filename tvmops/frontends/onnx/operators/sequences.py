@@ -113,5 +113,6 @@ def _split(site: Site, *, axis: int = 0, keepdims: int = 1) -> Any:
 def _map(site: Site, *, body: Any) -> Any:
     length = len(_items(site))
     columns = [x.items if isinstance(x, Items) else (x,) * length for x in site.inputs]
-    rows = [body(*row) for row in zip(*columns, strict=True)]
+    counted = site.knowledge.streams.looping(lambda _, *items: body(*items))
+    rows = [counted(table(n, "int64"), *row) for n, row in enumerate(zip(*columns, strict=True))]
     return tuple(Items(tuple(row[n] for row in rows)) for n in range(site.outputs))

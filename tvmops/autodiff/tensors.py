@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import ml_dtypes
+import numpy as np
 
 from tvmops.autodiff.closed_forms import closed_form
 from tvmops.autodiff.expression import Flow, pull_back
@@ -121,7 +121,8 @@ def _is_data(term: Expr, kind: str) -> Expr:
     """
     if term.op == "const":
         outward = -term.value if kind == "max" else term.value
-        return FALSE if outward >= float(ml_dtypes.finfo(term.dtype).max) else TRUE
+        infinity, zero = np.array([np.inf, 0], dtypes.NUMPY[term.dtype])
+        return FALSE if outward >= float(np.nextafter(infinity, zero)) else TRUE
     if term.op == "cast" and term.args[0].dtype in dtypes.FLOATS:
         return _is_data(term.args[0], kind)
     if term.op == "load" and (body := term.value.body) is not None and reduction_in(body) is None:

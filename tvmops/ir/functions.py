@@ -107,6 +107,12 @@ def gelu_slope(x: Expr) -> Expr:
     return call("erfc", x * -math.sqrt(0.5)) * 0.5 + x * _density(x, 1)
 
 
+def _angle_slopes(y: Expr, a: Expr, b: Expr) -> Slopes:
+    """As in PyTorch, atan2 has no slope at the origin."""
+    square = a * a + b * b
+    return tuple(select(square.equals(0), 0, side / square) for side in (b, -a))
+
+
 def _power_slopes(y: Expr, a: Expr, b: Expr) -> Slopes:
     """As in PyTorch, a ** 0 is constant in a, and 0 ** b is constant in b where b >= 0."""
     lower = const(b.value - 1, b.dtype) if b.op == "const" else b - 1
@@ -184,7 +190,7 @@ FUNCTIONS: dict[str, Function] = {
     "acos": _library("tirx.acos", np.arccos, lambda y, x: (-1 / call("sqrt", (1 - x) * (1 + x)),)),
     "atan": _library("tirx.atan", np.arctan, lambda y, x: (1 / (1 + x * x),)),
     "atan2": _library(
-        "tirx.atan2", np.arctan2, lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)), 2
+        "tirx.atan2", np.arctan2, _angle_slopes, 2
     ),
     "sinh": _library("tirx.sinh", np.sinh, lambda y, x: (call("cosh", x),)),
     "cosh": _library("tirx.cosh", np.cosh, lambda y, x: (call("sinh", x),)),

@@ -20,7 +20,6 @@ ONLY = {
     "topk": [],  # PyTorch leaves open which of equal elements it takes
     "mergemax": [],  # its twin halves the gradient at each tie, from left to right
     "clip": ["zeros", "constant"],  # below two equal limits, PyTorch gives neither any gradient
-    "prod": FINITE,  # the product of the other terms is found by a division
     "local_response_norm": FINITE,
 }
 

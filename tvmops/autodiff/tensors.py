@@ -1,5 +1,6 @@
 """The gradients of a network of tensors, as more tensors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -94,12 +95,14 @@ def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor, pooling: boo
         even_share = gradient[axes] / folded("add", select(hit, one, 0))
         return Flow(hit, Tensor.computed(tensor.shape, even_share)[axes])
     if kind == "mul":
-        # The product of the other terms, without dividing by a zero. The sum of the zeros is 0,
-        # but its derivative is not, which a second derivative needs.
-        zero = term.equals(0)
+        # The product of the other terms, without dividing by a zero or an infinity. The sum of the
+        # zeros is 0, but its derivative is not, which a second derivative needs.
+        zero, infinite = term.equals(0), call("fabs", term).equals(math.inf)
         others = folded("add", select(zero, one, 0)) - select(zero, one, 0)
         vanishing = folded("add", select(zero, term, 0)) - select(zero, term, 0)
-        rest = folded("mul", select(zero, 1, term)) / select(zero, 1, term)
+        factor = select(zero, 1, select(infinite, call("copysign", one, term), term))
+        infinities = folded("add", select(infinite, one, 0)) - select(infinite, one, 0)
+        rest = folded("mul", factor) / factor * select(infinities.equals(0), one, math.inf)
         return Flow(others < 2, gradient[axes] * select(others.equals(0), rest, rest * vanishing))
     raise Unsupported(
         f"{tensor.body} has no derivative: its combiner, {reduction.combiners[reduction.which]}, "

@@ -67,7 +67,7 @@ CASES = [
         case(f"Reduce{name}", functools.partial(twin, dim=1), ROWS, np.array([1]), keepdims=0)
         for name, twin in REDUCTIONS.items()
     ),
-    case("ReduceProd", lambda x: x.prod(1, True), ROWS, np.array([1]), fills=FINITE),
+    case("ReduceProd", lambda x: x.prod(1, True), ROWS, np.array([1])),
     case("CumProd", lambda x: x.cumprod(1), ROWS, np.array(1), fills=FINITE),
     case("LogCumSumExp", lambda x: x.logcumsumexp(1), ROWS, axis=1, fills=FINITE),
     case("Mod", torch.fmod, ROWS, ROWS, fmod=1),

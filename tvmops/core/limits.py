@@ -4,10 +4,11 @@ import functools
 import math
 import numbers
 import os
-from pathlib import Path
 
 import psutil
 
+from tvmops.core.affinity import usable_cpus
+from tvmops.core.cgroups import cpu_quota, memory_limit
 from tvmops.core.errors import BadValue, TooLarge
 
 MAX_RANK = 32
@@ -18,9 +19,8 @@ MAX_NESTING = 32
 
 @functools.cache
 def usable_memory() -> int:
-    """Bytes of physical memory, or the container's limit where that is lower."""
-    limit = _cgroup("memory.max", "memory/memory.limit_in_bytes")
-    return int(min(psutil.virtual_memory().total, limit[0] if limit else math.inf))
+    """Bytes of physical memory, or a control group's limit where that is lower."""
+    return int(min(psutil.virtual_memory().total, memory_limit()))
 
 
 def require_memory(nbytes: int, what: str) -> None:
@@ -32,14 +32,9 @@ def require_memory(nbytes: int, what: str) -> None:
 
 
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and the container's CPU quota."""
+    """Physical cores, within the affinity mask and the CPU quota of every control group above."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    quota = _cgroup("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(quota) == 2:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return min(cores, MAX_THREADS)
+    return math.ceil(min(cores, len(usable_cpus()), cpu_quota(), MAX_THREADS))
 
 
 def resolve_threads(threads: int | None) -> int:
@@ -49,10 +44,3 @@ def resolve_threads(threads: int | None) -> int:
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
         raise BadValue(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return int(threads)
-
-
-def _cgroup(*names: str) -> list[int]:
-    """The numbers in those control files that exist. "max" and -1, for no limit, are left out."""
-    files = [Path("/sys/fs/cgroup", name) for name in names]
-    words = [word for file in files if file.exists() for word in file.read_text().split()]
-    return [int(word) for word in words if word.isdigit()]

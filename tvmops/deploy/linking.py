@@ -24,7 +24,8 @@ def link_object(
 
     The tools run in the folder and see only relative names, which keeps the bytes the same.
     """
-    parts = ["sessions", "errors", "weights", "ffi", "cuda" if interface.on_gpu else "cpu"]
+    parts = ["sessions", "errors", "weights", "ffi"]
+    parts += ["cuda"] if interface.on_gpu else ["cpu", "cores"]
     inputs = ["library.c", *(str(SOURCES / "exported" / f"{part}.c") for part in parts)]
     libinfo = import_without_torch("tvm_ffi").libinfo
     includes = SOURCES, libinfo.find_include_path(), libinfo.find_dlpack_include_path()

@@ -3,9 +3,10 @@
  * Each thread starts on its own range of tasks, so that consecutive kernels find their data in the
  * same core's cache, and then takes what is left of the others' ranges. The caller works too and
  * never waits for a thread to wake. Tasks do not depend on who runs them, so a caller that finds
- * the pool busy runs its tasks alone and gets the same bits.
+ * the pool busy runs its tasks alone and gets the same bits. For that, workers also take on the
+ * caller's floating-point mode.
  */
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -13,6 +14,7 @@
 #include <stdbool.h>
 #include <time.h>
 
+#include "affinity.h"
 #include "runtime.h"
 
 enum { MAX_THREADS = 256, SPIN_NANOSECONDS = 500000, STACK_BYTES = 8 << 20 };
@@ -28,6 +30,7 @@ static struct {
   char *scratch;
   int64_t scratch_bytes;
   int threads;
+  uint64_t float_mode;
 } job;
 
 static _Alignas(64) atomic_uint epoch; /* odd while a job is open */
@@ -49,6 +52,25 @@ static void relax(unsigned spins) {
   __asm__ volatile("yield");
 #endif
 }
+
+/* How this thread rounds, and whether it flushes subnormal numbers to zero. */
+#if defined(__x86_64__)
+enum { MODE_BITS = 0xE040 }; /* of MXCSR; the others flag and mask exceptions */
+
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & MODE_BITS; }
+
+static void set_float_mode(uint64_t mode) {
+  __builtin_ia32_ldmxcsr((__builtin_ia32_stmxcsr() & ~MODE_BITS) | (unsigned)mode);
+}
+#else
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#endif
 
 static int64_t now(void) {
   struct timespec time;
@@ -91,7 +113,10 @@ static void *serve(void *argument) {
       continue;
     }
     atomic_fetch_add(&inside, 1);
-    if (atomic_load(&epoch) == seen && self < job.threads) work(self);
+    if (atomic_load(&epoch) == seen && self < job.threads) {
+      if (float_mode() != job.float_mode) set_float_mode(job.float_mode);
+      work(self);
+    }
     atomic_fetch_sub(&inside, 1);
   }
   return 0;
@@ -115,13 +140,17 @@ static void watch_forks(void) { pthread_atfork(0, 0, reset_in_child); }
 static void hire(int count) {
   sigset_t all, before;
   pthread_attr_t attributes;
+  cpu_set_t usable;
+  bool known = tvmops_usable_cpus(&usable);
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
   while (workers < count &&
-         !pthread_create(&handles[workers], &attributes, serve, (void *)(intptr_t)(workers + 1)))
+         !pthread_create(&handles[workers], &attributes, serve, (void *)(intptr_t)(workers + 1))) {
+    if (known) pthread_setaffinity_np(handles[workers], sizeof usable, &usable);
     workers++;
+  }
   pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }
@@ -150,6 +179,7 @@ void tvmops_launch(const tvmops_context *context, tvmops_kernel kernel, void *co
   job.scratch = context->scratch;
   job.scratch_bytes = context->scratch_bytes;
   job.threads = threads;
+  job.float_mode = float_mode();
   for (int n = 0; n < threads; n++) {
     atomic_store_explicit(&ranges[n].next, tasks * n / threads, memory_order_relaxed);
     ranges[n].end = tasks * (n + 1) / threads;

@@ -1,13 +1,13 @@
 """A command's input arrays: from .npy and .npz files, or random."""
 
-import zipfile
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from tvmops.cli.work import by_name
-from tvmops.core.errors import BadFile, BadValue
+from tvmops.cli.work import Numbered, by_name
+from tvmops.core.errors import BadFile, BadValue, TooLarge
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
@@ -17,21 +17,32 @@ from tvmops.runtime.program import Program
 
 
 def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:
-    """Each array with its name, or with "" if it goes by its position."""
+    """Each array with its name, which is "" or `Numbered` if it may go by its position."""
     arrays = []
     for text in texts or ():
         name, _, file = ("", "", text) if Path(text).exists() else text.rpartition("=")
-        try:
-            content = np.load(Path(file).expanduser(), allow_pickle=False)
-            found = {name: content} if isinstance(content, np.ndarray) else dict(content)
-        except OSError as error:
-            raise BadFile(f"{file}: cannot be read: {error.strerror or error}") from error
-        except (EOFError, ValueError, zipfile.BadZipFile):
-            raise BadValue(f"{file}: not a whole .npy or .npz file of numbers") from None
-        for key, array in found.items():
-            # np.savez calls the arrays that it was given without names arr_0, arr_1 and so on.
-            arrays.append((name or ("" if key.startswith("arr_") else key), as_numpy(array, file)))
+        found = _read(file)
+        numbers = {key: int(key[4:]) for key in found if re.fullmatch("arr_[0-9]{1,9}", key)}
+        for key in sorted(found, key=lambda key: numbers.get(key, -1)):
+            own = Numbered(key) if key in numbers else key
+            arrays.append((name or own, as_numpy(found[key], file)))
     return arrays
+
+
+def _read(file: str) -> dict[str, Array]:
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            content = np.load(stream, allow_pickle=False)
+            found = {"": content} if isinstance(content, np.ndarray) else dict(content)
+    except MemoryError:
+        raise TooLarge(f"{file}: its header asks for more memory than there is") from None
+    except Exception as error:  # Python's parser and each decompressor have errors of their own
+        if isinstance(error, OSError) and error.strerror:
+            raise BadFile(f"{file}: cannot be read: {error.strerror}") from error
+    else:
+        if all(isinstance(array, np.ndarray) for array in found.values()):
+            return found
+    raise BadValue(f"{file}: not a whole .npy or .npz file of numbers")
 
 
 def complete_inputs(

@@ -23,6 +23,7 @@ from tvmops.cli.operators import operators
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
 from tvmops.core.errors import CheckFailed, Error, TuningFailed
+from tvmops.core.files import NO_WORKING_FOLDER, has_working_folder
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (tune, run, export, manifest, check, bench, explain, bundle, collect):
@@ -54,7 +55,8 @@ def main() -> NoReturn:
         _say(f"error: {error}")
     except OSError as error:
         status = 2
-        _say(f"error: {error}")
+        lost = isinstance(error, FileNotFoundError) and not has_working_folder()
+        _say(f"error: {NO_WORKING_FOLDER if lost else error}")
     except MemoryError:
         status = 2
         _say("error: the work does not fit into this machine's free memory; use smaller shapes")

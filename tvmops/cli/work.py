@@ -128,8 +128,18 @@ def _holds_model(path: Path) -> bool:
     return os.access(path, os.F_OK) and (path.is_file() or any(path.glob("*.onnx")))
 
 
+class Numbered(str):
+    """`arr_0`, `arr_1` and so on, as np.savez calls the arrays that it is given without names."""
+
+
 def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
-    """Entries without a name take, in order, the names that no other has."""
+    """Entries without a name take, in order, the names that no other has.
+
+    So do those that are `Numbered`, unless each is the name of an input.
+    """
+    numbered = [key for key, _ in given if isinstance(key, Numbered)]
+    if len(set(numbered).intersection(names)) < len(numbered):
+        given = [("" if isinstance(key, Numbered) else key, value) for key, value in given]
     spare = iter([name for name in names if name not in dict(given)])
     named: dict[str, Any] = {}
     for key, value in given:
@@ -141,7 +151,7 @@ def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
             raise BadValue(f"there is no input {key!r}{hint}")
         if key in named:
             raise BadValue(f"input {key!r} was given twice")
-        named[key] = value
+        named[str(key)] = value
     return named
 
 

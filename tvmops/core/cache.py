@@ -18,6 +18,7 @@ import platformdirs
 
 from tvmops.core import cache_space
 from tvmops.core.errors import BadFile, Error
+from tvmops.core.files import absolute
 
 _PACKAGE = Path(__file__).parent.parent
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -45,7 +46,7 @@ _thread = _PerThread()
 
 def cache_folder() -> Path:
     folder = os.environ.get("TVMOPS_CACHE") or platformdirs.user_cache_dir("tvmops")
-    return Path(folder).expanduser().absolute()
+    return absolute(folder)
 
 
 def digest(*parts: object) -> str:

@@ -1,4 +1,4 @@
-"""Writes a file whole, or not at all."""
+"""Finds a user's file, and writes one whole or not at all."""
 
 import os
 import tempfile
@@ -7,6 +7,21 @@ from pathlib import Path
 from tvmops.core.errors import BadFile
 
 PathLike = str | os.PathLike[str]
+NO_WORKING_FOLDER = "the working folder has been deleted; change to another"
+
+
+def absolute(file: PathLike) -> Path:
+    try:
+        return Path(file).expanduser().absolute()
+    except FileNotFoundError:
+        raise BadFile(f"cannot find {file}: {NO_WORKING_FOLDER}") from None
+
+
+def has_working_folder() -> bool:
+    try:
+        return bool(Path.cwd())
+    except FileNotFoundError:
+        return False
 
 
 def write_whole(file: PathLike, content: bytes) -> Path:

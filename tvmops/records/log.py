@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from tvmops.core.errors import BadFile, BadValue
+from tvmops.core.files import absolute, has_working_folder
 from tvmops.records.files import editing, locked, read_lines
 from tvmops.records.record import Record, Slot, parse, slot_of
 
@@ -23,7 +24,7 @@ class RecordWarning(UserWarning):
 
 def logs_folder(logs: Logs) -> Path:
     named = logs or os.environ.get("TVMOPS_LOGS")
-    folder = Path(named or "tuning_logs").expanduser().absolute()
+    folder = absolute(named or "tuning_logs")
     try:
         is_file = folder.exists() and not folder.is_dir()
     except OSError as error:
@@ -44,8 +45,11 @@ class Lookup:
     """The records of one target, as they are now: the user's first, then the shipped ones."""
 
     def __init__(self, logs: Logs, target: str) -> None:
-        folders = dict.fromkeys(folder.resolve() for folder in (logs_folder(logs), SHIPPED))
-        for stray in _found(logs_folder(logs), "records.jsonl"):
+        # A working folder that has been deleted holds no records.
+        findable = logs or os.environ.get("TVMOPS_LOGS") or has_working_folder()
+        own = logs_folder(logs) if findable else SHIPPED
+        folders = dict.fromkeys(folder.resolve() for folder in (own, SHIPPED))
+        for stray in _found(own, "records.jsonl"):
             message = f"{stray} is not read: logs are looked for as <folder>/<target>/*.jsonl"
             warnings.warn(f"{message}; name the folder above, or merge it", RecordWarning, 2)
         self._target = target

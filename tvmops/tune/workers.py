@@ -22,7 +22,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tvmops.core.affinity import usable_cpus
 from tvmops.core.errors import Error, Unavailable
+from tvmops.core.files import has_working_folder
 from tvmops.core.imports import import_without_torch
 from tvmops.tune import turns
 from tvmops.tune.races import CallFailed
@@ -119,12 +121,14 @@ class Worker:
         self._pipe, theirs = Pipe()
         self._ready, self._calls = False, 0
         self.starts += 1
+        # Python does not start if it cannot make a path absolute.
+        folders = [each for each in sys.path if Path(each).is_absolute() or has_working_folder()]
         self._process = subprocess.Popen(
             # With -P it finds the modules that we find, and none from the working folder besides.
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
             env={
                 **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
+                "PYTHONPATH": os.pathsep.join(folders),
                 # Not an argument, which other users could read before the folder is made.
                 "TMPDIR": str(self._folder),
                 # The oracle's BLAS threads would still be spinning while a candidate is timed.
@@ -136,6 +140,8 @@ class Worker:
             start_new_session=True,
         )
         theirs.close()
+        with contextlib.suppress(OSError):  # it inherits any binding of this thread by OpenMP
+            os.sched_setaffinity(self._process.pid, usable_cpus())
 
     def _await_turn(self, until: float) -> Any:
         """None once the process has its turn. The wait is never a candidate's fault."""

@@ -5,7 +5,10 @@ import sys
 import threading
 from typing import Any
 
+from tvmops.core.exiting import inside_tvm
 
+
+@inside_tvm()
 def import_without_torch(name: str) -> Any:
     """TVM and tvm-ffi import PyTorch if it is installed, which doubles the time to a first result.
 

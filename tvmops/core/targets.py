@@ -4,12 +4,13 @@ import functools
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Unavailable, Unsupported, suggestion
+from tvmops.core.exiting import inside_tvm
 
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # Extensions that generated code may use: LLVM's name, then that of /proc/cpuinfo.
@@ -40,10 +41,12 @@ class Target:
     triple: str
     attributes: tuple[str, ...]
     extensions: frozenset[str]
+    unused: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    """Features that LLVM must leave alone. No schedule depends on them, so neither does `name`."""
 
     @property
     def name(self) -> str:
-        """Tells apart any two targets that generate different code."""
+        """Tells apart any two targets that are scheduled differently."""
         cpu = f"generic-{self.architecture}" if self.cpu == "generic" else self.cpu
         return ",".join([f"llvm:{cpu}", *self.attributes])
 
@@ -80,7 +83,8 @@ class Target:
         return 1 << 20 if self.vector_bytes == 64 else 1 << 19
 
     def to_tvm(self) -> Any:
-        return _tvm_target(self.cpu, self.triple, self.attributes)
+        off = (f"-{name}" for name in self.unused)
+        return _tvm_target(self.cpu, self.triple, (*self.attributes, *off))
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,7 @@ def resolve_target(target: object) -> Target:
 
 
 @functools.cache
+@inside_tvm()
 def host() -> Target:
     """This CPU, less any extension that a hypervisor hides."""
     from tvm.target import codegen
@@ -203,6 +208,7 @@ def _from_options(options: Mapping[str, Any]) -> Target:
 
 
 @functools.cache
+@inside_tvm()
 def _describe(cpu: str, triple: str, attributes: tuple[str, ...]) -> Target:
     from tvm.target import codegen
 
@@ -215,6 +221,7 @@ def _describe(cpu: str, triple: str, attributes: tuple[str, ...]) -> Target:
 
 
 @functools.cache
+@inside_tvm()
 def _known_cpus(triple: str) -> tuple[str, ...]:
     from tvm.target import codegen
 
@@ -222,6 +229,7 @@ def _known_cpus(triple: str) -> tuple[str, ...]:
 
 
 @functools.cache
+@inside_tvm()
 def _tvm_target(cpu: str, triple: str, attributes: tuple[str, ...]) -> Any:
     import tvm
 

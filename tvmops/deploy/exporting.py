@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
-from tvmops.core.files import PathLike
+from tvmops.core.files import PathLike, absolute
 from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import Gpu, Target, resolve_target
 from tvmops.deploy import linking
 from tvmops.deploy.checking import Check, check_library
-from tvmops.deploy.features import required_features
+from tvmops.deploy.features import required_features, without_hidden_features
 from tvmops.deploy.interface import header, interface_of
 from tvmops.deploy.manifest import describe
 from tvmops.deploy.names import library_name
@@ -85,7 +85,7 @@ def export(
     arrays = _inputs(graphs, {"run": inputs} if isinstance(graph, Graph) else inputs)
     if not isinstance(path, str | os.PathLike):
         raise BadType(f"the library's path must be text or a Path, not {type(path).__name__}")
-    library = Path(path).expanduser().absolute()
+    library = absolute(path)
     if library.suffix.lower() not in _KINDS:
         raise BadValue(f"the library's name must end in .so or .a, not {library.name!r}")
     if library.is_dir():
@@ -236,7 +236,7 @@ def _targets(given: object) -> list[Target]:
             return int(target.cpu.removeprefix("sm_")), 0
         return target.vector_bytes, len(required_features(target))
 
-    return sorted(found.values(), key=demands, reverse=True)
+    return sorted(map(without_hidden_features, found.values()), key=demands, reverse=True)
 
 
 def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:

@@ -16,6 +16,7 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
+from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, registry, routes, state
 from tvmops.graph.graph import Node, Value, constant
@@ -204,6 +205,7 @@ class Op:
                 raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error
         return self._definitions[key]
 
+    @inside_tvm()
     def _define(self, specs: Specs, attrs: Attrs) -> Definition:
         names = [self.signature.tensor_name(n) for n in range(len(specs))]
         leaves = tuple(

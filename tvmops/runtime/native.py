@@ -52,7 +52,9 @@ def _bridge() -> Callable[..., int]:
         link_library(path, sources, ["-O2", "-std=c11", "-pthread", *includes])
 
     path = cached(f"runtime/{source_digest('runtime')}.so", build)
-    run: Callable[..., int] = tvm_ffi.load_module(str(path))["run"]
+    function = tvm_ffi.load_module(str(path))["run"]
+    function.release_gil = False  # bridge.c does that itself
+    run: Callable[..., int] = function
     return run
 
 

@@ -23,13 +23,13 @@ struct tvmops_context {
   int64_t threads;
   int64_t fault; /* the index that failed a check */
   void (*launch)(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
-  int (*interrupted)(void); /* loops ask it now and then whether to stop; it may be null */
+  int (*interrupted)(void); /* a run asks it now and then whether to stop; it may be null */
   int64_t salt, run;        /* what random nodes draw from: see graph/run_keys.py */
 };
 
 enum { TVMOPS_INTERRUPTED = -2 };
 
-/* Ends a round of a loop, which took about `operations`. `tally` counts them between questions. */
+/* Follows about `operations`, of kernels or of a loop's round. `tally` counts them between questions. */
 #define TVMOPS_POLL(tally, operations)                                                 \
   do {                                                                                 \
     if ((tally += operations) >= 1 << 20) {                                            \

@@ -11,6 +11,7 @@ from tvmops.compiler.inlining import inline
 from tvmops.compiler.layouts import buffer_of, flatten
 from tvmops.compiler.long_sums import split_long_reductions
 from tvmops.compiler.nesting import Fused, Nesting, between_scopes
+from tvmops.compiler.offsets import share_kernels
 from tvmops.compiler.siblings import stack_siblings
 from tvmops.compiler.steps import Step, walk
 from tvmops.graph.graph import Graph
@@ -22,6 +23,9 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.runtime.arrays import Array
+
+_DEVICE_ALIGNMENT = 16
+"""Kernels for a GPU load so many bytes at once, from buffers that start on a multiple of that."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = F
     for part in reversed(between_scopes(stages, scopes)):
         calls[:0] = _kernels(part, kept, labels, tiled)
         kept |= {load.value for stage in part for load in stage.loads}
+    calls = share_kernels(calls, 1 if tiled else _DEVICE_ALIGNMENT)
     constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
     return Fused(list(map(buffer_of, network.inputs)), outputs, constants, calls, checks, scopes)
 

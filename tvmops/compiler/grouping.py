@@ -23,6 +23,8 @@ class Call:
     kernel: Kernel
     inputs: tuple[Tensor, ...]
     output: Tensor
+    starts: tuple[int, ...] = ()
+    """The element of each input at which the kernel's buffer begins, unless all are 0."""
 
     @property
     def results(self) -> tuple[Tensor, ...]:

@@ -17,6 +17,9 @@ from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.runtime.native import Entry
 
 _WORK_OF_A_ROUND = 256
+_WORK_BETWEEN_POLLS = 1 << 24
+"""At least some 100 µs, beside which a look at the clock is nothing."""
+_MOST_WORK = 1 << 40
 
 
 def host_function(
@@ -30,8 +33,7 @@ def host_function(
     places = {tensor: f"context->constants[{n}]" for n, tensor in enumerate(constants)}
     writer = _Writer(places | {tensor: f"io[{n}]" for n, tensor in enumerate(io)})
     with writer.braces(f"TVMOPS_ENTRY({symbol})"):
-        if any(isinstance(step, Repeat) for step in walk(steps)):
-            writer.line("int64_t work = 0;")
+        writer.line("__attribute__((unused)) int64_t work = 0;")
         if run is not None:
             writer.line(f"TVMOPS_WRITE(int64_t, {writer.place(run)}, context->salt);")
             writer.line(f"TVMOPS_WRITE(int64_t, {writer.place(run)} + 8, context->run);")
@@ -60,6 +62,7 @@ class _Writer:
         self.faults: list[str] = []
         self.overruns: list[int] = []
         self._depth, self._loops = 0, itertools.count()
+        self._unpolled = 0
 
     def place(self, tensor: Tensor) -> str:
         if tensor in self.places:
@@ -83,7 +86,11 @@ class _Writer:
         for step in steps:
             match step:
                 case Run(function):
-                    arguments = ", ".join(map(self.place, step.buffers))
+                    if self._unpolled >= _WORK_BETWEEN_POLLS:
+                        self.line(f"TVMOPS_POLL(work, {_WORK_BETWEEN_POLLS});")
+                        self._unpolled = 0
+                    self._unpolled += step.work
+                    arguments = ", ".join(map(self._within, step.buffers, step.offsets))
                     self.line(f"TVMOPS_RUN({function.symbol}, {function.tasks}, {arguments});")
                 case Verify(fault, message):
                     self.faults.append(message)
@@ -96,6 +103,9 @@ class _Writer:
                 case Repeat():
                     with self.braces(""):
                         self._repeat(step, next(self._loops))
+
+    def _within(self, tensor: Tensor, offset: int) -> str:
+        return f"(char *)({self.place(tensor)}) + {offset}" if offset else self.place(tensor)
 
     def _copy(self, to: str, source: Tensor) -> None:
         if source.size:
@@ -153,7 +163,7 @@ class _Writer:
             for n, carried in enumerate(step.carried):
                 self.line(f"{self.places[carried]} = next{number}_{n};")
             work = sum(inner.work for inner in walk([step]) if isinstance(inner, Run))
-            self.line(f"TVMOPS_POLL(work, {min(work + _WORK_OF_A_ROUND, 1 << 40)});")
+            self.line(f"TVMOPS_POLL(work, {min(work + _WORK_OF_A_ROUND, _MOST_WORK)});")
 
         for output, carried in zip(step.outputs, step.carried):
             self._copy(self.place(output), carried)

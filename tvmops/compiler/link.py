@@ -109,20 +109,26 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
         actual = dict(
             zip((p.name for p in (*kernel.inputs, kernel.output)), (*call.inputs, call.output))
         )
+        starts = {
+            p.name: at * dtypes.itemsize(p.dtype) for p, at in zip(kernel.inputs, call.starts)
+        }
         for function in compiled.functions:
+            offsets = tuple(starts.get(name, 0) for name in function.buffers)
             if made := compiled.temporaries.get(function.writes):
                 sources = [actual[name] for name in function.buffers if name != function.writes]
                 # A kernel also takes for static what merely stays the same throughout a loop.
                 static = made.static and all(source.static for source in sources)
                 # Weights that several calls share are packed once.
-                name = digest(function.symbol, [s.name for s in sources] if static else n)
+                name = digest(
+                    function.symbol, ([s.name for s in sources], offsets) if static else n
+                )
                 actual[function.writes] = buffer(
                     name, made.size, made.dtype, static or call.output.static
                 )
             if (writes := actual[function.writes]) not in packed:
                 buffers = tuple(actual[name] for name in function.buffers)
                 others = [tensor for tensor in call.results[:-1] if tensor in buffers]
-                yield Run(function, buffers, (*others, writes), work)
+                yield Run(function, buffers, (*others, writes), work, offsets)
                 packed.update([writes] if writes.static else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 

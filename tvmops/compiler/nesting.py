@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvmops.compiler.grouping import Call
 from tvmops.compiler.steps import Block, Buffers, Choose, Repeat, Step, reads
@@ -59,7 +59,8 @@ class Nesting:
                 known = all(named(source).static for source in reads(item))
                 for result in item.results:
                     named(result, result.static and known)
-                steps.append(Call(item.kernel, tuple(map(named, item.inputs)), named(item.output)))
+                given = tuple(map(named, item.inputs))
+                steps.append(replace(item, inputs=given, output=named(item.output)))
                 continue
             lead = item.lead and named(item.lead)
             passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))

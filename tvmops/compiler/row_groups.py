@@ -7,6 +7,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, canonical, remap
 from tvmops.ir.products import factors
+from tvmops.ir.rewrite import find
 from tvmops.schedules.cpu.nest import reduces_along_rows
 
 _WIDEST_ROW_BYTES = 256 << 10
@@ -37,7 +38,21 @@ def is_row_pass(stage: Stage) -> bool:
     if stage.reduction is None:
         last = stage.axes[-1]
         return all(ix.stride_along(load.args[0], last) in (-1, 0, 1) for load in stage.loads)
-    return reduces_along_rows(stage) and not multiplies_matrices(stage) and not stage.shortcut
+    if not reduces_along_rows(stage) or multiplies_matrices(stage) or stage.shortcut:
+        return False
+    # One row times a constant matrix runs along that row, but down the columns of far more data.
+    loads = find(stage.reduction.sources[0], "load")
+    most = max(map(_elements_read, loads))
+    along = stage.reduction.axes[-1]
+    return any(
+        ix.stride_along(load.args[0], along) in (-1, 1) and _elements_read(load) * 2 > most
+        for load in loads
+    )
+
+
+def _elements_read(load: Expr) -> int:
+    source: Tensor = load.value
+    return min(source.size, ix.extent_of(load.axes))
 
 
 def fits_rows(stage: Stage, rows: int) -> bool:

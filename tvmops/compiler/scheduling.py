@@ -36,7 +36,8 @@ def choose_schedules(
     chosen, stale = {}, []
     for kernel in dict.fromkeys(kernels):
         chosen[kernel] = default = default_schedule(kernel, machine)
-        for record in records.find(kernel.key, machine.threads):
+        keys = kernel.key, *kernel.stands_for
+        for record in (each for key in keys for each in records.find(key, machine.threads)):
             if record.template == Winograd.name and not machine.winograd:
                 continue
             templates = {t.name: t for t in alternatives(default.template)}

@@ -21,6 +21,8 @@ class Run:
     buffers: Buffers
     results: Buffers
     work: int
+    offsets: tuple[int, ...]
+    """How many bytes into each of `buffers` the phase's own begins."""
 
 
 @dataclass(frozen=True)

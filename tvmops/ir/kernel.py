@@ -83,6 +83,8 @@ class Kernel:
     label: str = field(default="", compare=False)
     operators: tuple[str, ...] = field(default=(), compare=False)
     """Those that were fused into it. The label names the first few."""
+    stands_for: tuple[str, ...] = field(default=(), compare=False)
+    """The keys of kernels that do the same at other offsets, whose records suit it too."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With every node pickled before its users, a deep expression costs no stack."""

@@ -18,6 +18,8 @@ from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, shape_of, sho
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, promoted
 
 Bounds = tuple[int | None, ...]
+_MOST_PARTS, _GROUP = 128, 32
+"""More parts are joined in groups first: LLVM's time grows faster than a kernel's size."""
 
 
 @op(
@@ -123,6 +125,14 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
     if len({(x.ndim, shape_of(x)[:along], shape_of(x)[along + 1 :]) for x in xs}) > 1:
         raise BadValue(f"shapes {', '.join(map(shown, xs))} differ outside axis {axis}")
     parts = [x for x in xs if shape_of(x)[along]] or xs[:1]
+    if len(parts) > _MOST_PARTS:
+        groups = (parts[n : n + _GROUP] for n in range(0, len(parts), _GROUP))
+        joined = (_joined(group, along, dtype) for group in groups)
+        return concat(*joined, axis=along)
+    return _joined(parts, along, dtype)
+
+
+def _joined(parts: Sequence[te.Tensor], along: int, dtype: str) -> te.Tensor:
     starts = [0, *itertools.accumulate(shape_of(x)[along] for x in parts)]
 
     def pick(indices: Sequence[Any], first: int, stop: int) -> Any:
@@ -133,7 +143,7 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
         sides = pick(indices, first, middle), pick(indices, middle, stop)
         return te.if_then_else(indices[along] < starts[middle], *sides)
 
-    shape = (*shape_of(xs[0])[:along], starts[-1], *shape_of(xs[0])[along + 1 :])
+    shape = (*shape_of(parts[0])[:along], starts[-1], *shape_of(parts[0])[along + 1 :])
     return te.compute(shape, lambda *indices: pick(indices, 0, len(parts)))
 
 

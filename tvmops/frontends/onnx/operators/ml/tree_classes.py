@@ -5,6 +5,7 @@ write two forms: all votes go to class id 0, and are the score of the *second* c
 votes for both classes, with opposite signs.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +83,14 @@ def _of_two(
     if len(base) < 2:
         scores = _either(has_second, scores, both_classes(first, is_probability, post_transform))
 
-    if rule := _doubtful_rule(tally, base, post_transform):
+    if len(base) == 2:
+        warnings.warn(
+            "TreeEnsembleClassifier: as in ONNX Runtime, two classes with two base values read "
+            "only the votes for class id 0, so labels and scores can differ from the trained "
+            "model's; compare them, or train it without a base score",
+            stacklevel=2,
+        )
+    elif rule := _doubtful_rule(tally, base, post_transform):
         warn_of_label(site, "TreeEnsembleClassifier", rule)
     if not one_score and isinstance(classes[0], int) and classes != (0, 1):
         rule = f"the label is 0 or 1, and not {classes[0]} or {classes[1]}"
@@ -92,8 +100,6 @@ def _of_two(
 
 
 def _doubtful_rule(tally: Tally, base: list[float], post_transform: str) -> str | None:
-    if len(base) == 2:
-        return "two base values make it read only the votes for class id 0"
     if len(tally.ids) == 2 and (base or not tally.opposite):
         return "the second class is picked whenever its score is above 0"
     if len(tally.ids) == 1 and tally.positive and (post_transform == "LOGISTIC" or 1 in tally.ids):

@@ -10,6 +10,7 @@ import numpy as np
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadType, BadValue
 from tvmops.graph.graph import Graph, Node, Value, require_graph
+from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.graph.samples import random_array, random_inputs
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.comparison import reorders, widened
@@ -67,6 +68,7 @@ def graph_results(
     work: Callable[[Place], str] = lambda place: "",
 ) -> Iterator[Result]:
     """`work` gives the command that repeats the check in a place."""
+    graph = reseeded(graph, targets[0][0].seed) if is_unseeded(graph) else graph
     baseline = _Baseline(graph, arrays, against)
     size = sum(value.spec.size for node in graph.nodes for value in node.outputs)
     for places in targets:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tvmops.deploy.exporting import export
     from tvmops.frontends.graph_state import GraphState
     from tvmops.frontends.onnx.importer import from_onnx
-    from tvmops.frontends.pytorch import to_torch
+    from tvmops.frontends.pytorch.to_torch import to_torch
     from tvmops.graph.control_flow import cond, scan, while_loop
     from tvmops.graph.graph import Graph
     from tvmops.graph.op import Op, op
@@ -85,7 +85,7 @@ _HOMES = {
     "scan": "graph.control_flow",
     "split_vjp": "autodiff.splitting",
     "to_layout": "runtime.blocked",
-    "to_torch": "frontends.pytorch",
+    "to_torch": "frontends.pytorch.to_torch",
     "trace": "graph.tracing",
     "value_and_grad": "compiler.training",
     "vjp": "autodiff.vjp",

@@ -1,85 +1,156 @@
 """Runs an operator on arrays, as a graph of one node."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tvmops.compiler.pipeline import compile
+from tvmops.compiler.program_cache import Entry, ProgramCache
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue
+from tvmops.graph import numbers, state
+from tvmops.graph.captures import Captures, Snapshot, is_plain
 from tvmops.graph.graph import Value
-from tvmops.graph.op import Op, attribute_key
+from tvmops.graph.op import COLD, Op, attribute_key
 from tvmops.graph.signature import Attrs
 from tvmops.graph.tracing import trace
-from tvmops.runtime.arrays import Array, as_numpy, spec_of, wrapper_for
+from tvmops.runtime.arrays import Array, is_array, spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu, target_for
-from tvmops.runtime.program import Program, scalar_array, unchecked
+from tvmops.runtime.program import Program, scalar_array, unchecked, unchecked_for_torch
+from tvmops.runtime.torch_tensors import is_tensor, view_of
 
-_programs: dict[Any, Program] = {}
+Warm = Callable[[tuple[Any, ...], Any], Any]
+"""Takes the arguments of a call like an earlier one, and its `out`."""
+
+_programs = ProgramCache()
 
 
 def run_eagerly(
     op: Op, tensors: list[Any], attrs: Attrs, out: Any, req: Any, key: Any, positional: int
 ) -> Any:
     """`key` is how the operator knows a repeat of this call, with its `positional` arguments."""
+    data = op.data_among(tensors)
+    untyped = numbers.is_untyped(data)
+    if untyped and _needs_float64(data, out):
+        tensors, key = op.in_float64(tensors), None
     stand_ins = [Value(gpu_spec(tensor)) if is_on_gpu(tensor) else tensor for tensor in tensors]
     typed = op.typed_numbers(stand_ins)
+    beside = [dtypes.canonical(a.dtype) for a, t in zip(op.data_among(typed), data) if is_array(t)]
+    if not all(numbers.fits(t, dtypes.of_scalar(t, beside)) for t in data if type(t) is int):
+        key = None  # another number stands for it
     specs = tuple(None if array is None else spec_of(array) for array in typed)
-    target = target_for(tensors)
-    identity = op, specs, attribute_key(attrs), target
-    if (program := _programs.get(identity)) is None:
-        graph = trace(lambda *inputs: op.apply(inputs, attrs), *specs)
-        program = _programs[identity] = compile(graph, target)
-    definition = op.define(specs, attrs)
-    # An operator's tuple stays one, even with a single entry.
-    in_tuple = definition.returns_tuple and len(program.outputs) == 1
-    arrays = [array for array in typed if array is not None]
+    target, captures = target_for(tensors), _captures_of(op, attrs)
+    snapshot = captures and captures.snapshot()
+    identity = op, specs, attribute_key(attrs), target, snapshot
+    if (entry := _programs.find(identity)) is None:
+        entry = _compiled(identity, attrs)
+        if captures and snapshot:
+            captures.after_tracing(snapshot)
     given = [tensor for tensor in tensors if tensor is not None]
-    if target == "cuda":
-        if key is not None and req == "write" and not in_tuple and all(map(is_on_gpu, given)):
-            count = len(given)
-            op.warm_calls[key] = lambda args, out: program(*args[:count], out=out)
-        inputs = (own if is_on_gpu(own) else array for own, array in zip(given, arrays))
-        result = program(*inputs, out=out, req=req)
-        return (result,) if in_tuple else result
-    swapped = any(type(tensor) is np.ndarray and not tensor.dtype.isnative for tensor in given)
-    if key is not None and req == "write" and not in_tuple and not swapped:
-        plain = len(given) == positional and all(type(tensor) is np.ndarray for tensor in given)
-        op.warm_calls[key] = unchecked(program) if plain else _converting(program, given, arrays)
-    result = _wrapped(
-        program(*arrays, out=out, req=req), wrapper_for(tensors) if out is None else None
-    )
-    return (result,) if in_tuple else result
+    arrays = [array for array in typed if array is not None]
+    if key is not None and req == "write" and isinstance(program := entry.call, Program):
+        warm = _warm(program, given, arrays, positional, target)
+        if warm and untyped:
+            warm = _unless_wider(warm)
+        if warm:
+            op.warm_calls[key] = _guarded(warm, entry, captures, snapshot)
+            entry.on_eviction[key] = functools.partial(op.warm_calls.pop, key, None)
+    inputs = (own if is_array(own) else array for own, array in zip(given, arrays))
+    return entry.call(*inputs, out=out, req=req)
 
 
 def forget_programs() -> None:
     """So that the next calls pick up new tuning records."""
-    for op, *_ in list(_programs):
-        op.warm_calls.clear()
     _programs.clear()
 
 
-def _converting(program: Program, given: list[Any], arrays: list[Array]) -> Callable[..., Any]:
+def _needs_float64(data: Any, out: Any) -> bool:
+    """With no array to give Python's floats a type, and no sight of what uses the result."""
+    if hasattr(out, "dtype"):
+        return dtypes.canonical(out.dtype) == "float64"
+    return any(map(numbers.beyond_float32, data))
+
+
+def _captures_of(op: Op, attrs: Attrs) -> Captures | None:
+    if op.is_built_in:
+        return None
+    if objects := [value for value in attrs.values() if not is_plain(value)]:
+        return Captures(op, *objects)
+    if not isinstance(op.captures, Captures):
+        op.captures = Captures(op)
+    return op.captures
+
+
+def _compiled(identity: Any, attrs: Attrs) -> Entry:
+    op, specs, _, target, _ = identity
+    results = []
+
+    def apply(*inputs: Any) -> Any:
+        results.append(op.apply(inputs, attrs))
+        return results[0]
+
+    program = compile(trace(apply, *specs), target)
+    if isinstance(results[0], tuple) and len(results[0]) == 1:  # it stays a tuple
+        return _programs.add(identity, program, lambda *args, **named: (program(*args, **named),))
+    return _programs.add(identity, program)
+
+
+def _warm(
+    program: Program, given: list[Any], arrays: list[Array], positional: int, target: str
+) -> Warm | None:
+    count = len(given)
+    if target == "cuda":
+        on_gpu = all(map(is_on_gpu, given))
+        return (lambda args, out: program(*args[:count], out=out)) if on_gpu else None
+    if any(type(tensor) is np.ndarray and not tensor.dtype.isnative for tensor in given):
+        return None
+    if count == positional and all(type(tensor) is np.ndarray for tensor in given):
+        return unchecked(program)
+    return _converting(program, given, arrays)
+
+
+def _converting(program: Program, given: list[Any], arrays: list[Array]) -> Warm:
     """A call with numbers or PyTorch tensors, or with attributes after the tensors."""
-    wrap, call, count = wrapper_for(given), unchecked(program), len(given)
-    conversions: list[tuple[int, Callable[[Any, str], Array], str]] = [
-        (n, scalar_array, array.dtype.name)
-        if type(tensor) in (bool, int, float)
-        else (n, as_numpy, "an input")
-        for n, (tensor, array) in enumerate(zip(given, arrays))
-        if type(tensor) is not np.ndarray
+    count, call = len(given), unchecked(program)
+    numbered = [
+        (n, arrays[n].dtype.name) for n, t in enumerate(given) if type(t) in numbers.NUMBERS
     ]
+    tensors = [n for n, tensor in enumerate(given) if is_tensor(tensor)]
+    for_torch = unchecked_for_torch(program)
 
     def run(args: tuple[Any, ...], out: Any) -> Any:
         inputs = [*args[:count]]
-        for n, convert, how in conversions:
-            inputs[n] = convert(inputs[n], how)
-        result = call(inputs, out)
-        return result if wrap is None or out is not None else _wrapped(result, wrap)
+        try:
+            for n, dtype in numbered:
+                inputs[n] = scalar_array(inputs[n], dtype)
+            if tensors and for_torch and out is None:
+                for n in tensors:
+                    inputs[n] = view_of(inputs[n], "an input")
+        except (BadValue, BufferError, RuntimeError):  # the long way knows what to do, or to say
+            return COLD
+        if not tensors:
+            return call(inputs, out)
+        return for_torch(inputs) if for_torch and out is None else program(*inputs, out=out)
 
     return run
 
 
-def _wrapped(result: Any, wrap: Callable[[Array], Any] | None) -> Any:
-    if wrap is None or result is None:
-        return result
-    return tuple(_wrapped(each, wrap) for each in result) if type(result) is tuple else wrap(result)
+def _unless_wider(warm: Warm) -> Warm:
+    """For a call whose Python floats have no array to give them a type."""
+
+    def run(args: tuple[Any, ...], out: Any) -> Any:
+        return COLD if state.is_recording() or _needs_float64(args, out) else warm(args, out)
+
+    return run
+
+
+def _guarded(warm: Warm, entry: Entry, captures: Captures | None, known: Snapshot | None) -> Warm:
+    def run(args: tuple[Any, ...], out: Any) -> Any:
+        if captures is not None and captures.snapshot() is not known:
+            return COLD
+        entry.touch()
+        return warm(args, out)
+
+    return run

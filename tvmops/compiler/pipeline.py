@@ -50,24 +50,29 @@ def compile(
     machine = machine_for(graph, target, threads, winograd)
     graph = graph if seed is None else reseeded(graph, seed)
     records, runs = Lookup(logs, machine.target.tuned_as), key_of(graph) and itertools.count()
+    on_gpu = isinstance(machine.target, Gpu)
 
-    def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule]]:
+    def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule], int]:
         planned = plan_for(graph, machine)
         schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
         library = assemble(planned, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        return loaded(planned, library, machine, runs), planned, schedules
+        held = sum(tensor.nbytes for tensor in library.constants)
+        held += library.main.arena_bytes if on_gpu else 0  # on a CPU, programs share theirs
+        return loaded(planned, library, machine, runs), planned, schedules, held
 
-    function, planned, schedules = build(graph)
-    on_gpu, weights = isinstance(machine.target, Gpu), planned.constants.values()
+    function, planned, schedules, held = build(graph)
+    weights = planned.constants.values()
 
     def rebuild(graph: Graph) -> Function:
         return build(graph)[0]
 
     variant = functools.partial(recompiled, graph, rebuild)
-    if not on_gpu and sum(array.nbytes for array in weights) > _FEW_WEIGHT_BYTES:
+    given = sum(array.nbytes for array in weights)
+    held += given if on_gpu or given <= _FEW_WEIGHT_BYTES else 0
+    if not on_gpu and given > _FEW_WEIGHT_BYTES:
         outputs = list(graph.outputs.values())
         variant = functools.partial(in_two_steps, function, len(graph.inputs), outputs, rebuild)
-    about = machine.target.name, machine.threads, kernel_infos(planned, schedules)
+    about = machine.target.name, machine.threads, kernel_infos(planned, schedules), held
     kind = DeviceProgram if on_gpu else Program
     return kind(
         function, functools.cache(variant), graph.inputs, graph.outputs, list(graph.updates), *about

@@ -24,6 +24,10 @@ class Unsupported(BadValue, NotImplementedError):
     """The input is valid, but tvmops cannot compile it."""
 
 
+class LostGradient(BadValue):
+    """A tensor of PyTorch is being differentiated, and its derivative would be dropped."""
+
+
 class TooLarge(Error, MemoryError):
     """The work needs more memory than this machine has."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.compiler.pipeline import compile
+from tvmops.compiler.program_cache import ProgramCache
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, suggestion
 from tvmops.graph.control_flow import as_condition, cond, require_alike, scan, while_loop
@@ -17,7 +18,7 @@ from tvmops.graph.registry import get_op
 from tvmops.graph.tracing import example_spec, trace
 from tvmops.ir.expr import topological
 from tvmops.records.log import Logs
-from tvmops.runtime.program import Program, scalar_array
+from tvmops.runtime.program import scalar_array
 
 _PARTS = {"while": ("condition", "body"), "if": ("condition", "false", "true"), "scan": ("body",)}
 _OPTIONS = {"while": ("max_steps",), "if": (), "scan": ("carried", "length", "reverse")}
@@ -60,7 +61,7 @@ class GraphState:
     def __init__(self, id: int) -> None:
         self.id = _whole(id, "a state's id")
         self._scopes: dict[int, Scope] = {}
-        self._programs: dict[str, Program] = {}
+        self._programs = ProgramCache()
 
     def __repr__(self) -> str:
         return f"<GraphState {self.id}, scopes {list(self._scopes)}>"
@@ -149,10 +150,10 @@ class GraphState:
         specs = [example_spec(array, f"input {n}") for n, array in enumerate(arrays)]
         taken = None if out is None else len(out) if isinstance(out, tuple | list) else 1
         key = repr((kind, ids, specs, taken, target, threads, logs, options))
-        if key not in self._programs:
+        if (entry := self._programs.find(key)) is None:
             graph = self.graph(kind, ids, specs, outputs=taken, **options)
-            self._programs[key] = compile(graph, target, threads=threads, logs=logs)
-        return self._programs[key](*arrays, out=out)
+            entry = self._programs.add(key, compile(graph, target, threads=threads, logs=logs))
+        return entry.call(*arrays, out=out)
 
     def _all(self, scopes: Iterable[int | Scope]) -> list[Scope]:
         single = isinstance(scopes, Scope) or not isinstance(scopes, Iterable)

@@ -24,6 +24,9 @@ next_serial = itertools.count().__next__
 class Value(ArrayMethods):
     """An array in a graph: a node's output, a constant, or else an input."""
 
+    in_float64: Callable[[], Value] | None = None
+    """Makes it again from Python's own floats, if it is float32 only for want of another type."""
+
     def __init__(
         self, spec: Spec, node: Node | None = None, position: int = 0, array: Array | None = None
     ) -> None:
@@ -154,6 +157,17 @@ class Graph:
         from tvmops.graph.storing import load
 
         return load(_as_path(path))
+
+    def __copy__(self) -> Graph:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tvmops.graph.storing import decode, encode
+
+        return decode, (encode(self), "a pickled graph")
 
     def to_dot(self) -> str:
         """Its picture in Graphviz's language, with scopes as boxes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import marshal
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,11 +15,10 @@ from typing import Any, overload
 import numpy as np
 from tvm import te, tirx
 
-from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
-from tvmops.graph import mistakes, registry, routes, state
+from tvmops.graph import mistakes, numbers, registry, routes, state
 from tvmops.graph.graph import Node, Value, constant
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs, Signature
@@ -27,11 +27,13 @@ from tvmops.ir.bounds import Check, index_checks
 from tvmops.ir.expr import Tensor
 from tvmops.ir.from_te import read_te
 from tvmops.runtime.arrays import as_numpy
-from tvmops.runtime.program import scalar_array
 
 Specs = tuple[Spec | None, ...]
-_NUMBERS = (bool, int, float)
+COLD = object()
+"""What a warm call gives if it cannot serve, so that the call goes the long way."""
 
+_NUMBERS = numbers.NUMBERS
+_MOST_DEFINITIONS = 128
 
 _overridden: ContextVar[list[str] | None] = ContextVar("overridden", default=None)
 
@@ -78,6 +80,9 @@ class Op:
         self.signature = Signature(function, name)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
         self._function, self.indices = function, _listed(indices)
+        self.is_built_in = str(getattr(function, "__module__", "")).startswith("tvmops.")
+        self.captures: object = None  # eager calls keep theirs here
+        self.out_of_range: numbers.OutOfRange | None = None
         self._definitions: dict[Any, Definition] = {}
         self.differentiable = differentiable
         self.gradient_rule: Callable[..., Any] | None = None
@@ -113,14 +118,31 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}{self.signature.describe()}>"
 
+    def __copy__(self) -> Op:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Op:
+        return self
+
+    def __reduce__(self) -> str:
+        """By its name in its module, as a function is."""
+        name = getattr(self, "__qualname__", self.name)
+        if getattr(sys.modules.get(self.__module__), name, None) is not self:
+            raise BadType(
+                f"operator {self.name!r} cannot be pickled, as its module has no such name; "
+                "define it with @tvmops.op at the top level of a module"
+            )
+        return name
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         out = kwargs.pop("out", None)
         try:
             key = _call_key(args, len(self.signature.tensors), kwargs)
         except ValueError:
             key = None
-        if (warm := self.warm_calls.get(key)) is not None:
-            return warm(args, out)
+        warm = self.warm_calls.get(key)
+        if warm is not None and (result := warm(args, out)) is not COLD:
+            return result
 
         named = dict(kwargs)
         req = named.pop("req", "write")
@@ -129,6 +151,8 @@ class Op:
             return call_with_sparse(self, tensors, out=out, req=req)
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) for t in tensors)
+        if not in_te and not traced and numbers.is_untyped(self.data_among(tensors)):
+            traced = state.is_recording() and out is None  # what follows may need float64
         if not in_te and not traced:
             if key is not None and not _repeatable(args, kwargs, tensors):
                 key = None
@@ -141,6 +165,9 @@ class Op:
 
     def apply(self, tensors: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Add a node, even if every tensor is a constant."""
+        data = self.data_among(tensors)
+        if numbers.meets_float64(data) or attrs.get("dtype") == "float64":
+            tensors = [numbers.in_float64(t) if isinstance(t, Value) else t for t in tensors]
         given = [
             t if t is None or isinstance(t, Value) else constant(t)
             for t in self.typed_numbers(tensors)
@@ -153,7 +180,26 @@ class Op:
         for n, new in zip(definition.updates, outputs[visible:]):
             if (old := given[n]) is not None:
                 state.write(old, new, f"{self.name}: {self.signature.tensor_name(n)!r}")
+        if numbers.stays_weak(data) and not definition.updates and not attrs.get("dtype"):
+            wide = [t if type(t) in _NUMBERS else g for t, g in zip(tensors, given)]
+            again = functools.cache(lambda: self.apply(self.in_float64(wide), attrs))
+            for n, output in enumerate(outputs):
+                if output.dtype == "float32":
+                    output.in_float64 = functools.partial(_output_of, again, n)
         return outputs[:visible] if definition.returns_tuple else outputs[0]
+
+    def data_among(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """Those that do not hold positions."""
+        if not self.indices:
+            return tensors
+        name = self.signature.tensor_name
+        return [t for n, t in enumerate(tensors) if name(n) not in self.indices]
+
+    def in_float64(self, tensors: Sequence[Any]) -> list[Any]:
+        name = self.signature.tensor_name
+        return [
+            t if name(n) in self.indices else numbers.in_float64(t) for n, t in enumerate(tensors)
+        ]
 
     def _call_in_te(self, tensors: Sequence[Any], attrs: Attrs) -> Any:
         if (self.gradient_rule or not self.differentiable) and (
@@ -176,34 +222,40 @@ class Op:
             else as_numpy(t, f"{self.name}: {name!r}")
             for name, t in zip(names, tensors)
         ]
-        data = [t for name, t in zip(names, typed) if name not in self.indices]
-        beside = [dtypes.canonical(t.dtype) for t in data if hasattr(t, "dtype")]
-        if not set(beside) - {"bool"} and any(type(t) is float for t in data):
-            beside.append("float32")
+        beside = numbers.dtypes_beside(self.data_among(typed))
         return [
-            scalar_array(t, dtypes.of_scalar(t, [] if name in self.indices else beside))
+            numbers.as_array(t, name, [] if name in self.indices else beside, self.out_of_range)
             if type(t) in _NUMBERS
             else t
             for name, t in zip(names, typed)
         ]
 
     def define(self, specs: Specs, attrs: Attrs) -> Definition:
+        """A user's function runs anew each time, since what it reads may have changed."""
         key = (specs, attribute_key(attrs))
-        if key not in self._definitions:
-            try:
-                self._definitions[key] = self._define(specs, attrs)
-            except Error as error:
-                raise type(error)(f"{self.name}: {error}") from error.__cause__
-            except RecursionError:
-                raise Unsupported(f"{self.name}: an expression is nested too deeply") from None
-            except Exception as error:
-                if advice := mistakes.advice(error):
-                    raise BadType(f"{self.name}: {advice}") from error
-                given = ", ".join(str(spec) for spec in specs if spec)
-                kind = BadType if isinstance(error, TypeError) else BadValue
-                cause = str(error).strip().partition("\n")[0]
-                raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error
-        return self._definitions[key]
+        known = self._definitions.pop(key, None)
+        if known is None or not self.is_built_in:
+            new = self._define_or_explain(specs, attrs)
+            known = known if known is not None and vars(known) == vars(new) else new
+        self._definitions[key] = known
+        for oldest in list(self._definitions)[:-_MOST_DEFINITIONS]:
+            self._definitions.pop(oldest, None)
+        return known
+
+    def _define_or_explain(self, specs: Specs, attrs: Attrs) -> Definition:
+        try:
+            return self._define(specs, attrs)
+        except Error as error:
+            raise type(error)(f"{self.name}: {error}") from error.__cause__
+        except RecursionError:
+            raise Unsupported(f"{self.name}: an expression is nested too deeply") from None
+        except Exception as error:
+            if advice := mistakes.advice(error):
+                raise BadType(f"{self.name}: {advice}") from error
+            given = ", ".join(str(spec) for spec in specs if spec)
+            kind = BadType if isinstance(error, TypeError) else BadValue
+            cause = str(error).strip().partition("\n")[0]
+            raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error
 
     @inside_tvm()
     def _define(self, specs: Specs, attrs: Attrs) -> Definition:
@@ -238,6 +290,10 @@ class Op:
         if tensor.ndim:
             raise BadType(f"{self.name}: an array cannot be mixed with TE tensors; pass it in")
         return te.compute((), lambda: tirx.const(tensor.item(), tensor.dtype.name), name="number")
+
+
+def _output_of(results: Callable[[], Any], n: int) -> Any:
+    return results()[n] if isinstance(results(), tuple) else results()
 
 
 def _call_key(args: tuple[Any, ...], tensors: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:

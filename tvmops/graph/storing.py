@@ -93,20 +93,31 @@ class _Content(msgspec.Struct):
 
 
 def save(graph: Graph, path: Path) -> None:
+    write_whole(path, encode(graph))
+
+
+def load(path: Path) -> Graph:
+    try:
+        document = path.read_bytes()
+    except OSError as error:
+        raise BadFile(f"cannot read {path}: {error.strerror}") from error
+    return decode(document, str(path))
+
+
+def encode(graph: Graph) -> bytes:
     writer = _Writer()
     stored = writer.graph(graph)
     content = msgspec.msgpack.encode(
         _Content(stored, writer.constants, writer.definitions, writer.terms.terms)
     )
     envelope = _Envelope(FORMAT, VERSION, zlib.crc32(content), msgspec.Raw(content))
-    write_whole(path, msgspec.msgpack.encode(envelope))
+    return msgspec.msgpack.encode(envelope)
 
 
-def load(path: Path) -> Graph:
+def decode(document: bytes, path: str) -> Graph:
+    """Pickles name this function. `path` tells in an error where the document is from."""
     try:
-        envelope = msgspec.msgpack.decode(path.read_bytes(), type=_Envelope)
-    except OSError as error:
-        raise BadFile(f"cannot read {path}: {error.strerror}") from error
+        envelope = msgspec.msgpack.decode(document, type=_Envelope)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         envelope = None
     if envelope is None or envelope.format != FORMAT:

@@ -25,6 +25,7 @@ from tvmops.harness.samples import as_op
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy, is_array, spec_of
 from tvmops.runtime.program import KernelInfo, Program
+from tvmops.runtime.torch_tensors import note_write
 
 GROUPS = ("inputs", "outputs", "state", "output_grads", "input_grads")
 Supplied = Mapping[str, Any] | Sequence[Any] | None
@@ -262,7 +263,7 @@ class Executor:
             if name not in specs:
                 hint = suggestion(name, specs) or f"; they are {list(specs)}"
                 raise BadValue(f"{self.op.name} has no {name!r} among its {group}{hint}")
-            arrays[name] = array = as_numpy(value, f"{group}: {name!r}")
+            arrays[name] = array = as_numpy(value, f"{group}: {name!r}", lasting=True)
             if spec_of(array) != specs[name]:
                 raise BadType(f"{group}: {name!r} must be {specs[name]}, not {spec_of(array)}")
             if isinstance(value, CarriesLayout):
@@ -304,8 +305,10 @@ class Executor:
         arguments = self.arguments(direction)
         results = [*((self.outputs | self._saved) if ahead else self.input_grads).values()]
         self._show(f"before {direction}", ("inputs", "state") if ahead else ("output_grads",))
+        written = [*results, *self.state.values()]
+        for array in written:
+            note_write(array)
         if self.place.simulated:
-            written = [*results, *self.state.values()]
 
             def calls(program: Program) -> tuple[tuple[KernelInfo, ...], list[Array]]:
                 for _ in range(count):

@@ -7,6 +7,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, NUMPY, SIGNED, UNSIGNED
 from tvmops.core.errors import BadType
+from tvmops.graph.numbers import as_float64, as_inexact, as_no_bound
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of
@@ -19,6 +20,7 @@ from tvmops.ops.broadcasting import (
     intrinsic,
     is_finite,
     like,
+    out_of_range,
     promoted,
 )
 
@@ -54,6 +56,7 @@ def multiply(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     )
 
 
+@out_of_range(as_float64)
 @op(reference=np.divide, samples=_DIVISION_SAMPLES, dtypes=(*FLOATS, "int32"))
 def divide(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a / b. Integers give float64."""
@@ -142,6 +145,7 @@ def minimum(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     return elementwise(tirx.Min, a, b, dtype=promoted(a, b))
 
 
+@out_of_range(as_no_bound)
 @op(
     reference=lambda x, min=None, max=None: np.clip(x, min, max),
     samples=[Sample((3, 21), Uniform((21,), 0, 1), Uniform((), 2, 3)), Sample((9,), None, ())],
@@ -238,6 +242,7 @@ def reciprocal(x: te.Tensor) -> te.Tensor:
     return elementwise(lambda v: tirx.Div(like(v, 1), v), x, dtype=_numeric(x))
 
 
+@out_of_range(as_inexact)
 @op(reference=np.copysign, samples=BINARY_SAMPLES, dtypes=FLOATS)
 def copysign(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """The magnitude of a, with the sign bit of b."""

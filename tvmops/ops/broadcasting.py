@@ -9,6 +9,8 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
+from tvmops.graph.numbers import OutOfRange
+from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, shape_of
 
@@ -38,6 +40,16 @@ def elementwise(function: Callable[..., Any], *tensors: te.Tensor, dtype: str = 
         return function(*(value.astype(dtype) if dtype else value for value in values))
 
     return te.compute(broadcast_shape(*shapes), element)
+
+
+def out_of_range(rule: OutOfRange) -> Callable[[Op], Op]:
+    """Lets an operator take a Python integer that the dtype beside it cannot hold, as in NumPy."""
+
+    def decorate(made: Op) -> Op:
+        made.out_of_range = rule
+        return made
+
+    return decorate
 
 
 def promoted(*tensors: te.Tensor) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS
+from tvmops.graph.numbers import as_inexact
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.broadcasting import (
@@ -18,6 +19,7 @@ from tvmops.ops.broadcasting import (
     inexact,
     is_finite,
     like,
+    out_of_range,
 )
 
 _POSITIVE_SAMPLES = (Sample(Uniform((3, 37), 0.1, 9)), Sample(Uniform((), 1, 2)))
@@ -73,6 +75,7 @@ def cbrt(x: te.Tensor) -> te.Tensor:
     return in_floats(lambda v: external("cbrt", v), x)
 
 
+@out_of_range(as_inexact)
 @op(reference=np.hypot, samples=BINARY_SAMPLES, dtypes=FLOATS)
 def hypot(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """sqrt(a**2 + b**2), without overflow on the way."""
@@ -109,6 +112,7 @@ def log1p(x: te.Tensor) -> te.Tensor:
     return in_floats(tirx.log1p, x)
 
 
+@out_of_range(as_inexact)
 @op(reference=np.logaddexp, samples=BINARY_SAMPLES, dtypes=FLOATS)
 def logaddexp(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """log(exp(a) + exp(b)), without overflow on the way."""

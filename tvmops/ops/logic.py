@@ -9,45 +9,72 @@ from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
+from tvmops.graph.numbers import by_sign
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of
-from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, elementwise, is_finite, promoted
+from tvmops.ops.broadcasting import (
+    BINARY_SAMPLES,
+    UNARY_SAMPLES,
+    elementwise,
+    is_finite,
+    out_of_range,
+    promoted,
+)
 
 _BITS = (*INTEGERS, "bool")
 _SHIFT_SAMPLES = (*BINARY_SAMPLES, Sample((3, 21), Uniform((21,), 0, 70)))
 
 
+def _compare(relation: Any, a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    """uint64 and a signed type have only float64 in common, which would round them."""
+    if promoted(a, b) != "float64" or not {dtype_of(a), dtype_of(b)} <= set(INTEGERS):
+        return elementwise(relation, a, b, dtype=promoted(a, b))
+
+    def element(x: Any, y: Any) -> Any:
+        negative = (x if dtype_of(y) == "uint64" else y) < 0
+        roughly, exactly = (relation(x.astype(t), y.astype(t)) for t in ("float64", "uint64"))
+        return tirx.Select(negative, roughly, exactly)
+
+    return elementwise(element, a, b)
+
+
+@out_of_range(by_sign)
 @op(reference=np.equal, samples=BINARY_SAMPLES, dtypes=ALL)
 def equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a == b."""
-    return elementwise(tirx.EQ, a, b, dtype=promoted(a, b))
+    return _compare(tirx.EQ, a, b)
 
 
+@out_of_range(by_sign)
 @op(reference=np.not_equal, samples=BINARY_SAMPLES, dtypes=ALL)
 def not_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a != b, which is true for a NaN."""
-    return elementwise(tirx.NE, a, b, dtype=promoted(a, b))
+    return _compare(tirx.NE, a, b)
 
 
+@out_of_range(by_sign)
 @op(reference=np.less, samples=BINARY_SAMPLES, dtypes=ALL)
 def less(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a < b."""
-    return elementwise(tirx.LT, a, b, dtype=promoted(a, b))
+    return _compare(tirx.LT, a, b)
 
 
+@out_of_range(by_sign)
 @op(reference=np.less_equal, samples=BINARY_SAMPLES, dtypes=ALL)
 def less_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a <= b."""
-    return elementwise(tirx.LE, a, b, dtype=promoted(a, b))
+    return _compare(tirx.LE, a, b)
 
 
+@out_of_range(by_sign)
 @op(reference=np.greater, samples=BINARY_SAMPLES, dtypes=ALL)
 def greater(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a > b."""
     return less(b, a)
 
 
+@out_of_range(by_sign)
 @op(reference=np.greater_equal, samples=BINARY_SAMPLES, dtypes=ALL)
 def greater_equal(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """a >= b."""
@@ -104,18 +131,21 @@ def right_shift(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     return elementwise(tirx.RShift, a, b, dtype=_integers(a, b))
 
 
+@out_of_range(by_sign)
 @op(reference=np.logical_and, samples=BINARY_SAMPLES, dtypes=ALL)
 def logical_and(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """Whether neither is zero."""
     return elementwise(tirx.And, a, b, dtype="bool")
 
 
+@out_of_range(by_sign)
 @op(reference=np.logical_or, samples=BINARY_SAMPLES, dtypes=ALL)
 def logical_or(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """Whether either is not zero."""
     return elementwise(tirx.Or, a, b, dtype="bool")
 
 
+@out_of_range(by_sign)
 @op(reference=np.logical_xor, samples=BINARY_SAMPLES, dtypes=ALL)
 def logical_xor(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """Whether exactly one is zero."""

@@ -4,9 +4,10 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS
+from tvmops.graph.numbers import as_inexact
 from tvmops.graph.op import op
 from tvmops.graph.samples import Sample, Uniform
-from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, in_floats
+from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, in_floats, out_of_range
 
 _WITHIN_ONE = (Sample(Uniform((3, 37), -0.9, 0.9)), Sample(Uniform((), -0.5, 0.5)))
 
@@ -47,6 +48,7 @@ def arctan(x: te.Tensor) -> te.Tensor:
     return in_floats(tirx.atan, x)
 
 
+@out_of_range(as_inexact)
 @op(reference=np.arctan2, samples=BINARY_SAMPLES, dtypes=FLOATS)
 def arctan2(y: te.Tensor, x: te.Tensor) -> te.Tensor:
     """The angle of the point (x, y), from -pi to pi."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -10,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
+from tvmops.runtime.torch_tensors import is_tensor, lasting_view_of, view_of
 
 Array = np.ndarray[Any, Any]
 ALIGNMENT = 64
@@ -35,13 +34,8 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") or isinstance(value, np.generic)
 
 
-def as_numpy(value: Any, what: str) -> Array:
-    """A view of any DLPack array in host memory."""
-    if _is_torch(value):
-        try:
-            return value.numpy()  # type: ignore[no-any-return]
-        except (RuntimeError, TypeError):
-            pass  # what needs care is dealt with below
+def as_numpy(value: Any, what: str, lasting: bool = False) -> Array:
+    """A view of any DLPack array in host memory. Only a `lasting` one may outlive the call."""
     if isinstance(value, np.ma.MaskedArray):
         raise BadType(f"{what} is a masked array, and its mask would be ignored; use filled()")
     if isinstance(value, np.ndarray | np.generic):
@@ -54,8 +48,8 @@ def as_numpy(value: Any, what: str) -> Array:
             f"{what} must be an array (NumPy, PyTorch, DLPack), not {type(value).__name__}"
         )
     try:
-        if _is_torch(value):
-            return _from_torch(value, what)
+        if is_tensor(value):
+            return (lasting_view_of if lasting else view_of)(value, what)
         if value.__dlpack_device__()[0] != _DLPACK_CPU:
             raise BadValue(f"{what} is not in the CPU's memory; {_ELSEWHERE}")
         return np.from_dlpack(value)
@@ -68,10 +62,10 @@ def spec_of(array: Any) -> Spec:
 
 
 def wrapper_for(values: Any) -> Callable[[Array], Any] | None:
-    """What turns a result into the kind of array that came in; None for NumPy."""
+    """What turns a result into the kind of array that came in; None for NumPy and PyTorch."""
     for value in values:
-        if _is_torch(value):
-            return _to_torch
+        if is_tensor(value):
+            return None
         if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array_namespace__"):
             return value.__array_namespace__().from_dlpack  # type: ignore[no-any-return]
     return None
@@ -101,30 +95,3 @@ def frozen_copy(array: Array) -> Array:
     copy[...] = array
     copy.flags.writeable = False
     return copy
-
-
-def _is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _from_torch(tensor: Any, what: str) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise BadValue(
-            f"{what} requires a gradient, which would be lost; detach it or use to_torch"
-        )
-    if tensor.device.type != "cpu":
-        raise BadValue(f"{what} is on device {tensor.device}; {_ELSEWHERE}")
-    # DLPack ignores the bit by which PyTorch marks a view as negated.
-    tensor = tensor.detach().resolve_neg()
-    if tensor.dtype == torch.bfloat16:
-        return np.from_dlpack(tensor.view(torch.int16)).view(dtypes.NUMPY["bfloat16"])
-    return np.from_dlpack(tensor)
-
-
-def _to_torch(array: Array) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype == dtypes.NUMPY["bfloat16"]:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)

@@ -14,6 +14,7 @@ from tvmops.core.layouts import Layout, as_layout
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, Spec, as_shape, show_shape
 from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy
+from tvmops.runtime.torch_tensors import note_write
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +39,8 @@ class BlockedArray(CarriesLayout):
     @staticmethod
     def wrap(data: Any, layout: Layout | str, shape: Shape) -> BlockedArray:
         """Memory that holds an array of `shape` in `layout` already. It is not copied."""
-        data, layout, shape = as_numpy(data, "the memory"), as_layout(layout), as_shape(shape)
+        data = as_numpy(data, "the memory", lasting=True)
+        layout, shape = as_layout(layout), as_shape(shape)
         stored = layout.stored_shape(shape)
         if data.shape not in (stored, (math.prod(stored),)):
             raise BadValue(
@@ -75,6 +77,7 @@ class BlockedArray(CarriesLayout):
         padded = np.zeros(self.layout.padded_shape(self.stored_shape), self.dtype)
         padded[tuple(map(slice, self.stored_shape))] = values.reshape(self.stored_shape)
         split = self.data.transpose(self.layout.logical_order())
+        note_write(self.data)
         split[...] = padded.reshape(split.shape)
 
     def reshape(self, *shape: Any) -> BlockedArray:

@@ -11,7 +11,8 @@ from tvmops.core.cache import cached, source_digest
 from tvmops.core.errors import BadIndex, Error, TooManySteps, Unavailable
 from tvmops.core.imports import import_without_torch
 from tvmops.core.toolchain import link_library
-from tvmops.runtime.arrays import Array, aligned_empty, exportable
+from tvmops.runtime import workspace
+from tvmops.runtime.arrays import Array, exportable
 from tvmops.runtime.context import Context
 
 Runs = Iterator[int] | None
@@ -41,6 +42,12 @@ class Entry:
         return kind(self.faults[status - 1].replace("{index}", str(fault)))
 
 
+@dataclass(frozen=True, slots=True)
+class _Run:
+    address: int
+    context: Context
+
+
 @functools.cache
 def _bridge() -> Callable[..., int]:
     tvm_ffi = import_without_torch("tvm_ffi")
@@ -59,7 +66,7 @@ def _bridge() -> Callable[..., int]:
 
 
 class NativeFunction:
-    """Calls from several threads are safe: each takes a context of its own."""
+    """Calls from several threads are safe: each takes a context and a block of its own."""
 
     def __init__(
         self,
@@ -78,35 +85,39 @@ class NativeFunction:
         self._entry, self._threads, self._run = entry, threads, _bridge()
         self._constants, self._runs = list(constants), runs
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
-        self._idle: list[tuple[int, Context, Array]] = []
+        self._idle: list[_Run] = []
+        self._working_bytes = entry.arena_bytes + entry.scratch_bytes * threads
+        weakref.finalize(self, workspace.release, self._working_bytes).atexit = False
 
     def __call__(self, *arrays: Array) -> None:
         """Run on the inputs, then the outputs, which must be contiguous and not overlap them."""
         try:
-            context = self._idle.pop()
+            run = self._idle.pop()
         except IndexError:
-            context = self._new_context()
+            run = self._new_run()
         if self._runs:
-            context[1].run = next(self._runs)
+            run.context.run = next(self._runs)
+        if self._working_bytes:
+            block = workspace.borrow(self._working_bytes)
+            run.context.arena = block.address
+            run.context.scratch = block.address + self._entry.arena_bytes
         try:
-            status = self._run(context[0], *arrays)
+            status = self._run(run.address, *arrays)
         except BufferError:
             status = _NOT_CONTIGUOUS
         if status == _NOT_CONTIGUOUS:
-            status = self._run(context[0], *map(exportable, arrays))
+            status = self._run(run.address, *map(exportable, arrays))
         if status:
-            raise self._entry.error(status, context[1].fault)
-        self._idle.append(context)
+            raise self._entry.error(status, run.context.fault)
+        if self._working_bytes:
+            workspace.give_back(block)
+        self._idle.append(run)
 
-    def _new_context(self) -> tuple[int, Context, Array]:
-        entry = self._entry
-        memory = aligned_empty((entry.arena_bytes + entry.scratch_bytes * self._threads,), "uint8")
+    def _new_run(self) -> _Run:
         context = Context(
-            entry=ctypes.cast(self._library[entry.symbol], ctypes.c_void_p),
+            entry=ctypes.cast(self._library[self._entry.symbol], ctypes.c_void_p),
             constants=ctypes.addressof(self._table),
-            arena=memory.ctypes.data,
-            scratch=memory.ctypes.data + entry.arena_bytes,
-            scratch_bytes=entry.scratch_bytes,
+            scratch_bytes=self._entry.scratch_bytes,
             threads=self._threads,
         )
-        return ctypes.addressof(context), context, memory
+        return _Run(ctypes.addressof(context), context)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tvmops.runtime.destinations import (
     require_writable,
     write_requests,
 )
+from tvmops.runtime.torch_tensors import is_tensor, new_tensor, note_write, view_of
 
 Function = Callable[..., None]
 """Runs on arrays in the host's memory: the inputs, then the outputs."""
@@ -59,10 +60,11 @@ class Program:
         target: str,
         threads: int,
         kernels: Sequence[KernelInfo],
+        held_bytes: int = 0,
     ) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)
         self.target, self.threads, self.kernels = target, threads, tuple(kernels)
-        self._function, self._variant = function, variant
+        self._function, self._variant, self._held_bytes = function, variant, held_bytes
         self._state = [list(inputs).index(name) for name in state]
         self._expected = [(s.shape, dtypes.NUMPY[s.dtype]) for s in inputs.values()]
         self._results = [
@@ -100,6 +102,18 @@ class Program:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         return f"<Program ({inputs}) -> {', '.join(map(str, self.outputs.values()))}>"
 
+    def __copy__(self) -> "Program":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Program":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise BadType(
+            "a Program is loaded code, and cannot be pickled; pickle its Graph and compile that, "
+            "or write it with tvmops.export and read it with tvmops.load"
+        )
+
     def _takes_directly(self, out: Any, arrays: Sequence[Array]) -> bool:
         if type(out) is not np.ndarray or len(self._results) != 1 or not out.flags.carray:
             return False
@@ -116,15 +130,20 @@ class Program:
         requests = write_requests(req, count)
         results = given_outputs(out, count)
         wrap, targets, olds = None if plain else wrapper_for(args), [], []
+        for_torch = not plain and wrap is None and any(map(is_tensor, args))
         for n, (spec, request) in enumerate(zip(self.outputs.values(), requests)):
             if request == "null":
                 continue
             if results[n] is not None:
                 targets.append(checked_array("out", results[n], spec))
                 require_writable("out", results[n], targets[-1])
+                note_write(results[n])
                 olds += targets[-1:] if request == "add" else []
             elif request == "add":
                 raise BadValue("req='add' needs out=, the array to add to")
+            elif for_torch:
+                results[n] = new_tensor(spec.shape, spec.dtype)
+                targets.append(view_of(results[n], "a result"))
             else:
                 allocate, shape, dtype = self._results[n]
                 targets.append(allocate(shape, dtype))
@@ -132,6 +151,7 @@ class Program:
             require_writable(
                 f"input {list(self.inputs)[n]!r}, which is updated,", args[n], arrays[n]
             )
+            note_write(args[n])
         written = targets + [arrays[n] for n in self._state]
         require_apart(written)
         if written:
@@ -162,6 +182,11 @@ class Program:
         return (*args, *(named[name] for name in names[len(args) :]))
 
 
+def held_bytes(program: Program) -> int:
+    """The memory that it keeps to itself between calls."""
+    return program._held_bytes
+
+
 def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
     """`call(arrays, out)`, for native NumPy arrays that are known to fit the program's inputs."""
     if program._state or len(program._results) != 1:
@@ -175,6 +200,20 @@ def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
             return program(*arrays, out=out)
         function(*arrays, out)
         return out
+
+    return call
+
+
+def unchecked_for_torch(program: Program) -> Callable[[Sequence[Array]], Any] | None:
+    """The same, to give one new tensor of PyTorch, if that is all that the program writes."""
+    if program._state or len(program.outputs) != 1:
+        return None
+    function, (spec,) = program._function, program.outputs.values()
+
+    def call(arrays: Sequence[Array]) -> Any:
+        result = new_tensor(spec.shape, spec.dtype)
+        function(*arrays, view_of(result, "a result"))
+        return result
 
     return call
 

@@ -7,6 +7,7 @@ from typing import Any
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
+from tvmops.runtime.torch_tensors import require_no_derivative
 
 _DLPACK_CUDA = 2
 _VECTOR_BYTES = 16
@@ -86,10 +87,7 @@ class PyTorch(CuPy):
         return bits.view(self.dtype(array.dtype.name)).reshape(array.shape)
 
     def span(self, array: Any, what: str) -> tuple[int, bool]:
-        if array.requires_grad and self.module.is_grad_enabled():
-            raise BadValue(
-                f"{what} requires a gradient, which would be lost; detach it or use to_torch"
-            )
+        require_no_derivative(array, what)
         _require_first_device(array.get_device(), what)
         return array.data_ptr(), array.is_contiguous() and not array.is_neg()
 

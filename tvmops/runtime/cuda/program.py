@@ -14,6 +14,7 @@ from tvmops.runtime.cuda.function import DeviceFunction
 from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.destinations import given_outputs, write_requests
 from tvmops.runtime.program import Program, checked_array, require_spec
+from tvmops.runtime.torch_tensors import note_write
 
 
 class Deferred:
@@ -107,6 +108,7 @@ class _Run:
         if array is None:
             return self._new(spec)
         address = self._checked(what, array, spec)
+        note_write(array)
         strides = self.library.strides(array) if address is None and spec.size else ()
         if any(size > 1 and not stride for size, stride in zip(spec.shape, strides)):
             raise BadValue(f"{what} is a broadcast view, whose elements share their memory")

@@ -1,0 +1,1 @@
+"""Operators and traceable functions inside PyTorch."""

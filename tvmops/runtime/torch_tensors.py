@@ -1,0 +1,85 @@
+"""PyTorch's tensors as inputs and results, within what its autograd and its allocator expect.
+
+`Tensor.numpy` and `torch.from_numpy` both leave a storage that can never be resized, so memory is
+exchanged through DLPack. PyTorch is only ever looked up: whoever passes a tensor has imported it.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from tvmops.core import dtypes
+from tvmops.core.errors import BadValue, LostGradient
+from tvmops.core.imports import import_without_torch
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor can have a tangent. Asking each would cost a microsecond."""
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
+
+
+def require_no_derivative(tensor: Any, what: str) -> None:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise LostGradient(
+            f"{what} requires a gradient, which would be lost; detach it or use to_torch"
+        )
+    if in_forward_mode() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise LostGradient(f"{what} has a tangent, which would be lost; detach it or use to_torch")
+
+
+def view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
+    """Valid until the tensor is resized."""
+    torch = sys.modules["torch"]
+    if tensor.requires_grad or in_forward_mode():
+        require_no_derivative(tensor, what)
+        tensor = tensor.detach()
+    if not tensor.is_cpu:
+        raise BadValue(
+            f"{what} is on device {tensor.device}; "
+            "copy it to the CPU first, or compile for the target 'cuda'"
+        )
+    if tensor.is_neg():  # DLPack ignores the bit by which PyTorch marks a view as negated
+        tensor = tensor.resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return view_of(tensor.view(torch.int16), what).view(dtypes.NUMPY["bfloat16"])
+    # A subclass may have no memory of its own, which PyTorch's slower way finds out.
+    return np.from_dlpack(_exchange()(tensor) if type(tensor) is torch.Tensor else tensor)
+
+
+def lasting_view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
+    """A view that is kept. PyTorch then refuses to resize the storage from under it."""
+    dtype = view_of(tensor, what).dtype
+    bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+    return np.asarray(tensor.detach().resolve_neg().view(bits).numpy()).view(dtype)
+
+
+def new_tensor(shape: tuple[int, ...], dtype: str) -> Any:
+    return _prototype(dtype).new_empty(shape)
+
+
+def note_write(written: Any) -> None:
+    """Tells autograd of a write to a tensor, or to the one behind a lasting view."""
+    while isinstance(written, np.ndarray):
+        written = written.base
+    if is_tensor(written):
+        sys.modules["torch"].autograd.graph.increment_version(written)
+
+
+@functools.cache
+def _exchange() -> Any:
+    """Several times quicker than `Tensor.__dlpack__`."""
+    return import_without_torch("tvm_ffi").from_dlpack
+
+
+@functools.cache
+def _prototype(dtype: str) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=getattr(torch, dtype), device="cpu")

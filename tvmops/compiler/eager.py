@@ -42,7 +42,7 @@ def run_eagerly(
         key = None  # another number stands for it
     specs = tuple(None if array is None else spec_of(array) for array in typed)
     target, captures = target_for(tensors), _captures_of(op, attrs)
-    snapshot = captures and captures.snapshot()
+    snapshot = captures.snapshot() if captures else None
     identity = op, specs, attribute_key(attrs), target, snapshot
     if (entry := _programs.find(identity)) is None:
         entry = _compiled(identity, attrs)

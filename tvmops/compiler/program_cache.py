@@ -37,6 +37,9 @@ class ProgramCache:
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def find(self, key: Hashable) -> Entry | None:
         if (entry := self._entries.get(key)) is not None:
             entry.used = _now()

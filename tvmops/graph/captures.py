@@ -207,7 +207,7 @@ class _Walk:
         elif isinstance(value, Op):
             self.tokens.append(value.name)
             self._fields(value, ["gradient_rule", "differentiable"])
-            self._pending.append(None if value.is_built_in else value.__wrapped__)
+            self._pending.append(None if value.is_built_in else value.function)
         elif isinstance(value, types.ModuleType | type) and _is_library(value):
             self.tokens.append(_Same(value, has_parts=True))
             self.tokens.append(value.__name__)
@@ -255,9 +255,11 @@ class _Walk:
         self._tests.append(lambda: _state_of(array) == state)
 
     def _object(self, value: Any) -> None:
-        is_open = _is_open(value)
+        kind, is_open = type(value), _is_open(value)
         # On traced values and on TVM's, == makes an expression.
-        by_value = type(value).__eq__ is not object.__eq__ and not hasattr(type(value), "astype")
+        by_value = any("__eq__" in vars(k) for k in kind.__mro__[:-1]) and not hasattr(
+            kind, "astype"
+        )
         if by_value and _is_hashable(value):
             self.tokens.append(_Equal(value, is_open))
         elif not (by_value and is_open):

@@ -153,7 +153,7 @@ def _reducer(original: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def reduce(*args: Any, **named: Any) -> Any:
-        axis = named.get("axis", args[1] if len(args) > 1 else None)
+        axis: Any = named.get("axis", args[1] if len(args) > 1 else None)
         listed = isinstance(axis, list | tuple)
         meant = "axis" in named or listed or axis is None or (name == "sum" and type(axis) is int)
         given = list(axis) if listed else [axis]

@@ -79,7 +79,7 @@ class Op:
         self.samples, self.dtypes = _listed(samples), _listed(dtypes)
         self.signature = Signature(function, name)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
-        self._function, self.indices = function, _listed(indices)
+        self.function, self.indices = function, _listed(indices)
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("tvmops.")
         self.captures: object = None  # eager calls keep theirs here
         self.out_of_range: numbers.OutOfRange | None = None
@@ -206,7 +206,7 @@ class Op:
             seen := _overridden.get()
         ) is not None:
             seen.append(self.name)
-        result = self._function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
+        result = self.function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
         if isinstance(result, state.Updating):
             raise Unsupported(f"{self.name} cannot update state from inside another operator")
         return result
@@ -268,7 +268,7 @@ class Op:
         token = _overridden.set(overridden)
         try:
             with mistakes.watching():
-                result = self._function(*placeholders, **attrs)
+                result = self.function(*placeholders, **attrs)
         finally:
             _overridden.reset(token)
         result, new = (

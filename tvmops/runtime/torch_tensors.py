@@ -58,7 +58,8 @@ def lasting_view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
     """A view that is kept. PyTorch then refuses to resize the storage from under it."""
     dtype = view_of(tensor, what).dtype
     bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
-    return np.asarray(tensor.detach().resolve_neg().view(bits).numpy()).view(dtype)
+    pinned: np.ndarray[Any, Any] = tensor.detach().resolve_neg().view(bits).numpy()
+    return pinned.view(dtype)
 
 
 def new_tensor(shape: tuple[int, ...], dtype: str) -> Any:

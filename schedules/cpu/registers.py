@@ -31,11 +31,13 @@ def interleave(b: Builder, vectors: Sequence[Expr], slot: Expr) -> Tensor:
     return result
 
 
-def sum_of_lanes(vector: Expr, lanes: int) -> Expr:
-    """`lanes` is a power of 2."""
-    while lanes := lanes // 2:
-        vector = shuffle([vector], range(lanes)) + shuffle([vector], range(lanes, 2 * lanes))
-    return vector
+def sums_of_lanes(vectors: Sequence[Expr], lanes: int) -> list[Expr]:
+    """Fewer vectors, with the sum of each of these in a lane, in order. `lanes` is a power of 2."""
+    sums, sides = list(vectors), [range(side, 2 * lanes, 2) for side in (0, 1)]
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(sums[::2], [*sums[1::2], sums[-1]])
+        sums = [shuffle(pair, sides[0]) + shuffle(pair, sides[1]) for pair in pairs]
+    return sums
 
 
 def whole_width(extent: int, lanes: int) -> int:

@@ -13,17 +13,19 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, select
+from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, finish, point_at
 from tvmops.schedules.cpu.operands import pack_rhs
 from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.direct import convolve_row, copy_patch
+from tvmops.schedules.cpu.winograd.guards import ZERO, Outputs
 from tvmops.schedules.cpu.winograd.lookahead import Stream, fetch_shares, streams
 from tvmops.schedules.cpu.winograd.packing import as_runs, block_stream, pack_block
 from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
-from tvmops.schedules.cpu.winograd.tiles import ZERO, TileRun, transform_back, transform_square
+from tvmops.schedules.cpu.winograd.tiles import Image, TileRun, transform_back, transform_square
 from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -39,7 +41,7 @@ class WinogradLoops:
         self.block_tiles = plan.block_batches * plan.rows
         self.weight_pitch = odd_lines(plan.block_depth * plan.width)
         self.tile_pitch = odd_lines(plan.channels)
-        self.plane_pitch = odd_lines(self.block_tiles * self.tile_pitch)
+        self.plane_pitch = odd_lines((self.block_tiles + 1) * self.tile_pitch)
 
     def phases(self) -> list[Phase]:
         plan, machine = self.plan, self.plan.machine
@@ -54,6 +56,8 @@ class WinogradLoops:
         b = Builder(machine, min(plan.items, machine.tasks(self.stage.work // plan.lanes, 16)))
         self.tiles = b.scratch(plan.planes * self.plane_pitch, "float32")
         self.products = b.scratch(self.block_tiles * plan.width * (plan.planes + 1), "float32")
+        self.uneven, self.copied = (b.scratch(self.block_tiles, "bool") for _ in range(2))
+        self.gathered = b.local(1, "bool")
         with b.share(plan.items) as item:
             shape = plan.groups, plan.parts, plan.blocks
             group, part, block = (b.narrow(p, n) for p, n in zip(ix.unflatten(item, shape), shape))
@@ -69,13 +73,18 @@ class WinogradLoops:
             with b.share(plan.panels, part, plan.parts) as panel:
                 multiply(b, group * plan.panels + panel, batches)
                 left = -(-plan.filters.extent // plan.lanes) - panel * plan.vectors
-                with b.loop(call("min", left, plan.vectors)) as vector, b.loop(count) as nth:
-                    self.finish_tile(b, group, panel, vector, first, nth)
+                with b.loop(call("min", left, plan.vectors)) as vector:
+                    b.store(self.gathered, 0, FALSE)
+                    with b.loop(count) as nth:
+                        self.finish_tile(b, group, panel, vector, first, nth)
         return [*before, b.finish(self.stage.out)]
 
     def raw(self, panel: Expr, channel: Expr, tap: Expr | int) -> Expr:
         """Where the packed weights of one tap start."""
         return ((panel * self.plan.channels + channel) * self.taps**2 + tap) * self.plan.width
+
+    def image_of(self, group: Point) -> Image:
+        return dataclasses.replace(self.image, body=substitute(self.image.body, group))
 
     def tile_at(self, plane: Expr | int, nth: Expr, channel: Expr) -> Expr:
         return nth * self.tile_pitch + plane * self.plane_pitch + channel
@@ -120,8 +129,11 @@ class WinogradLoops:
         def put(nth: Expr, plane: Expr, channels: Expr, value: Expr) -> None:
             b.store(self.tiles, self.tile_at(plane, nth, channels), value)
 
-        image = dataclasses.replace(self.image, body=substitute(self.image.body, group))
-        TileRun(b, image, spread, plan.points, put).emit(first, count)
+        run = TileRun(b, self.image_of(group), spread, plan.points, put)
+        run.emit(first, count)
+        with b.loop(count) as nth:
+            b.store(self.uneven, nth, run.compare(first, nth)[0])
+            b.store(self.copied, nth, FALSE)
         if plan.tiles % plan.rows:
             # The products of the last batch's spare rows go unused, but a denormal would be slow.
             spares, vectors = batches * plan.rows - count, -(-plan.channels // plan.lanes)
@@ -259,51 +271,60 @@ class WinogradLoops:
         places = ix.unflatten(first + nth, image.grid)
         number, down, across = (b.narrow(p, n) for p, n in zip(places, image.grid))
         where = point_at(group, self.product.batch) | point_at(number, image.leading)
-        outputs, spoilt = transform_back(
+        outputs, cancelled = transform_back(
             b,
             lambda n: self.products[self.product_at(n, nth, vector)],
             plan.points,
             size,
             self.slot,
         )
-        with b.when(spoilt):
-            filters = panel * plan.width + vector * plan.lanes + self.slot
-            start = self.raw(group * plan.panels + panel, ix.index(0), 0) + vector * plan.lanes
-
-            def weight(channel: Expr, tap: Expr) -> Expr:
-                if self.runs is None:
-                    return self.packed[start + self.raw(ix.index(0), channel, tap) + self.slot]
-                depth = point_at(channel * self.taps**2 + tap, self.product.depth)
-                return overshooting(self.product.rhs, where | depth, {plan.filters: filters})
-
-            self.convolve_directly(b, outputs, where, (down * size, across * size), weight)
+        height, width = plan.filtering.down.output, plan.filtering.across.output
+        shape = (
+            call("min", height.extent - down * size, size),
+            call("min", width.extent - across * size, size),
+        )
+        judged = Outputs(b, outputs, size, shape, cancelled)
+        with b.when(self.uneven[nth] | judged.doubtful):
+            weights = self.plain_weights(b, group, panel, vector)
+            patch = self.plain_patch(b, group, first, nth)
+            with b.loop(shape[0], rolled=True) as row:  # noqa: SIM117
+                with b.when(self.uneven[nth] | judged.doubtful_row(row)):
+                    convolve_row(b, image, patch, weights, outputs, row)
         number = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
-        height = plan.filtering.down.output
-        with b.loop(call("min", height.extent - down * size, size)) as row:
+        with b.loop(shape[0]) as row:
             vectors = [(row * size + n) * plan.lanes for n in range(size)]
             store = self.store_row if plan.filters is self.stage.axes[-1] else self.store_turned
             store(b, where | {height: down * size + row}, number, across, outputs, vectors)
 
-    def convolve_directly(
-        self,
-        b: Builder,
-        outputs: Tensor,
-        where: Point,
-        corner: tuple[Expr, Expr],
-        weights: Callable[[Expr, Expr], Expr],
-    ) -> None:
-        """The transforms smear a NaN or an infinity over the tile, and can overflow early."""
-        plan, slot, size = self.plan, self.slot, self.plan.size
-        with b.loop(size, rolled=True) as row:
-            totals = [hold(b, ZERO, slot) for _ in range(size)]
-            with b.loop(plan.channels) as channel, b.loop(self.taps**2, rolled=True) as tap:
-                weight = hold(b, weights(channel, tap), slot)
-                y, x = corner[0] + row + tap // self.taps, corner[1] + tap % self.taps
-                for n, total in enumerate(totals):
-                    seen = self.image.at(where, y, x + n, channel)
-                    b.store(total.value, slot, call("fma", seen, weight, total))
-            for n, total in enumerate(totals):
-                b.store(outputs, (row * size + n) * plan.lanes + slot, total)
+    def plain_patch(
+        self, b: Builder, group: Expr, first: Expr, nth: Expr
+    ) -> Callable[[Expr, Expr], Expr]:
+        """An uneven tile's pixels replace its planes for all panels. Others take a spare place."""
+        place = b.narrow(select(self.uneven[nth], nth, self.block_tiles), self.block_tiles + 1)
+
+        def put(pixel: Expr, channels: Expr, value: Expr) -> None:
+            b.store(self.tiles, self.tile_at(pixel, place, channels), value)
+
+        with b.when(~self.copied[nth]):
+            copy_patch(b, self.image_of(point_at(group, self.product.batch)), first + nth, put)
+            b.store(self.copied, nth, self.uneven[nth])
+        return lambda pixel, channel: self.tiles[self.tile_at(pixel, place, channel)]
+
+    def plain_weights(
+        self, b: Builder, group: Expr, panel: Expr, vector: Expr
+    ) -> Callable[[Expr, int], Expr]:
+        """A vector of filters, by channel and tap. Unless they are packed, it gathers them once."""
+        plan, slot, taps = self.plan, self.slot, self.taps**2
+        if self.runs is None:
+            panel, within = group * plan.panels + panel, vector * plan.lanes + slot
+            return lambda channel, tap: self.packed[self.raw(panel, channel, tap) + within]
+        copy = b.scratch(plan.channels * taps * plan.lanes, "float32")
+        filters = {plan.filters: panel * plan.width + vector * plan.lanes + slot}
+        with b.when(~self.gathered[0]), b.loop(plan.channels * taps, rolled=True) as n:
+            where = point_at(group, self.product.batch) | point_at(n, self.product.depth)
+            b.store(copy, n * plan.lanes + slot, overshooting(self.product.rhs, where, filters))
+        b.store(self.gathered, 0, TRUE)
+        return lambda channel, tap: copy[(channel * taps + tap) * plan.lanes + slot]
 
     def store_row(
         self, b: Builder, where: Point, filters: Expr, across: Expr, held: Tensor, at: list[Expr]

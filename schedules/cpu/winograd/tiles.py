@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import dominant_load
-from tvmops.ir.scalar import call, const
-from tvmops.schedules.cpu.borders import interior, overshooting
-from tvmops.schedules.cpu.nest import Point, point_at
-from tvmops.schedules.cpu.registers import hold, interleave, sum_of_lanes
-from tvmops.schedules.cpu.winograd.transforms import collect
+from tvmops.ir.scalar import all_of, call
+from tvmops.schedules.cpu.borders import interior, overshooting, unpadded
+from tvmops.schedules.cpu.nest import Point, point_at, vectors
+from tvmops.schedules.cpu.registers import hold, interleave, sums_of_lanes
+from tvmops.schedules.cpu.winograd.guards import ROW, ZERO, compare_pixels, total_of
+from tvmops.schedules.cpu.winograd.transforms import collect, share
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
-
-ZERO = const(0, "float32")
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 Put = Callable[[Expr, Expr, Expr, Expr], None]
@@ -47,6 +46,12 @@ class Image:
         load = dominant_load(self.body)
         return load is not None and ix.stride_along(load.args[0], self.channel) != 1
 
+    def corner(self, b: Builder, tile: Expr) -> tuple[Point, Expr, Expr]:
+        """A tile's image, and its first row and column."""
+        places = ix.unflatten(tile, self.grid)
+        number, down, across = (b.narrow(p, n) for p, n in zip(places, self.grid))
+        return point_at(number, self.leading), down * self.step, across * self.step
+
     def at(self, image: Point, y: Expr, x: Expr, channel: Expr) -> Expr:
         return overshooting(
             self.body, image | {self.channel: channel}, {self.down: y, self.across: x}
@@ -77,26 +82,25 @@ def transform_square(
 def transform_back(
     b: Builder, read: Callable[[Expr], Expr], points: int, size: int, slot: Expr
 ) -> tuple[Tensor, Expr]:
-    """`size` x `size` vectors from the planes of products, and whether any is not finite."""
+    """`size` x `size` vectors from the planes of products, and the size of what they sum."""
     lanes = slot.extent
-    outputs, total = b.local(size * size * lanes, "float32"), b.local(lanes, "float32")
-    b.store(total, slot, ZERO)
-    column_values: list[Expr] = []
+    outputs = b.local(size * size * lanes, "float32")
 
     def write(row: int, column: Expr, value: Expr) -> None:
-        column_values.append(hold(b, value, slot))
-        b.store(outputs, (column + row * size) * lanes + slot, column_values[-1])
-        if row == size - 1:
-            b.store(total, slot, total[slot] + sum(column_values[1:], start=column_values[0]))
+        b.store(outputs, (column + row * size) * lanes + slot, value)
 
     back = functools.partial(collect, count=size)
     transform_square(b, back, points, lambda y, x: read(y * points + x), write, slot)
-    overall = hold(b, sum_of_lanes(total[slot], lanes), ix.index(0))
-    return outputs, call("isnan", overall - overall)
+    # The planes of the first pair of points mix every tap with all but the outermost pixels.
+    mixed = [call("fabs", read(ix.index(n))) for n in (0, 1, points, points + 1)]
+    return outputs, total_of(mixed) * share(points) ** 2
 
 
 class TileRun:
-    """Transforms `count` tiles from `first` on, each into `points` x `points` planes."""
+    """Transforms `count` tiles from `first` on, each into `points` x `points` planes.
+
+    On the way it takes each pixel's size: the sum of its channels' magnitudes.
+    """
 
     def __init__(self, b: Builder, image: Image, transform: Transform, points: int, put: Put):
         self.b, self.image, self.transform, self.points, self.put = b, image, transform, points, put
@@ -105,7 +109,21 @@ class TileRun:
         self.vectors = -(-image.channel.extent // self.lanes)
 
     def emit(self, first: Expr, count: Expr) -> None:
+        self._pitch = -(-(self.image.patch**2) // self.lanes) * self.lanes
+        self._sizes = self.b.scratch(count.hi * self._pitch + ROW, "float32")
         (self._planar if self.image.planar else self._channels_last)(first, count)
+
+    def compare(self, first: Expr, nth: Expr) -> tuple[Expr, Expr]:
+        """Whether the pixels of the `nth` tile differ too much in size, and the largest."""
+        image, (_, top, left) = self.image, self.image.corner(self.b, first + nth)
+        down, across = (unpadded(image.body, axis) for axis in (image.down, image.across))
+
+        def within(y: int, x: Expr) -> Expr:
+            places = (top + y, down), (left + x, across)
+            return all_of((at >= span.start) & (at < span.stop) for at, span in places)
+
+        starts = (nth * self._pitch + y * image.patch for y in range(image.patch))
+        return compare_pixels(self.b, [self._sizes[start + lane(ROW)] for start in starts], within)
 
     def _start(self, vector: Expr) -> Expr:
         """The last vector of channels overlaps the one before it, and so is whole."""
@@ -119,21 +137,31 @@ class TileRun:
         transform_square(self.b, self.transform, self.image.patch, read, write, self.slot)
 
     def _channels_last(self, first: Expr, count: Expr) -> None:
-        b, image = self.b, self.image
+        b, image, slot = self.b, self.image, lane(self.lanes)
+        sums = b.local(image.patch**2 * self.lanes, "float32")
+        pixels = [n * self.lanes + slot for n in range(image.patch**2)]
         with b.loop(count) as nth:
-            places = ix.unflatten(first + nth, image.grid)
-            number, down, across = (b.narrow(p, n) for p, n in zip(places, image.grid))
-            corners = {image.down: down * image.step, image.across: across * image.step}
+            for pixel in pixels:
+                b.store(sums, pixel, ZERO)
+            where, top, left = image.corner(b, first + nth)
+            corners = {image.down: top, image.across: left}
             for corner in interior(b, image.body, corners, dict.fromkeys(corners, image.patch)):
-                where = point_at(number, image.leading)
-                self._vectors(nth, where, corner[image.down], corner[image.across])
+                self._vectors(nth, where, corner[image.down], corner[image.across], sums)
+            for n, sizes in enumerate(sums_of_lanes([sums[pixel] for pixel in pixels], self.lanes)):
+                b.store(self._sizes, nth * self._pitch + n * self.lanes + slot, sizes)
 
-    def _vectors(self, nth: Expr, where: Point, top: Expr, left: Expr) -> None:
-        with self.b.loop(self.vectors) as vector:
+    def _vectors(self, nth: Expr, where: Point, top: Expr, left: Expr, sums: Tensor) -> None:
+        b, image = self.b, self.image
+        with b.loop(self.vectors) as vector:
             channels = self._start(vector) + self.slot
-            self._tile(
-                nth, channels, lambda y, x: self.image.at(where, top + y, left + x, channels)
-            )
+
+            def read(y: Expr, x: int) -> Expr:
+                value = hold(b, image.at(where, top + y, left + x, channels), self.slot)
+                pixel = (y * image.patch + x) * self.lanes + self.slot
+                b.store(sums, pixel, sums[pixel] + call("fabs", value))
+                return value
+
+            self._tile(nth, channels, read)
 
     def _planar(self, first: Expr, count: Expr) -> None:
         """For each row of tiles and vector of channels, a band is first turned channels-last."""
@@ -142,6 +170,7 @@ class TileRun:
         halo = image.patch - image.step
         pitch = -(-(min(across, count.hi) * image.step + halo) // lanes) * lanes + 1
         band = b.scratch(image.patch * pitch * lanes, "float32")
+        sums = b.scratch(image.patch * pitch, "float32")
         rows = (first + count - 1) // across - first // across + 1
         with b.loop(call("min", rows, count.hi // across + 2)) as nth_row:
             row = b.narrow(first // across + nth_row, images * down)
@@ -150,12 +179,14 @@ class TileRun:
             tiles = b.narrow(right - left, min(across, count.hi) + 1)
             before = b.narrow(row * across + left - first, count.hi)
             where = point_at(row // down, image.leading)
+            chunks = (tiles * image.step + halo + lanes - 1) // lanes
+            with b.loop(image.patch) as y, b.loop(chunks) as chunk:
+                b.store(sums, y * pitch + chunk * lanes + lane(lanes), ZERO)
             with b.loop(self.vectors) as vector:
                 start = self._start(vector)
-                chunks = (tiles * image.step + halo + lanes - 1) // lanes
                 with b.loop(image.patch) as y, b.loop(chunks) as chunk:
                     place = row % down * image.step + y, left * image.step + chunk * lanes
-                    self._turn(where, place, start, band, (y * pitch + chunk * lanes) * lanes)
+                    self._turn(where, place, start, (band, sums), y * pitch + chunk * lanes)
                 with b.loop(tiles) as tile:
                     corner = tile * (image.step * lanes) + self.slot
                     self._tile(
@@ -163,15 +194,26 @@ class TileRun:
                         start + self.slot,
                         lambda y, x: band[corner + (y * pitch + x) * lanes],
                     )
+            with b.loop(tiles) as tile, b.loop(image.patch) as y:
+                for x in vectors(0, image.patch, min(lanes, 4)):
+                    pixel = (before + tile) * self._pitch + y * image.patch + x
+                    b.store(self._sizes, pixel, sums[y * pitch + tile * image.step + x])
 
     def _turn(
-        self, where: Point, place: tuple[Expr, Expr], start: Expr, band: Tensor, offset: Expr
+        self,
+        where: Point,
+        place: tuple[Expr, Expr],
+        start: Expr,
+        into: tuple[Tensor, Tensor],
+        pixel: Expr,
     ) -> None:
-        slot, last = lane(self.lanes), self.slot.extent - 1
+        b, slot, (band, sums) = self.b, lane(self.lanes), into
         runs = [
-            self.image.at(where, place[0], place[1] + slot, start + min(n, last))
-            for n in range(self.lanes)
+            hold(b, self.image.at(where, place[0], place[1] + slot, start + n), slot)
+            for n in range(self.slot.extent)
         ]
-        turned = interleave(self.b, runs, slot)
+        sizes = total_of([call("fabs", run) for run in runs])
+        b.store(sums, pixel + slot, sums[pixel + slot] + sizes)
+        turned = interleave(b, runs + runs[-1:] * (self.lanes - len(runs)), slot)
         for n in range(self.lanes):
-            self.b.store(band, offset + n * self.lanes + slot, turned[n * self.lanes + slot])
+            b.store(band, (pixel + n) * self.lanes + slot, turned[n * self.lanes + slot])

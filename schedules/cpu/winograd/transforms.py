@@ -31,7 +31,7 @@ def spread(values: Sequence[Expr]) -> list[Expr]:
 def collect(products: Sequence[Expr], count: int) -> list[Expr]:
     """`count` outputs, from the products at each point."""
     points, outputs = _finite(len(products)), []
-    scales = [1 / float(np.prod([p - other for other in points if other != p])) for p in points]
+    scales = _scales(points)
     for n in range(count):
         terms = [
             (points[k] ** n * scales[k], call("sub" if n % 2 else "add", *products[k : k + 2]))
@@ -40,6 +40,15 @@ def collect(products: Sequence[Expr], count: int) -> list[Expr]:
         ends = [(scales[-1] * (n == 0), products[-2]), (float(n == count - 1), products[-1])]
         outputs.append(_weighted([*terms, *ends]))
     return outputs
+
+
+def share(points: int) -> float:
+    """The factor with which a product at the first pair of points enters the first output."""
+    return abs(_scales(_finite(points))[0])
+
+
+def _scales(points: Sequence[float]) -> list[float]:
+    return [1 / float(np.prod([p - other for other in points if other != p])) for p in points]
 
 
 def _finite(points: int) -> list[float]:

@@ -7,7 +7,8 @@ products are summed over all the tiles, and only those sums are transformed back
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvmops.ir import index as ix
@@ -15,12 +16,14 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.products import Window, factors, windows
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call, select
+from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.schedules.cpu.nest import Point, point_at, vectors
 from tvmops.schedules.cpu.registers import hold
 from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.cpu.winograd.guards import ZERO
 from tvmops.schedules.cpu.winograd.plan import odd_lines
-from tvmops.schedules.cpu.winograd.tiles import ZERO, Image, TileRun, Transform, transform_back
+from tvmops.schedules.cpu.winograd.taps import Run, Taps
+from tvmops.schedules.cpu.winograd.tiles import Image, TileRun, Transform, transform_back
 from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -128,19 +131,49 @@ class GradientLoops:
         self.sums = b.scratch(self.planes * self.sum_pitch, "float32")
         with b.share(items) as item:
             place = [b.narrow(p, n) for p, n in zip(ix.unflatten(item, plan.grid), plan.grid)]
-            image, gradient = self.images(point_at(place[1], self.found.groups), *place[2:])
+            images = self.images(point_at(place[1], self.found.groups), *place[2:])
+            shape = self.found.down.output.extent, self.found.across.output.extent
+            taps = Taps(b, images, shape, self.partials, functools.partial(self.partial_at, place))
             with b.loop(self.sums.size // plan.lanes) as n:
                 b.store(self.sums, n * plan.lanes + self.slot, ZERO)
-            with b.share(plan.runs, place[0], plan.chunks) as run:
-                first = run * plan.run
-                count = b.narrow(call("min", plan.tiles - first, plan.run), plan.run + 1)
-                widen = functools.partial(evaluate, points=plan.points)
-                left = self.transformed(b, image, spread, first, count)
-                right = self.transformed(b, gradient, widen, first, count)
-                self.multiply(b, (left, right), count)
-            with b.loop(plan.channels) as channel, b.loop(plan.filters // plan.lanes) as vector:
-                self.finish_filter(b, place, (image, gradient), channel, vector * plan.lanes)
+            with self.runs(b, place[0]) as run:
+                self.add_run(b, taps, run)
+            with b.loop(plan.filters // plan.lanes) as vector:
+                self.finish_filters(b, taps, place[0], vector)
         return [b.finish(self.partials), *copy_phases(self.add_chunks(), plan.machine)]
+
+    def partial_at(self, place: Sequence[Expr], vector: Expr, channel: Expr, tap: int) -> Expr:
+        plan = self.plan
+        filters = place[3] * plan.filters + vector * plan.lanes + self.slot
+        return ix.flatten(
+            [*place[:2], place[2] * plan.channels + channel, tap, filters], self.shape
+        )
+
+    @contextmanager
+    def runs(self, b: Builder, chunk: Expr) -> Iterator[Run]:
+        plan = self.plan
+        with b.share(plan.runs, chunk, plan.chunks) as run:
+            first = run * plan.run
+            yield first, b.narrow(call("min", plan.tiles - first, plan.run), plan.run + 1)
+
+    def add_run(self, b: Builder, taps: Taps, run: Run) -> None:
+        """Even tiles go into the planes' `sums`, and uneven ones directly into the `taps`."""
+        plan, (first, count) = self.plan, run
+        widen = functools.partial(evaluate, points=plan.points)
+        left, pixels = self.transformed(b, taps.image, spread, first, count)
+        right, gradients = self.transformed(b, taps.gradient, widen, first, count)
+        uneven, some = b.scratch(plan.run, "bool"), hold(b, FALSE, ix.index(0))
+        with b.loop(count) as nth:
+            differ, largest = zip(*(side.compare(first, nth) for side in (pixels, gradients)))
+            b.store(uneven, nth, (differ[0] | differ[1]) & (largest[0] > 0) & (largest[1] > 0))
+            with b.when(uneven[nth]):
+                b.store(some.value, 0, TRUE)
+                with b.loop(self.planes, rolled=True) as plane:
+                    for filters in vectors(0, plan.filters, plan.lanes):
+                        gradients.put(nth, plane, filters, ZERO)
+        self.multiply(b, (left, right), count)
+        with b.when(some):
+            taps.add_tiles(run, uneven)
 
     def images(self, group: Point, channel_block: Expr, filter_block: Expr) -> tuple[Image, Image]:
         """Of one block. Past the last channel both are junk. Past its edge the gradient is 0."""
@@ -163,7 +196,7 @@ class GradientLoops:
 
     def transformed(
         self, b: Builder, image: Image, transform: Transform, first: Expr, count: Expr
-    ) -> Tensor:
+    ) -> tuple[Tensor, TileRun]:
         """A run of tiles as [plane, tile, channel]."""
         pitch = odd_lines(self.plan.run * image.channel.extent)
         held = b.scratch(self.planes * pitch, "float32")
@@ -171,8 +204,9 @@ class GradientLoops:
         def put(nth: Expr, plane: Expr, channels: Expr, value: Expr) -> None:
             b.store(held, plane * pitch + nth * image.channel.extent + channels, value)
 
-        TileRun(b, image, transform, self.plan.points, put).emit(first, count)
-        return held
+        run = TileRun(b, image, transform, self.plan.points, put)
+        run.emit(first, count)
+        return held, run
 
     def multiply(self, b: Builder, operands: tuple[Tensor, Tensor], count: Expr) -> None:
         plan, width = self.plan, self.plan.vectors * self.plan.lanes
@@ -206,58 +240,24 @@ class GradientLoops:
             place = plane * self.sum_pitch + row * plan.filters + column
             b.store(self.sums, place, self.sums[place] + total)
 
-    def finish_filter(
-        self,
-        b: Builder,
-        place: Sequence[Expr],
-        images: tuple[Image, Image],
-        channel: Expr,
-        left: Expr,
-    ) -> None:
-        plan, slot = self.plan, self.slot
-        start = channel * plan.filters + left + slot
-        taps, spoilt = transform_back(
-            b, lambda plane: self.sums[plane * self.sum_pitch + start], plan.points, TAPS, slot
-        )
-        with b.when(spoilt):
-            self.correlate_directly(b, taps, place[0], images, channel, left + slot)
-        for tap in range(TAPS**2):
-            where = place[2] * plan.channels + channel, tap, place[3] * plan.filters + left + slot
-            offset = ix.flatten([*place[:2], *where], self.shape)
-            b.store(self.partials, offset, taps[tap * plan.lanes + slot])
+    def finish_filters(self, b: Builder, taps: Taps, chunk: Expr, vector: Expr) -> None:
+        """One vector of them. The channels that stay doubtful are summed again, directly."""
+        plan, filters = self.plan, vector * self.plan.lanes + self.slot
+        b.store(taps.doubts.value, 0, FALSE)
+        with b.loop(plan.channels) as channel:
 
-    def correlate_directly(
-        self,
-        b: Builder,
-        taps: Tensor,
-        chunk: Expr,
-        images: tuple[Image, Image],
-        channel: Expr,
-        filters: Expr,
-    ) -> None:
-        """The transforms smear a NaN or an infinity over the taps, and can overflow early."""
-        plan, found, slot, size = self.plan, self.found, self.slot, self.plan.size
-        totals = [hold(b, ZERO, slot) for _ in range(TAPS**2)]
-        with b.share(plan.runs, chunk, plan.chunks) as run:
-            sums = [hold(b, ZERO, slot) for _ in totals]
-            with b.loop(call("min", plan.tiles - run * plan.run, plan.run)) as nth:
-                grid = found.grid(size)
-                number, down, across = ix.unflatten(
-                    b.narrow(run * plan.run + nth, plan.tiles), grid
-                )
-                where, top, left = point_at(number, found.leading), down * size, across * size
-                height = call("min", found.down.output.extent - top, size)
-                width = call("min", found.across.output.extent - left, size)
-                with b.loop(height, rolled=True) as y, b.loop(width, rolled=True) as x:
-                    weight = hold(b, images[1].at(where, top + y, left + x, filters), slot)
-                    for tap, total in enumerate(sums):
-                        at = top + y + tap // TAPS, left + x + tap % TAPS
-                        seen = images[0].at(where, *at, channel)
-                        b.store(total.value, slot, call("fma", seen, weight, total))
-            for total, part in zip(totals, sums):
-                b.store(total.value, slot, total + part)
-        for tap, total in enumerate(totals):
-            b.store(taps, tap * plan.lanes + slot, total)
+            def read(plane: Expr) -> Expr:
+                return self.sums[plane * self.sum_pitch + channel * plan.filters + filters]
+
+            transformed = transform_back(b, read, plan.points, TAPS, self.slot)
+            taps.add_transformed(vector, channel, *transformed)
+        with self.runs(b, chunk) as (first, count), b.when(taps.doubts):  # noqa: SIM117
+            with b.loop(count, rolled=True) as nth, b.when(taps.doubts):
+                taps.weigh_terms(vector, first + nth)
+        with b.when(taps.doubts):
+            taps.clear_doubtful(vector)
+            with self.runs(b, chunk) as run:
+                taps.add_directly(vector, run)
 
     def add_chunks(self) -> Stage:
         """It also brings the filters into the result's order, and applies the epilogue."""

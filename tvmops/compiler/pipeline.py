@@ -49,8 +49,9 @@ def compile(
     """
     machine = machine_for(graph, target, threads, winograd)
     graph = graph if seed is None else reseeded(graph, seed)
-    records, runs = Lookup(logs, machine.target.tuned_as), key_of(graph) and itertools.count()
     on_gpu = isinstance(machine.target, Gpu)
+    records = Lookup(logs, machine.target.tuned_as)
+    runs = itertools.count() if key_of(graph) else None  # one count for all its variants
 
     def build(graph: Graph) -> tuple[Function, Plan, dict[Kernel, Schedule], int]:
         planned = plan_for(graph, machine)

@@ -52,6 +52,14 @@ def test_inputs_and_results_stay_resizable(torch, door, dtype):
         assert x.resize_(9)[:3].tolist() == [0] * 3 and y.resize_(9)[:3].tolist() == [1] * 3
 
 
+def test_a_tensor_without_memory_is_refused(torch):
+    x = torch.ones(3)
+    ops.exp(x)
+    for call in (lambda: torch.vmap(ops.exp)(x.expand(2, 3)), lambda: ops.exp(x.to_sparse())):
+        with pytest.raises(tvmops.Error, match="no dense memory"):
+            call()
+
+
 def test_memory_that_is_wrapped_cannot_move(torch):
     x = torch.zeros(2)
     wrapped = tvmops.BlockedArray.wrap(x, "C2c", (2,))

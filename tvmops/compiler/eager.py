@@ -19,7 +19,7 @@ from tvmops.graph.tracing import trace
 from tvmops.runtime.arrays import Array, is_array, spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu, target_for
 from tvmops.runtime.program import Program, scalar_array, unchecked, unchecked_for_torch
-from tvmops.runtime.torch_tensors import is_tensor, view_of
+from tvmops.runtime.torch_tensors import are_ordinary, is_tensor
 
 Warm = Callable[[tuple[Any, ...], Any], Any]
 """Takes the arguments of a call like an earlier one, and its `out`."""
@@ -117,22 +117,23 @@ def _converting(program: Program, given: list[Any], arrays: list[Array]) -> Warm
     numbered = [
         (n, arrays[n].dtype.name) for n, t in enumerate(given) if type(t) in numbers.NUMBERS
     ]
-    tensors = [n for n, tensor in enumerate(given) if is_tensor(tensor)]
-    for_torch = unchecked_for_torch(program)
+    with_tensors = any(map(is_tensor, given))
+    # For an array that NumPy will not export, all would be viewed in a way that pins a storage.
+    exports = np.ndarray not in map(type, given) and "bfloat16" not in dict(numbered).values()
+    for_torch = unchecked_for_torch(program) if with_tensors and exports else None
 
     def run(args: tuple[Any, ...], out: Any) -> Any:
         inputs = [*args[:count]]
         try:
             for n, dtype in numbered:
                 inputs[n] = scalar_array(inputs[n], dtype)
-            if tensors and for_torch and out is None:
-                for n in tensors:
-                    inputs[n] = view_of(inputs[n], "an input")
-        except (BadValue, BufferError, RuntimeError):  # the long way knows what to do, or to say
+        except BadValue:  # the long way knows what may stand for the number
             return COLD
-        if not tensors:
+        if not with_tensors:
             return call(inputs, out)
-        return for_torch(inputs) if for_torch and out is None else program(*inputs, out=out)
+        if for_torch and out is None and are_ordinary(inputs):
+            return for_torch(inputs)
+        return program(*inputs, out=out)
 
     return run
 

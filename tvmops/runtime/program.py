@@ -16,7 +16,7 @@ from tvmops.runtime.destinations import (
     require_writable,
     write_requests,
 )
-from tvmops.runtime.torch_tensors import is_tensor, new_tensor, note_write, view_of
+from tvmops.runtime.torch_tensors import is_tensor, note_write, tensor_maker, view_of
 
 Function = Callable[..., None]
 """Runs on arrays in the host's memory: the inputs, then the outputs."""
@@ -142,7 +142,7 @@ class Program:
             elif request == "add":
                 raise BadValue("req='add' needs out=, the array to add to")
             elif for_torch:
-                results[n] = new_tensor(spec.shape, spec.dtype)
+                results[n] = tensor_maker(spec.shape, spec.dtype)()
                 targets.append(view_of(results[n], "a result"))
             else:
                 allocate, shape, dtype = self._results[n]
@@ -204,15 +204,18 @@ def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
     return call
 
 
-def unchecked_for_torch(program: Program) -> Callable[[Sequence[Array]], Any] | None:
-    """The same, to give one new tensor of PyTorch, if that is all that the program writes."""
-    if program._state or len(program.outputs) != 1:
-        return None
-    function, (spec,) = program._function, program.outputs.values()
+def unchecked_for_torch(program: Program) -> Callable[[Sequence[Any]], Any] | None:
+    """`call(arrays)` gives a new tensor, for a CPU program with one result and no empty array.
 
-    def call(arrays: Sequence[Array]) -> Any:
-        result = new_tensor(spec.shape, spec.dtype)
-        function(*arrays, view_of(result, "a result"))
+    The arrays must fit its inputs, and be `are_ordinary`.
+    """
+    specs = [*program.inputs.values(), *program.outputs.values()]
+    if program._state or len(program.outputs) != 1 or not all(spec.size for spec in specs):
+        return None
+    function, make = program._function, tensor_maker(specs[-1].shape, specs[-1].dtype)
+
+    def call(arrays: Sequence[Any]) -> Any:
+        function(*arrays, result := make())
         return result
 
     return call

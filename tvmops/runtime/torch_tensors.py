@@ -6,12 +6,13 @@ exchanged through DLPack. PyTorch is only ever looked up: whoever passes a tenso
 
 import functools
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadValue, LostGradient
+from tvmops.core.errors import BadType, BadValue, LostGradient
 from tvmops.core.imports import import_without_torch
 
 
@@ -46,6 +47,11 @@ def view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
             f"{what} is on device {tensor.device}; "
             "copy it to the CPU first, or compile for the target 'cuda'"
         )
+    if not _has_memory(tensor) and tensor.numel():
+        raise BadType(
+            f"{what} has no dense memory of its own, as under torch.func or if it is sparse; "
+            "use to_torch, or convert it"
+        )
     if tensor.is_neg():  # DLPack ignores the bit by which PyTorch marks a view as negated
         tensor = tensor.resolve_neg()
     if tensor.dtype is torch.bfloat16:
@@ -62,8 +68,24 @@ def lasting_view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
     return pinned.view(dtype)
 
 
-def new_tensor(shape: tuple[int, ...], dtype: str) -> Any:
-    return _prototype(dtype).new_empty(shape)
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Whether the tensors among them can go to tvm-ffi as they are. It is quicker than a view."""
+    kind = sys.modules["torch"].Tensor
+    for value in values:
+        if type(value) is not np.ndarray and not (
+            type(value) is kind
+            and value.is_cpu
+            and not value.requires_grad
+            and _has_memory(value)
+            and value.is_contiguous()
+            and not value.is_neg()
+        ):
+            return False
+    return not in_forward_mode()
+
+
+def tensor_maker(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
+    return functools.partial(_prototype(dtype).new_empty, shape)
 
 
 def note_write(written: Any) -> None:
@@ -72,6 +94,13 @@ def note_write(written: Any) -> None:
         written = written.base
     if is_tensor(written):
         sys.modules["torch"].autograd.graph.increment_version(written)
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        return bool(tensor.data_ptr())
+    except RuntimeError:
+        return False
 
 
 @functools.cache

@@ -5,6 +5,7 @@ One whose seal does not match is built again, so nothing damaged is ever linked 
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import os
@@ -101,9 +102,10 @@ def _entry(name: str, build: Callable[[Path], object]) -> tuple[Path, IO[bytes],
     except Error:
         raise
     except OSError as error:
+        other = ", or make room in the temporary folder" if error.errno == errno.ENOSPC else ""
         raise BadFile(
             f"cannot write to the cache in {folder} ({error.strerror}); "
-            "set TVMOPS_CACHE to a folder that you can write to"
+            f"set TVMOPS_CACHE to a folder that you can write to{other}"
         ) from error
 
 

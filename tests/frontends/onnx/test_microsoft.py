@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from comparing import assert_close, normal
 from onnx import helper
-from onnx_models import Model
+from onnx_models import Model, run_onnxruntime
 
 import tvmops
 
@@ -173,6 +173,15 @@ def test_rotary_embedding(m, rng):
     m.compare()
 
 
+def test_a_partial_rotation_with_tables_of_half_a_head(m, rng):
+    places, first = m.input(rng.integers(0, 9, (2, 3))), m.input(np.array([5]))
+    for interleaved, width in ((0, 4), (1, 6)):
+        options = {"interleaved": interleaved, "rotary_embedding_dim": width, "num_heads": 2}
+        m.ms.RotaryEmbedding(m.floats(2, 3, 16), places, *angles(rng, 9, 4), **options)
+        m.ms.RotaryEmbedding(m.floats(2, 2, 3, 8), first, *angles(rng, 9, 4), **options)
+    m.compare()
+
+
 def grouped(m, new, cached, lengths, *rest, total=None, packed=False, **options):
     batch = len(lengths)
     inputs = [m.floats(batch, new, width) for width in ((128,) if packed else (64, 32, 32))]
@@ -242,6 +251,97 @@ def test_quantised_layers(m, dtype):
         m.ms.QLinearSoftmax(*a, np.float32(1 / 256), least, axis=2, opset=opset)
     each = np.array([0.01, 0.02, 0.05], "float32"), m.codes(dtype, 3)
     m.ms.DequantizeLinear(m.ms.QuantizeLinear(m.floats(2, 3, 4), *each, axis=1), *each, axis=1)
+    m.compare()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_quantised_average_counts_what_its_last_window_overhangs(m, dtype):
+    x, y = ((np.float32(scale), m.codes(dtype) // 4) for scale in (0.0213, 0.0171))
+    for rank, last, counted in ((1, 0, 1), (2, 0, 1), (2, 1, 1), (2, 0, 0), (3, 1, 1)):
+        window = {"kernel_shape": [3] * rank, "strides": [2] * rank, "pads": [1, 0] * rank}
+        modes = {"ceil_mode": 1, "count_include_pad": counted, "channels_last": last}
+        image = m.input(m.codes(dtype, 1, *(6, 7, 6, 4)[: rank + 1]))
+        m.ms.QLinearAveragePool(image, *x, *y, **window, **modes)
+    m.compare()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "direction", "lengths", "listed"),
+    [
+        ("int8", "forward", None, True),
+        ("uint8", "bidirectional", [4, 0, 2], True),
+        pytest.param("int8", "bidirectional", None, True, marks=pytest.mark.full),
+        pytest.param("int8", "reverse", [1, 5, 3], False, marks=pytest.mark.full),
+    ],
+)
+def test_a_dynamically_quantised_lstm(m, rng, dtype, direction, lengths, listed):
+    count, x = 1 + (direction == "bidirectional"), normal(rng, 5, 3, 7)
+    x[4] *= 3  # it widens the range only if some sequence is so long
+    each = (count, 24) if direction == "forward" else (count,)
+    zero = np.full(each, 60 if dtype == "uint8" else 0, dtype)
+    w_scale, r_scale = rng.uniform(0.005, 0.01, (2, *each)).astype("float32")
+    weights = (m.codes(dtype, count, depth, 24) // 2 for depth in (7, 6))
+    extras, options = [""] * 4, {"hidden_size": 6, "direction": direction}
+    if lengths:
+        extras = m.input(int32(*lengths)), m.floats(count, 3, 6), m.floats(count, 3, 6)
+        extras, options = (*extras, m.weight(count, 18)), options | {"clip": 2.0}
+    inputs = m.input(x), *weights, m.weight(count, 48), *extras, w_scale, zero, r_scale, zero
+    m.ms.DynamicQuantizeLSTM(*inputs, outputs=3, compared=range(not listed, 3), **options)
+    if not listed:
+        m.nodes[-1].output[0] = ""
+    m.compare()
+
+
+def test_fused_layers_round_halves_only_at_their_end(rng):
+    """Against ONNX Runtime on the same numbers in float32. Each has a step past 65504."""
+
+    def build(dtype):
+        m, numbers = Fused(rng), np.random.default_rng(0)
+
+        def between(low, high, *shape):
+            return numbers.uniform(low, high, shape).astype("float16").astype(dtype)
+
+        x, skip = (m.input(between(3e4, 6e4, 2, 3, 8)) for _ in range(2))
+        gain, shift, bias = between(1, 2, 8), between(-1, 1, 8), between(3e4, 6e4, 8)
+        m.ms.SkipLayerNormalization(x, skip, gain, shift, bias)
+        m.ms.SkipSimplifiedLayerNormalization(x, skip, gain, bias)
+        tokens, words = m.input(int32([0, 2, 1])), between(3e4, 6e4, 3, 8)
+        tables = words, words[::-1], words
+        m.ms.EmbedLayerNormalization(tokens, tokens, *tables, gain, shift, outputs=2)
+        m.ms.BiasGelu(m.Neg(x), -bias), m.ms.FastGelu(m.Neg(x), -bias)
+        w = between(0.5, 1, 8, 4)
+        m.ms.FusedMatMul(x, w, alpha=0.01)
+        rows, image = m.input(between(3e4, 6e4, 3, 8)), m.input(between(3e4, 6e4, 1, 8, 2, 2))
+        m.ms.FusedGemm(rows, -w, activation="LeakyRelu", activation_alpha=0.01)
+        m.ends.append(m.Gemm(rows, w, shift[:4], alpha=0.01))
+        leaky = {"activation": "LeakyRelu", "activation_params": [0.01]}
+        m.ms.FusedConv(image, -w.T.reshape(4, 8, 1, 1), **leaky)
+        return m
+
+    half, single = build("float16"), build("float32")
+    expected = run_onnxruntime(single.proto(*single.ends).SerializeToString(), single.feed)
+    for ours, theirs in zip(half.run(*half.ends), expected, strict=True):
+        assert ours.dtype in ("float16", "int32") and np.isfinite(ours).all()
+        assert_close(ours, theirs)
+
+
+def test_a_softmax_of_halves_takes_the_unrounded_sum(m):
+    x = np.array([[60000, 60000, 100]], "float16")
+    m.ms.BiasSoftmax(m.input(x), np.array([[6000, 6004, 0]], "float16"), is_inner_broadcast=0)
+    assert_close(m.run(*m.ends)[0], np.array([[1, np.exp(4), 0]]) / (1 + np.exp(4)))
+
+
+def test_an_empty_auto_pad_leaves_the_padding_to_pads(m):
+    x, w, codes = m.floats(1, 4, 6, 5), m.weight(4, 4, 3, 3), m.input(m.codes("uint8", 1, 4, 6, 5))
+    window, scaled = {"auto_pad": "", "pads": [1, 0, 2, 1]}, (np.float32(0.0213), np.uint8(120))
+    m.ends += [m.Conv(x, w, **window), m.ConvTranspose(x, w, auto_pad="")]
+    m.ends += [m.ConvInteger(codes, m.codes("uint8", 4, 4, 3, 3), **window)]
+    for pool in (m.MaxPool, m.AveragePool, m.LpPool):
+        m.ends.append(pool(x, kernel_shape=[3, 3], **window))
+    m.ms.FusedConv(x, w, activation="Relu", **window)
+    m.ms.QLinearAveragePool(
+        codes, *scaled, np.float32(0.0171), scaled[1], kernel_shape=[3, 3], **window
+    )
     m.compare()
 
 

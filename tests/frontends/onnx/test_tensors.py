@@ -149,6 +149,16 @@ def test_batch_normalisation_in_training(rng):
     assert_agrees(m, by_onnxruntime)
 
 
+@pytest.mark.parametrize("opset", [7, 9, 13])
+@pytest.mark.parametrize("others", [["", "", "", ""], [""], ["a", "b", "", ""]])
+def test_an_old_batch_normalisation_trains_only_if_it_names_more_outputs(opset, others, rng):
+    m, x, (scale, mean) = Model(opset), normal(rng, 6, 3), normal(rng, 2, 3)
+    y = m.BatchNormalization(m.input(x), scale, -scale, mean, abs(scale))
+    m.nodes[-1].output.extend(others)
+    mean, variance = (x.mean(0), x.var(0)) if any(others) else (mean, abs(scale))
+    assert_close(m.run(y)[0], (x - mean) / np.sqrt(variance + 1e-5) * scale - scale)
+
+
 def test_old_opsets(rng):
     m = Model(7)
     x, each = m.input(normal(rng, 2, 3, 4)), normal(rng, 3, 4)

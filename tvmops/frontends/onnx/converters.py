@@ -120,12 +120,14 @@ class Site:
     Attributes:
         opset: the version of the node's own domain.
         used: for each output, whether anything reads it.
+        named: for each output, whether it has a name. One that has none is left out.
         expanded: converts the node by the function body of its schema.
     """
 
     inputs: Sequence[Any]
     opset: int
     used: Sequence[bool]
+    named: Sequence[bool]
     knowledge: Knowledge
     expanded: Callable[[], tuple[Any, ...]]
 

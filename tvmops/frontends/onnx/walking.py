@@ -151,7 +151,7 @@ class _Frame:
         for n, each in enumerate(inputs):
             if each is not None and not isinstance(each, (Value, *converter.takes)):
                 raise Unsupported(f"its input {n} cannot be {describe(each)}")
-        site = Site(inputs, opset, used, self.knowledge, expanded)
+        site = Site(inputs, opset, used, list(map(bool, node.output)), self.knowledge, expanded)
         return converter.function(site, **self._attributes(node))
 
     def _call(

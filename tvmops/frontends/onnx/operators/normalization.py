@@ -113,8 +113,8 @@ def _batch_normalization(
         x = x.reshape(len(x), math.prod(x.shape[1:]))
         scale, bias, mean, variance = (v.reshape(v.size) for v in (scale, bias, mean, variance))
     statistics: list[Any] = []
-    # Before opset 14, a node says that it trains by having more outputs.
-    if training_mode or (site.opset < 14 and site.outputs > 1):
+    # Before opset 14, a node says that it trains by naming more outputs.
+    if training_mode or (site.opset < 14 and any(site.named[1:])):
         x, scale, bias, mean, variance = map(widened, (x, scale, bias, mean, variance))
         axes = (0, *range(2, x.ndim))
         batch = x.mean(axes), ops.var(x, axis=axes)

@@ -115,12 +115,12 @@ def _average_pool(
         # tests, which have only dilated windows that do, say yes. PyTorch has no such windows, and
         # the plain ones that it exports need a no.
         sizes = site[0].shape[2:]
-        return _whole_averages(site[0], sliding(sizes, kernel_shape, ceil_mode=True, **window))
+        return whole_averages(site[0], sliding(sizes, kernel_shape, ceil_mode=True, **window))
     modes = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
     return op(site[0], kernel_size=kernel_shape, **modes, **window)
 
 
-def _whole_averages(x: Any, window: Sliding) -> Any:
+def whole_averages(x: Any, window: Sliding) -> Any:
     """Each window's sum over the count of all its taps, even those past the padding."""
     op = of_rank(x, ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
     reach = window.positions([n - 1 for n in window.outputs], [k - 1 for k in window.kernel])
@@ -162,7 +162,7 @@ def _lp_pool(
 ) -> Any:
     x = widened(site[0])
     w = window_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    norms = _norm(x, p, lambda powers: _whole_averages(powers, w) * math.prod(w.kernel))
+    norms = _norm(x, p, lambda powers: whole_averages(powers, w) * math.prod(w.kernel))
     return as_type(norms, site[0].dtype)
 
 

@@ -6,6 +6,7 @@ from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
+from tvmops.frontends.onnx.operators.operands import widened
 from tvmops.ops.broadcasting import broadcast_shape
 
 
@@ -31,12 +32,12 @@ def _gemm(
         and c.dtype in dtypes.FLOATS
     ):
         return ops.linear(a, b, c)
-    result = a @ (b.T if transB else b)
+    result = widened(a) @ widened(b.T if transB else b)
     result = result if alpha == 1 else result * alpha
     if c is not None and beta != 0:
         if broadcast_shape(c.shape, result.shape) != result.shape:
             raise BadValue(f"C, {c.spec}, cannot be broadcast to the product, {result.spec}")
-        result = result + (c if beta == 1 else c * beta)
+        result = result + (widened(c) if beta == 1 else widened(c) * beta)
     return result.astype(a.dtype)
 
 

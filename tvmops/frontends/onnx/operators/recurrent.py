@@ -1,5 +1,6 @@
 """Converters for RNN, GRU and LSTM: one product for all inputs, then a scan for each direction."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +78,7 @@ def _rnn(
         return d.input_bias + d.recurrent_bias, step
 
     # The schema's default names two functions even for one direction, and some files copy it.
-    names = activations and activations[: len(_reversals(direction))]
+    names = activations and activations[: len(reversals(direction))]
     functions = _activations(names, ("tanh",), activation_alpha, activation_beta, direction)
     return _layer(site, cell, 1, 1, functions, clip, direction, hidden_size, layout)
 
@@ -135,33 +136,52 @@ def _lstm(
     layout: int = 0,
 ) -> Any:
     def cell(d: _Direction) -> tuple[Any, Step]:
-        f, g, squash = d.activations
-        require_shape("P", site[7], (len(_reversals(direction)), 3 * len(d.recurrence)))
-        peepholes = None if site[7] is None else _parts(widened(site[7])[d.number], 3)
-
-        def step(states: Sequence[Any], given: Any) -> tuple[Any, ...]:
-            h, c = states
-            sums = _parts(given + h @ d.recurrence, 4)
-
-            def gate(n: int, memory: Any) -> Any:
-                return f(d.clipped(sums[n] + peepholes[n] * memory if peepholes else sums[n]))
-
-            admit = gate(0, c)
-            c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(d.clipped(sums[3]))
-            return gate(1, c) * squash(c), c
-
+        require_shape("P", site[7], (len(reversals(direction)), 3 * len(d.recurrence)))
+        peepholes = None if site[7] is None else widened(site[7])[d.number]
+        step = lstm_step(lambda h: h @ d.recurrence, peepholes, d.activations, clip, input_forget)
         return d.input_bias + d.recurrent_bias, step
 
-    usual = ("sigmoid", "tanh", "tanh")
-    functions = _activations(activations, usual, activation_alpha, activation_beta, direction)
+    functions = lstm_activations(activations, activation_alpha, activation_beta, direction)
     return _layer(site, cell, 4, 2, functions, clip, direction, hidden_size, layout)
+
+
+def lstm_activations(names: Any, alphas: Any, betas: Any, direction: str) -> list[list[Activation]]:
+    return _activations(names, ("sigmoid", "tanh", "tanh"), alphas, betas, direction)
+
+
+def lstm_step(
+    recur: Callable[[Any], Any],
+    peepholes: Any,
+    activations: Sequence[Activation],
+    clip: float | None,
+    input_forget: int,
+) -> Step:
+    """`recur` multiplies the hidden states by the recurrent weights."""
+    (f, g, squash), looks = activations, None if peepholes is None else _parts(peepholes, 3)
+
+    def step(states: Sequence[Any], given: Any) -> tuple[Any, ...]:
+        h, c = states
+        sums = _parts(given + recur(h), 4)
+
+        def gate(n: int, memory: Any) -> Any:
+            return f(_clipped(clip, sums[n] + looks[n] * memory if looks else sums[n]))
+
+        admit = gate(0, c)
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(_clipped(clip, sums[3]))
+        return gate(1, c) * squash(c), c
+
+    return step
+
+
+def _clipped(clip: float | None, value: Any) -> Any:
+    return value if clip is None else ops.clip(value, -clip, clip)
 
 
 def _parts(x: Any, count: int) -> Any:
     return ops.split(x, indices_or_sections=count, axis=-1)
 
 
-def _reversals(direction: str) -> tuple[bool, ...]:
+def reversals(direction: str) -> tuple[bool, ...]:
     require_choice("direction", direction, _DIRECTIONS)
     return _DIRECTIONS[direction]
 
@@ -170,7 +190,7 @@ def _activations(
     names: Any, usual: tuple[str, ...], alphas: Any, betas: Any, direction: str
 ) -> list[list[Activation]]:
     """Those of each direction. Only a function that has an alpha or a beta uses one up."""
-    each, count = len(usual), len(usual) * len(_reversals(direction))
+    each, count = len(usual), len(usual) * len(reversals(direction))
     if names and len(names) != count:
         raise BadValue(f"it needs {count} activations, not {len(names)}")
     parameters = iter(alphas), iter(betas)
@@ -208,8 +228,8 @@ def _layer(
         """Exchanges the first two axes if the batch comes first."""
         return value.transpose(1, 0, 2) if layout else value
 
-    x, reversals = ordered(widened(site[0])), _reversals(direction)
-    (steps, batch, features), size, count = x.shape, site[2].shape[2], len(reversals)
+    x, backwards = ordered(widened(site[0])), reversals(direction)
+    (steps, batch, features), size, count = x.shape, site[2].shape[2], len(backwards)
     require_shape("W", site[1], (count, gates * size, features))
     require_shape("R", site[2], (count, gates * size, size))
     require_shape("B", site[3], (count, 2 * gates * size))
@@ -222,34 +242,35 @@ def _layer(
         zeros = filled((count, batch, size), x.dtype)
         starts.append(zeros if given is None else ordered(widened(given)))
     biases = filled((count, 2 * gates * size), x.dtype) if site[3] is None else widened(site[3])
-    running = _running(site, steps)
-
-    def clipped(value: Any) -> Any:
-        return value if clip is None else ops.clip(value, -clip, clip)
-
+    running = running_steps(site, steps)
+    clipped = functools.partial(_clipped, clip)
     runs = []
-    for n, reverse in enumerate(reversals):
+    for n, reverse in enumerate(backwards):
         input_bias, recurrent_bias = _parts(biases[n], 2)
         recurrence = widened(site[2])[n].T
         bias, step = cell(
             _Direction(n, recurrence, input_bias, recurrent_bias, activations[n], clipped)
         )
         inputs = ops.linear(x, widened(site[1])[n], bias)
-        runs.append(_run(step, tuple(start[n] for start in starts), inputs, running, reverse))
+        runs.append(
+            run_direction(step, tuple(start[n] for start in starts), inputs, running, reverse)
+        )
     hidden, *last = zip(*runs)
     y = ops.stack(*hidden, axis=1)
     results = [y.transpose(2, 0, 1, 3) if layout else y, *(ordered(ops.stack(*s)) for s in last)]
     return tuple(result.astype(site[0].dtype) for result in results)
 
 
-def _running(site: Site, steps: int) -> Any:
+def running_steps(site: Site, steps: int) -> Any:
     """Whether each item of the batch takes each step, or None if they all do."""
     if site[4] is None or ((fixed := site.constant(4)) is not None and (fixed == steps).all()):
         return None
     return constant(np.arange(steps))[:, None, None] < within(site[4], size=steps + 1)[:, None]
 
 
-def _run(step: Step, starts: tuple[Any, ...], inputs: Any, running: Any, reverse: bool) -> Any:
+def run_direction(
+    step: Step, starts: tuple[Any, ...], inputs: Any, running: Any, reverse: bool
+) -> Any:
     """The hidden states of one direction, and then its last states."""
 
     def whole(states: Sequence[Any], given: Any) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ def of_rank(x: Any, *choices: Any) -> Any:
 def window_options(
     sizes: Any, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str
 ) -> dict[str, Any]:
-    rank = len(sizes)
+    rank, auto_pad = len(sizes), auto_pad or "NOTSET"
     for name, given in ("kernel_shape", kernel), ("strides", strides), ("dilations", dilations):
         if given and len(given) != rank:
             raise BadValue(f"{name} {tuple(given)} must have one entry for each of {rank} axes")

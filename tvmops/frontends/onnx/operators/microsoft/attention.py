@@ -9,7 +9,7 @@ from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, refuse_inputs
 from tvmops.frontends.onnx.operators.microsoft.quantized import scaled_product
-from tvmops.frontends.onnx.operators.operands import counting, table
+from tvmops.frontends.onnx.operators.operands import as_type, counting, table, widened
 
 _HIDDEN = -10000.0
 
@@ -30,7 +30,8 @@ def _attention(
     """`rotary_embedding_dim` and the last input matter only to the modes that are refused."""
     _require_plain(do_rotary, past_present_share_buffer)
     x, weights, bias, mask, past, added = map(site.__getitem__, range(6))
-    projected = x @ weights if bias is None else x @ weights + bias
+    projected = widened(x) @ widened(weights)
+    projected = as_type(projected if bias is None else projected + widened(bias), x.dtype)
     query, key, value = (
         heads.split_heads(part, num_heads) for part in _in_three(projected, qkv_hidden_sizes)
     )
@@ -162,6 +163,10 @@ def _rotary_embedding(
     split = x if x.ndim == 4 else heads.split_heads(x, count)
     if places.ndim < 2:  # the first position of every sequence
         places = places.reshape(1, 1) + counting(split.shape[2])
+    pairs = rotary_embedding_dim // 2
+    if 0 < pairs < cos.shape[1] == split.shape[3] // 2:
+        # ONNX Runtime reads tables of half a head as if their rows held only the pairs that turn.
+        cos, sin = (t.reshape(-1)[: len(t) * pairs].reshape(len(t), pairs) for t in (cos, sin))
     cos, sin = (ops.take(table, places, axis=0) for table in (cos, sin))
     result = heads.rotated(split, cos, sin, interleaved, rotary_embedding_dim)
     return result if x.ndim == 4 else heads.join_heads(result)

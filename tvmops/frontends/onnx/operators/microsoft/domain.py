@@ -7,6 +7,7 @@ from typing import Any
 
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import CONVERTERS, Site, converts
+from tvmops.frontends.onnx.operators.operands import as_type, widened
 
 _OPSET = 21
 
@@ -31,9 +32,21 @@ def fused(
     return register
 
 
+def rounded_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A converter of one result that sees half types as float32, so that no step can overflow."""
+
+    @functools.wraps(function)
+    def converter(site: Site, **attributes: Any) -> Any:
+        inputs = [None if value is None else widened(value) for value in site.inputs]
+        result = function(dataclasses.replace(site, inputs=inputs), **attributes)
+        return as_type(result, site[0].dtype)
+
+    return converter
+
+
 def standard(site: Site, op_type: str, *inputs: Any, **attributes: Any) -> Any:
     """What one of ONNX's own operators gives, as a part of the node at `site`."""
-    part = dataclasses.replace(site, inputs=inputs, opset=_OPSET, used=(True,))
+    part = dataclasses.replace(site, inputs=inputs, opset=_OPSET, used=(True,), named=(True,))
     return CONVERTERS[op_type].function(part, **attributes)
 
 

@@ -4,12 +4,11 @@ import math
 from typing import Any
 
 from tvmops import ops
-from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators.elementwise import hard_sigmoid
-from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
-from tvmops.frontends.onnx.operators.operands import counting
+from tvmops.frontends.onnx.operators.microsoft.domain import fused, rounded_once, standard
+from tvmops.frontends.onnx.operators.operands import as_type, counting, widened
 from tvmops.ops.arguments import one_axis
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -38,12 +37,12 @@ def _activation(name: str) -> Any:
 
 
 def _plus(x: Any, *others: Any) -> Any:
-    for other in others:
-        x = x if other is None else x + other
-    return x
+    """The sum of those that are given, in float32 if they are halves."""
+    return sum((widened(other) for other in others if other is not None), start=widened(x))
 
 
 @fused("FusedConv", inputs=(2, 4))
+@rounded_once
 def _fused_conv(
     site: Site,
     *,
@@ -64,6 +63,7 @@ def _fused_conv(
 
 
 @fused("FusedGemm", inputs=(2, 3))
+@rounded_once
 def _fused_gemm(
     site: Site,
     *,
@@ -84,6 +84,7 @@ def _fused_gemm(
 
 
 @fused("FusedMatMul", "TransposeMatMul", inputs=(2, 2))
+@rounded_once
 def _fused_matmul(
     site: Site,
     *,
@@ -107,21 +108,25 @@ def _gelu(site: Site) -> Any:
 
 
 @fused("BiasGelu", inputs=(2, 2))
+@rounded_once
 def _bias_gelu(site: Site) -> Any:
     return ops.gelu(site[0] + site[1])
 
 
 @fused("FastGelu", inputs=(1, 2))
+@rounded_once
 def _fast_gelu(site: Site) -> Any:
     return ops.gelu(_plus(site[0], site[1]), approximate="tanh")
 
 
 @fused("QuickGelu", inputs=(1, 1))
+@rounded_once
 def _quick_gelu(site: Site, *, alpha: float = 1.702) -> Any:
     return ops.silu(site[0]) if alpha == 1 else site[0] * ops.sigmoid(site[0] * alpha)
 
 
 @fused("BiasSoftmax", inputs=(2, 2))
+@rounded_once
 def _bias_softmax(site: Site, *, is_inner_broadcast: int, axis: int = 1) -> Any:
     """Each row of the bias serves neighbouring rows of the data, or else the bias is tiled."""
     x, bias = site[0], site[1]
@@ -143,27 +148,28 @@ def _simplified_layer_normalization(
     site: Site, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     """ONNX Runtime writes it in ONNX's own domain. It is RMSNormalization by an older name."""
-    x, first = site[0], one_axis(axis, site[0].ndim)
-    result = ops.rms_norm(x, normalized_shape=x.shape[first:], eps=epsilon).astype(site[1].dtype)
-    wide = x.astype(dtypes.arithmetic(x.dtype))
-    return result * site[1], _inverse_deviation(wide, tuple(range(first, x.ndim)), epsilon)
+    x, first = widened(site[0]), one_axis(axis, site[0].ndim)
+    result = ops.rms_norm(x, normalized_shape=x.shape[first:], eps=epsilon) * widened(site[1])
+    inverse = _inverse_deviation(x, tuple(range(first, x.ndim)), epsilon)
+    return as_type(result, site[1].dtype), inverse
 
 
 @fused("SkipLayerNormalization", inputs=(3, 5))
 def _skip_layer_normalization(site: Site, *, epsilon: float = 1e-12) -> Any:
     # With the bias first, the sum is the epilogue of the product that made the input.
-    total = _plus(site[0], site[4], site[1])
-    wide = total.astype(dtypes.arithmetic(total.dtype))
-    mean = wide.mean(-1, keepdims=True)
-    result = _plus(ops.layer_norm(total, eps=epsilon) * site[2], site[3])
-    return result, mean, _inverse_deviation(wide - mean, -1, epsilon), total
+    total, dtype = _plus(site[0], site[4], site[1]), site[0].dtype
+    mean = total.mean(-1, keepdims=True)
+    result = _plus(ops.layer_norm(total, eps=epsilon) * widened(site[2]), site[3])
+    inverse = _inverse_deviation(total - mean, -1, epsilon)
+    return as_type(result, dtype), mean, inverse, as_type(total, dtype)
 
 
 @fused("SkipSimplifiedLayerNormalization", inputs=(3, 4))
 def _skip_simplified_layer_normalization(site: Site, *, epsilon: float = 1e-12) -> Any:
-    total = _plus(site[0], site[3], site[1])
-    inverse = _inverse_deviation(total.astype(dtypes.arithmetic(total.dtype)), -1, epsilon)
-    return ops.rms_norm(total, eps=epsilon) * site[2], ops.zeros_like(inverse), inverse, total
+    total, dtype = _plus(site[0], site[3], site[1]), site[0].dtype
+    inverse = _inverse_deviation(total, -1, epsilon)
+    result = ops.rms_norm(total, eps=epsilon) * widened(site[2])
+    return as_type(result, dtype), ops.zeros_like(inverse), inverse, as_type(total, dtype)
 
 
 @fused("EmbedLayerNormalization", inputs=(7, 9))
@@ -177,8 +183,8 @@ def _embed_layer_normalization(
     if tokens.ndim != 2 or (order is None and tokens.shape[1] > len(places)):
         raise BadValue(f"tokens of shape {tokens.shape} do not suit {len(places)} positions")
     order = counting(tokens.shape[1]) if order is None else order
-    total = ops.take(words, tokens, axis=0) + ops.take(places, order, axis=0)
-    if segments is not None:
-        total = total + ops.take(kinds, segments, axis=0)
+    kind = None if segments is None else ops.take(kinds, segments, axis=0)
+    total = _plus(ops.take(words, tokens, axis=0), ops.take(places, order, axis=0), kind)
     lengths = (ops.zeros_like(tokens) if mask is None else mask == 1).sum(1).astype("int32")
-    return ops.layer_norm(total, eps=epsilon) * gain + shift, lengths, total
+    result = _plus(ops.layer_norm(total, eps=epsilon) * widened(gain), shift)
+    return as_type(result, words.dtype), lengths, as_type(total, words.dtype)

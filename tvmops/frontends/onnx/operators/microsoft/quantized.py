@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Narrow, Site
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
-from tvmops.frontends.onnx.operators.operands import table
+from tvmops.frontends.onnx.operators.operands import as_type, table, widened
+from tvmops.frontends.onnx.operators.pooling import whole_averages
+from tvmops.frontends.onnx.operators.windows import window_over
 from tvmops.graph.graph import constant
 
 
@@ -29,8 +32,14 @@ def scaled_product(
     """The product of two quantised matrices, in floats."""
     sums = standard(site, "MatMulInteger", a, b, a_zero, b_zero)
     wide = dtypes.arithmetic(a_scale.dtype)
-    result = (sums.astype(wide) * (a_scale.astype(wide) * b_scale)).astype(a_scale.dtype)
-    return result if bias is None else result + bias
+    result = sums.astype(wide) * (widened(a_scale) * widened(b_scale))
+    return as_type(result if bias is None else result + widened(bias), a_scale.dtype)
+
+
+def dynamic_product(site: Site, a: Any, b: Any, scale: Any, zero: Any, bias: Any) -> Any:
+    """The product of floats, rounded to bytes over their own range, and a quantised matrix."""
+    codes, a_scale, a_zero = standard(site, "DynamicQuantizeLinear", a)
+    return scaled_product(site, codes, b, a_scale, scale, a_zero, zero, bias)
 
 
 @fused("MatMulIntegerToFloat", inputs=(4, 7))
@@ -40,8 +49,7 @@ def _matmul_integer_to_float(site: Site) -> Any:
 
 @fused("DynamicQuantizeMatMul", inputs=(3, 5))
 def _dynamic_quantize_matmul(site: Site) -> Any:
-    a, scale, zero = standard(site, "DynamicQuantizeLinear", site[0])
-    return scaled_product(site, a, site[1], scale, site[2], zero, site[3], site[4])
+    return dynamic_product(site, *map(site.__getitem__, range(5)))
 
 
 @fused("QGemm", inputs=(6, 9))
@@ -108,15 +116,14 @@ def _concat(site: Site, *, axis: int) -> Any:
     return standard(site, "QuantizeLinear", ops.concat(*parts, axis=axis), site[0], site[1])
 
 
-def _pooled(site: Site, op_type: str, channels_last: int, **window: Any) -> Any:
-    x = ops.moveaxis(_real(site, 0), source=-1 if channels_last else 1, destination=1)
-    result = standard(site, op_type, x, **window)
+def _pooled(site: Site, channels_last: int, pool: Callable[[Any], Any]) -> Any:
+    result = pool(ops.moveaxis(_real(site, 0), source=-1 if channels_last else 1, destination=1))
     return _rounded(site, ops.moveaxis(result, source=1, destination=-1 if channels_last else 1), 3)
 
 
 @fused("QLinearGlobalAveragePool", inputs=(5, 5))
 def _global_average_pool(site: Site, *, channels_last: int = 0) -> Any:
-    return _pooled(site, "GlobalAveragePool", channels_last)
+    return _pooled(site, channels_last, functools.partial(standard, site, "GlobalAveragePool"))
 
 
 @fused("QLinearAveragePool", inputs=(4, 5))
@@ -131,9 +138,18 @@ def _average_pool(
     pads: Any = None,
     strides: Any = None,
 ) -> Any:
+    """Unlike AveragePool, it counts as padding what the last window overhangs."""
     window = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
-    modes = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    return _pooled(site, "AveragePool", channels_last, **window, **modes)
+
+    def pool(x: Any) -> Any:
+        if not count_include_pad:
+            return standard(site, "AveragePool", x, ceil_mode=ceil_mode, **window)
+        sizes = x.shape[2:]
+        return whole_averages(
+            x, window_over(sizes, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
+        )
+
+    return _pooled(site, channels_last, pool)
 
 
 @fused("MatMulNBits", inputs=(3, 6))

@@ -56,6 +56,31 @@ def test_a_restricted_domain_or_an_underivable_gradient_is_no_fault():
         assert not check_op(Op(lambda x: ops.stop_gradient(x), "blocked"), **options).passed
 
 
+def test_a_surrogate_gradient_is_not_differenced_and_the_failure_says_how_to_declare_one():
+    options = {"samples": Sample((19,)), "schedules": "tuned", "threads": 1, "checks": "backward"}
+    op = Op(lambda x: te.compute(x.shape, lambda i: te.round(x[i])), "rounded")
+    op.gradient(lambda grad, out, x: (grad,))
+    with pytest.raises(AssertionError, match=r"@rounded.gradient\(surrogate=True\)"):
+        check_op(op, **options)
+    op.gradient(surrogate=True)(lambda grad, out, x: (grad,))
+    report = check_op(op, **options)
+    assert report.passed and [result.schedule for result in report.results] == ["tuned, 1 thread"]
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        (lambda x: te.compute((4, 5), lambda i, j: x[i, j] * 2), lambda x: x * 2),
+        (lambda x: te.compute((4, 5), lambda i, j: x[i, j] * 2), None),
+        (lambda x: te.compute((4,), lambda i: te.const(1.0, "float32")), lambda x: np.ones(len(x))),
+    ],
+)
+def test_an_operator_of_a_fixed_shape_gets_no_empty_sample(function, reference):
+    op = Op(function, "fixed", reference, Sample((4, 5)))
+    report = check_op(op, checks=["forward", "backward"], schedules="tuned", threads=1)
+    assert report.passed and not any("empty" in result.case for result in report.results)
+
+
 def test_terms_that_cancel_are_no_false_alarm():
     x = np.random.default_rng(0).standard_normal(500, "float32")
     sample = Sample(np.concatenate([x, -x[::-1] * np.float32(1.000001)]))

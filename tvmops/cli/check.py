@@ -44,6 +44,9 @@ def check(
     full: Annotated[bool, Option("--full", help="Cross every dtype, schedule and kind.")] = False,
     backward: Annotated[bool, Option("--backward", help="Check a model's gradient.")] = False,
     inputs: options.Inputs = None,
+    operator: Annotated[
+        str | None, Option("--op", help="For a golden of your own operator: its file.py:name.")
+    ] = None,
     vs: Annotated[
         str | None, Option(help="onnxruntime: compare a model with it, and not with float64.")
     ] = None,
@@ -55,6 +58,11 @@ def check(
 ) -> int:
     """Check operators or a model against float64, on each target."""
     page = planned_page(report_path, name or "all operators", shape, backward)
+    golden = name if name and name.lower().endswith(".golden") else None
+    if operator and not golden:
+        raise BadValue(
+            f"--op is for a .golden file; to check the operator: tvmops check {operator}"
+        )
     import_without_torch("tvm")
     if vs is not None:
         from tvmops.cli.versus import check_versus
@@ -77,10 +85,8 @@ def check(
     results: list[Result] = []
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
-        if name and name.lower().endswith(".golden"):
-            from tvmops.harness.goldens import Golden
-
-            results += Golden.load(name).results([group[0] for group in places])
+        if golden:
+            results += _of_golden(golden, operator, [group[0] for group in places])
         elif name is not None and (operators := _operators(name)) == []:
             if sample is not None or only:
                 raise BadValue("--sample and --only are for operators")
@@ -172,6 +178,27 @@ def _samples(
     return [made], [usual]
 
 
+def _of_golden(file: str, operator: str | None, places: list["Place"]) -> Iterator["Result"]:
+    from tvmops.graph.registry import list_ops
+    from tvmops.harness.goldens import Golden
+
+    golden = Golden.load(file)
+    if operator is None:
+        if golden.op not in list_ops():
+            raise BadValue(
+                f"{file} is of the operator {golden.op!r}, which is not built in; "
+                f"say where it is, as in --op my_ops.py:{golden.op}"
+            )
+        return golden.results(places)
+    found = _operators(operator)
+    found = found if len(found) == 1 else [op for op in found if op.name == golden.op]
+    if not found:
+        raise BadValue(
+            f"--op {operator} does not name the operator {golden.op!r}; give file.py:name"
+        )
+    return golden.results(places, found[0])
+
+
 def _of_graph(
     name: str,
     shapes: list[str] | None,
@@ -186,17 +213,19 @@ def _of_graph(
     from tvmops.cli.inputs import complete_inputs, read_inputs
     from tvmops.cli.work import load_work
     from tvmops.harness.commands import command
-    from tvmops.harness.graphs import checked_inputs, graph_results
+    from tvmops.harness.graphs import checked_inputs, filled_inputs, graph_results
 
     given = read_inputs(files)
     graph = load_work(name, shapes, dtypes, attrs, backward, given, dims).graph
-    arrays = checked_inputs(graph, complete_inputs(graph, given, seed), seed)
+    drawn = complete_inputs(graph, given, seed)  # which refuses inputs too large for memory
+    arrays = checked_inputs(graph, drawn if given else None, seed)
+    fills = {} if given else filled_inputs(graph, arrays, seed)
     flags = {"--shape": shapes, "--dim": dims, "--dtype": dtypes, "--attr": attrs, "--input": files}
     words = [name, *(w for flag, texts in flags.items() for t in texts or () for w in (flag, t))]
     words += ["--backward"] * backward
     direction = "backward" if backward else "forward"
     return graph_results(
-        name, graph, arrays, places, None, direction, lambda p: command(words, p, seed)
+        name, graph, arrays, places, None, direction, lambda p: command(words, p, seed), fills
     )
 
 

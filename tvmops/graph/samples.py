@@ -20,6 +20,23 @@ class Uniform:
     high: float
     dtype: str | None = None
 
+    def draw(self, dtype: str, rng: np.random.Generator) -> Array:
+        values = rng.uniform(self.low, self.high, self.shape)
+        return np.asarray(values if dtype in dtypes.FLOATS else np.floor(values)).astype(
+            dtypes.NUMPY[dtype]
+        )
+
+
+class Positions(Uniform):
+    """Indices. A check puts the range that the operator allows in place of this one, if it can."""
+
+    def draw(self, dtype: str, rng: np.random.Generator) -> Array:
+        """The last position and the first are always among them, if there is room."""
+        values = super().draw(dtype, rng)
+        ends = [self.high - 1, self.low][: values.size]
+        values.flat[rng.choice(values.size, len(ends), replace=False)] = ends
+        return values
+
 
 class Sample:
     """One call of an operator: its inputs, then its attributes by name.
@@ -65,9 +82,5 @@ def _draw(given: Shape | Spec | Uniform | Array, dtype: str, rng: np.random.Gene
     if isinstance(given, np.ndarray):
         return given
     if isinstance(given, Uniform):
-        dtype = given.dtype or dtype
-        values = rng.uniform(given.low, given.high, given.shape)
-        return np.asarray(values if dtype in dtypes.FLOATS else np.floor(values)).astype(
-            dtypes.NUMPY[dtype]
-        )
+        return given.draw(given.dtype or dtype, rng)
     return random_array(given if isinstance(given, Spec) else Spec(given, dtype), rng)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample, Uniform, random_array
 from tvmops.graph.tracing import trace
-from tvmops.harness import fills, structure
+from tvmops.harness import fills, magnitudes, structure
+from tvmops.harness.allowances import Allowances
 from tvmops.harness.comparison import (
     Rule,
     Strictness,
@@ -31,11 +32,20 @@ from tvmops.harness.fills import is_float
 from tvmops.harness.guards import observe
 from tvmops.harness.isolation import Fault
 from tvmops.harness.places import Place
+from tvmops.harness.positions import reads_in_range, with_positions
 from tvmops.harness.reference import evaluated, term_sizes
+from tvmops.harness.stability import REFUSALS
 from tvmops.runtime.arrays import Array
 
 _FIRST_TAG = 12345.25
 """Elements are numbered from here, where no constant of an operator is likely to lie."""
+_FAR = 32
+_FAR_AGREEMENT = 1e-4
+"""A written gradient is also differenced this far from 0, where differences are less exact."""
+_SURROGATE_HINT = (
+    "if this gradient is not meant to be the derivative, as in a straight-through estimator, "
+    "declare that with @{}.gradient(surrogate=True)"
+)
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,8 @@ class Trial:
 
     def __init__(self, op: Op, sample: Sample, dtype: str, seed: int = 0) -> None:
         self.op, self.sample, self.dtype, self.seed = op, sample, dtype, seed
-        self._given = sample.arrays(dtype, self.rng("forward"))
+        self._ranged = with_positions(op, sample, dtype)
+        self._given = self._ranged.arrays(dtype, self.rng("forward"))
         self.inputs = [array for array in self._given if array is not None]
         self.graph = trace(op, *self._given, **sample.attrs)
 
@@ -135,13 +146,16 @@ class Trial:
     def backward(self) -> Graph:
         return vjp(self.graph)
 
-    def reference(self, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs in float64: from the operator's reference, or else from its expressions."""
+    def reference(self, inputs: Sequence[Array], widen: bool = True) -> list[Array]:
+        """The outputs in float64: from the operator's reference, or else from its expressions.
+
+        Without `widen`, the reference gets its inputs in the type that the operator computes in.
+        """
         count = len(self.graph.outputs)
         if self.op.reference is None:
             return evaluated(self.wide, inputs)[:count]
-        each = iter(inputs)
-        arguments = [None if a is None else widened(next(each)).copy() for a in self._given]
+        each = (widened(a) if widen else a.astype(dtypes.arithmetic(a.dtype.name)) for a in inputs)
+        arguments = [None if a is None else next(each).copy() for a in self._given]
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # as of the mean of nothing
             result = self.op.reference(*arguments, **self.sample.attrs)
@@ -172,12 +186,52 @@ class Trial:
         return [*cases, *self._special_cases(rng)]
 
     @functools.cached_property
+    def magnitude_cases(self) -> list[Case]:
+        """Each element is held to its own terms, also on inputs that no fill may change."""
+        reference = self.reference if self.op.reference else None
+        cases = []
+        for name, inputs in self._filled(magnitudes.FILLS) or [("its inputs", self.inputs)]:
+            extreme = name in magnitudes.FILLS and magnitudes.FILLS[name].extreme
+            try:
+                bounds = Allowances(self.graph, inputs, self.wide, reference, extreme)
+            except REFUSALS:
+                continue  # the reference refuses such values, as `math.exp` does
+            cases.append(Case(name, inputs, bounds.expected(), bounds.rules()))
+        return cases
+
+    @functools.cached_property
+    def backward_magnitude_cases(self) -> list[Case]:
+        """A derived gradient may overflow where its operator does not, as in PyTorch."""
+        upstream, cases = self.backward_cases[0].inputs[len(self.inputs) :], []
+        for name, inputs in self._filled(magnitudes.FEW):
+            inputs = [*inputs, *upstream]
+            bounds = Allowances(self.backward, inputs, self._wide_backward, any_overflow=True)
+            cases.append(Case(name, inputs, bounds.expected(), bounds.rules()))
+        return cases
+
+    def _filled(self, names: Iterable[str]) -> list[tuple[str, list[Array]]]:
+        """Each fill starts from a draw of its own, so indices take further values too."""
+        domains, reduces = magnitudes.domains_of(self._ranged), structure.has_reduction(self.wide)
+        found = []
+        for name in names:
+            rng = self.rng(name)
+            drawn = [a for a in self._ranged.arrays(self.dtype, rng) if a is not None]
+            inputs = magnitudes.filled(name, drawn, domains, reduces, rng)
+            if inputs and reads_in_range(self.graph, inputs):
+                found.append((name, inputs))
+        return found
+
+    @functools.cached_property
+    def _wide_backward(self) -> Graph:
+        return vjp(self.wide)
+
+    @functools.cached_property
     def backward_cases(self) -> list[Case]:
         return list(self.each_backward_case())
 
     def each_backward_case(self) -> Iterator[Case]:
         """What is expected is the backward graph in float64, which `slope_faults` vouches for."""
-        rng, wide = self.rng("backward"), vjp(self.wide)
+        rng, wide = self.rng("backward"), self._wide_backward
         seeds = list(self.backward.inputs.values())[len(self.inputs) :]
         ordinary = [*self.inputs, *(random_array(spec, rng) for spec in seeds)]
         filled: list[tuple[str, list[Array], Strictness]] = [("random values", ordinary, "close")]
@@ -192,10 +246,38 @@ class Trial:
 
     def slope_faults(self) -> list[str]:
         """Where the backward graph, in float64, departs from differences of the reference."""
-        rng, backward = self.rng("slopes"), vjp(self.wide)
+        rng = self.rng("slopes")
         # Values drawn in a narrow type would tie, and lie on kinks.
-        drawn = self.sample.arrays("float64" if self.dtype in dtypes.FLOATS else self.dtype, rng)
+        drawn = self._ranged.arrays("float64" if self.dtype in dtypes.FLOATS else self.dtype, rng)
         inputs = [widened(array) for array in drawn if array is not None]
+        faults = self._slope_faults(inputs, rng)
+        if self.op.gradient_rule is None:
+            return faults
+        faults = faults or self._far_slope_faults(inputs, rng)
+        return faults and [*faults, _SURROGATE_HINT.format(self.op.name)]
+
+    def _far_slope_faults(self, inputs: list[Array], rng: np.random.Generator) -> list[str]:
+        domains = magnitudes.domains_of(self._ranged)
+        far = [
+            np.asarray(a * _FAR ** rng.uniform(size=a.shape))
+            if is_float(a) and domains.get(n) == magnitudes.ANYWHERE
+            else a
+            for n, a in enumerate(inputs)
+        ]
+        try:
+            if not all(np.isfinite(y).all() for y in self.reference(far)):
+                return []
+        except REFUSALS:
+            return []
+        return [
+            f"on large values: {text}"
+            for text in self._slope_faults(far, rng, agreement=_FAR_AGREEMENT)
+        ]
+
+    def _slope_faults(
+        self, inputs: list[Array], rng: np.random.Generator, **options: Any
+    ) -> list[str]:
+        backward = self._wide_backward
 
         def floats(arrays: Sequence[Array]) -> list[Array]:
             outputs = zip(self.reference(arrays), self.wide.outputs.values())
@@ -219,7 +301,7 @@ class Trial:
             f"{name}: {text}"
             for (name, value), gradient, n in zip(backward.results.items(), gradients, positions)
             if not self._is_blocked(value)
-            and (text := gradient_mismatch(floats, inputs, n, upstream, gradient, rng))
+            and (text := gradient_mismatch(floats, inputs, n, upstream, gradient, rng, **options))
         ]
 
     def _is_blocked(self, gradient: Value) -> bool:
@@ -303,10 +385,15 @@ def edge_trials(op: Op, sample: Sample, dtype: str, seed: int) -> Iterator[tuple
         changed = Sample(*(_reshaped(given, change) for given in sample.inputs), **sample.attrs)
         try:
             trial = Trial(op, changed, dtype, seed)
-            trial.reference(trial.inputs)
+            expected = [array.shape for array in trial.reference(trial.inputs)]
         except Exception:
             continue  # the operator or its reference does not take such shapes
-        yield name, trial
+        given = [spec.shape for spec in trial.graph.outputs.values()]
+        usual = [spec.shape for spec in Trial(op, sample, dtype, seed).graph.outputs.values()]
+        # Sizes that are written into an operator do not follow its inputs, as the reference's do.
+        fixed = any(shape == old != wanted for shape, old, wanted in zip(given, usual, expected))
+        if not fixed and reads_in_range(trial.graph, trial.inputs):
+            yield name, trial
 
 
 def _reshaped(given: Any, change: Callable[[Any], tuple[int, ...]]) -> Any:

@@ -13,11 +13,17 @@ from tvmops.graph.samples import Sample
 from tvmops.harness.places import Place
 
 
-def operator_words(op: Op, sample: Sample, dtype: str) -> list[str]:
+def operator_name(op: Op) -> str:
+    """A built-in one's name, or else its file and the variable that holds it there."""
+    if built_in().get(op.name) is op:
+        return op.name
     function = inspect.unwrap(op)
-    name = op.name
-    if built_in().get(name) is not op:
-        name = f"{Path(function.__code__.co_filename)}:{function.__name__}"
+    holders = (name for name, value in function.__globals__.items() if value is op)
+    return f"{Path(function.__code__.co_filename)}:{next(holders, function.__name__)}"
+
+
+def operator_words(op: Op, sample: Sample, dtype: str) -> list[str]:
+    name = operator_name(op)
     if sample in op.samples:
         return [name, "--sample", str(op.samples.index(sample)), "--dtype", dtype]
     words = [name]

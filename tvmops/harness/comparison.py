@@ -1,4 +1,4 @@
-"""The one rule by which a result is compared with its float64 reference.
+"""The rule by which a result is compared with its float64 reference.
 
     |actual - expected| <= epsilon(dtype) * |expected| + share * scale
 
@@ -6,18 +6,20 @@ Each operator on the way to the result has the share `epsilon * (16 + sqrt(n))`,
 that of the type it computes in and `n` is its longest sum. A half-precision value that one
 operator hands to the next adds its own epsilon. Shares add up as independent errors do, in squares.
 `scale` is the largest finite expected value, or the size of the terms where those cancel.
+
+On inputs of uneven size each element has a bound of its own instead: see `allowances`.
 """
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.graph.graph import Graph, Value
+from tvmops.graph.graph import Graph, Node, Value
 from tvmops.harness.structure import reduction_length
 from tvmops.runtime.arrays import Array
 
@@ -27,6 +29,8 @@ Strictness = Literal["close", "signed", "equal", "bits"]
 ROUNDINGS = 16
 REORDERED_SHARE = 2e-5
 """The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
+_REORDERED_SLACK = 64
+"""Such an algorithm mixes each input of a window with every weight, and with its neighbours."""
 _REORDERING_TEMPLATES = ("winograd",)
 float_limits: Callable[[Any], Any] = ml_dtypes.finfo
 
@@ -36,19 +40,22 @@ def share_of(dtype: str, length: int = 0) -> float:
     return dtypes.epsilon(dtypes.arithmetic(dtype)) * (ROUNDINGS + math.sqrt(length))
 
 
+def own_share(node: Node) -> float:
+    floats = {v.dtype for v in (*node.operands, *node.outputs) if v.dtype in dtypes.FLOATS}
+    length = reduction_length(node)
+    return max((share_of(dtype, length) for dtype in floats), default=0.0)
+
+
 def shares(graph: Graph) -> dict[Value, float]:
     """Of each value that a node makes."""
     found: dict[Value, float] = {}
     for node in graph.nodes:
-        floats = [v.dtype for v in (*node.operands, *node.outputs) if v.dtype in dtypes.FLOATS]
-        length = reduction_length(node)
-        own = max((share_of(dtype, length) for dtype in floats), default=0.0)
         before = [
             math.hypot(found[v], dtypes.epsilon(v.dtype) if v.dtype in dtypes.HALVES else 0)
             for v in node.operands
             if v in found
         ]
-        found |= dict.fromkeys(node.outputs, math.hypot(own, max(before, default=0)))
+        found |= dict.fromkeys(node.outputs, math.hypot(own_share(node), max(before, default=0)))
     return found
 
 
@@ -59,18 +66,28 @@ def reorders(kernels: Iterable[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
-    """`terms` gives the size of the terms behind the result. It is asked only if that matters."""
+    """`terms` gives the size of the terms behind the result. It is asked only if that matters.
+
+    If there is `allowed`, it gives each element's bound instead, from the expected values and the
+    errors. An error may be `slack` times that.
+    """
 
     share: float = 0.0
     strictness: Strictness = "close"
     terms: Callable[[], float] = lambda: 0.0
+    allowed: Callable[[Array, Array], Array] | None = None
+    slack: float = 1.0
 
     def for_program(self, reordered: bool) -> "Rule":
-        return Rule(max(self.share, REORDERED_SHARE), "close", self.terms) if reordered else self
+        if not reordered:
+            return self
+        share, slack = max(self.share, REORDERED_SHARE), max(self.slack, _REORDERED_SLACK)
+        return replace(self, share=share, strictness="close", slack=slack)
 
     def between_programs(self, reordered: bool) -> "Rule":
         """Twice the share, for an expected result that has rounding errors of its own."""
-        return Rule(2 * self.for_program(reordered).share, "close", self.terms)
+        rule = self.for_program(reordered)
+        return replace(rule, share=2 * rule.share, strictness="close", slack=2 * rule.slack)
 
 
 def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
@@ -82,6 +99,11 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
         floats or actual.dtype == expected.dtype
     ):
         return f"its dtype is {actual.dtype}, not {expected.dtype}"
+    if rule.allowed:
+        with np.errstate(all="ignore"):
+            errors = _errors(actual, expected) / rule.slack
+            wrong = np.asarray(errors > rule.allowed(widened(expected), errors))
+        return _describe(wrong, actual, expected, "more than its own terms allow")
     if not floats or rule.strictness == "bits":
         rounded = expected.astype(actual.dtype)
         return _describe(bits(actual) != bits(rounded), actual, rounded, "must be the same bits")
@@ -101,6 +123,31 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
         if np.isfinite(excess).all() and (excess > allowed).any():
             allowed = max(allowed, rule.share * rule.terms())
         return _describe(~(excess <= allowed), actual, wanted, f"{allowed:.3g} is allowed")
+
+
+def _errors(actual: Array, expected: Array) -> Array:
+    """Beyond the last rounding. A result that is vast anyway may have overflowed on the way."""
+    if actual.dtype.name not in dtypes.FLOATS:
+        return np.where(actual == expected, 0, np.inf)
+    got, wanted, limits = widened(actual), widened(expected), float_limits(actual.dtype)
+    largest = float_limits(dtypes.NUMPY[dtypes.arithmetic(actual.dtype.name)]).max
+    overflowed = ~np.isfinite(got) & ~(np.abs(wanted) < math.sqrt(largest))
+    same = overflowed | (got == widened(expected.astype(actual.dtype)))
+    if actual.dtype.name == "float16":
+        got = np.clip(got, -(2.0**16), 2.0**16)  # the value that an infinity is rounded from
+    rounding = float(limits.eps) * np.abs(wanted) + float(limits.smallest_subnormal)
+    errors = np.abs(got - wanted) - rounding
+    return np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+
+
+def distance(one: Array, other: Array) -> Array:
+    """It is infinite between unequal integers, and between a NaN and anything else."""
+    same = (one == other) | ((one != one) & (other != other))
+    if one.dtype.name not in dtypes.FLOATS:
+        return np.where(same, 0, np.inf)
+    with np.errstate(all="ignore"):
+        gap = np.abs(widened(one) - widened(other))
+    return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 def widened(array: Any) -> Any:

@@ -22,6 +22,7 @@ def gradient_mismatch(
     gradient: Array,
     rng: np.random.Generator,
     directions: int = 2,
+    agreement: float = _AGREEMENT,
 ) -> str | None:
     """How `gradient` departs from the slope of `sum(function(arrays) * upstream)`, if it does.
 
@@ -48,7 +49,7 @@ def gradient_mismatch(
         # A step may straddle a kink, or be too long for a sharp bend. A shorter one then agrees.
         for step in (_STEP, _STEP / 16):
             measured, size = slope(direction, step)
-            if abs(claimed - measured) <= _AGREEMENT * size:
+            if abs(claimed - measured) <= agreement * size:
                 break
         else:
             text = f"along a random direction it gives the slope {claimed:.9g}, "

@@ -80,10 +80,10 @@ class Executor:
         if "training" in self.op.signature.attributes and (mode or "training" not in attrs):
             attrs["training"] = self.mode == "train"
         given = as_shapes(shapes) or self._shapes_of(inputs, state)
-        self._sample = complete(self.op, given, attrs, self.dtype)
-        self.attrs = self._sample.attrs
+        self.sample = complete(self.op, given, attrs, self.dtype)
+        self.attrs = self.sample.attrs
         self.mode = self.mode if self.attrs.get("training", True) else "inference"
-        self.specs = [x and Spec(x.shape, x.dtype) for x in self._sample.inputs]  # type: ignore[union-attr]
+        self.specs = [x and Spec(x.shape, x.dtype) for x in self.sample.inputs]  # type: ignore[union-attr]
         require_memory(3 * sum(spec.nbytes for spec in self.specs if spec), "the executor")
         self.graph = self._graph()
         self._state = list(self._graph_in_training().updates)
@@ -122,6 +122,11 @@ class Executor:
     def has_backward(self) -> bool:
         return self.directions.backward is not None
 
+    @property
+    def supplied(self) -> set[str]:
+        """The inputs and state that hold the caller's own arrays."""
+        return {*self._supplied["inputs"], *self._supplied["state"]}
+
     def group(self, name: str) -> dict[str, Array]:
         return getattr(self, one_of("group", name, GROUPS))  # type: ignore[no-any-return]
 
@@ -146,7 +151,7 @@ class Executor:
         """Fill inputs and state from the seed and zero the outputs, but not supplied arrays."""
         if "forward" not in self._ready:
             return self.init_forward()
-        drawn = self._sample.arrays(self.dtype, np.random.default_rng([self.seed, 0]))
+        drawn = self.sample.arrays(self.dtype, np.random.default_rng([self.seed, 0]))
         values = dict(zip(self.graph.inputs, (array for array in drawn if array is not None)))
         self._fill({"inputs": values, "state": values, "outputs": {}}, self.on_forward_reset)
         self._has_run = False

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -47,10 +47,27 @@ class _Manifest(msgspec.Struct, frozen=True):
     version: int
     call: Call
     groups: dict[str, dict[str, _Stored]]
+    fills: tuple[str, ...] = ()
+    """Further forward runs. Each has the groups "<fill>/inputs" and "<fill>/outputs"."""
 
 
-def write(file: PathLike, call: Call, groups: Mapping[str, Mapping[str, Array]]) -> Path:
+class Run(NamedTuple):
+    """`inputs` includes the state."""
+
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]
+
+
+def write(
+    file: PathLike, call: Call, groups: Mapping[str, Mapping[str, Array]], fills: Mapping[str, Run]
+) -> Path:
     """Members carry no date, so the same snapshot is the same bytes."""
+    runs = {
+        f"{fill}/{side}": arrays
+        for fill, run in fills.items()
+        for side, arrays in run._asdict().items()
+    }
+    groups = {**groups, **runs}
     stored: dict[str, dict[str, _Stored]] = {group: {} for group in groups}
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for group, arrays in groups.items():
@@ -59,7 +76,9 @@ def write(file: PathLike, call: Call, groups: Mapping[str, Mapping[str, Array]])
                 archive.writestr(zipfile.ZipInfo(stored[group][name].member), array.tobytes())
         try:
             # Unlike msgspec's, this encoder keeps an infinite attribute.
-            text = json.dumps(msgspec.to_builtins(_Manifest(VERSION, call, stored)), indent=1)
+            text = json.dumps(
+                msgspec.to_builtins(_Manifest(VERSION, call, stored, tuple(fills))), indent=1
+            )
         except TypeError as error:
             raise BadValue(f"{call.op}: its attributes cannot be stored: {error}") from None
         archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
@@ -81,6 +100,12 @@ class Reader:
 
     def group(self, group: str) -> dict[str, Array]:
         return {name: self.array(group, name) for name in self._manifest.groups[group]}
+
+    def fills(self) -> dict[str, Run]:
+        return {
+            fill: Run(*(self.group(f"{fill}/{side}") for side in Run._fields))
+            for fill in self._manifest.fills
+        }
 
     def array(self, group: str, name: str | int) -> Array:
         names = list(entries := self._manifest.groups[group])

@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tvmops.core import dtypes
 from tvmops.core.files import PathLike, write_whole
 from tvmops.graph.op import Op
-from tvmops.harness import golden_files
+from tvmops.graph.registry import built_in
+from tvmops.harness import golden_files, magnitudes
+from tvmops.harness.allowances import Allowances
 from tvmops.harness.cases import rules_for
+from tvmops.harness.commands import operator_name
 from tvmops.harness.comparison import Rule, mismatch, reorders
 from tvmops.harness.executor import GROUPS, Executor
-from tvmops.harness.golden_files import Call
+from tvmops.harness.golden_files import Call, Run
 from tvmops.harness.golden_headers import header
+from tvmops.harness.guards import observe
 from tvmops.harness.names import one_of
 from tvmops.harness.places import Place, places_for
+from tvmops.harness.positions import reads_in_range
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.samples import as_op
-from tvmops.harness.structure import only_copies
+from tvmops.harness.structure import has_reduction, only_copies
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, spec_of
+from tvmops.runtime.program import Program
 
 _STORED = (*GROUPS, "new_state")
+_WORTH_FILLS = 1 << 20
+"""Past this many bytes of inputs and outputs, further runs would swell a file that is committed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +46,13 @@ class Golden:
     Attributes:
         op, attrs, seed: what was run.
         groups: the five groups, with the state as it was before the run, and "new_state".
+        fills: further forward runs, on inputs of other magnitudes.
     """
 
     call: Call
     groups: dict[str, dict[str, Array]]
     path: Path | None = None
+    fills: dict[str, Run] = field(default_factory=dict)
 
     @property
     def op(self) -> str:
@@ -61,6 +73,8 @@ class Golden:
         before = {group: _copies(executor.group(group)) for group in ("inputs", "state")}
         executor.run()
         groups = {group: _copies(executor.group(group)) for group in GROUPS} | before
+        filled = _filled(executor, before["inputs"] | before["state"])
+        fills = dict(zip(filled, _runs(executor, list(filled.values()))))
         names = iter(executor.graph.inputs)
         call = Call(
             executor.op.name,
@@ -72,14 +86,13 @@ class Golden:
             executor.backward_op.name if executor.backward_op else executor.has_backward,
             any(map(reorders, executor.kernels.values())),
         )
-        return Golden(call, groups | {"new_state": _copies(executor.state)})
+        return Golden(call, groups | {"new_state": _copies(executor.state)}, fills=fills)
 
     @staticmethod
     def load(file: PathLike) -> Golden:
         with golden_files.reading(file) as reader:
-            return Golden(
-                reader.call, {group: reader.group(group) for group in _STORED}, Path(file)
-            )
+            groups = {group: reader.group(group) for group in _STORED}
+            return Golden(reader.call, groups, Path(file), reader.fills())
 
     @staticmethod
     def load_group(file: PathLike, group: str) -> dict[str, Array]:
@@ -93,7 +106,7 @@ class Golden:
             return reader.array(one_of("group", group, _STORED), name)
 
     def save(self, file: PathLike) -> Path:
-        return golden_files.write(file, self.call, self.groups)
+        return golden_files.write(file, self.call, self.groups, self.fills)
 
     def save_header(self, file: PathLike) -> Path:
         """For C and C++. Its identifiers start with the file's stem."""
@@ -136,9 +149,14 @@ class Golden:
         op = as_op(op or self.op)
         for place in places:
             status, detail = outcome(partial(self._faults, op, place))
-            words = ["tvmops", "check", str(self.path), "--target", place.target]
-            line = shlex.join(words) if self.path and status == "failed" else ""
+            line = self._command(op, place) if self.path and status == "failed" else ""
             yield Result(op.name, "golden", place.target, place.label, "", status, detail, line)
+
+    def _command(self, op: Op, place: Place) -> str:
+        own = [] if built_in().get(self.op) is op else ["--op", operator_name(op)]
+        words = ["tvmops", "check", str(self.path), *own, "--target", place.target]
+        words += ["--threads", str(place.threads)]
+        return shlex.join([*words, *(["--logs", str(place.logs)] if place.logs else [])])
 
     def _faults(self, op: Op, place: Place) -> list[str]:
         given = {
@@ -170,7 +188,20 @@ class Golden:
                     now[name], then[name], rules.get((group, name), Rule(0, "bits"))
                 ):
                     faults.append(f"{group}[{name!r}]: {text}")
+        return faults or self._fill_faults(executor)
+
+    def _fill_faults(self, executor: Executor) -> list[str]:
+        runs, faults = _runs(executor, [run.inputs for run in self.fills.values()]), []
+        for (fill, then), now in zip(self.fills.items(), runs):
+            rules = Allowances(executor.graph, list(then.inputs.values())).rules()
+            for (name, array), rule in zip(now.outputs.items(), rules):
+                rule = rule.between_programs(self._reordered(executor))
+                if text := mismatch(array, then.outputs[name], rule):
+                    faults.append(f"on {fill}: outputs[{name!r}]: {text}")
         return faults
+
+    def _reordered(self, executor: Executor) -> bool:
+        return self.call.reordered or any(map(reorders, executor.kernels.values()))
 
     def _rules(self, executor: Executor) -> dict[tuple[str, str], Rule]:
         """By group and name. A result without a rule is only copied, and must keep its bits."""
@@ -187,8 +218,37 @@ class Golden:
             shared = max([0.0, *(rule.share for rule in rules), *map(dtypes.epsilon, halves)])
             rules += rules_for(backward, executor.arguments("backward"), extra_share=shared)
             keys += [("input_grads", name) for name in executor.input_grads]
-        reordered = self.call.reordered or any(map(reorders, executor.kernels.values()))
+        reordered = self._reordered(executor)
         return {key: rule.between_programs(reordered) for key, rule in zip(keys, rules)}
+
+
+def _filled(executor: Executor, held: dict[str, Array]) -> dict[str, dict[str, Array]]:
+    """Its inputs under each fill. Those that the caller supplied stay as they are."""
+    graph, names = executor.graph, list(executor.graph.inputs)
+    if sum(s.nbytes for s in (*graph.inputs.values(), *graph.outputs.values())) > _WORTH_FILLS:
+        return {}
+    domains = magnitudes.domains_of(executor.sample)
+    domains = {n: domain for n, domain in domains.items() if names[n] not in executor.supplied}
+    arrays, found = [held[name] for name in names], {}
+    for fill in magnitudes.FEW:
+        rng = np.random.default_rng([executor.seed, *fill.encode()])
+        inputs = magnitudes.filled(fill, arrays, domains, has_reduction(graph), rng)
+        if inputs and reads_in_range(graph, inputs):
+            found[fill] = _copies(dict(zip(names, inputs)))
+    return found
+
+
+def _runs(executor: Executor, inputs: list[dict[str, Array]]) -> list[Run]:
+    """Of its forward program, which leave the executor's own arrays and timings alone."""
+    graph = executor.directions.forward
+
+    def run(program: Program) -> list[list[Array]]:
+        return [
+            observe(program, list(graph.updates), list(each.values())).results for each in inputs
+        ]
+
+    results = executor.place.run(graph, run) if inputs else []
+    return [Run(each, dict(zip(executor.outputs, arrays))) for each, arrays in zip(inputs, results)]
 
 
 def _copies(arrays: dict[str, Array]) -> dict[str, Array]:

@@ -11,19 +11,26 @@ from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadType, BadValue
 from tvmops.graph.graph import Graph, Node, Value, require_graph
 from tvmops.graph.run_keys import is_unseeded, reseeded
-from tvmops.graph.samples import random_array, random_inputs
+from tvmops.graph.samples import random_array
+from tvmops.graph.scopes import has_scopes
+from tvmops.harness import magnitudes, structure
+from tvmops.harness.allowances import Allowances
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.comparison import reorders, widened
 from tvmops.harness.guards import observe
 from tvmops.harness.isolation import Fault
 from tvmops.harness.places import Place, places_for, why_not
+from tvmops.harness.positions import inputs_with_positions, reads_in_range
 from tvmops.harness.reference import all_values
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, as_numpy, spec_of
 
+_GIVEN = "its inputs, element by element"
 _WORTH_UNSCHEDULED = 1 << 24
 """Past this many values, a graph in scalar loops under an emulator would take many minutes."""
+_WORTH_FILLS = 1 << 22
+"""Each fill evaluates a graph several times in float64, which past this many values is slow."""
 
 
 def check_graph(
@@ -41,7 +48,7 @@ def check_graph(
     """Check a graph or a model, and raise `AssertionError` with the first node that is wrong.
 
     Args:
-        inputs: in order or by name; by default random.
+        inputs: in order or by name; by default random, and then large, tiny and mixed ones.
         backward: check its `vjp` too.
         against: a target to compare with; by default the graph's expressions in float64.
     """
@@ -50,11 +57,15 @@ def check_graph(
     places = places_for(targets, schedules, threads, seed, logs)
     other = None if against is None else places_for([against], seed=seed, logs=logs)[0][0]
     arrays = checked_inputs(graph, inputs, seed)
-    results = list(graph_results("the graph", graph, arrays, places, other))
+    fills = {} if inputs is not None else filled_inputs(graph, arrays, seed)
+    results = list(graph_results("the graph", graph, arrays, places, other, fills=fills))
     if backward:
         whole, rng = vjp(graph), np.random.default_rng([seed, 1])
-        arrays += [random_array(spec, rng) for spec in list(whole.inputs.values())[len(arrays) :]]
-        results += graph_results("the graph", whole, arrays, places, other, "backward")
+        upstream = [random_array(spec, rng) for spec in list(whole.inputs.values())[len(arrays) :]]
+        fills = {name: fills[name] + upstream for name in magnitudes.FEW if name in fills}
+        results += graph_results(
+            "the graph", whole, arrays + upstream, places, other, "backward", fills=fills
+        )
     return concluded(results)
 
 
@@ -66,11 +77,14 @@ def graph_results(
     against: Place | None = None,
     check: str = "forward",
     work: Callable[[Place], str] = lambda place: "",
+    fills: Mapping[str, list[Array]] = {},
 ) -> Iterator[Result]:
-    """`work` gives the command that repeats the check in a place."""
+    """`work` gives the command that repeats the check in a place. `fills` are further inputs."""
     graph = reseeded(graph, targets[0][0].seed) if is_unseeded(graph) else graph
-    baseline = _Baseline(graph, arrays, against)
-    size = sum(value.spec.size for node in graph.nodes for value in node.outputs)
+    baselines, size = [_Baseline(graph, arrays, against)], _size(graph)
+    for fill, inputs in (fills or {_GIVEN: arrays}).items() if _takes_fills(graph) else ():
+        extreme = fill in magnitudes.FILLS and magnitudes.FILLS[fill].extreme
+        baselines.append(_Baseline(graph, inputs, against, fill, extreme or check == "backward"))
     for places in targets:
         if reason := why_not(places[0]):
             yield Result(subject, check, places[0].target, "", "", "skipped", reason)
@@ -80,48 +94,83 @@ def graph_results(
             if place.simulated and place.schedule == "unscheduled" and size > _WORTH_UNSCHEDULED:
                 yield Result(subject, check, *where, "skipped", "it is too large to emulate so")
                 continue
-            status, detail = outcome(functools.partial(baseline.faults, place))
+            status, detail = outcome(functools.partial(_faults, graph, baselines, place))
             line = work(place) if status == "failed" else ""
             yield Result(subject, check, *where, status, detail, line)
 
 
+def filled_inputs(graph: Graph, arrays: list[Array], seed: int) -> dict[str, list[Array]]:
+    """`arrays` under each fill of another magnitude that keeps every index in range."""
+    anywhere, found = dict.fromkeys(range(len(arrays)), magnitudes.ANYWHERE), {}
+    for name in magnitudes.FILLS if _takes_fills(graph) else ():
+        rng = np.random.default_rng([seed, *name.encode()])
+        inputs = magnitudes.filled(name, arrays, anywhere, structure.has_reduction(graph), rng)
+        if inputs and reads_in_range(graph, inputs):
+            found[name] = inputs
+    return found
+
+
+def _takes_fills(graph: Graph) -> bool:
+    """A loop might not end on them."""
+    return not has_scopes(graph) and _size(graph) <= _WORTH_FILLS
+
+
+def _size(graph: Graph) -> int:
+    return sum(value.spec.size for node in graph.nodes for value in node.outputs)
+
+
+def _faults(graph: Graph, baselines: Sequence["_Baseline"], place: Place) -> list[str]:
+    found = faults_on(place, graph, [baseline.whole for baseline in baselines])
+    failed = [b for b in baselines if found and found[0].startswith(f"on {b.whole.fill}:")]
+    if found and (parting := (failed or baselines)[0].first_parting(place)):
+        return [parting, *found]
+    return found
+
+
 class _Baseline:
-    """What a graph's values should be: its float64 evaluation, or what one place makes of them."""
+    """What a graph's values should be: its float64 evaluation, or what one place makes of them.
 
-    def __init__(self, graph: Graph, arrays: list[Array], place: Place | None) -> None:
+    With the name of a `fill`, each element is held to its own terms.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        arrays: list[Array],
+        place: Place | None,
+        fill: str = "",
+        any_overflow: bool = False,
+    ) -> None:
         self._graph, self._arrays, self._place = graph, arrays, place
+        self._fill, self._any_overflow = fill, any_overflow
         self._name = "float64" if place is None else f"{place.target} ({place.label})"
-
-    def faults(self, place: Place) -> list[str]:
-        found = faults_on(place, self._graph, [self._whole])
-        if found and (parting := self._first_parting(place)):
-            return [parting, *found]
-        return found
 
     @functools.cached_property
     def _values(self) -> dict[Value, Array]:
         return all_values(self._graph, self._arrays)
 
     @functools.cached_property
-    def _whole(self) -> Case:
+    def whole(self) -> Case:
         return self._case(self._graph)
 
     def _case(self, graph: Graph) -> Case:
-        rules = rules_for(graph, self._arrays)
+        fill, arrays = self._fill or "its inputs", self._arrays
+        if self._fill:
+            rules = Allowances(graph, arrays, any_overflow=self._any_overflow).rules()
+        else:
+            rules = rules_for(graph, arrays)
         if self._place is None:
-            return Case(
-                "its inputs", self._arrays, [widened(self._values[v]) for v in graph.ends], rules
-            )
+            return Case(fill, arrays, [widened(self._values[v]) for v in graph.ends], rules)
         self._place.require()
         expected, reordered = self._results(self._place, graph)
         rules = [rule.between_programs(reordered) for rule in rules]
-        return Case("its inputs", self._arrays, expected, rules)
+        return Case(fill, arrays, expected, rules)
 
     def _results(self, place: Place, graph: Graph) -> tuple[list[Array], bool]:
         state, arrays = list(graph.updates), self._arrays
         return place.run(graph, lambda p: (observe(p, state, arrays).results, reorders(p.kernels)))
 
-    def _first_parting(self, place: Place) -> str | None:
+    def first_parting(self, place: Place) -> str | None:
         """With every value as an output; or, as that undoes fusion, with ever fewer nodes."""
         nodes = self._graph.nodes
 
@@ -164,7 +213,7 @@ def checked_inputs(
     graph: Graph, given: Sequence[Any] | Mapping[str, Any] | None, seed: int
 ) -> list[Array]:
     if given is None:
-        return list(random_inputs(graph.inputs, seed).values())
+        return list(inputs_with_positions(graph, seed).values())
     named = given if isinstance(given, Mapping) else dict(zip(graph.inputs, given))
     if len(given) != len(graph.inputs) or set(named) != set(graph.inputs):
         raise BadValue(f"inputs must be one array for each of {list(graph.inputs)}")

@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tvmops.core.dtypes import INTEGERS
 from tvmops.core.errors import BadValue, Error
 from tvmops.core.spec import Shape, Spec, as_shape, show_shape
 from tvmops.graph.op import Op
-from tvmops.graph.samples import Sample, Uniform
+from tvmops.graph.samples import Positions, Sample, Uniform
 from tvmops.graph.tracing import trace
 from tvmops.harness.attributes import parsed
+from tvmops.harness.positions import with_positions
 
 _SPELLINGS = {
     "kernel_size": ("kernel_size", "kernel"),
@@ -80,7 +82,7 @@ def complete(
             continue
         shape = next(iter(graph.outputs.values())).shape
         if len(given) > 1 or hints.get("filters") in (None, _channels(shape, hints)):
-            return Sample(*inputs, **attrs)
+            return with_positions(op, Sample(*inputs, **attrs), dtype)
     needs = ""
     if len(given) < count and set(_WEIGHTS) & set(signature.required):
         needs = "; give the weight's shape, or the attributes filters and kernel_size"
@@ -141,9 +143,10 @@ def _input(op: Op, position: int, shape: Shape | Spec | None, dtype: str) -> Any
     )
     spec = shape if isinstance(shape, Spec) else Spec(shape, dtype if "float" in str(own) else own)
     if op.signature.tensor_name(position) in op.indices:
-        return Uniform(spec.shape, 0, 2, spec.dtype)
+        return Positions(spec.shape, 0, 2, spec.dtype)
     if isinstance(model, Uniform):
-        return Uniform(spec.shape, model.low, model.high, spec.dtype)
+        kind = Positions if spec.dtype in INTEGERS else Uniform
+        return kind(spec.shape, model.low, model.high, spec.dtype)
     return spec
 
 

@@ -91,10 +91,12 @@ def _numerical(
     slopes: bool,
 ) -> Iterator[Result]:
     def forward(place: Place) -> list[str]:
-        return faults_on(place, trial.graph, trial.forward_cases)
+        return faults_on(place, trial.graph, trial.forward_cases + trial.magnitude_cases)
 
     def backward(place: Place) -> list[str]:
-        return faults_on(place, trial.backward, trial.backward_cases)
+        return faults_on(
+            place, trial.backward, trial.backward_cases + trial.backward_magnitude_cases
+        )
 
     for place in places if "forward" in wanted else ():
         yield record("forward", place, partial(forward, place))
@@ -105,7 +107,7 @@ def _numerical(
     if "backward" in wanted and trial.underivable:
         yield record("backward", places[0], underivable, "finite differences")
     if "backward" in wanted and trial.has_gradient:
-        if slopes:
+        if slopes and not trial.op.gradient_is_surrogate:
             yield record("backward", places[0], trial.slope_faults, "finite differences")
         for place in places:
             yield record("backward", place, partial(backward, place))

@@ -7,7 +7,7 @@ from tvmops.core.errors import BadType, BadValue, Error
 from tvmops.core.spec import Spec
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
-from tvmops.graph.samples import Sample, Uniform
+from tvmops.graph.samples import Positions, Sample
 from tvmops.graph.tracing import trace
 
 _GUESSES = ((37,), (5, 37), (19, 19), (3, 5, 19), (3, 3, 9, 9))
@@ -48,4 +48,4 @@ def _guess(op: Op, shape: tuple[int, ...], dtype: str) -> Sample | None:
             return None  # on these shapes it reads out of range
     except Error:
         return None
-    return Sample(*(Uniform(shape, 0, 2, "int64") if n in op.indices else shape for n in names))
+    return Sample(*(Positions(shape, 0, 2, "int64") if n in op.indices else shape for n in names))

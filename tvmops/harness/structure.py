@@ -1,7 +1,7 @@
 """What the expressions of a graph say about how exact its results can be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph, Node, Value
@@ -13,6 +13,18 @@ from tvmops.ir.scalar import Reduction
 def expressions(nodes: tuple[Node, ...]) -> Iterator[Expr]:
     tensors = producers(t for node in at_every_depth(nodes) for t in node.definition.outputs)
     return postorder(tensor.body for tensor in tensors if tensor.body is not None)
+
+
+def derived_from(
+    node: Node, source: Callable[[Expr], bool], through: Callable[[Expr], bool] = lambda part: True
+) -> set[Expr]:
+    """The node's expressions that are a `source`, or are made of one `through` such steps."""
+    found: set[Expr] = set()
+    for part in expressions((node,)):
+        made_of = [*part.args, *([part.value.body] if part.op == "load" else ())]
+        if source(part) or (through(part) and not found.isdisjoint(made_of)):
+            found.add(part)
+    return found
 
 
 def reduction_length(node: Node) -> int:

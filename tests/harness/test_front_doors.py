@@ -64,7 +64,7 @@ def test_a_surrogate_gradient_is_not_differenced_and_the_failure_says_how_to_dec
         check_op(op, **options)
     op.gradient(surrogate=True)(lambda grad, out, x: (grad,))
     report = check_op(op, **options)
-    assert report.passed and [result.schedule for result in report.results] == ["tuned, 1 thread"]
+    assert report.passed and {result.schedule for result in report.results} == {"tuned, 1 thread"}
 
 
 @pytest.mark.parametrize(

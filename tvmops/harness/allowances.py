@@ -44,7 +44,7 @@ class Allowances:
     ) -> None:
         self._graph, self._wide, self._inputs = graph, wide or graph, inputs
         self._any_overflow, self._rng = any_overflow, np.random.default_rng(0)
-        self._stability = reference and Stability(reference, inputs)
+        self._stability = Stability(reference, inputs) if reference else None
         self._shares = shares(graph)
         self._spreads: list[list[Array]] = []
 
@@ -95,7 +95,7 @@ class Allowances:
             gap = distance(self._exact[n], wanted)
             cancels = self._any_overflow or not stability.is_stable(n)
             doubt = stability.doubts[n] + cancels * _LOST_BESIDE_ONE
-            spread = spread + np.where(gap <= doubt, 2 * gap, 0)
+            spread = spread + np.where((gap <= doubt) & np.isfinite(self._exact[n]), 2 * gap, 0)
         return np.asarray(allowed + spread)
 
     def _spread(self, n: int, enough: Callable[[Array], bool]) -> Array:

@@ -27,7 +27,6 @@ from tvmops.harness.comparison import (
     shares,
     widened,
 )
-from tvmops.harness.differences import gradient_mismatch
 from tvmops.harness.fills import is_float
 from tvmops.harness.guards import observe
 from tvmops.harness.isolation import Fault
@@ -39,13 +38,6 @@ from tvmops.runtime.arrays import Array
 
 _FIRST_TAG = 12345.25
 """Elements are numbered from here, where no constant of an operator is likely to lie."""
-_FAR = 32
-_FAR_AGREEMENT = 1e-4
-"""A written gradient is also differenced this far from 0, where differences are less exact."""
-_SURROGATE_HINT = (
-    "if this gradient is not meant to be the derivative, as in a straight-through estimator, "
-    "declare that with @{}.gradient(surrogate=True)"
-)
 
 
 @dataclass(frozen=True)
@@ -106,8 +98,8 @@ class Trial:
 
     def __init__(self, op: Op, sample: Sample, dtype: str, seed: int = 0) -> None:
         self.op, self.sample, self.dtype, self.seed = op, sample, dtype, seed
-        self._ranged = with_positions(op, sample, dtype)
-        self._given = self._ranged.arrays(dtype, self.rng("forward"))
+        self.ranged = with_positions(op, sample, dtype)
+        self._given = self.ranged.arrays(dtype, self.rng("forward"))
         self.inputs = [array for array in self._given if array is not None]
         self.graph = trace(op, *self._given, **sample.attrs)
 
@@ -205,24 +197,24 @@ class Trial:
         upstream, cases = self.backward_cases[0].inputs[len(self.inputs) :], []
         for name, inputs in self._filled(magnitudes.FEW):
             inputs = [*inputs, *upstream]
-            bounds = Allowances(self.backward, inputs, self._wide_backward, any_overflow=True)
+            bounds = Allowances(self.backward, inputs, self.wide_backward, any_overflow=True)
             cases.append(Case(name, inputs, bounds.expected(), bounds.rules()))
         return cases
 
     def _filled(self, names: Iterable[str]) -> list[tuple[str, list[Array]]]:
         """Each fill starts from a draw of its own, so indices take further values too."""
-        domains, reduces = magnitudes.domains_of(self._ranged), structure.has_reduction(self.wide)
+        domains, reduces = magnitudes.domains_of(self.ranged), structure.has_reduction(self.wide)
         found = []
         for name in names:
             rng = self.rng(name)
-            drawn = [a for a in self._ranged.arrays(self.dtype, rng) if a is not None]
+            drawn = [a for a in self.ranged.arrays(self.dtype, rng) if a is not None]
             inputs = magnitudes.filled(name, drawn, domains, reduces, rng)
             if inputs and reads_in_range(self.graph, inputs):
                 found.append((name, inputs))
         return found
 
     @functools.cached_property
-    def _wide_backward(self) -> Graph:
+    def wide_backward(self) -> Graph:
         return vjp(self.wide)
 
     @functools.cached_property
@@ -230,8 +222,8 @@ class Trial:
         return list(self.each_backward_case())
 
     def each_backward_case(self) -> Iterator[Case]:
-        """What is expected is the backward graph in float64, which `slope_faults` vouches for."""
-        rng, wide = self.rng("backward"), self._wide_backward
+        """What is expected is the backward graph in float64, which `slopes` vouches for."""
+        rng, wide = self.rng("backward"), self.wide_backward
         seeds = list(self.backward.inputs.values())[len(self.inputs) :]
         ordinary = [*self.inputs, *(random_array(spec, rng) for spec in seeds)]
         filled: list[tuple[str, list[Array], Strictness]] = [("random values", ordinary, "close")]
@@ -243,72 +235,6 @@ class Trial:
         for fill, inputs, strictness in filled:
             rules = rules_for(self.backward, inputs, strictness, wide, extra)
             yield Case(fill, inputs, evaluated(wide, inputs), rules)
-
-    def slope_faults(self) -> list[str]:
-        """Where the backward graph, in float64, departs from differences of the reference."""
-        rng = self.rng("slopes")
-        # Values drawn in a narrow type would tie, and lie on kinks.
-        drawn = self._ranged.arrays("float64" if self.dtype in dtypes.FLOATS else self.dtype, rng)
-        inputs = [widened(array) for array in drawn if array is not None]
-        faults = self._slope_faults(inputs, rng)
-        if self.op.gradient_rule is None:
-            return faults
-        faults = faults or self._far_slope_faults(inputs, rng)
-        return faults and [*faults, _SURROGATE_HINT.format(self.op.name)]
-
-    def _far_slope_faults(self, inputs: list[Array], rng: np.random.Generator) -> list[str]:
-        domains = magnitudes.domains_of(self._ranged)
-        far = [
-            np.asarray(a * _FAR ** rng.uniform(size=a.shape))
-            if is_float(a) and domains.get(n) == magnitudes.ANYWHERE
-            else a
-            for n, a in enumerate(inputs)
-        ]
-        try:
-            if not all(np.isfinite(y).all() for y in self.reference(far)):
-                return []
-        except REFUSALS:
-            return []
-        return [
-            f"on large values: {text}"
-            for text in self._slope_faults(far, rng, agreement=_FAR_AGREEMENT)
-        ]
-
-    def _slope_faults(
-        self, inputs: list[Array], rng: np.random.Generator, **options: Any
-    ) -> list[str]:
-        backward = self._wide_backward
-
-        def floats(arrays: Sequence[Array]) -> list[Array]:
-            outputs = zip(self.reference(arrays), self.wide.outputs.values())
-            return [array for array, spec in outputs if spec.dtype in dtypes.FLOATS]
-
-        # An output that the reference itself rounds has no slope to measure.
-        halves = any(spec.dtype in dtypes.HALVES for spec in self.wide.outputs.values())
-        outputs = floats(inputs)
-        upstream = [
-            np.where(
-                np.isfinite(y) & (y.dtype == "float64" and not halves), rng.normal(size=y.shape), 0
-            )
-            for y in outputs
-        ]
-        gradients = evaluated(backward, [*inputs, *upstream])
-        if any(np.isnan(y).any() for y in outputs):
-            # Outside the operator's domain a gradient is a NaN too, even times zero.
-            gradients = [np.where(np.isnan(gradient), 0, gradient) for gradient in gradients]
-        positions = [n for n, array in enumerate(inputs) if is_float(array)]
-        return [
-            f"{name}: {text}"
-            for (name, value), gradient, n in zip(backward.results.items(), gradients, positions)
-            if not self._is_blocked(value)
-            and (text := gradient_mismatch(floats, inputs, n, upstream, gradient, rng, **options))
-        ]
-
-    def _is_blocked(self, gradient: Value) -> bool:
-        """Whether a written rule gave None, which says that no gradient is meant to flow."""
-        if self.op.gradient_rule is None or gradient.node is None:
-            return False
-        return all(v.array is not None and not v.array.any() for v in gradient.node.operands)
 
     def _is_exact(self, graph: Graph, dtype: str) -> bool:
         """On small integers, which an input with a range or values of its own cannot be given."""

@@ -14,6 +14,7 @@ from tvmops.harness.places import Place, places_for, why_not
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.requests import array_faults
 from tvmops.harness.samples import as_op, dtypes_for, samples_for
+from tvmops.harness.slopes import slope_faults
 from tvmops.records.log import Logs
 
 _CHECKS = ("forward", "backward", "arrays", "leaks")
@@ -108,7 +109,7 @@ def _numerical(
         yield record("backward", places[0], underivable, "finite differences")
     if "backward" in wanted and trial.has_gradient:
         if slopes and not trial.op.gradient_is_surrogate:
-            yield record("backward", places[0], trial.slope_faults, "finite differences")
+            yield record("backward", places[0], partial(slope_faults, trial), "finite differences")
         for place in places:
             yield record("backward", place, partial(backward, place))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.spec import Spec
+from tvmops.core.spec import Shape, Spec
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Positions, Sample, Uniform, random_inputs
@@ -199,7 +199,7 @@ def _bare_axes(comparison: Expr) -> list[Expr]:
     return [part for part in parts if part.op == "axis"]
 
 
-def _spec(given: object, dtype: str) -> Spec | None:
+def _spec(given: Shape | Spec | Uniform | Array | None, dtype: str) -> Spec | None:
     if isinstance(given, Uniform | np.ndarray):
         return Spec(given.shape, dtype if given.dtype is None else given.dtype)
     return given if given is None or isinstance(given, Spec) else Spec(given, dtype)

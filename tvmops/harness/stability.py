@@ -73,7 +73,8 @@ class Stability:
         """
         sizes = [np.where(np.isinf(s), 1, np.minimum(s, np.sqrt(s))) for s in self.input_sizes]
         roughest = map(np.maximum, self._fine, self._roughness(_COARSE))
-        narrow = map(distance, self._tried(self._given, widen=False), self.outputs)
+        gaps = map(distance, self._tried(self._given, widen=False), self.outputs)
+        narrow = [np.where(np.isfinite(gap), gap, 0) for gap in gaps]
         return [4 * (a + b) + _NOISE * size for a, b, size in zip(roughest, narrow, sizes)]
 
     @functools.cached_property

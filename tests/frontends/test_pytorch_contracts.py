@@ -123,6 +123,8 @@ def test_a_result_that_nothing_reads_adds_nothing_to_a_gradient(torch):
     x = torch.zeros(2, requires_grad=True)
     tvmops.to_torch(lambda x: (x * 3, ops.sqrt(x)), outputs=2)(x)[0].sum().backward()
     assert x.grad.tolist() == [3, 3]
+    both = tvmops.to_torch(lambda a, b: (a * 3, b + 1), outputs=2)
+    assert torch.autograd.grad(both(x, x.sqrt())[0].sum(), x)[0].tolist() == [3, 3]
 
 
 def test_later_changes_are_noticed(torch):

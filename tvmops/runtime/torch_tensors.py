@@ -62,7 +62,7 @@ def view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
 
 def lasting_view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
     """A view that is kept. PyTorch then refuses to resize the storage from under it."""
-    dtype = view_of(tensor, what).dtype
+    dtype: np.dtype[np.generic] = view_of(tensor, what).dtype
     bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
     pinned: np.ndarray[Any, Any] = tensor.detach().resolve_neg().view(bits).numpy()
     return pinned.view(dtype)

@@ -79,10 +79,11 @@ class Derivatives:
                 "pass; make that an argument or an attribute of the function"
             )
         tensors, found = list(ctx.saved_tensors), {}
-        if seeded := [n for n, g in enumerate(grads) if g is not None and g.is_floating_point()]:
-            call = Call.parse(ctx.call).derivative(ctx.wanted, seeded)
+        seeded = [n for n, g in enumerate(grads) if g is not None and g.is_floating_point()]
+        if wanted := self.kernels.reached(tensors, ctx.call, seeded, ctx.wanted):
+            call = Call.parse(ctx.call).derivative(wanted, seeded)
             results = self.op([*tensors, *(grads[n] for n in seeded)], call.text())
-            found = dict(zip(ctx.wanted, results))
+            found = dict(zip(wanted, results))
         return [found.get(n) for n in range(len(tensors))]
 
     def _push_forward(

@@ -1,5 +1,6 @@
 """What a custom operator runs: the function, or a derivative of it, as it stands at each call."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tvmops.autodiff.vjp import vjp
+from tvmops.autodiff.vjp import reached_inputs, vjp
 from tvmops.compiler.pipeline import compile
-from tvmops.compiler.program_cache import ProgramCache
+from tvmops.compiler.program_cache import MOST_PROGRAMS, ProgramCache
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadValue, LostGradient, Unsupported
 from tvmops.core.spec import Spec
@@ -30,6 +31,7 @@ class Kernels:
         self.function, self.name = function, name
         self._captures, self._programs = Captures(function), ProgramCache()
         self.first = self.snapshot()
+        self._reached = functools.lru_cache(MOST_PROGRAMS)(self._find_reached)
         self._promised: dict[tuple[_Specs, str], _Specs] = {}
 
     def snapshot(self) -> Snapshot:
@@ -68,6 +70,21 @@ class Kernels:
             if tag not in config.cache_key_tag:
                 config.cache_key_tag += tag
         return [tensors[0].new_empty(s.shape, dtype=getattr(torch, s.dtype)) for s in outputs]
+
+    def reached(
+        self, tensors: Sequence[Any], call: str, outputs: Sequence[int], inputs: Sequence[int]
+    ) -> list[int]:
+        """The others get no gradient. Zeros could meet an infinite slope further on."""
+        return self._reached(_specs(tensors), call, self.snapshot(), (*outputs,), (*inputs,))
+
+    def _find_reached(
+        self, specs: _Specs, call: str, snapshot: Snapshot, *positions: tuple[int, ...]
+    ) -> list[int]:
+        graph, _ = self._graph(specs, call, snapshot)
+        with _disable_current_modes(), torch.no_grad():
+            found = reached_inputs(graph, *positions)
+            self._captures.after_tracing(snapshot)
+        return found
 
     def _require_no_loss(self, loses_gradient: bool) -> None:
         if loses_gradient and differentiating.get():

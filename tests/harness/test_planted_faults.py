@@ -28,6 +28,7 @@ from tvmops.harness import (
     check_op,
     isolation,
 )
+from tvmops.harness.cases import Trial, faults_on
 from tvmops.harness.places import Place, why_not
 from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray
@@ -226,6 +227,21 @@ def test_a_wrong_program_is_caught(fault):
         check_op(
             name, Sabotaged("llvm", meddle=meddle), samples=ROWS, dtypes="float32", checks="forward"
         )
+
+
+def spills_within_pairs(inputs, y):
+    """As a tiled algorithm does, whose error follows the largest output of its tile."""
+    pairs = y.reshape(-1, 2)
+    pairs += np.float32(1e-7) * pairs[..., ::-1]
+
+
+@pytest.mark.parametrize("fill", ["an outlier", "regions of zeros"])
+def test_an_error_of_a_neighbours_size_is_caught(fill):
+    trial = Trial(ops.conv1d, Sample((1, 2, 30), (2, 2, 3), padding=1), "float32")
+    place = Sabotaged("llvm", meddle=after(spills_within_pairs))
+    assert not faults_on(place, trial.graph, trial.forward_cases[:1])
+    (found,) = faults_on(place, trial.graph, [c for c in trial.magnitude_cases if c.fill == fill])
+    assert "more than its own terms allow" in found
 
 
 def test_a_hang_is_caught(monkeypatch):

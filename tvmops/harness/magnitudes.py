@@ -68,9 +68,13 @@ def _outlier(x: Array, dtype: str, rng: np.random.Generator) -> Array:
 
 
 def _zero_regions(x: Array, dtype: str, rng: np.random.Generator) -> Array:
-    """The last third of each long axis, so that whole rows, windows and channels are zero."""
+    """The last third of each long axis, so that whole rows, windows and channels are zero.
+
+    It starts at an even and an odd place in turn, so that one edge falls inside a kernel's tiles.
+    """
     for axis, size in enumerate(x.shape):
-        np.moveaxis(x, axis, 0)[size - size // 3 :] = 0
+        start = size - size // 3
+        np.moveaxis(x, axis, 0)[start - (size > 5) * ((start + axis) % 2) :] = 0
     x.flat[-1] = 0
     return x
 

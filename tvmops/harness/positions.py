@@ -181,7 +181,8 @@ def _extents(node: Node, argument: Value, declared: bool) -> list[int]:
     derived = structure.derived_from(
         node,
         lambda part: part.op == "load" and part.value in leaves,
-        lambda part: part.dtype not in (*dtypes.FLOATS, "bool"),
+        # What is hashed, as a seed is, does not remain a position.
+        lambda part: part.dtype not in (*dtypes.FLOATS, "bool") and part.op != "xor",
     )
     subscripted, compared = [], []
     for part in structure.expressions((node,)):

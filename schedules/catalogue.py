@@ -2,24 +2,24 @@
 
 from tvmops.core.targets import Gpu
 from tvmops.ir.kernel import Kernel
-from tvmops.schedules.cpu.attention import Attention
-from tvmops.schedules.cpu.byte_product import ByteProduct
-from tvmops.schedules.cpu.contraction import Contraction
-from tvmops.schedules.cpu.convolution import Convolution, PlanarConvolution
-from tvmops.schedules.cpu.depthwise import Depthwise
-from tvmops.schedules.cpu.dot_products import DotProducts
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.cpu.interleaving import Interleaving
-from tvmops.schedules.cpu.pairwise import Pairwise
-from tvmops.schedules.cpu.pooling import Pooling
-from tvmops.schedules.cpu.ranking import RadixRanking
+from tvmops.schedules.cpu.ordered.ranking import RadixRanking
+from tvmops.schedules.cpu.ordered.scan import Scanning
+from tvmops.schedules.cpu.ordered.scatter import Scattering
+from tvmops.schedules.cpu.products.byte_product import ByteProduct
+from tvmops.schedules.cpu.products.contraction import Contraction
+from tvmops.schedules.cpu.products.convolution import Convolution, PlanarConvolution
+from tvmops.schedules.cpu.products.dot_products import DotProducts
+from tvmops.schedules.cpu.products.pairwise import Pairwise
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
-from tvmops.schedules.cpu.rows import Rows
-from tvmops.schedules.cpu.scan import Scanning
-from tvmops.schedules.cpu.scatter import Scattering
+from tvmops.schedules.cpu.rowwise.attention import Attention
+from tvmops.schedules.cpu.rowwise.rows import Rows
 from tvmops.schedules.cpu.transposition import Transposition
+from tvmops.schedules.cpu.windows.depthwise import Depthwise
+from tvmops.schedules.cpu.windows.pooling import Pooling
 from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.cuda.catalogue import gpu_template_for

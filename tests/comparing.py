@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from tvmops.core.dtypes import FLOATS
-from tvmops.harness.comparison import widened
+from tvmops.harness.oracle.comparison import widened
 
 
 def assert_close(actual, expected, roundings=16):

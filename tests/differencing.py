@@ -4,7 +4,7 @@ import numpy as np
 from comparing import as_tuple
 
 import tvmops
-from tvmops.harness.differences import gradient_mismatch
+from tvmops.harness.oracle.differences import gradient_mismatch
 
 
 def floats(arrays):

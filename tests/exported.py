@@ -11,7 +11,7 @@ import pytest
 import tvmops
 from tvmops import Spec, ops
 from tvmops.deploy.linking import compiler_for
-from tvmops.harness.emulation import emulator
+from tvmops.harness.running.emulation import emulator
 
 PROGRAMS = Path(__file__).parent / "deploy" / "programs"
 WEIGHTS = np.random.default_rng(1).standard_normal((96, 80), "float32")

@@ -5,9 +5,9 @@ import mmap
 
 import numpy as np
 
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.link import assemble, load
-from tvmops.compiler.objects import build_object
+from tvmops.compiler.linking.link import assemble, load
+from tvmops.compiler.linking.objects import build_object
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.schedules.catalogue import alternatives
 

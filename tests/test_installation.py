@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 FIND_RECORDS = """
 from pathlib import Path
 import tvmops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.records.log import Lookup
 assert Path(tvmops.__file__).parent.parent.name == "site"
 graph = tvmops.trace(tvmops.ops.matmul, tvmops.Spec((97, 131)), tvmops.Spec((131, 203)))

@@ -12,8 +12,8 @@ from tvmops import Spec, ops
 from tvmops.bundle import table
 from tvmops.bundle.results import read_results
 from tvmops.bundle.standard import workloads
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import choose_schedules
 from tvmops.core.targets import resolve_target
 from tvmops.logs.entries import log_entries

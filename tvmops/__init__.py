@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from tvmops.core.errors import Error
 from tvmops.core.imports import import_without_torch
+from tvmops.core.version import VERSION
 from tvmops.graph import routes
 
 if TYPE_CHECKING:
     from tvmops import onnx_backend, ops
     from tvmops.autodiff.splitting import split_vjp
     from tvmops.autodiff.vjp import vjp
-    from tvmops.compiler.jit import jit
+    from tvmops.compiler.calling.jit import jit
+    from tvmops.compiler.calling.training import value_and_grad
     from tvmops.compiler.pipeline import compile
-    from tvmops.compiler.training import value_and_grad
     from tvmops.core.spec import Spec
     from tvmops.deploy.exporting import export
     from tvmops.frontends.graph_state import GraphState
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
     from tvmops.frontends.pytorch.to_torch import to_torch
     from tvmops.graph.control_flow import cond, scan, while_loop
     from tvmops.graph.graph import Graph
-    from tvmops.graph.op import Op, op
-    from tvmops.graph.registry import get_op, list_ops
+    from tvmops.graph.op import Op
+    from tvmops.graph.registry import get_op, list_ops, op
     from tvmops.graph.samples import Sample
     from tvmops.graph.tracing import trace
     from tvmops.runtime.blocked import BlockedArray, to_layout
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from tvmops.runtime.exported.manifest import read_manifest
     from tvmops.runtime.program import Program
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BlockedArray",
     "Error",
@@ -77,17 +78,17 @@ _HOMES = {
     "export": "deploy.exporting",
     "from_onnx": "frontends.onnx.importer",
     "get_op": "graph.registry",
-    "jit": "compiler.jit",
+    "jit": "compiler.calling.jit",
     "list_ops": "graph.registry",
     "load": "runtime.exported.loading",
-    "op": "graph.op",
+    "op": "graph.registry",
     "read_manifest": "runtime.exported.manifest",
     "scan": "graph.control_flow",
     "split_vjp": "autodiff.splitting",
     "to_layout": "runtime.blocked",
     "to_torch": "frontends.pytorch.to_torch",
     "trace": "graph.tracing",
-    "value_and_grad": "compiler.training",
+    "value_and_grad": "compiler.calling.training",
     "vjp": "autodiff.vjp",
     "while_loop": "graph.control_flow",
 }
@@ -114,5 +115,8 @@ def __dir__() -> list[str]:
 
 
 routes.load_operators = lambda: _module("ops")
-routes.run_once = lambda function, *args: _module("compiler.jit").jit(function)(*args)
-routes.run_eagerly = lambda *call: _module("compiler.eager").run_eagerly(*call)
+routes.built_in = lambda: _module("graph.registry").built_in()
+routes.storing = lambda: _module("graph.storing")
+routes.showing = lambda: _module("graph.showing")
+routes.run_once = lambda function, *args: _module("compiler.calling.jit").jit(function)(*args)
+routes.run_eagerly = lambda *call: _module("compiler.calling.eager").run_eagerly(*call)

@@ -7,8 +7,8 @@ from differencing import assert_gradient_matches_differences
 
 import tvmops
 from tvmops import cond, ops, scan, while_loop
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.steps import Repeat, walk
+from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.planning.steps import Repeat, walk
 
 
 def growing(x, w):

@@ -6,7 +6,7 @@ from comparing import assert_close, normal
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 
 
 def network(x, w1, w2):

@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 
 
 def f32(*values):

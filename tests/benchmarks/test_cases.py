@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from selection import chosen_cases
 from training_cases import STEPS
 
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.tune.results import KernelResult, TuneResult
 
 SMALL = [

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import host, resolve_target
 from tvmops.logs.entries import amend, log_entries

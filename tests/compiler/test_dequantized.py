@@ -6,7 +6,7 @@ from comparing import assert_close, normal
 
 import tvmops
 from tvmops import ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.graph.graph import constant
 from tvmops.ops.convolution import numpy_convolve
 

@@ -187,7 +187,8 @@ def test_values_that_come_back_find_their_program(monkeypatch):
     config, compiled = Config(), []
     call = tvmops.jit(lambda x: x * config.scale)
     monkeypatch.setattr(
-        "tvmops.compiler.jit.compile", lambda *a, **k: compiled.append(1) or tvmops.compile(*a, **k)
+        "tvmops.compiler.calling.jit.compile",
+        lambda *a, **k: compiled.append(1) or tvmops.compile(*a, **k),
     )
     for config.scale in (2, 3, 2, 3):
         assert call(ONES)[0] == config.scale

@@ -7,9 +7,9 @@ from comparing import assert_close, normal
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.planning.views import size_of
 from tvmops.compiler.scheduling import default_schedule, tvm_version
-from tvmops.compiler.views import size_of
 from tvmops.core.targets import host
 from tvmops.graph.graph import constant
 from tvmops.records.log import store

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler import link, objects
-from tvmops.compiler.arena import plan_arena
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.linking import link, objects
+from tvmops.compiler.linking.arena import plan_arena
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.graph.graph import constant
 from tvmops.ir.kernel import buffer

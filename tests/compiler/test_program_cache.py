@@ -14,8 +14,8 @@ from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler import program_cache
-from tvmops.compiler.eager import forget_programs
+from tvmops.compiler.calling import program_cache
+from tvmops.compiler.calling.eager import forget_programs
 
 
 def mapped_programs():

@@ -11,10 +11,10 @@ from comparing import assert_close, normal
 
 import tvmops
 from tvmops import Spec, cond, ops, scan, while_loop
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.link import assemble
-from tvmops.compiler.objects import cached_object
+from tvmops.compiler.linking.link import assemble
+from tvmops.compiler.linking.objects import cached_object
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.evaluation import evaluate_graph

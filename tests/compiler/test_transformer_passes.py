@@ -10,7 +10,7 @@ from hosts import TARGETS
 
 import tvmops
 from tvmops import Spec, ops, vjp
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.ir.rewrite import find
 
 

@@ -10,8 +10,8 @@ import tvmops
 from tvmops.core import cache_space
 from tvmops.core.cache import cached, cached_bytes, clear_cache
 from tvmops.core.sizes import parse_size
-from tvmops.harness.isolation import Fault, in_child
-from tvmops.harness.places import place_for
+from tvmops.harness.running.isolation import Fault, in_child
+from tvmops.harness.running.places import place_for
 
 
 @pytest.fixture(autouse=True)

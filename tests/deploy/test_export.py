@@ -19,7 +19,7 @@ from tvmops import Spec, ops
 from tvmops.compiler import scheduling
 from tvmops.core import dtypes
 from tvmops.deploy import checking, linking, variants
-from tvmops.harness.isolation import Fault, in_child
+from tvmops.harness.running.isolation import Fault, in_child
 from tvmops.runtime.cuda.function import on_device
 from tvmops.schedules.cpu.generated import Generated
 

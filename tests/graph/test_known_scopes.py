@@ -6,8 +6,8 @@ import pytest
 import tvmops
 from tvmops import GraphState, ops
 from tvmops.harness import check_graph
-from tvmops.harness.names import ALL_TARGETS
-from tvmops.harness.places import place_for, why_not
+from tvmops.harness.running.names import ALL_TARGETS
+from tvmops.harness.running.places import place_for, why_not
 
 X = np.array([[1, 2], [3, 4]], "float32")
 BRANCHES = [("less", [[-4, -3], [-2, -1]]), ("greater", [[6, 7], [8, 9]])]

@@ -11,7 +11,7 @@ from tvm import te
 import tvmops
 from tvmops import Spec, ops
 from tvmops.harness import Executor, sweep
-from tvmops.harness.places import Place, place_for, why_not
+from tvmops.harness.running.places import Place, place_for, why_not
 
 
 def shapes(arrays):

@@ -5,7 +5,7 @@ from custom_operators import swish
 
 from tvmops import Sample
 from tvmops.harness import check_arrays, check_leaks
-from tvmops.harness.kinds import KINDS, hold
+from tvmops.harness.inputs.kinds import KINDS, hold
 
 LARGE = [
     (279936,),

@@ -10,8 +10,9 @@ import tvmops
 from tvmops import Sample, Spec, ops
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Uniform
-from tvmops.harness import Executor, Golden, check_graph, check_op, places
+from tvmops.harness import Executor, Golden, check_graph, check_op
 from tvmops.harness.cases import Trial, faults_on
+from tvmops.harness.running import places
 
 QUICK = {"schedules": "tuned", "threads": 1}
 ROWS = Sample((3, 37))

@@ -29,7 +29,7 @@ from tvmops.harness import (
     isolation,
 )
 from tvmops.harness.cases import Trial, faults_on
-from tvmops.harness.places import Place, why_not
+from tvmops.harness.running.places import Place, why_not
 from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray
 from tvmops.schedules.emit.builder import Builder

@@ -12,7 +12,7 @@ from tvmops.graph import registry
 from tvmops.graph.op import Op
 from tvmops.harness import Executor, Golden, check_graph, check_op
 from tvmops.harness.graphs import checked_inputs
-from tvmops.harness.positions import with_positions
+from tvmops.harness.inputs.positions import with_positions
 
 QUICK = {"schedules": "tuned", "threads": 1, "checks": ["forward", "backward"]}
 EXPERTS = """

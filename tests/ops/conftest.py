@@ -1,6 +1,6 @@
 import pytest
 
-from tvmops.harness import places
+from tvmops.harness.running import places
 
 
 @pytest.fixture(autouse=True)

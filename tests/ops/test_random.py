@@ -10,7 +10,7 @@ from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler import eager
+from tvmops.compiler.calling import eager
 from tvmops.ops.random import numpy_philox, philox_word
 
 BASELINE = "llvm:x86-64" if platform.machine() in ("x86_64", "AMD64") else "llvm"

@@ -8,7 +8,7 @@ from hosts import EMULATED, TARGETS
 
 from tvmops.graph.registry import built_in
 from tvmops.harness import check_op
-from tvmops.harness.samples import dtypes_for
+from tvmops.harness.inputs.samples import dtypes_for
 
 OPERATORS = [op for _, op in sorted(built_in().items())]
 each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)

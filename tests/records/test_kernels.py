@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.records.kernels import pack, unpack
 from tvmops.records.log import Lookup, store
 from tvmops.records.record import NewerFormat, parse

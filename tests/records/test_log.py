@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 import tvmops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.records import log
 from tvmops.records.log import Lookup, RecordWarning, log_file, logs_folder, store

@@ -14,7 +14,7 @@ from hosts import EMULATED
 import tvmops
 from tvmops.core.targets import host, resolve_target
 from tvmops.core.toolchain import cross_compiler, link_program
-from tvmops.harness.emulation import emulator
+from tvmops.harness.running.emulation import emulator
 from tvmops.runtime.native import SOURCES
 
 PRELUDE = """

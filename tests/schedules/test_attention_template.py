@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.link import assemble
-from tvmops.compiler.objects import cached_object
+from tvmops.compiler.linking.link import assemble
+from tvmops.compiler.linking.objects import cached_object
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.emit.codegen import generate

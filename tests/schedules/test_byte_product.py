@@ -9,8 +9,8 @@ from hosts import EMULATED, TARGETS
 
 import tvmops
 from tvmops import Sample, ops
-from tvmops.compiler.centred_products import centred_convolution
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.rewrites.centred_products import centred_convolution
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_op

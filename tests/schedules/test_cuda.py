@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 import tvmops
 from tvmops import Spec, ops
 from tvmops.bundle.standard import workloads
-from tvmops.compiler import objects
+from tvmops.compiler.linking import objects
 from tvmops.compiler.pipeline import plan_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
 from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
 from tvmops.core.targets import resolve_target
 from tvmops.harness.cases import Case, faults_on, rules_for
-from tvmops.harness.places import CudaPlace, Place
 from tvmops.harness.probes import PROBES, networks, random_case
+from tvmops.harness.running.places import CudaPlace, Place
 from tvmops.schedules.cuda.catalogue import TEMPLATES
 from tvmops.schedules.cuda.work import SKELETONS, cuda_source
 from tvmops.schedules.template import Machine

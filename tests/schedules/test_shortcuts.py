@@ -10,14 +10,14 @@ from tvm import te, tirx
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.graph.lowering import lower
 from tvmops.graph.op import Op
 from tvmops.ir.evaluate import evaluate
 from tvmops.ops.reductions import greatest, least
-from tvmops.schedules.cpu.ranking import RadixRanking
-from tvmops.schedules.cpu.scan import Scanning
-from tvmops.schedules.cpu.scatter import Scattering
+from tvmops.schedules.cpu.ordered.ranking import RadixRanking
+from tvmops.schedules.cpu.ordered.scan import Scanning
+from tvmops.schedules.cpu.ordered.scatter import Scattering
 
 product = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
 KINDS = {

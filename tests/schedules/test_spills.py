@@ -7,7 +7,7 @@ import pytest
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.emit.codegen import generate

@@ -10,9 +10,9 @@ from tvm import te
 
 import tvmops
 from tvmops import Spec
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.link import assemble, load
-from tvmops.compiler.objects import build_object
+from tvmops.compiler.linking.link import assemble, load
+from tvmops.compiler.linking.objects import build_object
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import resolve_target
 from tvmops.ops.convolution import numpy_convolve

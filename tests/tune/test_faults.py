@@ -20,8 +20,8 @@ from simulated_track import SimulatedTrack
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.records.record import parse
 from tvmops.schedules import catalogue

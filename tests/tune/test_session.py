@@ -13,8 +13,8 @@ from simulated_track import SimulatedTrack
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.core.roofline import Peaks
 from tvmops.records import log
 from tvmops.tune import api, session, stopping, transfer, tune

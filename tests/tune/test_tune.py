@@ -12,8 +12,8 @@ from comparing import assert_close, normal
 from tvm import te
 
 import tvmops
-from tvmops.compiler.fusion import plan
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import tvm_version
 from tvmops.records.log import store
 from tvmops.records.record import Record

@@ -13,8 +13,8 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.spec import Spec
+from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Node, Value, constant
-from tvmops.graph.op import Definition, Op
 from tvmops.graph.registry import built_in
 from tvmops.ir.expr import Tensor
 from tvmops.ir.scalar import select
@@ -50,7 +50,7 @@ class Arrival:
         leaf = Tensor.leaf("x", x.shape, x.dtype)
         chosen = Tensor.computed(x.shape, select(flag[()], leaf[leaf.axes], 0))
         definition = Definition((flag, leaf), (chosen,), (), False)
-        return Node(Op.internal(GATE), (self.flag, x), {}, definition).outputs[0]
+        return Node(internal(GATE), (self.flag, x), {}, definition).outputs[0]
 
     def only_if(self, flag: Value) -> "Arrival":
         both = built_in()["logical_and"](self.flag, flag) if self.flags else flag

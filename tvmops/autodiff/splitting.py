@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tvmops.autodiff.vjp import Wrt, unused_name, vjp
 from tvmops.core.spec import Spec
+from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.lowering import Opaque, lower
-from tvmops.graph.op import Definition, Op
 from tvmops.graph.pruning import share_tapes
 from tvmops.graph.run_keys import key_of, taking_key
 from tvmops.graph.scopes import ScopeNode, scope
@@ -96,5 +96,5 @@ def _as_node(
     outputs = [moved[tensor] for tensor in tensors]
     leaves = _leaves([*outputs, *(check.fault for check in checks)])
     definition = Definition(tuple(leaves), tuple(outputs), tuple(checks), True)
-    node = Node(Op.internal(name), tuple(values[leaf] for leaf in leaves), {}, definition)
+    node = Node(internal(name), tuple(values[leaf] for leaf in leaves), {}, definition)
     return list(node.outputs)

@@ -11,8 +11,8 @@ from tvmops.autodiff.written import written_gradients
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.graph import state
+from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph
-from tvmops.graph.op import Definition, Op
 from tvmops.graph.scopes import ScopeNode
 from tvmops.ir.expr import Tensor
 
@@ -151,7 +151,7 @@ def _operator_gradients(
             f"{op.name}: {error}; write its gradient with @{op.name}.gradient"
         ) from None
     inputs = (*node.inputs, *seeds.values())
-    return dict(zip(reached, Node(Op.internal(f"{op.name}_grad"), inputs, {}, definition).outputs))
+    return dict(zip(reached, Node(internal(f"{op.name}_grad"), inputs, {}, definition).outputs))
 
 
 @functools.lru_cache(maxsize=1024)

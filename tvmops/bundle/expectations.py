@@ -12,7 +12,7 @@ from tvmops.core import dtypes
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph
 from tvmops.harness.cases import Case
-from tvmops.harness.comparison import REORDERED_SHARE, float_limits, widened
+from tvmops.harness.oracle.comparison import REORDERED_SHARE, float_limits, widened
 from tvmops.ir import index as ix
 from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import Tensor

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.device import DeviceLibrary
-from tvmops.compiler.fusion import Plan
-from tvmops.compiler.link import assemble
-from tvmops.compiler.objects import cached_object
+from tvmops.compiler.linking.device import DeviceLibrary
+from tvmops.compiler.linking.link import assemble
+from tvmops.compiler.linking.objects import cached_object
+from tvmops.compiler.planning.fusion import Plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.targets import Gpu
 from tvmops.ir.expr import Tensor

@@ -11,16 +11,16 @@ from tvmops.bundle.expectations import drawn, kernel_cases, sampled_case, seeded
 from tvmops.bundle.payload import Entry, Payload
 from tvmops.bundle.results import Step
 from tvmops.bundle.runner.peers import NAMES
-from tvmops.compiler.fusion import Plan
 from tvmops.compiler.pipeline import compile, plan_for
+from tvmops.compiler.planning.fusion import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
 from tvmops.harness.cases import Case, Trial
-from tvmops.harness.comparison import REORDERED_SHARE, shares
-from tvmops.harness.samples import dtypes_for, samples_for
+from tvmops.harness.inputs.samples import dtypes_for, samples_for
+from tvmops.harness.oracle.comparison import REORDERED_SHARE, shares
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup

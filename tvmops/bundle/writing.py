@@ -23,7 +23,7 @@ from tvmops.core.errors import BadFile, BadValue, TooLarge, Unsupported
 from tvmops.core.limits import usable_cores
 from tvmops.core.targets import Gpu, host
 from tvmops.core.toolchain import link_library
-from tvmops.harness.emulation import is_emulated
+from tvmops.harness.running.emulation import is_emulated
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.native import SOURCES
 from tvmops.runtime.simulator import driver_path

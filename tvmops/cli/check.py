@@ -17,8 +17,8 @@ from tvmops.core.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tvmops.graph.op import Op
-    from tvmops.harness.places import Place
     from tvmops.harness.report import Result
+    from tvmops.harness.running.places import Place
 
 _WORK = "An operator, file.py, file.py:name, model.onnx or file.golden; by default all operators."
 _CELLS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
@@ -78,8 +78,8 @@ def check(
         return check_versus(vs, name, shape, dim, inputs, seed, json, page, **settings)
     from tvmops.cli.work import refuse_dims
     from tvmops.harness.operators import operator_results
-    from tvmops.harness.places import places_for
     from tvmops.harness.report import Report
+    from tvmops.harness.running.places import places_for
 
     places = places_for(target or ["llvm"], schedule, threads, seed, logs)
     results: list[Result] = []
@@ -149,8 +149,8 @@ def _samples(
     from tvmops.core.dtypes import canonical
     from tvmops.core.spec import Spec
     from tvmops.graph.samples import Sample
-    from tvmops.harness.attributes import parsed
-    from tvmops.harness.inference import complete
+    from tvmops.harness.inputs.attributes import parsed
+    from tvmops.harness.inputs.inference import complete
 
     dtypes = [canonical(word) for text in dtypes for word in text.split(",")] if dtypes else None
     if not shapes:
@@ -180,7 +180,7 @@ def _samples(
 
 def _of_golden(file: str, operator: str | None, places: list["Place"]) -> Iterator["Result"]:
     from tvmops.graph.registry import list_ops
-    from tvmops.harness.goldens import Golden
+    from tvmops.harness.snapshots.goldens import Golden
 
     golden = Golden.load(file)
     if operator is None:

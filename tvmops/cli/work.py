@@ -21,7 +21,7 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
 from tvmops.graph.tracing import argument_names, trace
-from tvmops.harness.attributes import parsed
+from tvmops.harness.inputs.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
 
 _UNSEEN = "\N{ZERO WIDTH NO-BREAK SPACE} \t\r\n"

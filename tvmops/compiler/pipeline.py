@@ -5,10 +5,10 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping
 
-from tvmops.compiler.device import DeviceLibrary, load_on_device
-from tvmops.compiler.fusion import Plan, plan
-from tvmops.compiler.link import Library, assemble, load
-from tvmops.compiler.objects import cached_object
+from tvmops.compiler.linking.device import DeviceLibrary, load_on_device
+from tvmops.compiler.linking.link import Library, assemble, load
+from tvmops.compiler.linking.objects import cached_object
+from tvmops.compiler.planning.fusion import Plan, plan
 from tvmops.compiler.requests import in_two_steps, recompiled
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.errors import BadType

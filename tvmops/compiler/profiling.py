@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvmops.compiler.fusion import plan
-from tvmops.compiler.link import assemble, load
-from tvmops.compiler.objects import cached_object
+from tvmops.compiler.linking.link import assemble, load
+from tvmops.compiler.linking.objects import cached_object
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph

@@ -20,11 +20,11 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
 from tvmops.harness.cases import Case, rules_for
-from tvmops.harness.comparison import reorders
-from tvmops.harness.emulation import emulator, is_emulated
-from tvmops.harness.isolation import TIMEOUT_SECONDS, Fault, crash, in_child
-from tvmops.harness.places import CudaPlace
-from tvmops.harness.reference import evaluated
+from tvmops.harness.oracle.comparison import reorders
+from tvmops.harness.oracle.reference import evaluated
+from tvmops.harness.running.emulation import emulator, is_emulated
+from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash, in_child
+from tvmops.harness.running.places import CudaPlace
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.binding import STATUSES
 from tvmops.runtime.exported.loading import ERRORS, load

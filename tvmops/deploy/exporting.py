@@ -28,7 +28,7 @@ from tvmops.deploy.wheels import require_package_name, write_wheel
 from tvmops.graph.graph import Graph, require_graph
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.harness.graphs import checked_inputs
-from tvmops.harness.names import target_names
+from tvmops.harness.running.names import target_names
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.manifest import Manifest

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import tvmops
 from tvmops.compiler.scheduling import tvm_version
+from tvmops.core.version import VERSION
 from tvmops.deploy import interface as c_interface
 from tvmops.deploy import weights as stored
 from tvmops.deploy.interface import Interface, Parameter, Signature
@@ -31,7 +31,7 @@ def describe(
         "device": "cuda" if interface.on_gpu else "cpu",
         "architecture": architecture,
         "versions": {
-            "tvmops": tvmops.__version__,
+            "tvmops": VERSION,
             "tvm": tvm_version(),
             "interface": c_interface.VERSION,
             "weights": stored.FORMAT,

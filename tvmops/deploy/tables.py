@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tvmops.compiler.device import launch_definitions
+from tvmops.compiler.linking.device import launch_definitions
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu
 from tvmops.deploy.interface import Interface, Parameter, Signature, filled

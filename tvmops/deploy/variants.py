@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.fusion import Plan
-from tvmops.compiler.link import Library, assemble
-from tvmops.compiler.objects import Object, cached_object
+from tvmops.compiler.linking.link import Library, assemble
+from tvmops.compiler.linking.objects import Object, cached_object
 from tvmops.compiler.pipeline import kernel_infos, plan_for
+from tvmops.compiler.planning.fusion import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules
 from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_toolchain import compile_cubin
@@ -22,7 +22,7 @@ from tvmops.core.toolchain import cross_compiler
 from tvmops.deploy.features import Query, required_features
 from tvmops.deploy.weights import Weights
 from tvmops.graph.graph import Graph
-from tvmops.harness.emulation import EmulatedFunction, is_emulated, require_emulator
+from tvmops.harness.running.emulation import EmulatedFunction, is_emulated, require_emulator
 from tvmops.ir.expr import Tensor
 from tvmops.records.log import Logs, Lookup
 from tvmops.runtime.arrays import Array, aligned_empty

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.compiler.calling.program_cache import ProgramCache
 from tvmops.compiler.pipeline import compile
-from tvmops.compiler.program_cache import ProgramCache
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, suggestion
 from tvmops.graph.control_flow import as_condition, cond, require_alike, scan, while_loop

@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 from tvmops.core.errors import BadIndex, BadType, BadValue, Unsupported
 from tvmops.core.spec import Shape
-from tvmops.graph.registry import built_in
+from tvmops.graph import routes
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda *args, **attrs: built_in()[name](*args, **attrs)
+    return lambda *args, **attrs: routes.built_in()[name](*args, **attrs)
 
 
 def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _method(name), lambda a, b: built_in()[name](b, a)
+    return _method(name), lambda a, b: routes.built_in()[name](b, a)
 
 
 def _packed(sizes: tuple[Any, ...]) -> Any:
@@ -64,10 +64,10 @@ class ArrayMethods:
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Any:
-        return built_in()["transpose"](self, axes=_packed(axes) if axes else None)
+        return routes.built_in()["transpose"](self, axes=_packed(axes) if axes else None)
 
     def reshape(self, *shape: Any) -> Any:
-        return built_in()["reshape"](self, shape=_packed(shape))
+        return routes.built_in()["reshape"](self, shape=_packed(shape))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -117,13 +117,13 @@ class ArrayMethods:
         if len(picks) > 1 or (picks and len(shape) != len(entries)):
             raise Unsupported("an array index combines only with slices; use ops.take")
         spans = [span or range(0) for span in spans]
-        result = built_in()["slice"](
+        result = routes.built_in()["slice"](
             self,
             starts=[span.start for span in spans],
             stops=[span.stop if span.stop >= 0 else None for span in spans],
             steps=[span.step for span in spans],
         ).reshape(shape)
-        return built_in()["take"](result, picks[0][0], axis=picks[0][1]) if picks else result
+        return routes.built_in()["take"](result, picks[0][0], axis=picks[0][1]) if picks else result
 
 
 def _span(entry: slice, whole: range) -> range:

@@ -6,16 +6,15 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, Spec
+from tvmops.graph import routes
 from tvmops.graph.array_methods import ArrayMethods
+from tvmops.graph.definition import Definition, Operator
 from tvmops.ir.expr import topological
 from tvmops.runtime.arrays import Array, frozen_copy, spec_of
-
-if TYPE_CHECKING:
-    from tvmops.graph.op import Definition, Op
 
 next_serial = itertools.count().__next__
 """Numbers values by age, which tells those made inside a scope from those that it captures."""
@@ -55,7 +54,7 @@ class Node:
 
     def __init__(
         self,
-        op: Op,
+        op: Operator,
         inputs: tuple[Value | None, ...],
         attrs: Mapping[str, Any],
         definition: Definition,
@@ -143,20 +142,14 @@ class Graph:
         )
         return Graph(self.arguments, *ends, labels=self.labels)
 
-    # The modules behind these methods build on this one, so they are imported late.
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to one file, with its constants and the definitions of your own operators."""
-        from tvmops.graph.storing import save
-
-        save(self, _as_path(path))
+        routes.storing().save(self, _as_path(path))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Graph:
         """Read what `save` wrote. No code from the file is run."""
-        from tvmops.graph.storing import load
-
-        return load(_as_path(path))
+        return cast(Graph, routes.storing().load(_as_path(path)))
 
     def __copy__(self) -> Graph:
         return self
@@ -165,26 +158,18 @@ class Graph:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from tvmops.graph.storing import decode, encode
-
-        return decode, (encode(self), "a pickled graph")
+        return routes.storing().decode, (routes.storing().encode(self), "a pickled graph")
 
     def to_dot(self) -> str:
         """Its picture in Graphviz's language, with scopes as boxes."""
-        from tvmops.graph.showing import as_dot
-
-        return as_dot(self)
+        return str(routes.showing().as_dot(self))
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write its picture as .svg, .png or .pdf, which takes Graphviz's `dot`, or as .dot."""
-        from tvmops.graph.showing import draw
-
-        draw(self, _as_path(path))
+        routes.showing().draw(self, _as_path(path))
 
     def __str__(self) -> str:
-        from tvmops.graph.showing import as_text
-
-        return as_text(self)
+        return str(routes.showing().as_text(self))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import marshal
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from tvm import te, tirx
@@ -18,12 +16,13 @@ from tvm import te, tirx
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
-from tvmops.graph import mistakes, numbers, registry, routes, state
+from tvmops.graph import mistakes, numbers, routes, state
+from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Node, Value, constant
 from tvmops.graph.samples import Sample
-from tvmops.graph.signature import Attrs, Signature
+from tvmops.graph.signature import Attrs
 from tvmops.graph.sparse import call_with_sparse, is_sparse
-from tvmops.ir.bounds import Check, index_checks
+from tvmops.ir.bounds import index_checks
 from tvmops.ir.expr import Tensor
 from tvmops.ir.from_te import read_te
 from tvmops.runtime.arrays import as_numpy
@@ -38,23 +37,7 @@ _MOST_DEFINITIONS = 128
 _overridden: ContextVar[list[str] | None] = ContextVar("overridden", default=None)
 
 
-@dataclass(frozen=True, eq=False)
-class Definition:
-    """What an operator computes for given specs and attributes.
-
-    The last outputs are the new values of the inputs at the positions `updates`. `overridden` names
-    the operators that it calls whose gradients are not to be derived.
-    """
-
-    inputs: tuple[Tensor | None, ...]
-    outputs: tuple[Tensor, ...]
-    checks: tuple[Check, ...]
-    returns_tuple: bool
-    updates: tuple[int, ...] = ()
-    overridden: tuple[str, ...] = ()
-
-
-class Op:
+class Op(Operator):
     """An operator. Calling it on TE tensors gives TE, on traced values a node, on arrays a result.
 
     Attributes:
@@ -75,30 +58,20 @@ class Op:
         differentiable: bool = True,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.name, self.reference = name, reference
+        super().__init__(function, name, reference, differentiable)
         self.samples, self.dtypes = _listed(samples), _listed(dtypes)
-        self.signature = Signature(function, name)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
-        self.function, self.indices = function, _listed(indices)
+        self.indices = _listed(indices)
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("tvmops.")
         self.captures: object = None  # eager calls keep theirs here
         self.out_of_range: numbers.OutOfRange | None = None
         self._definitions: dict[Any, Definition] = {}
-        self.differentiable = differentiable
-        self.gradient_rule: Callable[..., Any] | None = None
-        self.gradient_is_surrogate = False
         tensors = self.signature.tensors
         for index in () if self.signature.many else self.indices:
             if index not in tensors:
                 hint = suggestion(str(index), tensors) or f"; its tensors are {tensors}"
                 message = f"{name}: indices names {index!r}, which is no tensor of it{hint}"
                 warnings.warn(message, stacklevel=2)
-
-    @staticmethod
-    @functools.cache
-    def internal(name: str) -> Op:
-        """Names a node that is made from its definition, and never called."""
-        return Op(lambda: None, name)
 
     def gradient(self, rule: Callable[..., Any] | None = None, *, surrogate: bool = False) -> Any:
         """Decorates `rule(grad, out, *inputs, **attrs)`, to replace the derived gradient.
@@ -344,42 +317,3 @@ def attribute_key(attrs: Attrs) -> Any:
         return repr(attrs), frozenset(attrs.items())
     except TypeError:
         raise BadType(f"attributes must be hashable, such as numbers and tuples: {attrs}") from None
-
-
-@overload
-def op(function: Callable[..., Any], /) -> Op: ...
-@overload
-def op(
-    *,
-    name: str | None = ...,
-    reference: Callable[..., Any] | None = ...,
-    samples: Sequence[Sample] = ...,
-    dtypes: Sequence[str] = ...,
-    indices: Sequence[str] = ...,
-    differentiable: bool = ...,
-) -> Callable[[Callable[..., Any]], Op]: ...
-def op(
-    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
-) -> Any:
-    """Make an operator of a function from TE tensors to TE tensors, and register it.
-
-    Tensors are positional and attributes keyword-only.
-
-    Args:
-        name: its name in the registry; by default the function's.
-        reference: the same function in NumPy, for checks.
-        samples: example calls, for checks.
-        dtypes: the dtypes in which to check the samples; by default float32.
-        indices: the tensors that hold positions. A Python number given for one stays an integer.
-        differentiable: False makes it an error to ask for its gradient.
-    """
-    if unknown := set(options) - set(inspect.signature(Op).parameters):
-        raise BadType(f"tvmops.op has no option {', '.join(map(repr, sorted(unknown)))}")
-
-    def decorate(function: Callable[..., Any]) -> Op:
-        mistakes.require_function(function)
-        made = Op(function, name or function.__name__, **options)
-        registry.register(made, function.__module__ or "")
-        return made
-
-    return decorate if function is None else decorate(function)

@@ -1,17 +1,55 @@
-"""Operators by name."""
+"""`op`, which makes an operator, and the registry in which that is found by name."""
 
-from __future__ import annotations
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, overload
 
-from typing import TYPE_CHECKING
-
-from tvmops.core.errors import BadValue, suggestion
-from tvmops.graph import routes
-
-if TYPE_CHECKING:
-    from tvmops.graph.op import Op
+from tvmops.core.errors import BadType, BadValue, suggestion
+from tvmops.graph import mistakes, routes
+from tvmops.graph.op import Op
+from tvmops.graph.samples import Sample
 
 _built_in: dict[str, Op] = {}
 _users: dict[str, Op] = {}
+
+
+@overload
+def op(function: Callable[..., Any], /) -> Op: ...
+@overload
+def op(
+    *,
+    name: str | None = ...,
+    reference: Callable[..., Any] | None = ...,
+    samples: Sequence[Sample] = ...,
+    dtypes: Sequence[str] = ...,
+    indices: Sequence[str] = ...,
+    differentiable: bool = ...,
+) -> Callable[[Callable[..., Any]], Op]: ...
+def op(
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, **options: Any
+) -> Any:
+    """Make an operator of a function from TE tensors to TE tensors, and register it.
+
+    Tensors are positional and attributes keyword-only.
+
+    Args:
+        name: its name in the registry; by default the function's.
+        reference: the same function in NumPy, for checks.
+        samples: example calls, for checks.
+        dtypes: the dtypes in which to check the samples; by default float32.
+        indices: the tensors that hold positions. A Python number given for one stays an integer.
+        differentiable: False makes it an error to ask for its gradient.
+    """
+    if unknown := set(options) - set(inspect.signature(Op).parameters):
+        raise BadType(f"tvmops.op has no option {', '.join(map(repr, sorted(unknown)))}")
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        mistakes.require_function(function)
+        made = Op(function, name or function.__name__, **options)
+        register(made, function.__module__ or "")
+        return made
+
+    return decorate if function is None else decorate(function)
 
 
 def register(op: Op, module: str) -> None:

@@ -1,4 +1,4 @@
-"""What this layer needs from those above it. The package's `__init__` fills it in."""
+"""What a module here needs from those that build on it. The package's `__init__` fills it in."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,3 +11,10 @@ run_once: Callable[..., Any]
 
 load_operators: Callable[[], object]
 """Makes sure that the built-in operators are registered."""
+
+built_in: Callable[[], dict[str, Any]]
+"""The built-in operators by name."""
+
+storing: Callable[[], Any]
+showing: Callable[[], Any]
+"""The modules behind a graph's methods to save and to show it."""

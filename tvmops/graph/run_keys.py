@@ -11,8 +11,8 @@ import numpy as np
 
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Spec
+from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value, constant, replayed
-from tvmops.graph.op import Definition, Op
 from tvmops.graph.registry import built_in
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import Array
@@ -32,7 +32,7 @@ def first_key(seed: int | None) -> Array:
 def run_key(seed: int | None) -> Node:
     leaf, first = Tensor.leaf("first", KEY.shape, KEY.dtype), constant(first_key(seed))
     attrs = {"seed": None if seed is None else int(seed)}
-    return Node(Op.internal(RUN_KEY), (first,), attrs, Definition((leaf,), (leaf,), (), False))
+    return Node(internal(RUN_KEY), (first,), attrs, Definition((leaf,), (leaf,), (), False))
 
 
 def key_of(graph: Graph) -> Node | None:

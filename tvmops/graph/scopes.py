@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from tvmops.core.errors import Unsupported
 from tvmops.core.limits import MAX_NESTING
 from tvmops.core.spec import Spec
+from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
-from tvmops.graph.op import Definition, Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ class ScopeNode(Node):
     """One use of a loop or a branch. Its `definition` is empty: `form` says what it computes."""
 
     def __init__(self, form: Form, inputs: Sequence[Value | None]) -> None:
-        super().__init__(Op.internal(form.kind), tuple(inputs), {}, _OPAQUE)
+        super().__init__(internal(form.kind), tuple(inputs), {}, _OPAQUE)
         self.form = form
         self.outputs = tuple(Value(spec, self, n) for n, spec in enumerate(form.specs))
         inner = (node for graph in form.scopes.values() for node in graph.nodes)

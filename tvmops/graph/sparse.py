@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvmops.core.errors import BadType, BadValue
-from tvmops.graph.registry import built_in
+from tvmops.graph import routes
 from tvmops.runtime.arrays import Array
 
 
@@ -17,7 +17,7 @@ def is_sparse(value: object) -> bool:
 
 def call_with_sparse(op: Any, tensors: Sequence[Any], **options: Any) -> Any:
     """Inside a trace, the matrix becomes a constant. `options` are `out` and `req`."""
-    operators = built_in()
+    operators = routes.built_in()
     matrix, *more = filter(is_sparse, tensors)
     if op is not operators["matmul"] and op is not operators["to_dense"]:
         raise BadType(

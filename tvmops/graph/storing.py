@@ -15,8 +15,9 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadFile, BadValue, Error, Unsupported
 from tvmops.core.files import write_whole
 from tvmops.core.spec import Spec
+from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Graph, Node, Value, constant
-from tvmops.graph.op import Definition, Op
+from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in, get_op
 from tvmops.graph.run_keys import RUN_KEY, run_key
 from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
@@ -144,7 +145,7 @@ class _Writer:
         self.definitions: list[_Definition] = []
         self.terms = TermWriter()
         self._constants: dict[int, int] = {}
-        self._definitions: dict[tuple[Op, Definition], int] = {}
+        self._definitions: dict[tuple[Operator, Definition], int] = {}
 
     def graph(self, graph: Graph) -> _Graph:
         values = [*graph.arguments.values(), *(v for node in graph.nodes for v in node.outputs)]

@@ -7,12 +7,12 @@ from tvmops.core.imports import import_without_torch
 
 if TYPE_CHECKING:
     from tvmops.harness.executor import Executor
-    from tvmops.harness.goldens import Golden
     from tvmops.harness.graphs import check_graph
     from tvmops.harness.leaks import check_leaks
     from tvmops.harness.operators import check_op
     from tvmops.harness.report import Report
     from tvmops.harness.requests import check_arrays
+    from tvmops.harness.snapshots.goldens import Golden
     from tvmops.harness.sweeps import sweep
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 # pytest imports this package for its plugin in every project, so TVM is loaded only when needed.
 _HOMES = {
     "Executor": "executor",
-    "Golden": "goldens",
+    "Golden": "snapshots.goldens",
     "Report": "report",
     "check_arrays": "requests",
     "check_graph": "graphs",

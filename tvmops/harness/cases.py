@@ -16,24 +16,25 @@ from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample, Uniform, random_array
 from tvmops.graph.tracing import trace
-from tvmops.harness import fills, magnitudes, structure
-from tvmops.harness.allowances import Allowances
-from tvmops.harness.comparison import (
+from tvmops.harness.inputs import fills, magnitudes
+from tvmops.harness.inputs.positions import reads_in_range, with_positions
+from tvmops.harness.oracle import structure
+from tvmops.harness.oracle.allowances import Allowances
+from tvmops.harness.oracle.comparison import (
     Rule,
     Strictness,
     bits,
+    is_float,
     mismatch,
     reorders,
     shares,
     widened,
 )
-from tvmops.harness.fills import is_float
-from tvmops.harness.guards import observe
-from tvmops.harness.isolation import Fault
-from tvmops.harness.places import Place
-from tvmops.harness.positions import reads_in_range, with_positions
-from tvmops.harness.reference import evaluated, term_sizes
-from tvmops.harness.stability import REFUSALS
+from tvmops.harness.oracle.reference import evaluated, term_sizes
+from tvmops.harness.oracle.stability import REFUSALS
+from tvmops.harness.running.guards import observe
+from tvmops.harness.running.isolation import Fault
+from tvmops.harness.running.places import Place
 from tvmops.runtime.arrays import Array
 
 _FIRST_TAG = 12345.25

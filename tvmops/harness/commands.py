@@ -10,7 +10,7 @@ from tvmops.core.spec import show_shape
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
 from tvmops.graph.samples import Sample
-from tvmops.harness.places import Place
+from tvmops.harness.running.places import Place
 
 
 def operator_name(op: Op) -> str:

@@ -18,10 +18,10 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import random_array
 from tvmops.graph.tracing import trace
 from tvmops.harness import directions
-from tvmops.harness.inference import as_shapes, complete
-from tvmops.harness.names import one_of
-from tvmops.harness.places import place_for
-from tvmops.harness.samples import as_op
+from tvmops.harness.inputs.inference import as_shapes, complete
+from tvmops.harness.inputs.samples import as_op
+from tvmops.harness.running.names import one_of
+from tvmops.harness.running.places import place_for
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy, is_array, spec_of
 from tvmops.runtime.program import KernelInfo, Program

@@ -13,16 +13,17 @@ from tvmops.graph.graph import Graph, Node, Value, require_graph
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.graph.samples import random_array
 from tvmops.graph.scopes import has_scopes
-from tvmops.harness import magnitudes, structure
-from tvmops.harness.allowances import Allowances
 from tvmops.harness.cases import Case, faults_on, rules_for
-from tvmops.harness.comparison import reorders, widened
-from tvmops.harness.guards import observe
-from tvmops.harness.isolation import Fault
-from tvmops.harness.places import Place, places_for, why_not
-from tvmops.harness.positions import inputs_with_positions, reads_in_range
-from tvmops.harness.reference import all_values
+from tvmops.harness.inputs import magnitudes
+from tvmops.harness.inputs.positions import inputs_with_positions, reads_in_range
+from tvmops.harness.oracle import structure
+from tvmops.harness.oracle.allowances import Allowances
+from tvmops.harness.oracle.comparison import reorders, widened
+from tvmops.harness.oracle.reference import all_values
 from tvmops.harness.report import Report, Result, concluded, outcome
+from tvmops.harness.running.guards import observe
+from tvmops.harness.running.isolation import Fault
+from tvmops.harness.running.places import Place, places_for, why_not
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, as_numpy, spec_of
 

@@ -15,9 +15,9 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
 from tvmops.harness.cases import Trial
 from tvmops.harness.commands import command, operator_words
-from tvmops.harness.places import Place, place_for
+from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.report import Report, Result, concluded, outcome
-from tvmops.harness.samples import as_op, dtypes_for, samples_for
+from tvmops.harness.running.places import Place, place_for
 
 _CALLS = 200
 _ROUNDS = 3

@@ -8,12 +8,12 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
 from tvmops.harness.cases import Trial, edge_trials, faults_on
 from tvmops.harness.commands import command, operator_words
+from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.leaks import leak_faults
-from tvmops.harness.names import selection
-from tvmops.harness.places import Place, places_for, why_not
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.requests import array_faults
-from tvmops.harness.samples import as_op, dtypes_for, samples_for
+from tvmops.harness.running.names import selection
+from tvmops.harness.running.places import Place, places_for, why_not
 from tvmops.harness.slopes import slope_faults
 from tvmops.records.log import Logs
 

@@ -17,7 +17,7 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import random_array
 from tvmops.graph.tracing import trace
 from tvmops.harness.cases import Case, rules_for
-from tvmops.harness.reference import evaluated
+from tvmops.harness.oracle.reference import evaluated
 
 
 def _probe(

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from tvmops.harness.names import target_names
+from tvmops.harness.running.names import target_names
 
 _WRITTEN = pytest.StashKey[set[Path]]()
 
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
             from tvmops.core.imports import import_without_torch
 
             import_without_torch("tvm")
-            from tvmops.harness.places import place_for, why_not
+            from tvmops.harness.running.places import place_for, why_not
 
             if reason := why_not(place_for(request.param)):
                 pytest.skip(reason)
@@ -61,7 +61,7 @@ def golden(request: pytest.FixtureRequest) -> Callable[..., None]:
 
     def check(executor: Any, name: str | None = None) -> None:
         __tracebackhide__ = True
-        from tvmops.harness.goldens import Golden
+        from tvmops.harness.snapshots.goldens import Golden
 
         safe = re.sub(r"[^\w.]+", "-", f"{stem}-{name or ''}").strip("-")
         file = request.path.parent / "goldens" / f"{safe}.golden"

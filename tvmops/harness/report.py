@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tvmops.core.errors import Unavailable
-from tvmops.harness.isolation import Fault
+from tvmops.harness.running.isolation import Fault
 
 Status = Literal["passed", "failed", "skipped"]
 _MOST_SHOWN = 5

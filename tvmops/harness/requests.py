@@ -14,12 +14,12 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
 from tvmops.harness.cases import Case, Trial
 from tvmops.harness.commands import command, operator_words
-from tvmops.harness.comparison import Rule, bits, mismatch, reorders, share_of, widened
-from tvmops.harness.kinds import KINDS, Held, hold
-from tvmops.harness.names import selection
-from tvmops.harness.places import Place, place_for
+from tvmops.harness.inputs.kinds import KINDS, Held, hold
+from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
+from tvmops.harness.oracle.comparison import Rule, bits, mismatch, reorders, share_of, widened
 from tvmops.harness.report import Report, Result, concluded, outcome
-from tvmops.harness.samples import as_op, dtypes_for, samples_for
+from tvmops.harness.running.names import selection
+from tvmops.harness.running.places import Place, place_for
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.program import Program
 

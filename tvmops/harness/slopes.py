@@ -7,13 +7,12 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Value
-from tvmops.harness import magnitudes
 from tvmops.harness.cases import Trial
-from tvmops.harness.comparison import widened
-from tvmops.harness.differences import gradient_mismatch
-from tvmops.harness.fills import is_float
-from tvmops.harness.reference import evaluated
-from tvmops.harness.stability import REFUSALS
+from tvmops.harness.inputs import magnitudes
+from tvmops.harness.oracle.comparison import is_float, widened
+from tvmops.harness.oracle.differences import gradient_mismatch
+from tvmops.harness.oracle.reference import evaluated
+from tvmops.harness.oracle.stability import REFUSALS
 from tvmops.runtime.arrays import Array
 
 _FAR = 32

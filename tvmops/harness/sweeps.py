@@ -13,8 +13,8 @@ from tvmops.core.errors import BadValue, Error
 from tvmops.core.spec import Shape
 from tvmops.graph.op import Op
 from tvmops.harness.executor import Executor
-from tvmops.harness.names import one_of
-from tvmops.harness.samples import as_op
+from tvmops.harness.inputs.samples import as_op
+from tvmops.harness.running.names import one_of
 
 _FIXED = {
     1: ((64,), (4096,), (262144,)),

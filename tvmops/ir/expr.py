@@ -36,6 +36,15 @@ _tensors: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictiona
 _Node = TypeVar("_Node")
 
 
+class Builders:
+    """What the operators below need from the modules that build on this one. `ir` fills it in."""
+
+    call: Callable[..., Expr]
+    load: Callable[..., Expr]
+    output_axes: Callable[..., tuple[Expr, ...]]
+    show: Callable[..., str]
+
+
 class Expr:
     """One node. `axes` are its free axes; an index lies within `lo` and `hi`, both included."""
 
@@ -59,67 +68,67 @@ class Expr:
         return node, (self.op, self.dtype, self.args, self.value, self.lo, self.hi)
 
     def __repr__(self) -> str:
-        return _printing.show(self)
+        return Builders.show(self)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value")
 
     def __add__(self, other: Operand) -> Expr:
-        return _scalar.call("add", self, other)
+        return Builders.call("add", self, other)
 
     def __radd__(self, other: Operand) -> Expr:
-        return _scalar.call("add", other, self)
+        return Builders.call("add", other, self)
 
     def __sub__(self, other: Operand) -> Expr:
-        return _scalar.call("sub", self, other)
+        return Builders.call("sub", self, other)
 
     def __rsub__(self, other: Operand) -> Expr:
-        return _scalar.call("sub", other, self)
+        return Builders.call("sub", other, self)
 
     def __mul__(self, other: Operand) -> Expr:
-        return _scalar.call("mul", self, other)
+        return Builders.call("mul", self, other)
 
     def __rmul__(self, other: Operand) -> Expr:
-        return _scalar.call("mul", other, self)
+        return Builders.call("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Expr:
-        return _scalar.call("div", self, other)
+        return Builders.call("div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Expr:
-        return _scalar.call("div", other, self)
+        return Builders.call("div", other, self)
 
     def __floordiv__(self, other: Operand) -> Expr:
-        return _scalar.call("floordiv", self, other)
+        return Builders.call("floordiv", self, other)
 
     def __mod__(self, other: Operand) -> Expr:
-        return _scalar.call("floormod", self, other)
+        return Builders.call("floormod", self, other)
 
     def __neg__(self) -> Expr:
-        return _scalar.call("mul", self, -1)
+        return Builders.call("mul", self, -1)
 
     def __lt__(self, other: Operand) -> Expr:
-        return _scalar.call("lt", self, other)
+        return Builders.call("lt", self, other)
 
     def __le__(self, other: Operand) -> Expr:
-        return _scalar.call("le", self, other)
+        return Builders.call("le", self, other)
 
     def __gt__(self, other: Operand) -> Expr:
-        return _scalar.call("lt", other, self)
+        return Builders.call("lt", other, self)
 
     def __ge__(self, other: Operand) -> Expr:
-        return _scalar.call("le", other, self)
+        return Builders.call("le", other, self)
 
     def __and__(self, other: Operand) -> Expr:
-        return _scalar.call("and", self, other)
+        return Builders.call("and", self, other)
 
     def __or__(self, other: Operand) -> Expr:
-        return _scalar.call("or", self, other)
+        return Builders.call("or", self, other)
 
     def __invert__(self) -> Expr:
-        return _scalar.call("not", self)
+        return Builders.call("not", self)
 
     def equals(self, other: Operand) -> Expr:
-        return _scalar.call("eq", self, other)
+        return Builders.call("eq", self, other)
 
 
 Operand = Expr | int | float
@@ -168,7 +177,7 @@ class Tensor:
 
     @staticmethod
     def compute(shape: tuple[int, ...], element: Callable[..., Expr]) -> Tensor:
-        return Tensor.computed(shape, element(*_index.output_axes(shape)))
+        return Tensor.computed(shape, element(*Builders.output_axes(shape)))
 
     @property
     def size(self) -> int:
@@ -180,10 +189,10 @@ class Tensor:
 
     @functools.cached_property
     def axes(self) -> tuple[Expr, ...]:
-        return _index.output_axes(self.shape)
+        return Builders.output_axes(self.shape)
 
     def __getitem__(self, indices: Expr | int | tuple[Expr | int, ...]) -> Expr:
-        return _scalar.load(self, indices if isinstance(indices, tuple) else (indices,))
+        return Builders.load(self, indices if isinstance(indices, tuple) else (indices,))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _tensor, (self.shape, self.dtype, self.body, self.name, self.static)
@@ -235,9 +244,3 @@ def topological(
 def producers(outputs: Iterable[Tensor]) -> list[Tensor]:
     """`outputs` and all that they are computed from, sources first."""
     return list(topological(outputs, lambda tensor: tensor.sources))
-
-
-# The operators above need the simplifying constructors, which in turn build on this module.
-import tvmops.ir.index as _index  # noqa: E402
-import tvmops.ir.printing as _printing  # noqa: E402
-import tvmops.ir.scalar as _scalar  # noqa: E402

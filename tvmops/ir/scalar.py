@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import tvmops.ir.index as ix
 from tvmops.core import dtypes
+from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Operand, Tensor, node
 
 _PREDICATES = ("lt", "le", "eq", "isnan")

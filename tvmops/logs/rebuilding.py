@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tvmops.compiler.fusion import plan
+from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, staleness, tvm_version
 from tvmops.core.errors import BadValue, Error
 from tvmops.core.limits import resolve_threads

@@ -11,7 +11,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, extremes
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import common_float, dtype_of, one_axis, shape_of, shown
 from tvmops.ops.arithmetic import multiply

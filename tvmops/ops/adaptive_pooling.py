@@ -9,7 +9,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.dtypes import FLOATS, NUMBERS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import common_float, shape_of, shown
 from tvmops.ops.pooling import average_pool

@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, NUMPY, SIGNED, UNSIGNED
 from tvmops.core.errors import BadType
 from tvmops.graph.numbers import as_float64, as_inexact, as_no_bound
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of
 from tvmops.ops.broadcasting import (

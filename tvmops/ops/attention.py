@@ -10,7 +10,7 @@ from tvmops.core import dtypes
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import show_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import common_float, dtype_of, require_dtype, shape_of, shown
 from tvmops.ops.arithmetic import multiply, subtract

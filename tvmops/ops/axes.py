@@ -5,7 +5,7 @@ from tvm import te
 
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, shape_of, shown
 from tvmops.ops.movement import reshape, transpose

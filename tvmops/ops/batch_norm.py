@@ -7,7 +7,7 @@ from tvm import te
 
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.graph.state import Updating
 from tvmops.ops.arguments import common_float, require_shape, shape_of, shown

@@ -12,7 +12,7 @@ from tvm import te
 
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import shape_of, shown
 from tvmops.ops.broadcasting import product_dtype

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, require_rank, require_shape, shape_of, shown
 from tvmops.ops.windows import Padding, sliding, spatial_sizes

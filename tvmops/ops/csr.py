@@ -15,7 +15,7 @@ from tvm import te, tirx
 from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, require_dtype, require_rank, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like, product_dtype

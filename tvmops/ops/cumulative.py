@@ -6,7 +6,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import one_axis, shape_of
 from tvmops.ops.movement import reshape

@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, many_axes, shape_of
 from tvmops.ops.movement import broadcast_to

@@ -5,7 +5,7 @@ from tvm import te
 
 from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, literal
 

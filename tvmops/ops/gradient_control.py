@@ -6,7 +6,7 @@ import numpy as np
 from tvm import te
 
 from tvmops.core.dtypes import FLOATS
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.ops.broadcasting import UNARY_SAMPLES
 
 

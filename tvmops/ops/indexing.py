@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL, INTEGERS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of, one_axis, require_dtype, require_rank, shape_of, shown
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, like

@@ -8,7 +8,7 @@ from tvm import te
 
 from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import common_float, require_rank, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import add, multiply

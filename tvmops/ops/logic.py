@@ -10,7 +10,7 @@ from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
 from tvmops.graph.numbers import by_sign
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of
 from tvmops.ops.broadcasting import (

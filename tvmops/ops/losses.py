@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS, INTEGERS, arithmetic
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.activations import soft_positive_part
 from tvmops.ops.arguments import (

@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, arithmetic
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arithmetic import add, maximum
 from tvmops.ops.broadcasting import as_dtype, elementwise, like, promoted

@@ -12,7 +12,7 @@ from tvm import te, tirx
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape, show_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, shape_of, shown
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, promoted

@@ -7,7 +7,7 @@ from tvm import te
 
 from tvmops.core.dtypes import FLOATS, arithmetic
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, one_axis, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import add, multiply, subtract

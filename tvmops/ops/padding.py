@@ -8,7 +8,7 @@ from tvm import te
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Axes, Sizes, dtype_of, literal, one_axis, shape_of, shown
 from tvmops.ops.movement import reshape

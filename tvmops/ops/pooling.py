@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.dtypes import FLOATS, NUMBERS
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, dtype_of, shape_of
 from tvmops.ops.reductions import greatest

@@ -18,7 +18,7 @@ from tvmops.core import dtypes
 from tvmops.core.dtypes import FLOATS, INTEGERS
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, Spec, as_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, dtype_of, require_dtype, shape_of, shown
 from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened

@@ -10,7 +10,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, UNSIGNED
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import Axes, dtype_of, many_axes, one_axis, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like

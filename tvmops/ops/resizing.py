@@ -16,7 +16,7 @@ from tvmops.core import dtypes
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, as_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Sizes, common_float, dtype_of, per_axis, shape_of, shown
 from tvmops.ops.broadcasting import as_dtype, like

@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import ALL, INTEGERS, NUMBERS
 from tvmops.core.errors import BadType, BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of, one_axis, require_dtype, require_shape, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like

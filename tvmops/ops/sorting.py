@@ -12,7 +12,7 @@ from tvm import te, tirx
 from tvmops.core import dtypes
 from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadValue
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import dtype_of, one_axis, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like

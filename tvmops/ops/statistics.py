@@ -4,7 +4,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS, NUMBERS, arithmetic
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import Axes, dtype_of, many_axes, shape_of
 from tvmops.ops.arithmetic import add, square, subtract

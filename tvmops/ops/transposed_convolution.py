@@ -20,7 +20,7 @@ from tvm import te, tirx
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, show_shape
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import (
     Sizes,

@@ -5,7 +5,7 @@ from tvm import te, tirx
 
 from tvmops.core.dtypes import FLOATS
 from tvmops.graph.numbers import as_inexact
-from tvmops.graph.op import op
+from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.broadcasting import BINARY_SAMPLES, UNARY_SAMPLES, in_floats, out_of_range
 

@@ -12,8 +12,8 @@ from tvmops.core import cache_space
 from tvmops.core.errors import Unavailable
 from tvmops.core.imports import import_without_torch
 from tvmops.core.sizes import format_size
-from tvmops.harness.isolation import in_child
-from tvmops.harness.names import ALL_TARGETS
+from tvmops.harness.running.isolation import in_child
+from tvmops.harness.running.names import ALL_TARGETS
 from tvmops.reports import surroundings
 from tvmops.reports.findings import Finding, guarded, probed
 
@@ -136,7 +136,7 @@ def _run_on(target: str) -> str:
     import numpy as np
 
     from tvmops.graph.tracing import trace
-    from tvmops.harness.places import place_for
+    from tvmops.harness.running.places import place_for
 
     place, x = place_for(target), np.arange(37, dtype="float32")
     place.require()

@@ -21,7 +21,7 @@ from tvmops.core import cuda_toolchain, toolchain
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import Unavailable
 from tvmops.core.sizes import format_size
-from tvmops.harness.isolation import in_child
+from tvmops.harness.running.isolation import in_child
 from tvmops.reports.findings import Finding, probed
 
 _TOOL_SECONDS = 20

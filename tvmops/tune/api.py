@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from tvmops.compiler.eager import forget_programs
+from tvmops.compiler.calling.eager import forget_programs
 from tvmops.compiler.pipeline import machine_for, plan_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
 from tvmops.core.errors import BadFile, BadValue, TuningFailed, Unavailable

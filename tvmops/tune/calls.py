@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tvmops.compiler.fusion import Plan
-from tvmops.compiler.grouping import Call
-from tvmops.compiler.hoisting import hoist
-from tvmops.compiler.steps import Choose, Once, Repeat, Step, expanded
+from tvmops.compiler.linking.hoisting import hoist
+from tvmops.compiler.planning.fusion import Plan
+from tvmops.compiler.planning.grouping import Call
+from tvmops.compiler.planning.steps import Choose, Once, Repeat, Step, expanded
 from tvmops.ir.kernel import Kernel
 
 

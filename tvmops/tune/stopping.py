@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvmops.compiler.profiling import bytes_moved
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu
-from tvmops.schedules.cpu.attention import Attention
+from tvmops.schedules.cpu.rowwise.attention import Attention
 from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.template import Template
 from tvmops.tune.races import Raced

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.device import DeviceLibrary, load_on_device
-from tvmops.compiler.fusion import Plan
-from tvmops.compiler.grouping import Call
-from tvmops.compiler.link import Library, assemble, load
-from tvmops.compiler.objects import build_object, object_name
+from tvmops.compiler.linking.device import DeviceLibrary, load_on_device
+from tvmops.compiler.linking.link import Library, assemble, load
+from tvmops.compiler.linking.objects import build_object, object_name
+from tvmops.compiler.planning.fusion import Plan
+from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
 from tvmops.core.cuda_driver import gpu_driver

@@ -7,7 +7,7 @@ import math
 
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage
-from tvmops.schedules.cpu.blocking import step_cycles
+from tvmops.schedules.cpu.products.blocking import step_cycles
 from tvmops.schedules.cpu.winograd.plan import LINE, Filtering, Plan
 from tvmops.schedules.cpu.winograd.weight_gradient import TAPS, Correlation, GradientPlan
 from tvmops.schedules.template import Machine

@@ -5,7 +5,7 @@ import itertools
 from typing import Self
 
 from tvmops.ir.kernel import Kernel
-from tvmops.schedules.cpu.blocking import register_tiles
+from tvmops.schedules.cpu.products.blocking import register_tiles
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.weight_gradient import (
     Correlation,

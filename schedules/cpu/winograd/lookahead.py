@@ -10,7 +10,7 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, dominant_load
 from tvmops.ir.rewrite import find, substitute
 from tvmops.schedules.cpu.nest import Point, point_at
-from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.products.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.winograd.plan import Plan
 from tvmops.schedules.emit.builder import Builder
 

@@ -16,8 +16,8 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, finish, point_at
-from tvmops.schedules.cpu.operands import pack_rhs
-from tvmops.schedules.cpu.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.products.operands import pack_rhs
+from tvmops.schedules.cpu.products.prefetch import Fetch, fetch_run
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.direct import convolve_row, copy_patch

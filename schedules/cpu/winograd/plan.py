@@ -10,7 +10,7 @@ from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage
 from tvmops.ir.products import Window, factors, is_static, windows
 from tvmops.ir.rewrite import substitute
-from tvmops.schedules.cpu.product import Product
+from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.cpu.winograd.tiles import Image
 from tvmops.schedules.template import Machine
 

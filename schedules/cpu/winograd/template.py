@@ -9,7 +9,7 @@ import random
 from typing import Self
 
 from tvmops.ir.kernel import Kernel
-from tvmops.schedules.cpu.blocking import register_tiles, unroll_for
+from tvmops.schedules.cpu.products.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
 from tvmops.schedules.cpu.winograd.packing import as_runs

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tvmops.autodiff.vjp import reached_inputs, vjp
+from tvmops.compiler.calling.program_cache import MOST_PROGRAMS, ProgramCache
 from tvmops.compiler.pipeline import compile
-from tvmops.compiler.program_cache import MOST_PROGRAMS, ProgramCache
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadValue, LostGradient, Unsupported
 from tvmops.core.spec import Spec

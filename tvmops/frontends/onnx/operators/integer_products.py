@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from tvmops.compiler.centred_products import centred_convolution, centred_matmul
+from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import numbers, type_of

@@ -1,0 +1,1 @@
+"""Templates for sorts, scans and scatters."""

@@ -1,0 +1,1 @@
+"""Templates for sums of products, and the loops that they share."""

@@ -1,0 +1,281 @@
+"""The loops of a matrix product: cache blocks, packed panels, and a register tile."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
+from tvmops.ir.kernel import Stage, buffer, canonical
+from tvmops.ir.rewrite import combined, substitute
+from tvmops.ir.scalar import call, const, select
+from tvmops.schedules.cpu.nest import Point, finish, loops, point_at, vectors
+from tvmops.schedules.cpu.products.blocking import Blocking
+from tvmops.schedules.cpu.products.operands import materialize_lhs, pack_lhs, pack_rhs
+from tvmops.schedules.cpu.products.prefetch import Fetch, Rows, fetch_rows, fetch_run
+from tvmops.schedules.cpu.products.product import is_plain
+from tvmops.schedules.cpu.transposition import copy_phases
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.template import Machine, Phase
+
+_SHORT_AXIS = 7
+"""An innermost axis of the reduction up to this length, such as a filter's row, is not unrolled.
+
+Neighbouring rows would share loads, and LLVM would spill accumulators to keep those."""
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Where the loops stand. `depth` is the number of the block along the reduction."""
+
+    batch: Point
+    row_block: Expr
+    first_panel: Expr
+    depth: Expr
+
+
+class BlockedProduct:
+    def __init__(self, stage: Stage, blocking: Blocking, machine: Machine) -> None:
+        assert stage.reduction is not None
+        self.stage, self.reduction = stage, stage.reduction
+        self.plan, self.machine = blocking, machine
+        self.product = blocking.product
+        self.dtype = self.product.rhs.dtype
+        self.lanes = machine.lanes(self.dtype)
+        self.packed_batch: list[Expr] = []
+
+    def phases(self) -> list[Phase]:
+        plan, before, after = self.plan, [], []
+        if not is_plain(self.product.lhs, self.product.depth):
+            padding, lhs = materialize_lhs(self.product)
+            self.product = dataclasses.replace(self.product, lhs=lhs)
+            before.append(padding)
+        elif plan.strips:
+            packing, lhs = pack_lhs(self.product, plan.rows)
+            self.product = dataclasses.replace(self.product, lhs=lhs)
+            before.append(packing)
+        if plan.pack == "ahead":
+            packing, self.packed, self.packed_batch = pack_rhs(self.product, plan.width)
+            before.append(packing)
+        if self.product.column is not self.stage.axes[-1]:
+            after.append(self.defer_epilogue())
+        work = self.product.vector_work(self.stage, self.lanes)
+        b = Builder(self.machine, min(plan.items, self.machine.tasks(work, 32)))
+        if plan.pack == "task":
+            self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)
+        if plan.depth_steps > 1:
+            self.partial = b.scratch(plan.block_rows * plan.block_width, self.dtype)
+        with b.share(plan.items) as item, b.loop(plan.depth_steps) as depth:
+            following = self.block_at(item * plan.depth_steps + depth + 1)
+            self.multiply_block(b, self.block_at(item * plan.depth_steps + depth), following)
+        copies = [
+            [p for s in side for p in copy_phases(s, self.machine)] for side in (before, after)
+        ]
+        return [*copies[0], b.finish(self.stage.out), *copies[1]]
+
+    def defer_epilogue(self) -> Stage:
+        """Store bare sums with the columns last. The stage returned transposes and finishes."""
+        stage, column = self.stage, self.product.column
+        assert stage.reduced is not None
+        sums = buffer("sums", stage.out.size, self.dtype)
+        order = [*(axis for axis in stage.axes if axis is not column), column]
+        position = ix.flatten(order, [axis.extent for axis in order])
+        self.stage = Stage(sums, stage.shape, stage.reduced, position)
+        return canonical(
+            stage.out, stage.axes, substitute(stage.body, {stage.reduced: sums[position]})
+        )
+
+    def block_at(self, step: Expr) -> _Block:
+        plan, (batch, rows, columns) = self.plan, self.plan.grid
+        if plan.order == "rows":
+            number, row, column, depth = ix.unflatten(
+                step, [batch, rows, columns, plan.depth_steps]
+            )
+        else:
+            number, column, row, depth = ix.unflatten(
+                step, [batch, columns, rows, plan.depth_steps]
+            )
+        return _Block(point_at(number, self.product.batch), row, column * plan.panels, depth)
+
+    def multiply_block(self, b: Builder, block: _Block, following: _Block) -> None:
+        plan, (_, m, n, _) = self.plan, self.product.sizes
+        panels = call("min", plan.all_panels - block.first_panel, plan.panels)
+        if plan.pack == "task":
+            self.pack_block(b, block, panels)
+        first_tile = block.row_block * plan.row_tiles // plan.grid[1]
+        with b.share(plan.row_tiles, block.row_block, plan.grid[1]) as row_tile:
+            nth = b.narrow(row_tile - first_tile, plan.block_rows // plan.rows)
+            with b.loop(panels) as panel:
+                fetch = self.prefetcher(b, following, nth, panel)
+                corner = nth * plan.rows * plan.block_width + panel * plan.width
+                for top, rows in b.tile(row_tile, m, plan.rows):
+                    for left, width in b.tile(block.first_panel + panel, n, plan.width):
+                        totals = self.multiply_tile(
+                            b, block, panel, (top, rows), (left, width), fetch
+                        )
+                        self.store_tile(b, block, totals, (top, rows), (left, width), corner)
+
+    def depth_steps(
+        self, b: Builder, block: _Block, unroll: int
+    ) -> Iterator[tuple[Point, Expr, int]]:
+        """Each step of the block's reduction, its number, and how many steps a new turn starts."""
+        first, *rest = self.product.depth
+        start = block.depth * self.plan.depth_step
+        count = call("min", first.extent - start, self.plan.depth_step)
+        counts = [count, *(ix.index(axis.extent) for axis in rest)]
+        last = counts[-1]
+        unroll = 1 if last.hi <= _SHORT_AXIS else unroll
+        even = self.product.depth[-1].extent % unroll == 0 and last.hi % unroll == 0
+
+        def step(outer: list[Expr], position: Expr, turn: int) -> tuple[Point, Expr, int]:
+            places = [*outer, position]
+            point = dict(zip(self.product.depth, [places[0] + start, *places[1:]]))
+            return point, ix.flatten(places, [c.hi for c in counts]), turn
+
+        with b.loop(counts[0] if rest else 1) as lead, loops(b, rest[:-1]) as middle:
+            outer = [lead, *middle.values()] if rest else []
+            with b.loop(last // unroll, rolled=last.hi <= _SHORT_AXIS) as turn:
+                for n in range(unroll):
+                    yield step(outer, turn * unroll + n, 0 if n else unroll)
+            if not even:
+                with b.loop(last % unroll) as extra:
+                    yield step(outer, last // unroll * unroll + extra, 0)
+
+    def pack_block(self, b: Builder, block: _Block, panels: Expr) -> None:
+        """Row by row, so that the reads are as long as they can be."""
+        plan = self.plan
+        for point, number, _ in self.depth_steps(b, block, 1):
+            with b.loop(panels) as panel:
+                for left, width in b.tile(
+                    block.first_panel + panel, self.product.sizes[2], plan.width
+                ):
+                    row = (panel * plan.block_depth + number) * plan.width
+                    for slot in vectors(0, width, self.lanes):
+                        where = {**block.batch, **point, self.product.column: left + slot}
+                        b.store(self.packed, row + slot, substitute(self.product.rhs, where))
+                    for slot in vectors(width, -width % self.lanes, self.lanes):
+                        b.store(self.packed, row + slot, const(0, self.dtype))
+
+    def packed_offset(self, block: _Block, panel: Expr, step: Expr) -> Expr:
+        """Where a step of a panel of the block starts, in the operand that was packed ahead."""
+        plan, axes = self.plan, self.packed_batch
+        number = ix.flatten([block.batch[axis] for axis in axes], [axis.extent for axis in axes])
+        row = (number * plan.all_panels + block.first_panel + panel) * self.product.sizes[3]
+        return (row + block.depth * plan.block_depth + step) * plan.width
+
+    def multiply_tile(
+        self,
+        b: Builder,
+        block: _Block,
+        panel: Expr,
+        rows: tuple[Expr, int],
+        columns: tuple[Expr, int],
+        fetch: Fetch,
+    ) -> list[Tensor]:
+        """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
+        plan, product, (left, width) = self.plan, self.product, columns
+        exact = plan.pack == "none" and not product.overreads
+        padded = width if exact else width + -width % self.lanes
+        slots = vectors(0, padded, self.lanes)
+        totals = [b.local(padded, self.dtype) for _ in range(rows[1])]
+        for total in totals:
+            for slot in slots:
+                b.store(total, slot, self.reduction.identities[0])
+        starts = [
+            self.row_load(b, block.batch | point_at(rows[0] + n, product.rows))
+            for n in range(rows[1])
+        ]
+        whole = (rows[1], width) == (
+            min(plan.rows, product.sizes[1]),
+            min(plan.width, product.sizes[2]),
+        )
+        for point, number, turn in self.depth_steps(b, block, plan.unroll if whole else 1):
+            if turn:
+                fetch(number, turn)
+            if plan.pack == "none":
+                where = block.batch | point
+                right = [substitute(product.rhs, where | {product.column: left + s}) for s in slots]
+            elif plan.pack == "task":
+                right = [
+                    self.packed[(panel * plan.block_depth + number) * plan.width + s] for s in slots
+                ]
+            else:
+                right = [self.packed[self.packed_offset(block, panel, number) + s] for s in slots]
+            for total, start in zip(totals, starts):
+                scalar = substitute(start, point)
+                for slot, vector in zip(slots, right):
+                    b.store(total, slot, self.accumulate(total[slot], scalar, vector))
+        return totals
+
+    def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
+        return combined(self.reduction, [total], [scalar * vector])[0]
+
+    def row_load(self, b: Builder, point: Point) -> Expr:
+        """The load of `lhs` for one row, with all that does not change worked out beforehand."""
+        load = substitute(self.product.lhs, point)
+        source: Tensor = load.value
+        terms = ix.linear_terms(load.args[0])[0]
+        if all(atom.op == "axis" for atom in terms):
+            return load
+        moving = ix.combine((a, c) for a, c in terms.items() if a in self.product.depth)
+        fixed = b.narrow(load.args[0] - moving + moving.lo, source.size)
+        return source[fixed + moving - moving.lo]
+
+    def store_tile(
+        self,
+        b: Builder,
+        block: _Block,
+        totals: list[Tensor],
+        rows: tuple[Expr, int],
+        columns: tuple[Expr, int],
+        corner: Expr,
+    ) -> None:
+        """Add to the earlier blocks of the reduction, and after the last one apply the epilogue."""
+        plan, (top, count), (left, width) = self.plan, rows, columns
+
+        def finish_row(row: Expr | int, total: Callable[[Expr], Expr]) -> None:
+            point = block.batch | point_at(top + row, self.product.rows)
+            for slot in vectors(0, width, self.lanes):
+                finish(b, self.stage, point | {self.product.column: left + slot}, total(slot))
+
+        if plan.depth_steps == 1 and self.epilogue_is_short():
+            for n, total in enumerate(totals):
+                finish_row(n, total.__getitem__)
+            return
+        if plan.depth_steps == 1:
+            held, start, pitch = b.local(count * plan.width, self.dtype), ix.index(0), plan.width
+        else:
+            held, start, pitch = self.partial, corner, plan.block_width
+        for n, total in enumerate(totals):
+            for slot in vectors(0, total.size, self.lanes):
+                place = start + n * pitch + slot
+                (both,) = combined(self.reduction, [held[place]], [total[slot]])
+                b.store(held, place, select(block.depth > 0, both, total[slot]))
+        with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(count) as row:
+            finish_row(row, lambda slot: held[start + row * pitch + slot])
+
+    def epilogue_is_short(self) -> bool:
+        """A long one is not worth a copy for each row of the tile, and would spill it."""
+        assert self.stage.reduced is not None
+        epilogue = substitute(self.stage.body, {self.stage.reduced: const(1, self.dtype)})
+        steps = {part.op for part in postorder([epilogue]) if part.dtype != INDEX}
+        return len(self.stage.loads) <= 3 and steps <= {"const", "load", "add", "mul", "max", "min"}
+
+    def prefetcher(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> Fetch:
+        """Requests this panel of `block`, spread evenly over the tiles of the block before it."""
+        plan, product = self.plan, self.product
+        tiles = plan.row_tiles // plan.grid[1]
+        if plan.prefetch and plan.pack == "ahead":
+            pace = -(-plan.width // tiles)
+            start = self.packed_offset(block, panel, ix.index(0)) + nth * (pace * plan.block_depth)
+            return fetch_run(b, self.packed, start, pace)
+        if plan.prefetch and product.rhs_is_plain and len(product.depth) == 1:
+            corner = {
+                product.depth[0]: block.depth * plan.depth_step,
+                product.column: (block.first_panel + panel) * plan.width,
+            }
+            start = substitute(product.rhs.args[0], block.batch | corner)
+            pitch = ix.stride_along(product.rhs.args[0], product.depth[0]) or 0
+            rows = Rows(product.rhs.value, start, plan.block_depth, plan.width, pitch)
+            return fetch_rows(b, rows, nth, tiles)
+        return lambda step, count: None

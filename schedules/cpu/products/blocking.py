@@ -1,0 +1,110 @@
+"""How a matrix product is cut into blocks and tiles."""
+
+import math
+from dataclasses import dataclass
+
+from tvmops.core import dtypes
+from tvmops.core.targets import Target
+from tvmops.ir import index as ix
+from tvmops.schedules.cpu.products.product import Product, is_plain
+
+_CLASHING_BYTES, _WORTH_PACKING = 2048, 128
+
+
+def register_tiles(
+    target: Target, dtype: str, most_rows: int, most_vectors: int
+) -> list[tuple[int, int]]:
+    """Rows and vectors that leave registers for `rhs`, a broadcast and, without FMA, a product."""
+    spare = 1 if target.has_fma and dtype in dtypes.FLOATS else 2
+    spare += 2 * (target.architecture == "aarch64")  # LLVM loads pairs ahead there
+    return [
+        (rows, vectors)
+        for rows in range(1, most_rows + 1)
+        for vectors in range(1, min(most_vectors, 8) + 1)
+        if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
+    ]
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """One step of a tile: two FMAs and two loads a cycle, and four cycles for an FMA's result."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4.5) + 0.12 * rows + 0.2 * vectors
+
+
+def unroll_for(rows: int, vectors: int) -> int:
+    """LLVM overlaps unrolled steps, and spills a tile that leaves it no registers for that."""
+    return 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width`."""
+
+    product: Product
+    rows: int
+    width: int
+    panels: int
+    row_blocks: int
+    depth_blocks: int
+    order: str
+    pack: str
+    unroll: int
+    prefetch: bool
+
+    @property
+    def strips(self) -> bool:
+        """Whether `lhs` is packed first: its steps would all fall in the same sets of the cache."""
+        product, (_, _, n, k) = self.product, self.product.sizes
+        if len(product.rows) != 1 or not is_plain(product.lhs, (*product.rows, *product.depth)):
+            return False
+        offset = product.lhs.args[0]
+        pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(
+            product.lhs.dtype
+        )
+        clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % _CLASHING_BYTES == 0
+        return clashing and min(n, k) >= _WORTH_PACKING
+
+    @property
+    def row_tiles(self) -> int:
+        return -(-ix.extent_of(self.product.rows) // self.rows)
+
+    @property
+    def all_panels(self) -> int:
+        return -(-self.product.column.extent // self.width)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """How many blocks there are along the batch, the rows and the columns."""
+        rows, columns = min(self.row_blocks, self.row_tiles), -(-self.all_panels // self.panels)
+        return ix.extent_of(self.product.batch), rows, columns
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def block_rows(self) -> int:
+        return -(-self.row_tiles // self.grid[1]) * self.rows
+
+    @property
+    def block_width(self) -> int:
+        return min(self.panels, self.all_panels) * self.width
+
+    @property
+    def depth_step(self) -> int:
+        """How far a block reaches along the outermost axis of the reduction."""
+        extent = self.product.depth[0].extent
+        unit = self.unroll if len(self.product.depth) == 1 else 1
+        return min(extent, -(-extent // (self.depth_blocks * unit)) * unit)
+
+    @property
+    def depth_steps(self) -> int:
+        return -(-self.product.depth[0].extent // self.depth_step)
+
+    @property
+    def block_depth(self) -> int:
+        return self.depth_step * ix.extent_of(self.product.depth[1:])
+
+    @property
+    def scratch_bytes(self) -> int:
+        rows = (self.pack == "task") * self.block_depth + (self.depth_steps > 1) * self.block_rows
+        return rows * self.block_width * dtypes.itemsize(self.product.rhs.dtype)

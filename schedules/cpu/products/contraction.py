@@ -1,0 +1,230 @@
+"""Matrix products of any size and layout: which ones match, their knobs, and the defaults."""
+
+import functools
+import math
+import random
+from collections.abc import Hashable
+from typing import Self
+
+from tvmops.core import dtypes
+from tvmops.ir.kernel import Kernel
+from tvmops.ir.products import is_static
+from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
+from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
+from tvmops.schedules.cpu.products.product import Product, as_product
+from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template, fill
+
+_MOST_SCRATCH_BYTES = 8 << 20
+_FEW_ROWS = 8
+_REREADING_TILES = 12
+"""More tiles than this repay a copy whose vectors do not straddle lines."""
+_SHALLOW = 48
+"""With no more depth, the time goes into storing, which is quicker in long runs."""
+_BOUND_ROWS = 4
+"""With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
+
+
+class Contraction(Template):
+    """Knobs:
+
+    tile: rows x vectors of the register tile.
+    panels: how many tiles wide a cache block is.
+    row_blocks, depth_blocks: into how many blocks the rows and the reduction are cut.
+    order: whether consecutive blocks keep their "rows" or their "columns".
+    pack: the right operand is packed "ahead" for all tasks (once, if it is constant), by each
+        "task" for itself, or not at all ("none").
+    unroll: steps of the reduction in one turn of the inner loop.
+    prefetch: whether the inner loop fetches the next block of the right operand meanwhile.
+    """
+
+    name = "contraction"
+
+    def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
+        super().__init__(kernel, machine)
+        self.product = product
+        self.lanes = machine.lanes(product.rhs.dtype)
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        product = as_product(kernel.stages[-1], machine)
+        return cls(kernel, machine, product) if product else None
+
+    def space(self) -> Space:
+        return self._space
+
+    @functools.cached_property
+    def _space(self) -> Space:
+        product = self.product
+        _, m, n, k = product.sizes
+        cuts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
+        shortest = 8 if self._streams else 64
+        tiles = sorted(self._tiles(), key=self._tile_cycles)
+        return {
+            "tile": [f"{rows}x{vectors}" for rows, vectors in tiles[:10]],
+            "panels": [p for p in (1, 2, 3, 4, 6, 8, 16, 32) if p == 1 or p * self.lanes <= n],
+            "row_blocks": [c for c in cuts if c == 1 or m // c >= 12],
+            "depth_blocks": [
+                c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= shortest)
+            ],
+            "order": ("rows", "columns"),
+            "pack": self.packs(),
+            "unroll": (1, 2, 4),
+            "prefetch": (False, True),
+        }
+
+    def packs(self) -> list[str]:
+        product = self.product
+        if is_static(product.rhs):
+            return ["ahead"]
+        return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
+
+    @property
+    def _streams(self) -> bool:
+        """With few rows, the time goes into reading `rhs` once, best along its own rows."""
+        product, (_, m, n, k) = self.product, self.product.sizes
+        # More rows make partial sums dear, which pays only if `rhs` is wide and not in cache.
+        large = (
+            n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.target.l2_bytes
+        )
+        few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
+        return few and product.rhs_is_plain and not is_static(product.rhs)
+
+    def _tiles(self) -> list[tuple[int, int]]:
+        target, (_, m, n, _) = self.machine.target, self.product.sizes
+        # Rows that are not evenly spaced take a general register each, and x86 has few.
+        most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
+        dtype = self.product.rhs.dtype
+        return register_tiles(target, dtype, min(m, most_rows), -(-n // self.lanes))
+
+    def _tile_cycles(self, tile: tuple[int, int]) -> float:
+        """Cycles for one step of the reduction over the whole output, ragged edges included."""
+        _, m, n, _ = self.product.sizes
+        total = 0.0
+        for rows, row_tiles in ((tile[0], m // tile[0]), (m % tile[0], 1)):
+            whole, rest = divmod(-(-n // self.lanes), tile[1])
+            for vectors, panels in ((tile[1], whole), (rest, 1)):
+                if rows and vectors:
+                    total += row_tiles * panels * step_cycles(rows, vectors)
+        return total
+
+    def default(self) -> Knobs:
+        space, threads = self.space(), self.machine.threads
+        batch, m, n, k = self.product.sizes
+        rows, vectors = map(int, space["tile"][0].split("x"))
+        size, width = dtypes.itemsize(self.product.rhs.dtype), vectors * self.lanes
+        # A block of `rhs` shares the cache with the next one, and with the rows of `lhs`.
+        budget = self.machine.target.l2_bytes // 4
+        if m <= max(2 * rows, _FEW_ROWS) or n * k * size <= 32 << 10:
+            # In a batch, each task packs its own small operand while that is in the cache.
+            choices = ["none", *["task"] * (batch > threads), "ahead"]
+            if batch > threads and m > _REREADING_TILES * rows:
+                choices.insert(0, "task")
+            pack = next(choice for choice in choices if choice in space["pack"])
+        else:
+            pack = "task" if "task" in space["pack"] else "ahead"
+
+        def least(knob: str, needed: float) -> int:
+            return int(next((c for c in space[knob] if c >= needed), space[knob][-1]))
+
+        block = max(width, 128 if m * k * size > 2 * budget else 64)
+        if k <= _SHALLOW:
+            block = max(block, 4 * width)
+        panels = least("panels", min(block, n) // width)
+        depth_blocks = least("depth_blocks", k * panels * width * size / budget)
+        if self._streams:
+            fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
+            panels, depth_blocks = fitting[-1], least("depth_blocks", k / (16 if m > 1 else 8))
+        column_blocks = batch * math.ceil(n / (panels * width))
+        wanted = self.machine.tasks(self.product.vector_work(self.stage, self.lanes), 8)
+        balanced = column_blocks >= wanted or column_blocks % threads == 0
+        row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
+        if self._streams:
+            row_blocks = 1
+        elif depth_blocks > 1:
+            row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
+        bound = self._streams or m <= (_FEW_ROWS if pack == "none" else _BOUND_ROWS)
+        keep_rows = pack != "task" and m > n
+        if keep_rows and n > panels * width:
+            row_blocks = max(row_blocks, m * k * size / budget / 2)
+        return {
+            "tile": space["tile"][0],
+            "panels": panels,
+            "row_blocks": least("row_blocks", row_blocks),
+            "depth_blocks": depth_blocks,
+            "order": "rows" if keep_rows else "columns",
+            "pack": pack,
+            "unroll": unroll_for(rows, vectors),
+            "prefetch": batch * n * k * size > budget // 2 and not bound,
+        }
+
+    def accepts(self, knobs: Knobs) -> bool:
+        if not super().accepts(knobs):
+            return False
+        too_large = self._blocking(knobs).scratch_bytes > _MOST_SCRATCH_BYTES
+        return not too_large or knobs == self.default()
+
+    def mutate(self, knobs: Knobs, rng: random.Random) -> Knobs:
+        """A new tile mostly keeps the block's width, and takes the unrolling that suits it."""
+        changed = super().mutate(knobs, rng)
+        if changed["tile"] == knobs["tile"] or rng.random() < 0.25:
+            return changed
+        rows, vectors = map(int, changed["tile"].split("x"))
+        wanted = self._blocking(knobs).block_width / (vectors * self.lanes)
+        panels = min(self._space["panels"], key=lambda count: abs(math.log(count / wanted)))
+        return changed | {"panels": panels, "unroll": unroll_for(rows, vectors)}
+
+    def effect(self, knobs: Knobs) -> Hashable:
+        """A block cannot be wider than the matrix, nor lower than a tile."""
+        blocking = self._blocking(knobs)
+        panels = min(blocking.panels, blocking.all_panels)
+        return super().effect(knobs | {"panels": panels, "row_blocks": blocking.grid[1]})
+
+    def features(self, knobs: Knobs) -> list[float]:
+        own = self._footprints(knobs)
+        return [
+            *super().features(knobs),
+            *(knobs["pack"] == pack for pack in ("ahead", "task", "none")),
+            *self.product.sizes,
+            *own,
+            *(mine / usual for mine, usual in zip(own, self._usual_footprints)),
+        ]
+
+    @functools.cached_property
+    def _usual_footprints(self) -> list[float]:
+        return self._footprints(self.default())
+
+    def _footprints(self, knobs: Knobs) -> list[float]:
+        """How well the tile fits, what must stay in the caches, and what moves between them."""
+        blocking, (_, m, n, k) = self._blocking(knobs), self.product.sizes
+        vectors, (_, down, across) = blocking.width // self.lanes, blocking.grid
+        share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.target.l2_bytes
+        rows, width, depth = blocking.block_rows, blocking.block_width, blocking.block_depth
+        # For each multiplication: both operands, read once a block, and the partial sums.
+        moved = across / n + down / m + 2 * blocking.depth_steps / k
+        packed = {"ahead": not is_static(self.product.rhs), "task": down, "none": 0}[blocking.pack]
+        return [
+            blocking.rows,
+            vectors,
+            self._tile_cycles((blocking.rows, vectors)) / (m * n / self.lanes),
+            blocking.rows * vectors * blocking.unroll,
+            fill(m, blocking.rows) * fill(n, blocking.width),
+            depth,
+            depth * blocking.width * share,
+            depth * width * share,
+            depth * rows * share,
+            rows * width * share,
+            (depth * (width + rows) + rows * width) * share,
+            moved,
+            (1 + packed) / m,
+            rows / blocking.rows,
+            blocking.items / self.machine.threads,
+            fill(blocking.items, self.machine.threads),
+        ]
+
+    def phases(self, knobs: Knobs) -> list[Phase]:
+        return BlockedProduct(self.stage, self._blocking(knobs), self.machine).phases()
+
+    def _blocking(self, knobs: Knobs) -> Blocking:
+        rows, vectors = map(int, knobs["tile"].split("x"))
+        rest = {name: value for name, value in knobs.items() if name != "tile"}
+        return Blocking(self.product, rows, vectors * self.lanes, **rest)

@@ -1,0 +1,1 @@
+"""Templates for several passes over each row, attention among them."""

@@ -1,0 +1,283 @@
+"""The loops of attention: pack a head, then for each block of queries score, weigh and mix."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from tvmops.core import dtypes
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Kernel, buffer, dominant_load, with_loads
+from tvmops.ir.rewrite import rewrite, substitute
+from tvmops.ir.scalar import call, const, select
+from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vector_loop, vectors
+from tvmops.schedules.cpu.rowwise.attention_form import LARGEST_SQUARES, AttentionForm
+from tvmops.schedules.cpu.rowwise.row_passes import Block, Held, in_block, write_passes
+from tvmops.schedules.cpu.rowwise.rows import rows_in_cache
+from tvmops.schedules.cpu.rowwise.softmax import cheapened
+from tvmops.schedules.cpu.transposition import transpose_tile
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane
+from tvmops.schedules.template import Knobs, Machine, Phase, total_tasks
+
+TILE_ROWS = 24
+"""The rows of every register tile divide this, and it divides those of every block."""
+
+
+def tile_rows(machine: Machine, width: int) -> int:
+    """Registers must remain for a row of the panel, a broadcast and, without FMA, a product."""
+    target = machine.target
+    spare = (1 if target.has_fma else 2) + 2 * (target.architecture == "aarch64")
+    # LLVM gives up an accumulator of a taller tile for one more broadcast.
+    return max(n for n in (2, 3, 4, 6, 8) if (n + 1) * width + spare <= target.registers)
+
+
+def _padded(count: int, unit: int) -> int:
+    return count + -count % unit
+
+
+class TiledAttention:
+    """Keys are packed as [panel, feature, key] and values as [panel, key, channel]."""
+
+    def __init__(self, kernel: Kernel, form: AttentionForm, machine: Machine, knobs: Knobs) -> None:
+        self.kernel, self.form, self.knobs = kernel, form, knobs
+        self.dtype, self.size = form.keys.dtype, knobs["queries"]
+        self.lanes = machine.lanes(self.dtype)
+        self.key_width = knobs["key_vectors"] * self.lanes
+        self.value_width = knobs["value_vectors"] * self.lanes
+        self.blocks = -(-form.query.extent // self.size)
+        tasks = min(total_tasks(machine, knobs), form.head.extent * self.blocks)
+        self.b = b = Builder(machine, tasks)
+        keys, features = form.key.extent, form.feature.extent
+        self.channels = _padded(form.channel.extent, self.value_width)
+        # An odd count of cache lines, so that the rows of a tile fall into different sets.
+        line = 64 // dtypes.itemsize(self.dtype)
+        self.pitch = _padded(keys, 2 * line) + line
+        self.queries = b.scratch(self.size * features, self.dtype)
+        self.keys = b.scratch(_padded(keys, self.key_width) * features, self.dtype)
+        self.values = b.scratch(keys * self.channels, self.dtype)
+        self.scores = b.scratch(self.size * self.pitch, self.dtype)
+        self.sums = b.scratch(self.size * self.channels, self.dtype)
+        # Hidden scores that another kernel reads must still be computed.
+        self.skips = form.visible is not None and len(kernel.results) == 1 and keys > self.key_width
+        self.squares = b.local(self.lanes, self.dtype)
+
+    def phase(self) -> Phase:
+        b, form = self.b, self.form
+        items = form.head.extent * self.blocks
+        with b.share(items) as item:
+            head = b.narrow(item // self.blocks, form.head.extent)
+            number = b.narrow(item % self.blocks, self.blocks)
+            with b.when(number.equals(0) | item.equals(b.task * items // b.tasks)):
+                b.store(self.squares, lane(self.lanes), const(0, self.dtype))
+                self.pack_keys(head)
+                self.pack_values(head)
+            top = number * self.size
+            count = call("min", form.query.extent - top, self.size)
+            self.pack_queries(head, top, count)
+            reach = self.reach(top + count - 1)
+            self.score(top, count, reach)
+            held = self.weigh(head, top, count, reach)
+            self.mix(top, count, reach, held[form.weights])
+            self.store(head, top, count, held)
+        return b.finish(self.kernel.output)
+
+    def pack(self, target: Tensor, start: Expr, slot: Expr, value: Expr) -> None:
+        """`slot` is the vector's lane."""
+        self.b.store(target, start + slot, value)
+        if self.skips:
+            packed = target[start + slot]
+            self.b.store(self.squares, slot, call("fma", packed, packed, self.squares[slot]))
+
+    def pack_keys(self, head: Expr) -> None:
+        """The last vector is filled up with whatever the loads give."""
+        b, form, lanes = self.b, self.form, self.lanes
+        keys, features, slot = (
+            substitute(form.keys, {form.head: head}),
+            form.feature.extent,
+            lane(lanes),
+        )
+        load = dominant_load(keys)
+        with b.loop(-(-form.key.extent // lanes)) as n:
+            panel, within = n // self.knobs["key_vectors"], n % self.knobs["key_vectors"]
+            start = panel * features * self.key_width + within * lanes
+            if load is None or ix.stride_along(load.args[0], form.key) == 1:
+                with b.loop(features) as feature:
+                    key = ix.inside(n * lanes + slot, form.key.extent)
+                    value = substitute(keys, {form.key: key, form.feature: feature})
+                    self.pack(self.keys, start + feature * self.key_width, slot, value)
+                return
+            with b.loop(-(-features // lanes)) as band:
+                down, across = (form.feature, band * lanes), (form.key, n * lanes)
+                tile = transpose_tile(b, keys, {}, down, across, lanes)
+                with b.loop(call("min", features - band * lanes, lanes)) as row:
+                    place = start + (band * lanes + row) * self.key_width
+                    self.pack(self.keys, place, slot, tile[row * lanes + slot])
+
+    def pack_values(self, head: Expr) -> None:
+        b, form, width = self.b, self.form, self.value_width
+        with b.loop(form.key.extent) as key:
+            for left, slot in vector_loop(b, form.channel.extent, self.lanes):
+                start = (left // width * form.key.extent + key) * width + left % width
+                where = {form.head: head, form.key: key, form.channel: left + slot}
+                if lane(self.lanes) is not slot:
+                    b.store(self.values, start + lane(self.lanes), const(0, self.dtype))
+                self.pack(self.values, start, slot, substitute(form.values, where))
+
+    def pack_queries(self, head: Expr, top: Expr, count: Expr) -> None:
+        b, form = self.b, self.form
+        with b.loop(count) as step:
+            where = {form.head: head, form.query: b.narrow(top + step, form.query.extent)}
+            for left, slot in vector_loop(b, form.feature.extent, self.lanes):
+                value = substitute(form.queries, where | {form.feature: left + slot})
+                self.pack(self.queries, step * form.feature.extent + left, slot, value)
+
+    def reach(self, last: Expr) -> Expr:
+        """How many keys count for the queries up to `last`: whole panels, or else all keys.
+
+        A hidden key still spreads a NaN, an infinity or an overflow, so then none is left out.
+        """
+        form, keys = self.form, self.form.key.extent
+        if not self.skips or form.visible is None:
+            return ix.index(keys)
+        visible = call("max", substitute(form.visible, {form.query: last}), 1)
+        rounded = call(
+            "min", (visible + self.key_width - 1) // self.key_width * self.key_width, keys
+        )
+        tame = across_lanes(self.b, "add", self.squares, self.lanes) < LARGEST_SQUARES
+        return self.b.narrow(select(tame, rounded, keys), keys + 1)
+
+    def tiles(self, top: Expr, count: Expr, width: int) -> Iterator[tuple[Expr, int, Expr]]:
+        """The first row in the block, the rows and the number of each register tile."""
+        rows = tile_rows(self.b.machine, width // self.lanes)
+        with self.b.loop((count + rows - 1) // rows) as number:
+            for _, height in self.b.tile(top // rows + number, self.form.query.extent, rows):
+                yield number * rows, height, number
+
+    def multiply(
+        self,
+        shape: tuple[int, int],
+        depth: Expr,
+        left: Callable[[int, Expr], Expr],
+        panel: tuple[Tensor, Expr, int],
+        number: Expr,
+    ) -> list[Tensor]:
+        """The rows of a register tile. `panel` is a buffer, a start and a width."""
+        b, (rows, columns), (source, start, width) = self.b, shape, panel
+        slots = vectors(0, _padded(columns, self.lanes), self.lanes)
+        totals = [b.local(len(slots) * self.lanes, self.dtype) for _ in range(rows)]
+        for total in totals:
+            for slot in slots:
+                b.store(total, slot, const(0, self.dtype))
+        # Each tile of the block asks for its share of the next panel.
+        pace = -(-width * tile_rows(b.machine, width // self.lanes) // self.size)
+        with b.loop(depth, rolled=True) as step:
+            if self.knobs["prefetch"]:
+                b.prefetch(source, start + depth.hi * width + (number * depth.hi + step) * pace)
+            for row, total in enumerate(totals):
+                for slot in slots:
+                    right = source[start + step * width + slot]
+                    b.store(total, slot, call("fma", left(row, step), right, total[slot]))
+        return totals
+
+    def score(self, top: Expr, count: Expr, reach: Expr) -> None:
+        b, width, features = self.b, self.key_width, self.form.feature.extent
+        with b.loop((reach + width - 1) // width) as panel:
+            packed = self.keys, panel * features * width, width
+            for left, columns in b.tile(panel, self.form.key.extent, width):
+                for first, rows, number in self.tiles(top, count, width):
+
+                    def query(row: int, step: Expr, first: Expr = first) -> Expr:
+                        return self.queries[(first + row) * features + step]
+
+                    totals = self.multiply(
+                        (rows, columns), ix.index(features), query, packed, number
+                    )
+                    for row, total in enumerate(totals):
+                        for slot in vectors(0, total.size, self.lanes):
+                            place = (first + row) * self.pitch + left + slot
+                            b.store(self.scores, place, total[slot])
+
+    def weigh(self, head: Expr, top: Expr, count: Expr, reach: Expr) -> dict[Tensor, Held]:
+        """The passes over the rows. The weights take the place of the bare products.
+
+        Returns where the last stage finds the block's rows of the others.
+        """
+        b, form, (first, *passes, last) = self.b, self.form, self.kernel.stages
+        assert first.reduced is not None
+        products = buffer("products", first.out.size, self.dtype)
+        body = substitute(first.body, {first.reduced: products[first.position]})
+        scores = dataclasses.replace(first, body=rewrite(body, _as_product))
+        exposed = {*self.kernel.results, *(load.value for load in last.loads)}
+        stages = cheapened([scores, *passes], exposed)
+        widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
+        size = rows_in_cache(sum(out.nbytes for out in widths) // first.shape[0])
+        lasting = {out: Held(self.scores, self.pitch) for out in (products, form.weights)}
+        lasting |= {
+            out: Held(b.scratch(self.size * width, out.dtype), width)
+            for out, width in widths.items()
+            if out not in lasting and any(load.value is out for load in last.loads)
+        }
+        brief = {
+            out: Held(
+                b.scratch(size * _padded(width, self.lanes), out.dtype), _padded(width, self.lanes)
+            )
+            for out, width in widths.items()
+            if out not in lasting
+        }
+        with b.loop((count + size - 1) // size) as part:
+
+            def row(step: Expr) -> Expr:
+                query = b.narrow(top + part * size + step, form.query.extent)
+                return head * form.query.extent + query
+
+            held = {out: h._replace(start=part * size * h.pitch) for out, h in lasting.items()}
+            rows = call("min", count - part * size, size)
+            block = Block(rows, row, held | brief, reach if self.skips else None, lasting.keys())
+            write_passes(b, stages, self.kernel.results, block, self.knobs["key_vectors"])
+        return lasting
+
+    def mix(self, top: Expr, count: Expr, reach: Expr, weights: Held) -> None:
+        """The product with the values, a chunk of keys at a time, added up in `sums`."""
+        b, form, width, chunk = self.b, self.form, self.value_width, self.knobs["keys"]
+        with b.loop(self.channels // width) as panel, b.loop((reach + chunk - 1) // chunk) as part:
+            depth = call("min", reach - part * chunk, chunk)
+            packed = self.values, (panel * form.key.extent + part * chunk) * width, width
+            for left, columns in b.tile(panel, form.channel.extent, width):
+                for first, rows, number in self.tiles(top, count, width):
+
+                    def weight(row: int, step: Expr, first: Expr = first) -> Expr:
+                        return weights.buffer[(first + row) * weights.pitch + part * chunk + step]
+
+                    totals = self.multiply((rows, columns), depth, weight, packed, number)
+                    for later in b.cases(part > 0):
+                        for row, total in enumerate(totals):
+                            for slot in vectors(0, total.size, self.lanes):
+                                place = (first + row) * self.channels + left + slot
+                                value = self.sums[place] + total[slot] if later else total[slot]
+                                b.store(self.sums, place, value)
+
+    def store(self, head: Expr, top: Expr, count: Expr, held: dict[Tensor, Held]) -> None:
+        b, form, last = self.b, self.form, self.kernel.stages[-1]
+        assert last.reduced is not None
+        rows, lanes = self.kernel.stages[0].shape[0], lanes_for(b.machine, last)
+        with b.loop(count) as step:
+
+            def relocate(load: Expr) -> Expr:
+                known = held.get(load.value)
+                return load if known is None else in_block(load, known, rows, form.row, step)
+
+            total = self.sums[step * self.channels + form.channel]
+            body = with_loads(substitute(last.body, {**form.point, last.reduced: total}), relocate)
+            position = substitute(last.position, form.point)
+            where = {form.head: head, form.query: b.narrow(top + step, form.query.extent)}
+            for slot in vectors(0, form.channel.extent, lanes):
+                here = where | {form.channel: slot}
+                b.store(last.out, substitute(position, here), substitute(body, here))
+
+
+def _as_product(part: Expr) -> Expr:
+    """Dividing a score by a constant takes longer than most of the products that made it."""
+    if part.op == "div" and part.dtype in ("float32", "float64") and part.args[1].op == "const":
+        divisor = part.args[1].value
+        return part.args[0] * (1 / divisor) if 2.0**-60 < abs(divisor) < 2.0**60 else part
+    return part

@@ -1,0 +1,1 @@
+"""Templates for small sliding windows."""

@@ -1,0 +1,1 @@
+"""From kernels' objects to a library: the host function and its arena."""

@@ -1,0 +1,1 @@
+"""From a graph to the calls of kernels: inlining, layouts and grouping."""

@@ -1,0 +1,124 @@
+"""From a graph to the calls of kernels that compute it."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tvmops.compiler.planning.grouping import Call, group
+from tvmops.compiler.planning.inlining import inline
+from tvmops.compiler.planning.layouts import buffer_of, flatten
+from tvmops.compiler.planning.long_sums import split_long_reductions
+from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
+from tvmops.compiler.planning.offsets import share_kernels
+from tvmops.compiler.planning.siblings import stack_siblings
+from tvmops.compiler.planning.steps import Step, walk
+from tvmops.compiler.rewrites.batch_norm import fold_batch_norm
+from tvmops.compiler.rewrites.dequantized import multiply_codes
+from tvmops.graph.graph import Graph
+from tvmops.graph.lowering import Opaque, lower
+from tvmops.graph.pruning import prune_scopes
+from tvmops.graph.run_keys import key_of, taking_run
+from tvmops.graph.scopes import in_every_scope
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Tensor
+from tvmops.ir.kernel import Stage, buffer
+from tvmops.runtime.arrays import Array
+
+_DEVICE_ALIGNMENT = 16
+"""Kernels for a GPU load so many bytes at once, from buffers that start on a multiple of that."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything is a flat buffer. Calls with a static output run once, when compiling.
+
+    `calls` lists those inside scopes too. `steps` arranges them, unless they just run in order.
+    A graph that draws random numbers has `run`, which the host function fills for its key.
+    """
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: dict[Tensor, Array]
+    calls: list[Call]
+    checks: dict[Tensor, str]
+    steps: tuple[Step, ...] = ()
+    run: Tensor | None = None
+
+
+def plan(graph: Graph, *, tiled: bool = True) -> Plan:
+    """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
+    graph = prune_scopes(graph)
+    graph = taking_run(graph, key) if (key := key_of(graph)) else graph
+    graph = in_every_scope(graph, fold_batch_norm)
+    graph = in_every_scope(graph, multiply_codes) if tiled else graph
+    fuse = functools.partial(_fuse, tiled=tiled)
+    fused, nesting = fuse(graph, (), outermost=True), Nesting(fuse)
+    main = nesting.block(fused, fused.inputs)
+    calls = [step for step in walk(main.steps) if isinstance(step, Call)]
+    outputs = list(main.results)
+    inputs, run = (fused.inputs[:-1], fused.inputs[-1]) if key else (fused.inputs, None)
+    return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run)
+
+
+def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = False) -> Fused:
+    network = lower(graph.arguments.values(), graph.ends, fixed)
+    results = [_before_reshapes(tensor) for tensor in network.outputs]
+    passed = [_before_reshapes(tensor) for scope in network.scopes for tensor in scope.inputs]
+    faults = [check.fault for check in network.checks]
+    stored = inline([tensor for tensor in [*faults, *results, *passed] if tensor.size])
+    stages = flatten(stored, {*results, *passed})
+    labels = {
+        buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
+        for tensor, entry in stored.items()
+    }
+    labels |= {buffer_of(fault): ["check_indices"] for fault in faults}
+
+    computed = {*stored, *(tensor for scope in network.scopes for tensor in scope.outputs)}
+    outputs: list[Tensor] = []
+    for n, tensor in enumerate(results):
+        flat = buffer_of(tensor)
+        # An input, a constant or an earlier output has its own place, and must be copied.
+        placed = tensor not in computed or tensor.static or flat in outputs
+        if (outermost and placed) or tensor in faults:
+            source, flat = flat, buffer(f"out{n}", flat.size, flat.dtype)
+            if flat.size:
+                stages.append(Stage(flat, flat.shape, source[flat.axes]))
+        outputs.append(flat)
+
+    checks = {buffer_of(check.fault): check.message for check in network.checks}
+    scopes = list(map(_on_buffers, network.scopes))
+    kept = {*outputs, *checks, *map(buffer_of, passed)}
+    calls: list[Call] = []
+    for part in reversed(between_scopes(stages, scopes)):
+        calls[:0] = _kernels(part, kept, labels, tiled)
+        kept |= {load.value for stage in part for load in stage.loads}
+    calls = share_kernels(calls, 1 if tiled else _DEVICE_ALIGNMENT)
+    constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
+    return Fused(list(map(buffer_of, network.inputs)), outputs, constants, calls, checks, scopes)
+
+
+def _kernels(
+    stages: list[Stage], kept: set[Tensor], labels: dict[Tensor, list[str]], tiled: bool
+) -> list[Call]:
+    stages = stack_siblings(stages, kept, labels) if tiled else stages
+    pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
+    labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
+    return group([piece for _, split in pieces for piece in split], kept, labels, tiled)
+
+
+def _on_buffers(scope: Opaque) -> Opaque:
+    lead = scope.lead and buffer_of(_before_reshapes(scope.lead))
+    passed = tuple(buffer_of(_before_reshapes(tensor)) for tensor in scope.passed)
+    return Opaque(scope.form, lead, passed, tuple(map(buffer_of, scope.outputs)))
+
+
+def _before_reshapes(tensor: Tensor) -> Tensor:
+    """The tensor with the same elements in the same order that `tensor` is a mere view of."""
+    while tensor.size and (body := tensor.body) is not None and body.op == "load":
+        same_order = ix.flatten(body.args, body.value.shape) is ix.flatten(
+            tensor.axes, tensor.shape
+        )
+        if not same_order or body.value.size != tensor.size:
+            break
+        tensor = body.value
+    return tensor

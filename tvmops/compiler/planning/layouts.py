@@ -1,0 +1,74 @@
+"""Chooses how each stored tensor lies in memory, and turns bodies into stages over flat buffers.
+
+A layout is the axis that is stored last. A product's result keeps the axis of its weights last,
+so a convolutional network runs channels-last, and every other tensor follows its input. So does the
+result of a depthwise filter.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from tvmops.compiler.planning.inlining import Stored
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load, with_loads
+from tvmops.ir.products import factors, is_static, slides, windows
+from tvmops.ir.rewrite import reduction_in
+from tvmops.ir.scalar import Reduction
+
+_FEWEST_FILTERS = 4
+"""Fewer would leave most of a vector empty."""
+
+
+def buffer_of(tensor: Tensor) -> Tensor:
+    return buffer(
+        tensor.name or f"t{tensor.digest.hex()}", tensor.size, tensor.dtype, tensor.static
+    )
+
+
+def flatten(stored: Mapping[Tensor, Stored], row_major: Collection[Tensor]) -> list[Stage]:
+    orders: dict[Tensor, list[int]] = {}
+    moved: set[Tensor] = set()
+
+    def flat(load: Expr) -> Expr:
+        tensor = load.value
+        order = orders.get(tensor, range(len(tensor.shape)))
+        shape = [tensor.shape[n] for n in order]
+        offset = ix.flatten([ix.inside(load.args[n], tensor.shape[n]) for n in order], shape)
+        return buffer_of(tensor)[offset]
+
+    stages = []
+    for tensor, entry in stored.items():
+        body, axes = with_loads(entry.body, flat), [a for a in tensor.axes if a.op == "axis"]
+        last = None if tensor in row_major else _last_axis(body, axes, moved)
+        if last is not None and last is not axes[-1]:
+            orders[tensor] = sorted(range(len(tensor.shape)), key=lambda n: tensor.axes[n] is last)
+            axes = sorted(axes, key=lambda axis: axis is last)
+            moved.add(buffer_of(tensor))
+        stages.append(canonical(buffer_of(tensor), axes, body))
+    return stages
+
+
+def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
+    reduced = reduction_in(body)
+    pair = None if reduced is None else factors(Reduction.of(reduced))
+    if reduced is not None and pair and not _is_depthwise(pair, taps := Reduction.of(reduced).axes):
+        for weights, data in (pair[::-1], pair):
+            # A 1x1 convolution: one axis of filters, before all those of an image.
+            own, positions = weights.axes - data.axes, data.axes - weights.axes
+            pointwise = len(own) == 1 and len(axes) > 2 and set(axes[-2:]) <= positions
+            if not is_static(data) and (is_static(weights) or pointwise or slides(data, taps)):
+                filters = next((axis for axis in reversed(axes) if axis in weights.axes), None)
+                few = filters is not None and filters.extent < _FEWEST_FILTERS <= axes[-1].extent
+                return None if few else filters
+        return None
+    load = dominant_load(body if reduced is None else reduced)
+    if load is None or load.value not in moved:
+        return None
+    return next((axis for axis in axes if ix.stride_along(load.args[0], axis) == 1), None)
+
+
+def _is_depthwise(pair: tuple[Expr, Expr], taps: Sequence[Expr]) -> bool:
+    """Whether the sum is only over a window, of an image that has every axis of the weights."""
+    data, weights = sorted(pair, key=lambda side: -len(side.axes))
+    found = windows(data, taps)[1] if weights.axes <= data.axes else []
+    return len(found) == len(taps) and not any(window.output in weights.axes for window in found)

@@ -1,0 +1,136 @@
+"""Joins the fused scopes of a graph into one tree of steps, in which each buffer has one name."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tvmops.compiler.planning.grouping import Call
+from tvmops.compiler.planning.steps import Block, Buffers, Choose, Repeat, Step, reads
+from tvmops.graph.graph import Graph
+from tvmops.graph.lowering import Opaque
+from tvmops.graph.scopes import Branch, Loop
+from tvmops.ir.expr import Tensor, topological
+from tvmops.ir.kernel import Stage, buffer
+from tvmops.runtime.arrays import Array
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One graph without the insides of its scopes, over flat buffers."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: dict[Tensor, Array]
+    calls: list[Call]
+    checks: dict[Tensor, str]
+    scopes: list[Opaque]
+
+
+class Nesting:
+    """`fuse(graph, fixed)` fuses a scope, and treats the arguments at `fixed` as constants.
+
+    What a loop does not change is passed as fixed. Work on that alone then gets kernels of its
+    own and products pack it apart, all of which can be hoisted. Here `static` regains its meaning.
+    """
+
+    def __init__(self, fuse: Callable[[Graph, Collection[int]], Fused]) -> None:
+        self.constants: dict[Tensor, Array] = {}
+        self.checks: dict[Tensor, str] = {}
+        self._fuse, self._numbers = fuse, itertools.count()
+        self._by_array: dict[int, Tensor] = {}
+
+    def block(self, fused: Fused, inputs: Sequence[Tensor], into: Sequence[Tensor] = ()) -> Block:
+        """Where it can, the block computes its outputs straight `into` the given buffers."""
+        names = dict(zip(fused.inputs, inputs, strict=True))
+        for leaf, array in fused.constants.items():
+            names[leaf] = self._by_array.setdefault(id(array), self._fresh(leaf, True))
+            self.constants[names[leaf]] = array
+        homes = dict(zip(fused.outputs, into))
+
+        def named(tensor: Tensor, static: bool = False) -> Tensor:
+            if tensor not in names:
+                at_home = tensor in homes and not static
+                names[tensor] = homes[tensor] if at_home else self._fresh(tensor, static)
+            return names[tensor]
+
+        steps: list[Step] = []
+        for item in _in_order(fused):
+            if isinstance(item, Call):
+                known = all(named(source).static for source in reads(item))
+                for result in item.results:
+                    named(result, result.static and known)
+                given = tuple(map(named, item.inputs))
+                steps.append(replace(item, inputs=given, output=named(item.output)))
+                continue
+            lead = item.lead and named(item.lead)
+            passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
+            if isinstance(item.form, Loop):
+                padded = tuple(map(named, _read_in_full(item, item.form, fused)))
+                steps.append(self._repeat(item.form, lead, passed, outputs, padded))
+            else:
+                assert lead is not None
+                steps.append(self._choose(item.form, lead, passed, outputs))
+        self.checks |= {names[fault]: message for fault, message in fused.checks.items()}
+        return Block(tuple(steps), tuple(map(named, fused.outputs)))
+
+    def _choose(self, form: Branch, lead: Tensor, passed: Buffers, outputs: Buffers) -> Choose:
+        fixed = [n for n, tensor in enumerate(passed) if tensor.static]
+        blocks = [self.block(self._fuse(g, fixed), passed, outputs) for g in form.scopes.values()]
+        return Choose(lead, tuple(blocks), outputs)
+
+    def _repeat(
+        self, loop: Loop, lead: Tensor | None, passed: Buffers, outputs: Buffers, padded: Buffers
+    ) -> Repeat:
+        count, end = loop.carried, loop.carried + loop.sequences
+        specs = list(loop.body.inputs.values())[:end]
+        own = tuple(self._fresh(buffer("", spec.size, spec.dtype)) for spec in specs)
+        moving = {*loop.changing, *range(count, end)}
+        inputs = [own[n] if n in moving else tensor for n, tensor in enumerate(passed)]
+        fixed = set(range(len(passed))) - moving
+        blocks = tuple(self.block(self._fuse(g, fixed), inputs) for g in loop.scopes.values())
+        starts, sequences = passed[:count], passed[count:end]
+        return Repeat(
+            loop, lead, starts, sequences, own[:count], own[count:], blocks, outputs, padded
+        )
+
+    def _fresh(self, like: Tensor, static: bool = False) -> Tensor:
+        return buffer(f"b{next(self._numbers)}", like.size, like.dtype, static)
+
+
+def between_scopes(stages: Sequence[Stage], scopes: Sequence[Opaque]) -> list[list[Stage]]:
+    """The stages by the last scope that they wait for. A kernel must stay within one part."""
+    levels = {tensor: n for n, scope in enumerate(scopes, 1) for tensor in scope.outputs}
+    parts: list[list[Stage]] = [[] for _ in range(len(scopes) + 1)]
+    for stage in stages:
+        levels[stage.out] = max((levels.get(load.value, 0) for load in stage.loads), default=0)
+        parts[levels[stage.out]].append(stage)
+    return parts
+
+
+def _read_in_full(maker: Opaque, loop: Loop, fused: Fused) -> list[Tensor]:
+    """The stacks of a loop that may stop early, except those read only as far as they are filled.
+
+    So a generous `max_steps` costs a gradient address space, but no time.
+    """
+    count = maker.outputs[-1] if loop.condition else maker.lead
+    if count is None:
+        return []
+    read = {*fused.outputs, *(tensor for call in fused.calls for tensor in call.inputs)}
+    for other in fused.scopes:
+        passed = list(other.passed)
+        if isinstance(form := other.form, Loop) and other.lead is count:
+            del passed[form.carried : form.carried + form.sequences]
+        read.update(passed)
+    return [stack for stack in maker.outputs[loop.carried : len(loop.body.ends)] if stack in read]
+
+
+def _in_order(fused: Fused) -> list[Call | Opaque]:
+    """The calls keep their order, and each loop or branch comes just before its first use."""
+    items: list[Call | Opaque] = [*fused.calls, *fused.scopes]
+    makers = {t: n for n, call in enumerate(fused.calls) for t in call.results}
+    makers |= {t: n for n, s in enumerate(fused.scopes, len(fused.calls)) for t in s.outputs}
+
+    def sources(n: int) -> list[int]:
+        return [makers[tensor] for tensor in items[n].inputs if tensor in makers]
+
+    return [items[n] for n in topological(range(len(items)), sources)]

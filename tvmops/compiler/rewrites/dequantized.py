@@ -1,0 +1,108 @@
+"""Turns a product of two dequantised tensors into one of their 8-bit codes, scaled afterwards.
+
+A model in ONNX's QDQ format spells every quantised layer so. The integer sums are exact.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvmops import ops
+from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
+from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.runtime.arrays import Array
+
+_CONVOLUTIONS = {ops.conv1d: 3, ops.conv2d: 4, ops.conv3d: 5}
+_MOST_TERMS = (1 << 31) // 255**2
+"""So that no sum overflows."""
+_FEWEST_FILTERS = 8
+"""Narrower groups, such as depthwise filters, are quicker in floats."""
+_SCALES = (2.0**-40, 2.0**40)
+"""Within these, no order of the multiplications overflows or underflows."""
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    """(codes - zero) * scale, where the last two are constants of the rank of the codes."""
+
+    codes: Value
+    zero: Array
+    scale: Array
+
+    def varies_only_along(self, axis: int | None) -> bool:
+        return all(
+            p.size == (1 if axis is None else p.shape[axis]) for p in (self.zero, self.scale)
+        )
+
+    @property
+    def centre(self) -> Value | None:
+        return constant(self.zero.astype(self.codes.dtype).ravel()) if self.zero.any() else None
+
+    def transposed(self) -> "_Dequantized":
+        return _Dequantized(self.codes.T, self.zero.T, self.scale.T)
+
+
+def multiply_codes(graph: Graph) -> Graph:
+    return graph.rewritten(lambda node: _on_codes(node) or node.outputs)
+
+
+def _on_codes(node: Node) -> Sequence[Value] | None:
+    if node.op not in (ops.matmul, ops.linear, *_CONVOLUTIONS):
+        return None
+    x, weight = map(_dequantized, node.operands[:2])
+    if x is None or weight is None or not x.varies_only_along(None):
+        return None
+    if node.outputs[0].dtype != "float32" or not node.outputs[0].size:
+        return None
+    if node.op in _CONVOLUTIONS:
+        (filters, *window), rank = weight.codes.shape, _CONVOLUTIONS[node.op]
+        wide = filters // node.attrs["groups"] >= _FEWEST_FILTERS and x.codes.ndim == rank
+        if not (wide and weight.varies_only_along(0) and 0 < math.prod(window) <= _MOST_TERMS):
+            return None
+        sums = centred_convolution(x.codes, x.centre, weight.codes, weight.centre, **node.attrs)
+        by_filter = (-1, *[1] * (rank - 2))
+    else:
+        weight = weight.transposed() if node.op is ops.linear else weight
+        matrix = weight.codes.ndim > 1 and weight.varies_only_along(-1)
+        if not (matrix and 0 < x.codes.shape[-1] <= _MOST_TERMS):
+            return None
+        sums, by_filter = centred_matmul(x.codes, x.centre, weight.codes, weight.centre), (-1,)
+    result = sums.astype("float32") * constant((x.scale.item() * weight.scale).reshape(by_filter))
+    return [sum((bias.reshape(by_filter) for bias in node.operands[2:]), result)]
+
+
+def _made_by(value: Value, op: Any) -> list[Value]:
+    return value.node.operands if value.node is not None and value.node.op is op else []
+
+
+def _dequantized(value: Value) -> _Dequantized | None:
+    if value.ndim == 2 and (source := _made_by(value, ops.transpose)):
+        assert value.node is not None
+        found = _dequantized(source[0]) if value.node.attrs["axes"] in (None, (1, 0)) else None
+        return found and found.transposed()
+    if value.dtype != "float32" or not (factors := _made_by(value, ops.multiply)):
+        return None
+    steps, *subtracted = _made_by(factors[0], ops.subtract) or factors[:1]
+    (codes,) = _made_by(steps, ops.cast) or [steps]
+    if codes.dtype not in ("int8", "uint8") or (steps.spec, factors[0].spec) != (value.spec,) * 2:
+        return None
+    scale = _constant(factors[1])
+    zero = _constant(subtracted[0]) if subtracted else np.zeros(())
+    if scale is None or zero is None or not ((_SCALES[0] < scale) & (scale < _SCALES[1])).all():
+        return None
+    limits = np.iinfo(codes.dtype)
+    if (zero != zero.round().clip(limits.min, limits.max)).any():
+        return None
+    zero, scale = (np.array(p, "float32", ndmin=codes.ndim) for p in (zero, scale))
+    return _Dequantized(codes, zero, scale)
+
+
+def _constant(value: Value) -> Array | None:
+    """Its array, if it is a constant, perhaps reshaped or made a float32."""
+    sources = _made_by(value, ops.reshape)
+    sources = sources or (_made_by(value, ops.cast) if value.dtype == "float32" else [])
+    array = _constant(sources[0]) if sources else value.array
+    return None if array is None else array.astype("float32").reshape(value.shape)

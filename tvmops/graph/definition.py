@@ -1,0 +1,48 @@
+"""What a node knows of its operator: what it computes, and what it says about its gradient."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.graph.signature import Signature
+from tvmops.ir.bounds import Check
+from tvmops.ir.expr import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What an operator computes for given specs and attributes.
+
+    The last outputs are the new values of the inputs at the positions `updates`. `overridden` names
+    the operators that it calls whose gradients are not to be derived.
+    """
+
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    checks: tuple[Check, ...]
+    returns_tuple: bool
+    updates: tuple[int, ...] = ()
+    overridden: tuple[str, ...] = ()
+
+
+class Operator:
+    """An `Op` without the means to call it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        reference: Callable[..., Any] | None = None,
+        differentiable: bool = True,
+    ) -> None:
+        self.function, self.name, self.reference = function, name, reference
+        self.signature, self.differentiable = Signature(function, name), differentiable
+        self.gradient_rule: Callable[..., Any] | None = None
+        self.gradient_is_surrogate = False
+
+
+@functools.cache
+def internal(name: str) -> Operator:
+    """Names a node that is made from its definition, and never called."""
+    return Operator(lambda: None, name)

@@ -1,0 +1,1 @@
+"""What operators are checked on: samples, shapes, values and kinds of array."""

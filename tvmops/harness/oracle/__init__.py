@@ -1,0 +1,1 @@
+"""What a result must be, and how far it may be from that."""

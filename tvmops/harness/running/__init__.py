@@ -1,0 +1,1 @@
+"""Where a check runs: targets, emulation, guard bytes and child processes."""

@@ -1,0 +1,92 @@
+"""Runs another architecture's code under qemu-user."""
+
+import contextlib
+import shutil
+import struct
+import subprocess
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.errors import Unavailable
+from tvmops.core.targets import Gpu, Target, host
+from tvmops.core.toolchain import cross_compiler, link_program
+from tvmops.harness.running.isolation import Fault, crash
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.native import SOURCES, Entry
+
+_RUNNER = Path(__file__).with_name("runner.c")
+
+
+def is_emulated(target: Target) -> bool:
+    return not isinstance(target, Gpu) and target.architecture != host().architecture
+
+
+def require_emulator(target: Target) -> None:
+    if not shutil.which(name := f"qemu-{target.architecture}"):
+        raise Unavailable(f"{name} was not found (on Debian: apt-get install qemu-user)")
+    cross_compiler(target.architecture)
+    if "avx512f" in target.extensions:
+        raise Unavailable(f"{name} does not emulate AVX-512")
+
+
+def emulator(architecture: str) -> list[str]:
+    """The command that runs a program of that architecture."""
+    return [f"qemu-{architecture}", "-cpu", "max", "-L", f"/usr/{architecture}-linux-gnu"]
+
+
+class EmulatedFunction:
+    """Like a `NativeFunction`, but in an emulator's process, to which arrays are copied."""
+
+    def __init__(
+        self, target: Target, library: Path, entry: Entry, constants: Sequence[Array], threads: int
+    ) -> None:
+        machine = target.architecture
+        arguments = library, entry.symbol, entry.arena_bytes, entry.scratch_bytes, threads
+        command = [*emulator(machine), *map(str, (_runner(machine), *arguments))]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._entry = entry
+        weakref.finalize(self, _end, self._process)
+        self._send(constants)
+
+    def __call__(self, *arrays: Array) -> None:
+        self._send(arrays)
+        status, index, overrun = struct.unpack("<3q", self._receive(24))
+        for array in arrays:
+            if (content := self._receive(array.nbytes)) != array.tobytes():
+                array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+        if overrun:
+            raise Fault(f"it wrote outside array {overrun - 1}, counting inputs and then outputs")
+        if status:
+            raise self._entry.error(status, index)
+
+    def _send(self, arrays: Sequence[Array]) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # the answer's absence reports it
+            self._process.stdin.write(struct.pack("<q", len(arrays)))
+            for array in arrays:
+                self._process.stdin.write(struct.pack("<q", array.nbytes) + array.tobytes())
+            self._process.stdin.flush()
+
+    def _receive(self, count: int) -> bytes:
+        assert self._process.stdout is not None
+        if len(content := self._process.stdout.read(count)) < count:
+            raise crash(self._process.wait())
+        return bytes(content)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.communicate()
+
+
+def _runner(architecture: str) -> Path:
+    def build(path: Path) -> None:
+        flags = ["-O1", "-pthread", f"-I{SOURCES}", "-Wl,--no-as-needed", "-ldl"]
+        link_program(path, [_RUNNER, SOURCES / "pool.c"], flags, cross_compiler(architecture))
+
+    sources = digest(_RUNNER.read_bytes(), source_digest("runtime"))
+    return cached(f"runtime/runner-{architecture}-{sources}", build)

@@ -1,0 +1,1 @@
+"""Golden snapshots and their files."""

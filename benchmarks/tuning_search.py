@@ -19,11 +19,12 @@ from selection import positive
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.pipeline import machine_for, plan_for
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.timing import ratio
 from tvmops.logs.running import Runner
-from tvmops.schedules.catalogue import alternatives, template_for
+from tvmops.schedules.cpu.catalogue import alternatives, template_for
 from tvmops.tune.races import BATCH, CallFailed
 from tvmops.tune.search import Search
 from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task

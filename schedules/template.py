@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
+from tvmops.core.targets import Cpu, Target
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 
 Knobs = dict[str, Any]
 Space = dict[str, Sequence[Any]]
+
+WINOGRAD = "winograd"
+"""The name of the template that `Machine.winograd` allows."""
 
 _OPERATIONS_PER_TASK = 1 << 15
 """Handing a task to another thread costs about as much as this much work."""
@@ -28,6 +31,11 @@ class Machine:
     threads: int
     winograd: bool = True
     """Whether convolutions may trade some rounding for fewer multiplications."""
+
+    @property
+    def cpu(self) -> Cpu:
+        assert isinstance(self.target, Cpu)
+        return self.target
 
     def lanes(self, dtype: str) -> int:
         return self.target.vector_bytes // max(4, dtypes.itemsize(dtype))
@@ -50,6 +58,8 @@ class Phase:
     writes: Tensor
     tasks: int
     scratch_bytes: int
+    threads: int = 1
+    """Of a block, on a GPU."""
 
 
 class Template(ABC):
@@ -60,6 +70,8 @@ class Template(ABC):
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
+    skips_work: ClassVar[bool] = False
+    """Whether it does fewer multiplications than the kernel spells, and so may beat the peak."""
     depends_on_tvm: ClassVar[bool] = False
     """Whether TVM makes the schedule, so that its knobs hold for one version of TVM only."""
 

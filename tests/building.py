@@ -2,10 +2,8 @@
 
 import numpy as np
 from forcing import fenced, sampled
+from planning import plan, started
 
-from tvmops.compiler.linking.link import assemble, load
-from tvmops.compiler.linking.objects import build_object
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine
@@ -19,16 +17,15 @@ def templates(graph, **options):
 
 def with_sampled_knobs(graph, target, threads, chance, path, **fixed):
     """A function from the graph's inputs to the list of its outputs."""
-    planned, machine, objects = plan(graph), Machine(resolve_target(target), threads), {}
-    for kernel in dict.fromkeys(call.kernel for call in planned.calls):
+
+    def choose(kernel, machine):
         template = default_schedule(kernel, machine).template
         knobs = sampled(template, chance)
         knobs |= {name: value for name, value in fixed.items() if name in knobs}
         print(template.name, knobs)  # shown if the test fails
-        objects[kernel] = build_object(Schedule(template, knobs))
-    library = assemble(planned, objects)
-    library.write(path)
-    function = load(planned, library, path, threads)
+        return Schedule(template, knobs)
+
+    function = started(graph, Machine(resolve_target(target), threads), choose, path)
 
     def run(*arrays):
         specs = graph.outputs.values()

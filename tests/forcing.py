@@ -4,12 +4,10 @@ import ctypes
 import mmap
 
 import numpy as np
+from planning import plan, started
 
-from tvmops.compiler.linking.link import assemble, load
-from tvmops.compiler.linking.objects import build_object
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, default_schedule
-from tvmops.schedules.catalogue import alternatives
+from tvmops.schedules.cpu.catalogue import alternatives
 
 
 def fenced(array, at_end):
@@ -42,19 +40,17 @@ def fits(graph, machine, name):
 
 def forced(graph, machine, name, choose, path):
     """A function of the graph's inputs, with template `name` for every kernel that it fits."""
-    planned, objects, chosen = plan(graph), {}, {}
-    for call in planned.calls:
-        schedule = default_schedule(call.kernel, machine)
-        for template in alternatives(schedule.template):
+    assert fits(graph, machine, name), f"{name} fits none of its kernels"
+
+    def schedule(kernel, machine):
+        default = default_schedule(kernel, machine)
+        for template in alternatives(default.template):
             if template.name == name:
-                schedule = Schedule(template, choose(template))
-                chosen[call.kernel] = schedule.knobs
-        objects[call.kernel] = build_object(schedule)
-    assert chosen, f"{name} fits none of {[kernel.describe() for kernel in objects]}"
-    print(name, {kernel.describe(): knobs for kernel, knobs in chosen.items()})
-    library = assemble(planned, objects)
-    library.write(path)
-    function, (spec,) = load(planned, library, path, machine.threads), graph.outputs.values()
+                print(name, kernel.describe(), knobs := choose(template))
+                return Schedule(template, knobs)
+        return default
+
+    function, (spec,) = started(graph, machine, schedule, path), graph.outputs.values()
 
     def run(*arrays):
         results = [fenced(np.full(spec.shape, 1e30, spec.dtype), end) for end in (False, True)]

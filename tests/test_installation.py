@@ -13,11 +13,12 @@ ROOT = Path(__file__).parent.parent
 FIND_RECORDS = """
 from pathlib import Path
 import tvmops
-from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.records.log import Lookup
 assert Path(tvmops.__file__).parent.parent.name == "site"
 graph = tvmops.trace(tvmops.ops.matmul, tvmops.Spec((97, 131)), tvmops.Spec((131, 203)))
-(call,) = plan(graph).calls
+(call,) = plan_for(graph, machine_for(graph, "llvm", 1)).calls
 assert list(Lookup("empty", "llvm:icelake-server").find(call.kernel.key, 1))
 """
 

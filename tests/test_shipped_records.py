@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import results
 from operator_cases import LARGE_GEMM
+from planning import plan
 from selection import all_cases
 
 import tvmops
@@ -12,8 +13,7 @@ from tvmops import Spec, ops
 from tvmops.bundle import table
 from tvmops.bundle.results import read_results
 from tvmops.bundle.standard import workloads
-from tvmops.compiler.pipeline import plan_for
-from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import choose_schedules
 from tvmops.core.targets import resolve_target
 from tvmops.logs.entries import log_entries

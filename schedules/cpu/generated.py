@@ -35,16 +35,14 @@ class Generated(Template):
         reduction = kernel.stages[-1].reduction
         # Its rules reorder reductions, which a user's own combiner may not allow.
         ordered = reduction is not None and reduction.kind == "custom"
-        return (
-            cls(kernel, machine) if not ordered and survives_tvm(kernel, machine.target) else None
-        )
+        return cls(kernel, machine) if not ordered and survives_tvm(kernel, machine.cpu) else None
 
     @functools.cached_property
     def _context(self) -> Any:
         from tvm.s_tir import meta_schedule as ms
 
         # TVM unrolls by counting statements, however long, and would compile for minutes.
-        size = tree_size(self.kernel, self.machine.target)
+        size = tree_size(self.kernel, self.machine.cpu)
         steps = [n for n in (0, 16, 64, 512) if n * size <= _MOST_UNROLLED_NODES]
         unrolling = ms.schedule_rule.ParallelizeVectorizeUnroll
         rules = [
@@ -56,8 +54,8 @@ class Generated(Template):
             postprocs=ms.Postproc.create("llvm"),
             mutator_probs={},
         )
-        options = {**self.machine.target.to_tvm().export(), "num-cores": self.machine.threads}
-        module = tvm.IRModule({"main": to_prim_func(self.kernel, self.machine.target)})
+        options = {**self.machine.cpu.to_tvm().export(), "num-cores": self.machine.threads}
+        module = tvm.IRModule({"main": to_prim_func(self.kernel, self.machine.cpu)})
         # A context imports every tensor intrinsic, which takes a minute. These rules use none.
         with _stubbed(_INTRINSICS):
             return ms.TuneContext(

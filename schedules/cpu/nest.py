@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
-from tvmops.ir.kernel import Stage, dominant_load, remap
+from tvmops.ir.kernel import Stage, remap
 from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.emit.builder import Builder
@@ -102,18 +102,6 @@ def _update(b: Builder, accumulators: Sequence[Tensor], slot: Expr, values: list
         values = [held[slot] for held in staged]
     for accumulator, value in zip(accumulators, values):
         b.store(accumulator, slot, value)
-
-
-def reduces_along_rows(stage: Stage) -> bool:
-    """Whether the data is contiguous along the reduction, and better taken that way."""
-    reduction = stage.reduction
-    if reduction is None or reduction.kind == "custom":
-        return False
-    load = dominant_load(reduction.sources[0])
-    if load is None or ix.stride_along(load.args[0], reduction.axes[-1]) not in (1, -1):
-        return False
-    across = ix.stride_along(load.args[0], stage.axes[-1]) if stage.shape[-1] > 1 else None
-    return reduction.axes[-1].extent >= 8 and across != 1 if across else True
 
 
 def reduce_rows(b: Builder, stage: Stage, points: Sequence[Point], lanes: int, count: int) -> None:

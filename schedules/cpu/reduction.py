@@ -5,7 +5,7 @@ import math
 from typing import Self
 
 from tvmops.ir import index as ix
-from tvmops.ir.kernel import Kernel, Stage, buffer
+from tvmops.ir.kernel import Kernel, Stage, buffer, reduces_along_rows
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, reduce
 from tvmops.schedules.cpu.elementwise import loads_in_runs
@@ -14,7 +14,6 @@ from tvmops.schedules.cpu.nest import (
     lanes_for,
     point_at,
     reduce_rows,
-    reduces_along_rows,
     sweep,
     vector_loop,
 )
@@ -80,7 +79,7 @@ class ColumnReduction(Template):
         return cls(kernel, machine) if fits else None
 
     def space(self) -> Space:
-        most = self.machine.target.registers // 2
+        most = self.machine.cpu.registers // 2
         return {
             "vectors": [n for n in (1, 2, 4, 8, 16) if n <= most],
             "tasks": task_counts(self.machine),

@@ -3,20 +3,20 @@
 from typing import Self
 
 from tvmops.ir.kernel import Kernel, canonical
-from tvmops.schedules.cuda.contraction import Contraction
-from tvmops.schedules.cuda.elementwise import Elementwise
-from tvmops.schedules.cuda.fallback import Fallback
-from tvmops.schedules.cuda.pooling import Pooling
+from tvmops.schedules.cuda.contraction import CudaContraction
+from tvmops.schedules.cuda.elementwise import CudaElementwise
+from tvmops.schedules.cuda.fallback import CudaFallback
+from tvmops.schedules.cuda.pooling import CudaPooling
 from tvmops.schedules.cuda.reduction import Reducing
-from tvmops.schedules.cuda.rows import Rows
-from tvmops.schedules.cuda.scan import Scanning
-from tvmops.schedules.cuda.scatter import Scattering
+from tvmops.schedules.cuda.rows import CudaRows
+from tvmops.schedules.cuda.scan import CudaScanning
+from tvmops.schedules.cuda.scatter import CudaScattering
 from tvmops.schedules.cuda.tensor_cores import TensorCores
-from tvmops.schedules.cuda.transposition import Transposition
+from tvmops.schedules.cuda.transposition import CudaTransposition
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 
-class Passes(Template):
+class CudaPasses(Template):
     """Passes over rows that do not fit in registers. Each is scheduled as if it stood alone."""
 
     name = "passes"
@@ -33,24 +33,24 @@ class Passes(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         alone = [Kernel((), (canonical(s.out, s.axes, s.body),)) for s in self.kernel.stages]
-        templates = [gpu_template_for(kernel, self.machine) for kernel in alone]
+        templates = [template_for(kernel, self.machine) for kernel in alone]
         return [phase for each in templates for phase in each.phases(each.default())]
 
 
 TEMPLATES: tuple[type[Template], ...] = (
-    Rows,
-    Passes,
-    Scattering,
-    Scanning,
+    CudaRows,
+    CudaPasses,
+    CudaScattering,
+    CudaScanning,
     TensorCores,
-    Contraction,
-    Pooling,
+    CudaContraction,
+    CudaPooling,
     Reducing,
-    Transposition,
-    Elementwise,
-    Fallback,
+    CudaTransposition,
+    CudaElementwise,
+    CudaFallback,
 )
 
 
-def gpu_template_for(kernel: Kernel, machine: Machine) -> Template:
+def template_for(kernel: Kernel, machine: Machine) -> Template:
     return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))

@@ -4,14 +4,14 @@ from typing import ClassVar, Self
 
 from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
-from tvmops.schedules.cuda.operands import Operand, as_product
+from tvmops.schedules.cuda.operands import Operand, flat_product
 from tvmops.schedules.cuda.printing import widest_run
 from tvmops.schedules.cuda.tiled_product import TiledProduct, share_of
 from tvmops.schedules.cuda.work import powers_of_two
 from tvmops.schedules.template import Knobs, Machine, Space
 
 
-class Contraction(TiledProduct):
+class CudaContraction(TiledProduct):
     """A thread reads `step` depths of its operands at once. With 1, panels keep the side last."""
 
     name = "contraction"
@@ -40,7 +40,7 @@ class Contraction(TiledProduct):
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
-        product = as_product(kernel.stages[-1])
+        product = flat_product(kernel.stages[-1])
         if product is None or dtypes.itemsize(product.lhs.value.dtype) < 4:
             return None
         return cls(kernel, machine, product)

@@ -8,7 +8,7 @@ from tvmops.ir.kernel import Kernel, Stage
 from tvmops.schedules.cuda.printing import widest_run
 from tvmops.schedules.cuda.work import (
     Point,
-    Work,
+    WorkStruct,
     ceil_div,
     dividing,
     elements,
@@ -36,7 +36,7 @@ def waves(machine: Machine, threads: int) -> float:
     return threads / (gpu_of(machine).multiprocessors * _BUSY_THREADS)
 
 
-class Elementwise(Template):
+class CudaElementwise(Template):
     name = "elementwise"
 
     @classmethod
@@ -71,7 +71,7 @@ class Elementwise(Template):
         stage, lanes, threads = self.stage, knobs["lanes"], knobs["threads"]
         item = ix.axis("item", stage.out.size // lanes)
         values = elements("values", lanes, stage.out.dtype)
-        work = Work(
+        work = WorkStruct(
             "elementwise",
             self.machine,
             Value=stage.out.dtype,

@@ -6,11 +6,11 @@ from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cuda.printing import variable
-from tvmops.schedules.cuda.work import Work, ceil_div, fold, names_of, point_at, store_results
+from tvmops.schedules.cuda.work import WorkStruct, ceil_div, fold, names_of, point_at, store_results
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 
-class Fallback(Template):
+class CudaFallback(Template):
     name = "fallback"
 
     @classmethod
@@ -30,7 +30,7 @@ class Fallback(Template):
         kinds = [source.dtype for source in reduction.sources]
         states = [variable(f"state{'.rest' * n}.value", kind) for n, kind in enumerate(kinds)]
         point = point_at(item, stage.axes)
-        work = Work(
+        work = WorkStruct(
             "serial",
             self.machine,
             State=f"States<{', '.join(kinds)}>",

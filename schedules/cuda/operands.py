@@ -11,11 +11,11 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
-from tvmops.ir.products import factors, is_static
+from tvmops.ir.products import Factors, factors, is_static
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
 from tvmops.schedules.cuda.printing import starts_a_vector, variable, widest_run
-from tvmops.schedules.cuda.work import Work, dividing, point_at
+from tvmops.schedules.cuda.work import WorkStruct, dividing, point_at
 
 _FEWEST_ROWS = 4
 """With fewer on either side, sharing operands gains less than a plain reduction does."""
@@ -43,7 +43,7 @@ class Operand:
         options = dividing(along.extent, widest_run(self.value.dtype))
         return max(lanes for lanes in options if lanes == 1 or self._copy(lanes))
 
-    def fetcher(self, work: Work, name: str, lanes: int) -> None:
+    def fetcher(self, work: WorkStruct, name: str, lanes: int) -> None:
         """Adds the method that puts one vector at `to`, or zeros if it is not `valid`."""
         side, depth, values = self._vector(lanes)
         valid, nbytes = variable("valid", "bool"), lanes * dtypes.itemsize(self.value.dtype)
@@ -108,7 +108,7 @@ def _unpadded(value: Expr) -> tuple[Expr, Expr]:
 
 
 @dataclass(frozen=True)
-class Product:
+class FlatProduct:
     """`output` places the stage's axes. Its last axis is among the columns, if it can be."""
 
     lhs: Operand
@@ -122,19 +122,20 @@ class Product:
         return lhs.batch.extent, lhs.side.extent, self.rhs.side.extent, lhs.depth.extent
 
 
-def as_product(stage: Stage) -> Product | None:
+def flat_product(stage: Stage) -> FlatProduct | None:
     pair = factors(stage.reduction)
     if pair is None or stage.reduction is None:
         return None
-    own = [[axis for axis in stage.axes if axis in a.axes - b.axes] for a, b in (pair, pair[::-1])]
-    if min(map(ix.extent_of, own)) < _FEWEST_ROWS:
+    found = Factors.of(pair, stage.axes)
+    if min(map(ix.extent_of, (found.rows, found.columns))) < _FEWEST_ROWS:
         return None
-    if stage.axes.index(own[0][-1]) > stage.axes.index(own[1][-1]):
-        pair, own = pair[::-1], own[::-1]
+    if stage.axes.index(found.rows[-1]) > stage.axes.index(found.columns[-1]):
+        found = found.transposed
+    pair, own = (found.lhs, found.rhs), (found.rows, found.columns)
     shared = [axis for axis in stage.axes if axis not in (*own[0], *own[1])]
     batch, depth = ix.axis("batch", ix.extent_of(shared)), ix.axis("depth", stage.reduction.length)
     sides = [ix.axis(name, ix.extent_of(axes)) for name, axes in zip(("row", "column"), own)]
     output = point_at(batch, shared) | point_at(sides[0], own[0]) | point_at(sides[1], own[1])
     point = output | point_at(depth, stage.reduction.axes)
     lhs, rhs = (Operand(substitute(f, point), batch, side, depth) for f, side in zip(pair, sides))
-    return Product(lhs, rhs, output)
+    return FlatProduct(lhs, rhs, output)

@@ -10,7 +10,7 @@ from tvmops.ir.expr import INDEX, Expr, postorder
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import slides
 from tvmops.ir.rewrite import substitute
-from tvmops.schedules.cuda.elementwise import Elementwise, full_lanes, waves
+from tvmops.schedules.cuda.elementwise import CudaElementwise, full_lanes, waves
 from tvmops.schedules.cuda.reduction import runs_along_terms
 from tvmops.schedules.cuda.work import Point, dividing, fold, point_at, result_at
 from tvmops.schedules.template import Knobs, Machine, Space
@@ -20,7 +20,7 @@ _MOST_STEPS = 400
 """Of a thread's work on data, beyond which registers run out and compiling is slow."""
 
 
-class Pooling(Elementwise):
+class CudaPooling(CudaElementwise):
     name = "pooling"
 
     @classmethod

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
 from tvmops.ir.functions import FUNCTIONS
@@ -50,16 +49,16 @@ def starts_a_vector(tensor: Tensor, offset: Expr, lanes: int) -> bool:
 class Body:
     """`names` are the axes that the function takes. `buffers` collects those that it touches."""
 
-    def __init__(self, names: Mapping[Expr, str], target: Target, buffers: dict[Tensor, None]):
+    def __init__(self, names: Mapping[Expr, str], buffers: dict[Tensor, None]):
         self.lines: list[str] = []
         self._done = {axis: name for axis, name in names.items() if axis.op == "axis"}
-        self._target, self._buffers = target, buffers
+        self._buffers = buffers
 
     def value(self, expr: Expr) -> str:
         return self.values([expr])[0]
 
     def values(self, exprs: Sequence[Expr]) -> list[str]:
-        roots = [legalize(expr, self._target) for expr in exprs]
+        roots = [legalize(expr) for expr in exprs]
         order = topological(roots, lambda e: () if e in self._done else e.args)
         pending = [part for part in order if part not in self._done]
         runs = _runs([part for part in pending if part.op == "load"])

@@ -15,7 +15,7 @@ from tvmops.schedules.cuda.printing import Body
 from tvmops.schedules.cuda.work import (
     WARP,
     Point,
-    Work,
+    WorkStruct,
     ceil_div,
     dividing,
     elements,
@@ -144,7 +144,7 @@ class Reducing(Template):
         else:
             outputs = run_at(item, lanes, stage.axes)
             terms = [point | point_at(step, reduction.axes) for point in outputs]
-        work = Work(
+        work = WorkStruct(
             "reduction",
             self.machine,
             Total=dtype,

@@ -15,7 +15,7 @@ from tvmops.schedules.cuda.printing import Body, variable
 from tvmops.schedules.cuda.work import (
     WARP,
     Point,
-    Work,
+    WorkStruct,
     ceil_div,
     dividing,
     point_at,
@@ -50,7 +50,7 @@ def _stays_in_registers(stages: Sequence[Stage]) -> bool:
     return True
 
 
-class Rows(Template):
+class CudaRows(Template):
     name = "rows"
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
@@ -98,7 +98,7 @@ class Rows(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         members, threads = knobs["members"], max(knobs["members"], knobs["threads"])
-        work = Work("rows", self.machine, THREADS=threads, MEMBERS=members, ROWS=self.rows)
+        work = WorkStruct("rows", self.machine, THREADS=threads, MEMBERS=members, ROWS=self.rows)
         row, member = ix.axis("row", self.rows), ix.axis("member", members)
         with work.method("passes", "bool live", row=row, member=member) as body:
             passes = _Passes(body, row, member, knobs["lanes"])

@@ -10,13 +10,13 @@ from tvmops.ir.scalar import call, cast, identity
 from tvmops.ir.scans import Scan
 from tvmops.schedules.cuda.elementwise import waves
 from tvmops.schedules.cuda.printing import variable
-from tvmops.schedules.cuda.work import Work, ceil_div, point_at, powers_of_two, store_results
+from tvmops.schedules.cuda.work import WorkStruct, ceil_div, point_at, powers_of_two, store_results
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _FEWEST_THREADS, _MOST_MEMBERS = 128, 512
 
 
-class Scanning(Template):
+class CudaScanning(Template):
     name = "scan"
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
@@ -48,7 +48,7 @@ class Scanning(Template):
         )
         step, output = ix.axis("step", scan.source.extent), ix.axis("output", scan.axis.extent)
         point, total = point_at(line, self.others), variable("total", carried)
-        work = Work(
+        work = WorkStruct(
             "scan",
             self.machine,
             Total=carried,

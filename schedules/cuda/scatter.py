@@ -8,14 +8,14 @@ from tvmops.ir.kernel import Kernel, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE, all_of, call, cast, identity, select
 from tvmops.ir.scatters import Scatter
-from tvmops.schedules.cuda.elementwise import Elementwise, waves
-from tvmops.schedules.cuda.work import WARP, Point, Work, ceil_div, point_at, powers_of_two
+from tvmops.schedules.cuda.elementwise import CudaElementwise, waves
+from tvmops.schedules.cuda.work import WARP, Point, WorkStruct, ceil_div, point_at, powers_of_two
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _THREADS, _MOST_BANDS = 128, 4096
 
 
-class Scattering(Template):
+class CudaScattering(Template):
     """Updates pin some axes. The others are slabs if a target depends on them, and else columns."""
 
     name = "scatter"
@@ -55,7 +55,7 @@ class Scattering(Template):
         totals = buffer(f"{stage.out.name}_totals", stage.out.size, dtype)
         total = cast(totals[stage.position], stage.reduced.dtype)
         rest = canonical(stage.out, stage.axes, substitute(stage.body, {stage.reduced: total}))
-        return [self._accumulate(totals, knobs), Elementwise.phase_for(rest, self.machine)]
+        return [self._accumulate(totals, knobs), CudaElementwise.phase_for(rest, self.machine)]
 
     def _owners(self, members: int, bands: int) -> int:
         return ix.extent_of(self.slabs) * ceil_div(ix.extent_of(self.columns), members) * bands
@@ -67,7 +67,7 @@ class Scattering(Template):
         point = {k: v for name in axes for k, v in point_at(axes[name], groups[name]).items()}
         step, offset = ix.axis("step", reduction.length), substitute(self.stage.position, point)
         point |= point_at(step, reduction.axes)
-        work = Work(
+        work = WorkStruct(
             "scatter",
             self.machine,
             THREADS=_THREADS,

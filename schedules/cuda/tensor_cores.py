@@ -7,7 +7,7 @@ from tvmops.core import dtypes
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.scalar import const, select
-from tvmops.schedules.cuda.operands import Product, as_product
+from tvmops.schedules.cuda.operands import FlatProduct, flat_product
 from tvmops.schedules.cuda.tiled_product import TiledProduct, share_of
 from tvmops.schedules.cuda.work import WARP
 from tvmops.schedules.template import Knobs, Machine
@@ -46,7 +46,7 @@ class TensorCores(TiledProduct):
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
-        product = as_product(kernel.stages[-1])
+        product = flat_product(kernel.stages[-1])
         if product is None or product.lhs.value.dtype != "float32":
             return None
         for half in dtypes.HALVES:
@@ -55,7 +55,7 @@ class TensorCores(TiledProduct):
                 lhs, rhs = (
                     dataclasses.replace(o, value=v) for o, v in ((product.lhs, a), (product.rhs, b))
                 )
-                return cls(kernel, machine, Product(lhs, rhs, product.output))
+                return cls(kernel, machine, FlatProduct(lhs, rhs, product.output))
         return None
 
     def usual(self, tile: str) -> Knobs:

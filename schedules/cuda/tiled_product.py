@@ -9,11 +9,11 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
-from tvmops.schedules.cuda.elementwise import Elementwise
-from tvmops.schedules.cuda.operands import Operand, Product
+from tvmops.schedules.cuda.elementwise import CudaElementwise
+from tvmops.schedules.cuda.operands import FlatProduct, Operand
 from tvmops.schedules.cuda.printing import VECTOR_BYTES, widest_run
 from tvmops.schedules.cuda.reduction import Parts
-from tvmops.schedules.cuda.work import WARP, Work, ceil_div, dividing, elements, gpu_of
+from tvmops.schedules.cuda.work import WARP, WorkStruct, ceil_div, dividing, elements, gpu_of
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
@@ -32,7 +32,7 @@ class TiledProduct(Template):
     depths: ClassVar[tuple[int, ...]]
     threads_per_share: ClassVar[int]
 
-    def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, product: FlatProduct) -> None:
         super().__init__(kernel, machine)
         assert self.stage.reduced is not None
         self.product, self.gpu, self.total = product, gpu_of(machine), self.stage.reduced.dtype
@@ -124,7 +124,7 @@ class TiledProduct(Template):
             constants[f"{name.upper()}_LIES_DEEP"] = self.lies_deep(operand, knobs)
             constants[f"{name.upper()}_READS_DEEP"] = operand.reads_deep
             constants[f"{name.upper()}_LANES"] = self._fetched(operand, knobs)
-        work = Work(self.name, self.machine, **constants)
+        work = WorkStruct(self.name, self.machine, **constants)
         for name, operand in operands.items():
             operand.fetcher(work, name, self._fetched(operand, knobs))
 
@@ -141,7 +141,7 @@ class TiledProduct(Template):
             parts.store(body, points, elements("totals", lanes, self.total))
         resident = min(self._resident(knobs), max(1, 512 // self._threads(knobs)))
         return [
-            *(Elementwise.phase_for(stage, self.machine) for stage in self.packing),
+            *(CudaElementwise.phase_for(stage, self.machine) for stage in self.packing),
             work.finish(parts.written, self._blocks(knobs), self._shared_bytes(knobs), resident),
             *parts.total(self.machine),
         ]

@@ -8,13 +8,13 @@ from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, dominant_load
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cuda.printing import variable
-from tvmops.schedules.cuda.work import Work, ceil_div, point_at
+from tvmops.schedules.cuda.work import WorkStruct, ceil_div, point_at
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 _NARROWEST = 8
 
 
-class Transposition(Template):
+class CudaTransposition(Template):
     name = "transposition"
 
     def __init__(self, kernel: Kernel, machine: Machine, load: Expr, row: Expr) -> None:
@@ -50,7 +50,7 @@ class Transposition(Template):
             point_at(batch, others),
             {"batch": batch, "row": self.row, "column": self.column},
         )
-        work = Work(
+        work = WorkStruct(
             "transposition",
             self.machine,
             Value=dtype,

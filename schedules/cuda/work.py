@@ -26,7 +26,6 @@ class DeviceCode:
 
     skeleton: str
     text: str
-    threads: int
 
 
 def gpu_of(machine: Machine) -> Gpu:
@@ -41,18 +40,18 @@ def cuda_source(phases: Sequence[Phase]) -> str:
     return "".join(f"#include <{name}.cuh>\n" for name in skeletons) + "".join(texts)
 
 
-class Work:
+class WorkStruct:
     """`constants` become members of the struct: numbers as they are, and text as a dtype."""
 
     def __init__(self, skeleton: str, machine: Machine, **constants: int | str) -> None:
-        self._skeleton, self._target, self._constants = skeleton, machine.target, constants
+        self._skeleton, self._constants = skeleton, constants
         self._buffers: dict[Tensor, None] = {}
         self._methods: list[str] = []
 
     @contextlib.contextmanager
     def method(self, name: str, *others: str, **axes: Expr) -> Iterator[Body]:
         """Its parameters are the `axes`, and then the `others` as they are declared."""
-        body = Body({axis: word for word, axis in axes.items()}, self._target, self._buffers)
+        body = Body({axis: word for word, axis in axes.items()}, self._buffers)
         yield body
         parameters = ", ".join([*(f"Index {word}" for word in axes), *others])
         head = f"__device__ __forceinline__ void {name}({parameters}) const {{"
@@ -94,8 +93,8 @@ class Work:
                 resident=resident,
             )
         )
-        code = DeviceCode(self._skeleton, text, threads)
-        return Phase(code, buffers, writes, blocks, shared_bytes)
+        code = DeviceCode(self._skeleton, text)
+        return Phase(code, buffers, writes, blocks, shared_bytes, threads)
 
 
 def _member(name: str, value: int | str) -> str:

@@ -138,7 +138,7 @@ class Builder:
             for n in range(lane.extent):
                 self.store(target, substitute(offset, {lane: ix.index(n)}), staged[n])
             return
-        value = legalize(value, self.machine.target)
+        value = legalize(value, self.machine.cpu)
         translator = self._translator(value, offset)
         self._blocks[-1].append(translator.store(target, offset, value))
 
@@ -149,7 +149,7 @@ class Builder:
         self._blocks[-1].append(tirx.Evaluate(request))
 
     def _scalar(self, expr: Expr) -> Any:
-        expr = legalize(expr, self.machine.target)
+        expr = legalize(expr, self.machine.cpu)
         return self._translator(expr).value(expr)
 
     def _translator(self, *roots: Expr) -> Translator:

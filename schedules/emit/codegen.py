@@ -5,10 +5,10 @@ from typing import Any
 
 import tvm
 
-from tvmops.core.targets import Target
+from tvmops.core.targets import Cpu
 
 
-def generate(functions: Mapping[str, Any], target: Target) -> Any:
+def generate(functions: Mapping[str, Any], target: Cpu) -> Any:
     """A TVM module that exports each function under its name, with the C calling convention.
 
     None of TVM's passes run: the functions are already flat and vectorised.

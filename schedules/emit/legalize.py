@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Gpu, Target
+from tvmops.core.targets import Cpu
 from tvmops.ir.expr import INDEX, Expr, node
 from tvmops.ir.functions import gelu_slope
 from tvmops.ir.rewrite import find, rewrite, substitute
@@ -13,13 +13,16 @@ from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, s
 from tvmops.schedules.emit import vecmath
 
 
-def legalize(expr: Expr, target: Target) -> Expr:
-    """The result uses "raw_" operations where it has made the machine's own ones safe."""
-    if target.has_fma:
+def legalize(expr: Expr, cpu: Cpu | None = None) -> Expr:
+    """The result uses "raw_" operations where it has made the machine's own ones safe.
+
+    For a `cpu`, the usual float32 functions become polynomials. A GPU's library has its own.
+    """
+    if cpu and cpu.has_fma:
         expr = substitute(expr, _gelu_slopes(expr))
     if expr.dtype in dtypes.HALVES:
         expr = _unwidened(expr)
-    return rewrite(expr, functools.partial(_rule, target))
+    return rewrite(expr, functools.partial(_rule, cpu))
 
 
 def _unwidened(half: Expr) -> Expr:
@@ -52,7 +55,7 @@ def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:
     return {gelu_slope(x): vecmath.fused_gelu_slope(x) for x in inputs}
 
 
-def _rule(target: Target, expr: Expr) -> Expr:
+def _rule(cpu: Cpu | None, expr: Expr) -> Expr:
     op, dtype, args = expr.op, expr.dtype, expr.args
     if op == "cast":
         return _cast(args[0], dtype)
@@ -61,9 +64,9 @@ def _rule(target: Target, expr: Expr) -> Expr:
             return _extremum(op, *args)
         if op == "raw_max":  # of the second operand, it ignores a NaN
             return select(args[0] < args[1], args[1], args[0])
-        if (op, dtype) == ("gelu", "float32") and target.has_fma:
+        if (op, dtype) == ("gelu", "float32") and cpu and cpu.has_fma:
             return vecmath.fused_gelu(*args)
-        if dtype == "float32" and op in vecmath.FUNCTIONS and not isinstance(target, Gpu):
+        if dtype == "float32" and op in vecmath.FUNCTIONS and cpu:
             return vecmath.FUNCTIONS[op](*args)
         if op == "exp_nonpositive":
             return vecmath.exp_nonpositive(*args)

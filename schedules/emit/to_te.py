@@ -5,7 +5,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
+from tvmops.core.targets import Cpu
 from tvmops.ir.expr import Expr, Tensor, node, postorder
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import is_sum_of_products, substitute
@@ -17,7 +17,7 @@ from tvmops.schedules.emit.translate import Translator, from_bytes, to_bytes
 _LARGEST_TREE = 4000
 
 
-def survives_tvm(kernel: Kernel, target: Target) -> bool:
+def survives_tvm(kernel: Kernel, target: Cpu) -> bool:
     """Whether TVM can take the kernel without changing what it does to a NaN or an infinity.
 
     Its simplifier folds `x - x`, `x * 0`, `x == x` and `not x < y`, and walks expressions as trees.
@@ -35,7 +35,7 @@ def survives_tvm(kernel: Kernel, target: Target) -> bool:
     return len(kernel.stages) == 1 and tree_size(kernel, target) <= _LARGEST_TREE
 
 
-def tree_size(kernel: Kernel, target: Target) -> int:
+def tree_size(kernel: Kernel, target: Cpu) -> int:
     """How many nodes the kernel's expression has when none is shared."""
     sizes: dict[Expr, int] = {}
     for part in postorder([legalize(kernel.stages[-1].body, target)]):
@@ -43,7 +43,7 @@ def tree_size(kernel: Kernel, target: Target) -> int:
     return max(sizes.values())
 
 
-def to_prim_func(kernel: Kernel, target: Target) -> Any:
+def to_prim_func(kernel: Kernel, target: Cpu) -> Any:
     """A function of the kernel's inputs, then its output."""
     stage, reduction = kernel.stages[-1], kernel.stages[-1].reduction
     shape = [int64(extent) for extent in stage.shape]

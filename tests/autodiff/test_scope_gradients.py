@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from comparing import as_tuple, assert_close, normal
 from differencing import assert_gradient_matches_differences
+from planning import plan
 
 import tvmops
 from tvmops import cond, ops, scan, while_loop
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.planning.steps import Repeat, walk
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from comparing import assert_close, normal
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 
 
 def network(x, w1, w2):

@@ -5,11 +5,11 @@ import pytest
 from comparing import assert_close, normal
 from custom_operators import product, strided_conv
 from differencing import assert_gradient_matches_differences
+from planning import plan
 from tvm import te, tirx
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 
 
 def f32(*values):

@@ -10,10 +10,10 @@ import operator_kinds as kinds
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from planning import plan
 from selection import chosen_cases
 from training_cases import STEPS
 
-from tvmops.compiler.planning.fusion import plan
 from tvmops.tune.results import KernelResult, TuneResult
 
 SMALL = [

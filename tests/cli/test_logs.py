@@ -6,10 +6,10 @@ import pytest
 from faulty_templates import Faulty
 from msgspec import UNSET
 from msgspec.structs import replace
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import host, resolve_target
 from tvmops.logs.entries import amend, log_entries
@@ -17,7 +17,7 @@ from tvmops.logs.pruning import useless
 from tvmops.records.kernels import pack
 from tvmops.records.log import log_file, store
 from tvmops.records.record import Record, parse
-from tvmops.schedules import catalogue
+from tvmops.schedules.cpu import catalogue
 from tvmops.schedules.template import Machine
 
 NEWER = b'{"format": 2, "anything": []}'

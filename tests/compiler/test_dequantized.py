@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from comparing import assert_close, normal
+from planning import plan
 
 import tvmops
 from tvmops import ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.graph.graph import constant
 from tvmops.ops.convolution import numpy_convolve
 

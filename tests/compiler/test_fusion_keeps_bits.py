@@ -8,7 +8,8 @@ from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.pipeline import machine_for, plan_for
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import choose_schedules
 from tvmops.core.cuda_toolchain import compile_cubin
 from tvmops.records.log import Lookup

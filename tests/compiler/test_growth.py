@@ -6,9 +6,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+from planning import plan
 
 from tvmops.compiler.linking.arena import plan_arena
-from tvmops.compiler.planning.fusion import plan
 from tvmops.ir.kernel import buffer
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "compile_time.py"))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from building import templates
 from comparing import assert_close, normal
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.planning.views import size_of
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import host
@@ -94,7 +94,7 @@ def test_on_a_gpu_a_shared_kernel_s_buffers_stay_aligned(rng):
     graph = each_slice(lambda x, n: ops.tanh(x[n]), x, count=20)
     program = tvmops.compile(graph, "cuda-sim")
     assert len(program.kernels) == 2
-    assert all(start % 4 == 0 for call in plan(graph, tiled=False).calls for start in call.starts)
+    assert all(start % 4 == 0 for call in plan(graph, "cuda").calls for start in call.starts)
     assert_close(np.stack(program(x)), np.tanh(x.astype("float64")))
 
 

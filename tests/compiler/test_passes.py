@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.linking import link, objects
+from tvmops.compiler import objects
+from tvmops.compiler.backends.cpu import backend
+from tvmops.compiler.build import build
 from tvmops.compiler.linking.arena import plan_arena
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
-from tvmops.compiler.scheduling import default_schedule
+from tvmops.compiler.scheduling import default_schedule, for_each
 from tvmops.graph.graph import constant
 from tvmops.ir.kernel import buffer
 
@@ -30,11 +31,7 @@ def calls(program):
 
 def library(function, *arrays):
     graph = tvmops.trace(function, *arrays)
-    planned, machine = plan(graph), machine_for(graph, "llvm", 1)
-    kernels = [call.kernel for call in planned.calls]
-    return link.assemble(
-        planned, {k: objects.cached_object(default_schedule(k, machine)) for k in kernels}
-    )
+    return build(graph, machine_for(graph, "llvm", 1), for_each(default_schedule)).library
 
 
 def test_work_on_constants_is_done_when_compiling(rng):
@@ -177,5 +174,5 @@ def test_a_second_compile_builds_nothing(monkeypatch):
 
     fresh()
     monkeypatch.setattr(objects, "build_object", None)
-    monkeypatch.setattr(link, "link_library", None)
+    monkeypatch.setattr(backend, "link_library", None)
     assert_close(fresh()(np.ones((5, 11), "float32")), np.full(11, 15))

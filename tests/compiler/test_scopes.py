@@ -8,14 +8,13 @@ import threading
 import numpy as np
 import pytest
 from comparing import assert_close, normal
+from planning import plan
 
 import tvmops
 from tvmops import Spec, cond, ops, scan, while_loop
-from tvmops.compiler.linking.link import assemble
-from tvmops.compiler.linking.objects import cached_object
+from tvmops.compiler.build import build
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
-from tvmops.compiler.scheduling import default_schedule
+from tvmops.compiler.scheduling import default_schedule, for_each
 from tvmops.core import dtypes
 from tvmops.graph.evaluation import evaluate_graph
 from tvmops.harness import check_graph
@@ -31,9 +30,7 @@ def compiled(function, *arrays):
 
 def library_of(function, *examples):
     graph = tvmops.trace(function, *examples)
-    planned, machine = plan(graph), machine_for(graph, "llvm", 1)
-    kernels = {call.kernel for call in planned.calls}
-    return assemble(planned, {k: cached_object(default_schedule(k, machine)) for k in kernels})
+    return build(graph, machine_for(graph, "llvm", 1), for_each(default_schedule)).library
 
 
 def innermost_loop(library):

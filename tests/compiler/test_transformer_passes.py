@@ -7,10 +7,10 @@ import pytest
 from building import templates, with_sampled_knobs
 from comparing import assert_close, normal, widened
 from hosts import TARGETS
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops, vjp
-from tvmops.compiler.planning.fusion import plan
 from tvmops.ir.rewrite import find
 
 

@@ -18,7 +18,7 @@ import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler import scheduling
 from tvmops.core import dtypes
-from tvmops.deploy import checking, linking, variants
+from tvmops.deploy import checking, variants
 from tvmops.harness.running.isolation import Fault, in_child
 from tvmops.runtime.cuda.function import on_device
 from tvmops.schedules.cpu.generated import Generated
@@ -163,7 +163,7 @@ def test_bad_arguments_are_refused_and_leave_nothing(tmp_path, name, options, me
 
 def test_a_missing_cross_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(linking.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     with pytest.raises(tvmops.Error, match="apt-get install gcc-aarch64-linux-gnu"):
         tvmops.export(affine(), tmp_path / "libm.so", "llvm:neoverse-n1")
 

@@ -11,7 +11,7 @@ from tvmops import Sample, Spec, ops
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Uniform
 from tvmops.harness import Executor, Golden, check_graph, check_op
-from tvmops.harness.cases import Trial, faults_on
+from tvmops.harness.cases import SampleGraphs, faults_on
 from tvmops.harness.running import places
 
 QUICK = {"schedules": "tuned", "threads": 1}
@@ -119,7 +119,7 @@ WRONG = {
 
 
 def magnitude_faults(op, sample=ROWS, dtype="float32", seed=0):
-    trial = Trial(op, sample, dtype, seed)
+    trial = SampleGraphs(op, sample, dtype, seed)
     return faults_on(places.Place("llvm"), trial.graph, trial.magnitude_cases)
 
 

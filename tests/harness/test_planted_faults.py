@@ -28,7 +28,7 @@ from tvmops.harness import (
     check_op,
     isolation,
 )
-from tvmops.harness.cases import Trial, faults_on
+from tvmops.harness.cases import SampleGraphs, faults_on
 from tvmops.harness.running.places import Place, why_not
 from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray
@@ -237,7 +237,7 @@ def spills_within_pairs(inputs, y):
 
 @pytest.mark.parametrize("fill", ["an outlier", "regions of zeros"])
 def test_an_error_of_a_neighbours_size_is_caught(fill):
-    trial = Trial(ops.conv1d, Sample((1, 2, 30), (2, 2, 3), padding=1), "float32")
+    trial = SampleGraphs(ops.conv1d, Sample((1, 2, 30), (2, 2, 3), padding=1), "float32")
     place = Sabotaged("llvm", meddle=after(spills_within_pairs))
     assert not faults_on(place, trial.graph, trial.forward_cases[:1])
     (found,) = faults_on(place, trial.graph, [c for c in trial.magnitude_cases if c.fill == fill])

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import UNSET
 from msgspec.structs import replace
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.records.kernels import pack, unpack
 from tvmops.records.log import Lookup, store
 from tvmops.records.record import NewerFormat, parse
@@ -32,8 +32,8 @@ def test_kernels_of_all_kinds_come_back_the_same():
         return ops.cumsum(y, axis=1) + ops.sort(y)
 
     graph = tvmops.trace(work, Spec((2, 3, 12, 12)), Spec((5,), "int64"))
-    for tiled in (True, False):
-        for call in plan(tvmops.vjp(graph), tiled=tiled).calls + plan(graph, tiled=tiled).calls:
+    for kind in ("llvm", "cuda"):
+        for call in plan(tvmops.vjp(graph), kind).calls + plan(graph, kind).calls:
             record = replace(RECORDS[0], key=call.kernel.key, kernel=pack(call.kernel))
             assert unpack(parse(record.to_line())) == call.kernel
 

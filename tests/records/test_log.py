@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from planning import plan
 
 import tvmops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.records import log
 from tvmops.records.log import Lookup, RecordWarning, log_file, logs_folder, store

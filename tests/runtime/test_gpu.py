@@ -7,7 +7,8 @@ import pytest
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.pipeline import machine_for, plan_for
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.runtime.cuda.program import device_seconds
 from tvmops.tune import trial, tune
@@ -123,7 +124,7 @@ def test_a_trial_is_checked_and_timed_on_the_gpu(gpu, tmp_path):
     graph = tvmops.trace(ops.matmul, Spec((64, 64)), Spec((64, 64)))
     machine = machine_for(graph, "cuda", None)
     (call,) = plan_for(graph, machine).calls
-    built = trial.build(default_schedule(call.kernel, machine), 1, tmp_path / "trial.so")
+    built = trial.build_trial(default_schedule(call.kernel, machine), 1, tmp_path / "trial.so")
     (timed,) = trial.race([built], 3)
     assert timed.error < 1e-5 and len(timed.seconds) == 3
 

@@ -10,12 +10,12 @@ from comparing import assert_close, normal, widened
 from hosts import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.linking.link import assemble
-from tvmops.compiler.linking.objects import cached_object
-from tvmops.compiler.planning.fusion import plan
+from tvmops.compiler.linking.assembly import assemble
+from tvmops.compiler.objects import cached_object
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.emit.codegen import generate
@@ -99,7 +99,7 @@ def test_any_sizes_are_one_kernel(name, sizes):
 
 def test_it_can_be_switched_off():
     graph = traced("causal", 50, 70, 24, 40)
-    assert templates(graph, tiled=False) == ["contraction", "rows", "contraction"]
+    assert templates(graph, kind="cuda") == ["contraction", "rows", "contraction"]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from forcing import forced, sampled
 from hosts import EMULATED, TARGETS
+from planning import plan
 
 import tvmops
 from tvmops import Sample, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.rewrites.centred_products import centred_convolution
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_op
 from tvmops.ops.convolution import numpy_convolve
-from tvmops.schedules.catalogue import template_for
+from tvmops.schedules.cpu.catalogue import template_for
 from tvmops.schedules.template import Machine
 
 SIGNS = [("uint8", "int8"), ("int8", "uint8"), ("int8", "int8"), ("uint8", "uint8")]

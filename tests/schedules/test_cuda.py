@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import tvmops
 from tvmops import Spec, ops
 from tvmops.bundle.standard import workloads
-from tvmops.compiler.linking import objects
-from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler import objects
+from tvmops.compiler.backends import cuda
+from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core import dtypes
 from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
@@ -104,8 +105,9 @@ def test_a_fault_planted_in_a_skeleton_is_reported(
     header = shutil.copytree(SKELETONS, tmp_path / "kernels") / f"{file}.cuh"
     assert old in header.read_text()
     header.write_text(header.read_text().replace(old, new))
-    monkeypatch.setattr(objects, "SKELETONS", header.parent)
-    monkeypatch.setattr(objects, "source_digest", lambda *folders: str(tmp_path))
+    monkeypatch.setattr(cuda, "SKELETONS", header.parent)
+    for module in (objects, cuda):
+        monkeypatch.setattr(module, "source_digest", lambda *folders: str(tmp_path))
     graph = PROBES[probe]()
     (fault,) = faults_on(CudaPlace("cuda-sim", "default"), graph, [random_case(graph)])
     assert re.search(report, fault)
@@ -125,7 +127,7 @@ def require_fit(schedule, arch):
     stack = re.findall(r"(\d+) bytes (?:stack frame|spill)", report)
     assert len(stack) == 3 * len(phases) and set(stack) == {"0"}, (schedule.knobs, report)
     for phase in phases:
-        assert phase.function.threads <= 1024 and 0 < phase.tasks < 2**31
+        assert phase.threads <= 1024 and 0 < phase.tasks < 2**31
         assert phase.scratch_bytes <= {"sm_80": 163, "sm_86": 99, "sm_90": 227}[arch] << 10
 
 

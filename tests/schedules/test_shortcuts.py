@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from comparing import assert_close, normal
 from numpy.testing import assert_array_equal
+from planning import plan
 from tvm import te, tirx
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.graph.lowering import lower
 from tvmops.graph.op import Op
 from tvmops.ir.evaluate import evaluate

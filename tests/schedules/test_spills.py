@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.emit.codegen import generate

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 from forcing import fenced
 from hosts import TARGETS
+from planning import plan, started
 from tvm import te
 
 import tvmops
 from tvmops import Spec
-from tvmops.compiler.linking.link import assemble, load
-from tvmops.compiler.linking.objects import build_object
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule, default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine
@@ -127,16 +125,17 @@ def check_sampled_knobs(function, target, threads, seed, path):
     sizes = [chance.randint(low, chance.choice([20, 70, 200])) for low in (2, 3, 2)]
     arrays = [numbers.integers(-4, 5, shape).astype("float32") for shape in shapes(*sizes)]
     given = arrays[: chance.randint(1, len(arrays))]  # the rest are constants
-    planned = plan(tvmops.trace(lambda *v: tvmops.op(function)(*v, *arrays[len(v) :]), *given))
-    machine, objects, chosen = Machine(resolve_target(target), threads), {}, []
-    for call in planned.calls:
-        template = default_schedule(call.kernel, machine).template
+    graph = tvmops.trace(lambda *v: tvmops.op(function)(*v, *arrays[len(v) :]), *given)
+    chosen = []
+
+    def choose(kernel, machine):
+        template = default_schedule(kernel, machine).template
         knobs = next(filter(template.accepts, (template.sample(chance) for _ in range(100))))
-        objects[call.kernel] = build_object(Schedule(template, knobs))
         chosen.append((template.name, knobs))
-    library = assemble(planned, objects)
-    library.write(path)
-    run, expected = load(planned, library, path, threads), reference(*arrays)
+        return Schedule(template, knobs)
+
+    run = started(graph, Machine(resolve_target(target), threads), choose, path)
+    expected = reference(*arrays)
     for at_end in (False, True):
         result = fenced(np.full(expected.shape, np.nan, "float32"), at_end)
         run(*(fenced(array, at_end) for array in given), result)

@@ -8,17 +8,17 @@ from forcing import forced, sampled
 from hosts import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planning import plan
 
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import resolve_target
 from tvmops.ops.convolution import numpy_convolve
 from tvmops.records.log import store
 from tvmops.records.record import Record
-from tvmops.schedules.catalogue import alternatives
+from tvmops.schedules.cpu.catalogue import alternatives
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.template import Machine
 from tvmops.tune import tune

@@ -17,7 +17,7 @@ import tvmops
 from tvmops import Spec, ops
 from tvmops.core.targets import host
 from tvmops.records.record import parse
-from tvmops.schedules import catalogue
+from tvmops.schedules.cpu import catalogue
 from tvmops.tune import cluster, tune
 
 distributed = pytest.importorskip("distributed")

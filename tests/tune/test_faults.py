@@ -16,15 +16,15 @@ from multiprocessing.connection import Connection
 import faulty_templates
 import psutil
 import pytest
+from planning import plan
 from simulated_track import SimulatedTrack
 
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.records.record import parse
-from tvmops.schedules import catalogue
+from tvmops.schedules.cpu import catalogue
 from tvmops.tune import api, history, measuring, tune, turns, verdicts, workers
 from tvmops.tune.calls import calls_per_run
 

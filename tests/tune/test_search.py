@@ -7,9 +7,9 @@ import pytest
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler.build import plan_for
 from tvmops.core.targets import resolve_target
-from tvmops.schedules.catalogue import alternatives, template_for
+from tvmops.schedules.cpu.catalogue import alternatives, template_for
 from tvmops.schedules.template import Machine, Template
 from tvmops.tune.search import Search
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from planning import plan
 from simulated_track import SimulatedTrack
 
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
 from tvmops.core.roofline import Peaks
 from tvmops.records import log
 from tvmops.tune import api, session, stopping, transfer, tune

@@ -9,15 +9,15 @@ import numpy as np
 import psutil
 import pytest
 from comparing import assert_close, normal
+from planning import plan
 from tvm import te
 
 import tvmops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.planning.fusion import plan
 from tvmops.compiler.scheduling import tvm_version
 from tvmops.records.log import store
 from tvmops.records.record import Record
-from tvmops.schedules import catalogue
+from tvmops.schedules.cpu import catalogue
 from tvmops.schedules.cpu.generated import Generated
 from tvmops.tune import measuring, tune
 from tvmops.tune.workers import Worker

@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.linking.device import DeviceLibrary
-from tvmops.compiler.linking.link import assemble
-from tvmops.compiler.linking.objects import cached_object
-from tvmops.compiler.planning.fusion import Plan
+from tvmops.compiler.build import build
+from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule
-from tvmops.core.targets import Gpu
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
@@ -46,9 +43,8 @@ class Payload:
         seeded: Mapping[Tensor, Entry] | None = None,
     ) -> Entry:
         """`seeded` stands for the plan's constants. A "trial" is left out if time is short."""
-        library = assemble(plan, {kernel: cached_object(s) for kernel, s in schedules.items()})
-        if isinstance(self.machine.target, Gpu):
-            library = DeviceLibrary.of(library)
+        built = build(plan, self.machine, lambda *_: schedules)
+        library = built.library
         read = dict.fromkeys([*library.given, *library.constants])
         given = [tensor for tensor in read if tensor in plan.constants]
         numbers = {tensor: n for n, tensor in enumerate([*given, *library.folded])}
@@ -66,7 +62,7 @@ class Payload:
         }
         return {
             "role": role,
-            "library": self.file(library.cached().read_bytes(), ".so"),
+            "library": self.file(built.linked().read_bytes(), ".so"),
             "arrays": [seeded[t] if seeded else self.array(plan.constants[t]) for t in given],
             "folded": [tensor.nbytes for tensor in library.folded],
             **entries,

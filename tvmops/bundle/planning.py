@@ -9,16 +9,17 @@ import numpy as np
 
 from tvmops.bundle.expectations import drawn, kernel_cases, sampled_case, seeded, stored_case
 from tvmops.bundle.payload import Entry, Payload
-from tvmops.bundle.results import Step
+from tvmops.bundle.results import BundleStep
 from tvmops.bundle.runner.peers import NAMES
-from tvmops.compiler.pipeline import compile, plan_for
-from tvmops.compiler.planning.fusion import Plan
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import compile
+from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
-from tvmops.harness.cases import Case, Trial
+from tvmops.harness.cases import Case, SampleGraphs
 from tvmops.harness.inputs.samples import dtypes_for, samples_for
 from tvmops.harness.oracle.comparison import REORDERED_SHARE, shares
 from tvmops.ir.kernel import Kernel
@@ -57,7 +58,7 @@ def operator_checks(payload: Payload, op: Op) -> Iterator[Entry]:
     samples = samples_for(op, None, names[0])
     for dtype in names:
         for sample in samples[: None if dtype == names[0] else 1]:
-            trial, name = Trial(op, sample, dtype), f"{op.name} {sample} in {dtype}"
+            trial, name = SampleGraphs(op, sample, dtype), f"{op.name} {sample} in {dtype}"
             yield graph_check(payload, name, trial.graph, trial.forward_cases)
             if trial.has_gradient:
                 yield graph_check(
@@ -87,7 +88,12 @@ def knob_check(payload: Payload, kernel: Kernel, count: int, seed: int) -> Entry
 
 
 def tuning(
-    payload: Payload, kernel: Kernel, records: Lookup, trials: int, seed: int, past: Sequence[Step]
+    payload: Payload,
+    kernel: Kernel,
+    records: Lookup,
+    trials: int,
+    seed: int,
+    past: Sequence[BundleStep],
 ) -> Entry:
     """The search starts from the `past` trials of this kernel, and repeats none of them."""
     default = default_schedule(kernel, payload.machine)

@@ -38,7 +38,7 @@ class KernelName(msgspec.Struct, frozen=True):
         return self.key, self.template, self.version
 
 
-class Step(msgspec.Struct, frozen=True):
+class BundleStep(msgspec.Struct, frozen=True):
     """One candidate's trial, or a job's final race. `seconds` are the default's, the best's and
     the peer's. `speedups` are those of the first two over the peer."""
 
@@ -69,9 +69,9 @@ class Results:
     """Of a step that a later run repeated, `steps` has the last."""
 
     header: Header
-    steps: list[Step]
+    steps: list[BundleStep]
 
-    def measured(self, kind: str) -> list[Step]:
+    def measured(self, kind: str) -> list[BundleStep]:
         """A simulation has no times, whatever the file says."""
         simulated = self.header.simulated or self.header.target == "cuda-sim"
         return [s for s in self.steps if s.kind == kind and s.seconds and not simulated]
@@ -112,14 +112,14 @@ def read_results(path: Path) -> Results:
             )
         header, steps = msgspec.json.decode(line, type=Header), {}
         for number, line in numbered[1:]:  # noqa: B007
-            step = msgspec.json.decode(line, type=Step)
+            step = msgspec.json.decode(line, type=BundleStep)
             steps[step.job, step.candidate] = step
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadValue(f"{path}, line {number}: not a bundle's result ({error})") from None
     return Results(header, list(steps.values()))
 
 
-def past_trials(paths: list[Path], target: str, threads: int) -> list[Step]:
+def past_trials(paths: list[Path], target: str, threads: int) -> list[BundleStep]:
     steps = []
     for path in paths:
         results = read_results(path.expanduser())

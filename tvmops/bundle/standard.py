@@ -9,9 +9,9 @@ from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.bundle import planning
 from tvmops.bundle.planning import Workload
-from tvmops.bundle.results import Step
+from tvmops.bundle.results import BundleStep
 from tvmops.bundle.writing import Task, one_job, workload_tasks
-from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler.build import plan_for
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Spec, show_shape
 from tvmops.graph.registry import built_in
@@ -103,7 +103,7 @@ def standard_tasks(
     trials: int,
     seed: int,
     logs: Logs,
-    past: Sequence[Step],
+    past: Sequence[BundleStep],
     benchmark: bool,
 ) -> list[Task]:
     """`only` is a pattern for "check <operator>", "knobs <probe>" and "bench <workload>"."""

@@ -9,7 +9,7 @@ HEADINGS = ("Work", "us", "PyTorch, us", "Speedup", "Untuned", "TFLOP/s", "Of a 
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchmarkRow:
     """Speedups are over PyTorch. The bandwidth counts each input and output once."""
 
     group: str
@@ -22,7 +22,7 @@ class Row:
     bandwidth_share: float | None
 
 
-def rows(results: Results) -> list[Row]:
+def rows(results: Results) -> list[BenchmarkRow]:
     found, copy = [], results.header.copy_bandwidth
     for step in results.measured("bench"):
         assert step.seconds is not None
@@ -30,11 +30,11 @@ def rows(results: Results) -> list[Row]:
         untuned, tuned = step.speedups or (None, None)
         times = seconds * 1e6, peer[0] * 1e6 if peer else None
         rates = step.flops / seconds / 1e12, step.bytes / seconds / copy if copy else None
-        found.append(Row(step.group, step.name, *times, tuned, untuned, *rates))
+        found.append(BenchmarkRow(step.group, step.name, *times, tuned, untuned, *rates))
     return found
 
 
-def cells(row: Row) -> list[str]:
+def cells(row: BenchmarkRow) -> list[str]:
     figures = (
         ("{:.1f}", row.microseconds),
         ("{:.1f}", row.peer_microseconds),
@@ -46,7 +46,7 @@ def cells(row: Row) -> list[str]:
     return [row.name, *("-" if value is None else form.format(value) for form, value in figures)]
 
 
-def as_markdown(table: Sequence[Row]) -> str:
+def as_markdown(table: Sequence[BenchmarkRow]) -> str:
     lines, group = [list(HEADINGS), ["---", *["--:"] * (len(HEADINGS) - 1)]], ""
     for row in table:
         if row.group != group:

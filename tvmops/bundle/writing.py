@@ -14,19 +14,17 @@ from pathlib import Path
 from tvmops.bundle import planning
 from tvmops.bundle.payload import Entry, Payload
 from tvmops.bundle.planning import Workload
-from tvmops.bundle.results import Step
+from tvmops.bundle.results import BundleStep
 from tvmops.bundle.runner import FORMAT
-from tvmops.compiler.pipeline import plan_for
+from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import tvm_version
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadFile, BadValue, TooLarge, Unsupported
 from tvmops.core.limits import usable_cores
-from tvmops.core.targets import Gpu, host
-from tvmops.core.toolchain import link_library
+from tvmops.core.targets import host
 from tvmops.harness.running.emulation import is_emulated
 from tvmops.records.log import Logs, Lookup
-from tvmops.runtime.native import SOURCES
-from tvmops.runtime.simulator import driver_path
 from tvmops.schedules.template import Machine
 
 MOST_BYTES = 40 << 20
@@ -57,7 +55,7 @@ def workload_tasks(
     trials: int,
     seed: int = 0,
     logs: Logs = None,
-    past: Sequence[Step] = (),
+    past: Sequence[BundleStep] = (),
     benchmark: bool = True,
 ) -> list[Task]:
     """Each workload's new kernels, with `trials` candidates each, and then its benchmark."""
@@ -139,9 +137,9 @@ def _manifest(
         "id": digest(target.name, payload.machine.threads, jobs),
         "target": target.name,
         "threads": payload.machine.threads,
-        "simulated": isinstance(target, Gpu) and target.simulated,
+        "simulated": target.simulated,
         "host": host().architecture,
-        "needs": [target.cpu] if isinstance(target, Gpu) else target.flags,
+        "needs": target.needs,
         "tvm": tvm_version(),
         "runtime": _runtime(payload),
         "jobs": jobs,
@@ -153,12 +151,9 @@ def _run_task(number: int) -> list[Entry]:
 
 
 def _runtime(payload: Payload) -> str | None:
-    """The thread pool for a CPU, or the simulator. A GPU's machine has its own driver."""
-    if isinstance(target := payload.machine.target, Gpu):
-        return payload.file(driver_path().read_bytes(), ".so") if target.simulated else None
-    flags = ["-O2", "-std=c11", "-pthread", "-fvisibility=default"]
-    link_library(payload.folder / "pool.so", [SOURCES / "pool.c"], flags)
-    return "pool.so"
+    with tempfile.TemporaryDirectory() as folder:
+        path = backend_for(payload.machine).runtime(Path(folder))
+        return None if path is None else payload.file(path.read_bytes(), ".so")
 
 
 def _copy_script(draft: Path) -> None:

@@ -42,10 +42,9 @@ def bench(
     from tvmops.cli.peers import agreement, start_peer
     from tvmops.cli.programs import exported_program
     from tvmops.cli.work import load_work
+    from tvmops.compiler.backends.registry import backend_for
     from tvmops.compiler.pipeline import compile, machine_for
     from tvmops.compiler.profiling import profile
-    from tvmops.core.roofline import measure_peaks
-    from tvmops.core.targets import Gpu
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
 
     page, given = planned_page(report, name, shape, backward), read_inputs(inputs)
@@ -56,8 +55,8 @@ def bench(
     if program is None:
         work = load_work(name, shape, dtype, attr, backward, given, dim)
         machine = machine_for(work.graph, target, threads, winograd)
-        if page and not isinstance(machine.target, Gpu):
-            peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
+        if page:
+            peaks = backend_for(machine).peaks()  # before any of the program's threads spin
         program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
     feed = complete_inputs(program, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()

@@ -41,7 +41,7 @@ def bundle(
     from tvmops.bundle.writing import workload_tasks, write_bundle
     from tvmops.cli.work import load_work
     from tvmops.core.limits import resolve_threads
-    from tvmops.core.targets import Gpu, resolve_target
+    from tvmops.core.targets import resolve_target
     from tvmops.schedules.template import Machine
 
     if standard == (name is not None):
@@ -51,7 +51,7 @@ def bundle(
             "--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not"
         )
     resolved = resolve_target(target)
-    machine = Machine(resolved, 1 if isinstance(resolved, Gpu) else resolve_threads(threads))
+    machine = Machine(resolved, resolved.threads(resolve_threads(threads)))
     search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark
     if name is None:
         tasks = standard_tasks(machine, only, *search)

@@ -37,12 +37,13 @@ def explain(
     """List the kernels: what each fuses, its schedule, and its share of the time and roofline."""
     from tvmops.cli.inputs import complete_inputs, read_inputs
     from tvmops.cli.work import load_work
+    from tvmops.compiler.backends.registry import BACKENDS
     from tvmops.compiler.pipeline import machine_for
     from tvmops.compiler.profiling import profile
     from tvmops.core.roofline import measure_peaks
-    from tvmops.core.targets import Gpu, resolve_target
+    from tvmops.core.targets import resolve_target
 
-    if isinstance(resolve_target(target), Gpu):
+    if not BACKENDS[resolve_target(target).kind].on_host:
         raise Unsupported(f"explain times kernels on a CPU, not on {target!r}; use --target llvm")
     given = read_inputs(inputs)
     graph = load_work(name, shape, dtype, attr, backward, given, dim).graph
@@ -106,9 +107,7 @@ def _code(schedule: "Schedule", tir: bool, asm: bool) -> dict[str, str]:
             f.with_attr("global_symbol", n).script() for n, f in functions.items()
         )
     if asm:
-        code["asm"] = str(
-            generate(functions, schedule.template.machine.target).inspect_source("asm")
-        )
+        code["asm"] = str(generate(functions, schedule.template.machine.cpu).inspect_source("asm"))
     return code
 
 

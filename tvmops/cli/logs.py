@@ -13,7 +13,7 @@ from tvmops.core.errors import BadFile, BadValue
 
 if TYPE_CHECKING:
     from tvmops.graph.graph import Graph
-    from tvmops.logs.entries import Entry, Finding
+    from tvmops.logs.entries import LogFinding, LogLine
 
 logs_app = Typer(help="List, verify, merge and prune tuning records.", rich_markup_mode=None)
 
@@ -39,11 +39,11 @@ def list_records(
     json: options.Json = False,
 ) -> None:
     """Show the records, and the lines that are not records."""
-    from tvmops.logs.entries import Finding, log_entries, unreadable
+    from tvmops.logs.entries import LogFinding, log_entries, unreadable
 
     folder = _folder(logs, shipped)
     entries = log_entries(folder, _target_name(target))
-    _show(folder, [Finding(e, "listed") if e.record else unreadable(e) for e in entries], json)
+    _show(folder, [LogFinding(e, "listed") if e.record else unreadable(e) for e in entries], json)
 
 
 @logs_app.command()
@@ -177,7 +177,7 @@ def _graphs(
     return [load_work(name, shapes, dtypes, attrs, backward, dims=dims).graph]
 
 
-def _show(folder: Path, findings: list["Finding"], json: bool, note: str = "") -> None:
+def _show(folder: Path, findings: list["LogFinding"], json: bool, note: str = "") -> None:
     counts = Counter(finding.outcome for finding in findings)
     if json:
         print_json({"logs": str(folder), "counts": counts, "lines": list(map(_fields, findings))})
@@ -197,18 +197,18 @@ def _show(folder: Path, findings: list["Finding"], json: bool, note: str = "") -
     print(f"{folder}: {summary or 'nothing'}. {note}".strip())
 
 
-def _place(entry: "Entry", folder: Path) -> str:
+def _place(entry: "LogLine", folder: Path) -> str:
     return entry.place.removeprefix(f"{folder}/")
 
 
-def _cells(entry: "Entry") -> list[str]:
+def _cells(entry: "LogLine") -> list[str]:
     if (record := entry.record) is None:
         return [repr(entry.text[:40])[2:-1], "", "", "", ""]
     about = record.workload, record.target, record.template, str(record.threads)
     return [*about, duration(record.microseconds)]
 
 
-def _fields(finding: "Finding") -> dict[str, Any]:
+def _fields(finding: "LogFinding") -> dict[str, Any]:
     """`text` is the whole line if it is not a record, so that what is pruned can be put back."""
     import msgspec
 

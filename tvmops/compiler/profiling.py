@@ -1,24 +1,20 @@
 """Times each kernel where it stands in a running program, with the caches as they are there."""
 
 import ctypes
-import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvmops.compiler.linking.link import assemble, load
-from tvmops.compiler.linking.objects import cached_object
-from tvmops.compiler.planning.fusion import plan
-from tvmops.compiler.scheduling import Schedule, choose_schedules
+from tvmops.compiler.build import build
+from tvmops.compiler.scheduling import Schedule, from_records
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
-from tvmops.records.log import Logs, Lookup
+from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
-from tvmops.runtime.program import Program
 from tvmops.schedules.template import Machine
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000
@@ -37,16 +33,16 @@ def profile(
     graph: Graph, inputs: Sequence[Array], machine: Machine, logs: Logs
 ) -> list[KernelProfile]:
     """Each distinct kernel of a run, in the order of first use, with its median time."""
-    planned = plan(graph)
-    records = Lookup(logs, machine.target.tuned_as)
-    schedules = choose_schedules([call.kernel for call in planned.calls], machine, records)
-    objects = {kernel: cached_object(schedule) for kernel, schedule in schedules.items()}
-    library = assemble(planned, objects)
-    library = dataclasses.replace(library, source=f'#include "profile.h"\n{library.source}')
-    path = library.cached()
-    function = load(planned, library, path, machine.threads)
-    about = list(graph.updates), machine.target.name, machine.threads, ()
-    program = Program(function, lambda _: function, graph.inputs, graph.outputs, *about)
+    built = build(graph, machine, from_records(logs))
+    library = replace(built.library, source=f'#include "profile.h"\n{built.library.source}')
+    built = replace(built, library=library)
+    planned, schedules, objects, function = (
+        built.plan,
+        built.schedules,
+        built.objects,
+        built.start(),
+    )
+    program, path = built.program(graph, function, lambda _: function), built.linked()
 
     kernels = list(dict.fromkeys(call.kernel for call in planned.calls if not call.output.static))
     symbols = [f.symbol for kernel in kernels for f in objects[kernel].functions]

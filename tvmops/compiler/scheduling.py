@@ -3,14 +3,14 @@
 import functools
 import importlib.metadata
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tvmops.compiler.backends.registry import backend_for
 from tvmops.ir.kernel import Kernel
-from tvmops.records.log import Lookup, RecordWarning
+from tvmops.records.log import Logs, Lookup, RecordWarning
 from tvmops.records.record import Record
-from tvmops.schedules.catalogue import alternatives, template_for
-from tvmops.schedules.cpu.winograd.template import Winograd
-from tvmops.schedules.template import Knobs, Machine, Template
+from tvmops.schedules.template import WINOGRAD, Knobs, Machine, Template
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,34 @@ class Schedule:
     record: Record | None = None
 
 
+Chooser = Callable[[list[Kernel], Machine], Mapping[Kernel, Schedule]]
+"""Gives each of a plan's distinct kernels its schedule."""
+
+
 @functools.cache
 def tvm_version() -> str:
     return importlib.metadata.version("apache-tvm")
 
 
 def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
-    template = template_for(kernel, machine)
+    template = backend_for(machine).template_for(kernel)
     return Schedule(template, template.default())
+
+
+def alternatives(template: Template) -> list[Template]:
+    return backend_for(template.machine).alternatives(template)
+
+
+def from_records(logs: Logs) -> Chooser:
+    """The logs are looked up once, so later builds do not depend on the working folder."""
+    records = functools.cache(functools.partial(Lookup, logs))
+    return lambda kernels, machine: choose_schedules(
+        kernels, machine, records(machine.target.tuned_as)
+    )
+
+
+def for_each(choose: Callable[[Kernel, Machine], Schedule]) -> Chooser:
+    return lambda kernels, machine: {kernel: choose(kernel, machine) for kernel in kernels}
 
 
 def choose_schedules(
@@ -38,7 +58,7 @@ def choose_schedules(
         chosen[kernel] = default = default_schedule(kernel, machine)
         keys = kernel.key, *kernel.stands_for
         for record in (each for key in keys for each in records.find(key, machine.threads)):
-            if record.template == Winograd.name and not machine.winograd:
+            if record.template == WINOGRAD and not machine.winograd:
                 continue
             templates = {t.name: t for t in alternatives(default.template)}
             if reason := staleness(record, templates.get(record.template)):

@@ -2,15 +2,18 @@
 
 import functools
 import json
+import platform
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Unavailable, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
+from tvmops.core.limits import usable_cores
 
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # Extensions that generated code may use: LLVM's name, then that of /proc/cpuinfo.
@@ -33,10 +36,64 @@ _USUAL_ARCH = "sm_90"
 _KINDS = "use 'llvm', 'llvm:<cpu>', 'cuda', 'cuda:<arch>' or 'cuda-sim'"
 
 
+class Target(ABC):
+    """`kind` names its back end. A `simulated` one runs the device's source on this CPU."""
+
+    kind: ClassVar[str]
+    simulated = False
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Tells apart any two targets that are scheduled differently."""
+
+    @property
+    def tuned_as(self) -> str:
+        """The name under which its tuning records are kept."""
+        return self.name
+
+    @property
+    def code_name(self) -> str:
+        """Tells apart any two targets whose machine code differs."""
+        return self.name
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str:
+        """Of the CPU that runs its host function."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> list[str]:
+        """What a machine must have to run its code."""
+
+    @property
+    def vector_bytes(self) -> int:
+        return 16
+
+    @property
+    def l2_bytes(self) -> int:
+        """A core's private cache, as is usual for CPUs of this vector width."""
+        return 1 << 20 if self.vector_bytes == 64 else 1 << 19
+
+    def threads(self, asked: int) -> int:
+        """How many of the host's threads its kernels are split for."""
+        return asked
+
+    @abstractmethod
+    def require_runnable(self) -> None:
+        """Refuse it if its code would stop this machine with an illegal instruction."""
+
+    @abstractmethod
+    def require_exact(self, threads: int) -> None:
+        """Refuse it unless times measured here are those of the device that it names."""
+
+
 @dataclass(frozen=True)
-class Target:
+class Cpu(Target):
     """A CPU as LLVM names it. `attributes` switch single extensions on or off."""
 
+    kind = "llvm"
     cpu: str
     triple: str
     attributes: tuple[str, ...]
@@ -46,22 +103,20 @@ class Target:
 
     @property
     def name(self) -> str:
-        """Tells apart any two targets that are scheduled differently."""
         cpu = f"generic-{self.architecture}" if self.cpu == "generic" else self.cpu
         return ",".join([f"llvm:{cpu}", *self.attributes])
 
     @property
-    def tuned_as(self) -> str:
-        """The name under which its tuning records are kept."""
-        return self.name
+    def code_name(self) -> str:
+        return " -".join([self.name, *self.unused])
 
     @property
     def architecture(self) -> str:
         return _architecture(self.triple)
 
     @property
-    def flags(self) -> list[str]:
-        """What /proc/cpuinfo must list where its code is to run."""
+    def needs(self) -> list[str]:
+        """As /proc/cpuinfo lists them."""
         return sorted(_EXTENSIONS[name] for name in self.extensions)
 
     @property
@@ -77,10 +132,23 @@ class Target:
     def has_fma(self) -> bool:
         return "fma" in self.extensions or self.architecture == "aarch64"
 
-    @property
-    def l2_bytes(self) -> int:
-        """A core's private cache, as is usual for CPUs of this vector width."""
-        return 1 << 20 if self.vector_bytes == 64 else 1 << 19
+    def require_runnable(self) -> None:
+        here = host()
+        if self.architecture != here.architecture:
+            reason = f"it is {self.architecture} code and this machine is {here.architecture}"
+        elif missing := sorted(self.extensions - here.extensions):
+            reason = f"this CPU ({here.cpu}) lacks {', '.join(missing)}"
+        else:
+            return
+        raise Unavailable(f"target {self.name} cannot run here: {reason}")
+
+    def require_exact(self, threads: int) -> None:
+        # A level such as x86-64-v3 names no CPU, so any that can run it will do.
+        if self.cpu != host().cpu and not self.cpu.startswith(("x86-64", "generic")):
+            raise Unavailable(f"its CPU is {host().name}")
+        self.require_runnable()
+        if usable_cores() < threads:
+            raise Unavailable(f"it has cores for threads={usable_cores()} at most")
 
     def to_tvm(self) -> Any:
         off = (f"-{name}" for name in self.unused)
@@ -89,11 +157,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Gpu(Target):
-    """An NVIDIA GPU, whose `cpu` is its architecture. A simulated one runs the same source."""
+    """An NVIDIA GPU, by its architecture, such as "sm_90"."""
 
-    triple: str = "nvptx64-nvidia-cuda"
-    attributes: tuple[str, ...] = ()
-    extensions: frozenset[str] = frozenset()
+    kind = "cuda"
+    arch: str
     simulated: bool = False
 
     @property
@@ -102,15 +169,34 @@ class Gpu(Target):
 
     @property
     def tuned_as(self) -> str:
-        return f"cuda:{self.cpu}"
+        return f"cuda:{self.arch}"
+
+    @property
+    def architecture(self) -> str:
+        return platform.machine()
+
+    @property
+    def needs(self) -> list[str]:
+        return [self.arch]
+
+    def threads(self, asked: int) -> int:
+        return 1
+
+    def require_runnable(self) -> None:
+        if not self.simulated and not _runs_on(self.arch, found := gpu_driver().arch):
+            raise Unavailable(f"target {self.name} cannot run here: the GPU is {found}")
+
+    def require_exact(self, threads: int) -> None:
+        if gpu_driver().arch != self.arch:
+            raise Unavailable(f"its GPU is cuda:{gpu_driver().arch}")
 
     @property
     def multiprocessors(self) -> int:
-        return _GPUS.get(self.cpu, _OTHER_GPU)[0]
+        return _GPUS.get(self.arch, _OTHER_GPU)[0]
 
     @property
     def shared_bytes(self) -> int:
-        return _GPUS.get(self.cpu, _OTHER_GPU)[1] << 10
+        return _GPUS.get(self.arch, _OTHER_GPU)[1] << 10
 
 
 def resolve_target(target: object) -> Target:
@@ -135,7 +221,7 @@ def resolve_target(target: object) -> Target:
 
 @functools.cache
 @inside_tvm()
-def host() -> Target:
+def host() -> Cpu:
     """This CPU, less any extension that a hypervisor hides."""
     from tvm.target import codegen
 
@@ -145,22 +231,6 @@ def host() -> Target:
     flags = set(info.read_text().split()) if info.exists() else set(_EXTENSIONS.values())
     hidden = sorted(name for name in named.extensions if _EXTENSIONS[name] not in flags)
     return _describe(cpu, triple, tuple(f"-{name}" for name in hidden))
-
-
-def require_runnable(target: Target) -> None:
-    """Refuse a target whose code would stop this machine with an illegal instruction."""
-    if isinstance(target, Gpu):
-        if not target.simulated and not _runs_on(target.cpu, found := gpu_driver().arch):
-            raise Unavailable(f"target {target.name} cannot run here: the GPU is {found}")
-        return
-    here = host()
-    if target.architecture != here.architecture:
-        reason = f"it is {target.architecture} code and this machine is {here.architecture}"
-    elif missing := sorted(target.extensions - here.extensions):
-        reason = f"this CPU ({here.cpu}) lacks {', '.join(missing)}"
-    else:
-        return
-    raise Unavailable(f"target {target.name} cannot run here: {reason}")
 
 
 def _gpu(arch: str) -> Gpu:
@@ -209,7 +279,7 @@ def _from_options(options: Mapping[str, Any]) -> Target:
 
 @functools.cache
 @inside_tvm()
-def _describe(cpu: str, triple: str, attributes: tuple[str, ...]) -> Target:
+def _describe(cpu: str, triple: str, attributes: tuple[str, ...]) -> Cpu:
     from tvm.target import codegen
 
     for attribute in attributes:
@@ -217,7 +287,7 @@ def _describe(cpu: str, triple: str, attributes: tuple[str, ...]) -> Target:
             known = ", ".join(sorted(_EXTENSIONS))
             raise BadValue(f"unknown CPU attribute {attribute!r}; use + or - and one of {known}")
     features = map(str, codegen.llvm_get_cpu_features(_tvm_target(cpu, triple, attributes)))
-    return Target(cpu, triple, attributes, frozenset(features) & frozenset(_EXTENSIONS))
+    return Cpu(cpu, triple, attributes, frozenset(features) & frozenset(_EXTENSIONS))
 
 
 @functools.cache

@@ -4,6 +4,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+SELF_WARMING_SECONDS = 0.004
+"""In a run this long, cold caches and sleeping threads count for little."""
+
 
 def in_turns(
     contenders: Sequence[Callable[[], object]],

@@ -1,6 +1,7 @@
 """The C compiler, which links every program."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -54,3 +55,7 @@ def run_tool(command: Sequence[str], folder: Path | None = None) -> str:
     if done.returncode:
         raise Unavailable(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[-2000:]}")
     return done.stdout
+
+
+def compiler_for(architecture: str) -> list[str]:
+    return c_compiler() if architecture == platform.machine() else cross_compiler(architecture)

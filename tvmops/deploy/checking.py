@@ -13,7 +13,7 @@ import numpy as np
 from tvmops.core import dtypes
 from tvmops.core.cache import cached, digest
 from tvmops.core.errors import BadIndex, CheckFailed, TooManySteps, Unavailable, Unsupported
-from tvmops.core.targets import Gpu, Target
+from tvmops.core.targets import Target
 from tvmops.core.toolchain import cross_compiler, link_program
 from tvmops.deploy.variants import Variant, obstacle
 from tvmops.graph.graph import Graph
@@ -23,8 +23,8 @@ from tvmops.harness.cases import Case, rules_for
 from tvmops.harness.oracle.comparison import reorders
 from tvmops.harness.oracle.reference import evaluated
 from tvmops.harness.running.emulation import emulator, is_emulated
-from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash, in_child
-from tvmops.harness.running.places import CudaPlace
+from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash
+from tvmops.harness.running.places import place_for
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.binding import STATUSES
 from tvmops.runtime.exported.loading import ERRORS, load
@@ -35,7 +35,7 @@ _GIVE_INPUTS = "give inputs that suit it"
 
 
 @dataclass(frozen=True)
-class Check:
+class ExportCheck:
     """How one entry fared on one target. `detail` says how it was run, or why it was not."""
 
     entry: str
@@ -51,7 +51,7 @@ def check_library(
     variants: Sequence[Variant],
     inputs: Mapping[str, list[Array]],
     seed: int,
-) -> Iterator[Check]:
+) -> Iterator[ExportCheck]:
     """Raises `CheckFailed` at the first result that is wrong."""
     for number, (entry, graph) in enumerate(graphs.items()):
         reference = functools.cache(functools.partial(_case, graph, inputs.get(entry), seed))
@@ -59,16 +59,16 @@ def check_library(
             target = variant.target
             case = obstacle(target) or reference()
             if isinstance(case, str):
-                yield Check(entry, target.name, False, case)
+                yield ExportCheck(entry, target.name, False, case)
                 continue
             try:
                 results, how = _results(library, name, number, entry, graph, target, case.inputs)
                 faults = case.mismatches(graph, results, reorders(variant.entries[number].kernels))
             except (BadIndex, TooManySteps) as error:
-                yield Check(entry, target.name, False, f"{error}; {_GIVE_INPUTS}")
+                yield ExportCheck(entry, target.name, False, f"{error}; {_GIVE_INPUTS}")
                 continue
             except Unavailable as error:
-                yield Check(entry, target.name, False, str(error))
+                yield ExportCheck(entry, target.name, False, str(error))
                 continue
             except Fault as fault:
                 faults = [str(fault)]
@@ -77,7 +77,7 @@ def check_library(
                     f"nothing was exported, as entry {entry!r} on {target.name} disagrees with "
                     f"float64: {faults[0]}; `tvmops check` finds the node at fault"
                 )
-            yield Check(entry, target.name, True, f"agrees with float64{how}")
+            yield ExportCheck(entry, target.name, True, f"agrees with float64{how}")
 
 
 def _case(graph: Graph, arrays: list[Array] | None, seed: int) -> Case | str:
@@ -114,9 +114,7 @@ def _results(
         outputs = result if isinstance(result, tuple) else (result,)
         return [*outputs, *(own[key] for key in graph.updates)]
 
-    if isinstance(target, Gpu):
-        return CudaPlace(target.name).shielded(run), " in the simulator" * target.simulated
-    return in_child(run), ""
+    return place_for(target.name).shielded(run), " in the simulator" * target.simulated
 
 
 def _emulated(

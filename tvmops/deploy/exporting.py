@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import shutil
 import tempfile
 import warnings
@@ -14,10 +13,11 @@ from typing import Any
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
 from tvmops.core.files import PathLike, absolute
 from tvmops.core.limits import resolve_threads
-from tvmops.core.targets import Gpu, Target, resolve_target
+from tvmops.core.targets import Target, resolve_target
+from tvmops.core.toolchain import compiler_for
 from tvmops.deploy import linking
-from tvmops.deploy.checking import Check, check_library
-from tvmops.deploy.features import required_features, without_hidden_features
+from tvmops.deploy.backends import export_for
+from tvmops.deploy.checking import ExportCheck, check_library
 from tvmops.deploy.interface import header, interface_of
 from tvmops.deploy.manifest import describe
 from tvmops.deploy.names import library_name
@@ -32,7 +32,6 @@ from tvmops.harness.running.names import target_names
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.manifest import Manifest
-from tvmops.runtime.simulator import driver_path
 from tvmops.schedules.template import Machine
 
 _KINDS = {".so": "shared", ".a": "static"}
@@ -48,7 +47,7 @@ class Export:
     header: Path
     files: tuple[Path, ...]
     manifest: Manifest
-    checks: tuple[Check, ...]
+    checks: tuple[ExportCheck, ...]
 
     def __fspath__(self) -> str:
         return str(self.library)
@@ -139,17 +138,16 @@ def _build(
     targets: Sequence[Target],
     options: _Options,
     inputs: Mapping[str, list[Array]],
-) -> tuple[dict[str, Path], Manifest, tuple[Check, ...]]:
+) -> tuple[dict[str, Path], Manifest, tuple[ExportCheck, ...]]:
     """The drafts by their final names, with the library last."""
     name, kind, first = library_name(library), _KINDS[library.suffix.lower()], targets[0]
-    interface = interface_of(name, graphs, isinstance(first, Gpu))
-    architecture = platform.machine() if interface.on_gpu else first.architecture
-    compiler = linking.compiler_for(architecture)
+    backend, architecture = export_for(first), first.architecture
+    interface, compiler = interface_of(name, graphs, backend), compiler_for(architecture)
     if options.wheel:
         require_package_name(name)
-        if interface.on_gpu or kind == "static":
+        if backend.queues or kind == "static":
             raise Unsupported("a wheel wraps a .so for a CPU, as it passes NumPy's arrays")
-    threads = 1 if interface.on_gpu else options.threads
+    threads = first.threads(options.threads)
     store = Weights(
         folder / ("weights" if options.embeds else f"lib{name}.weights"), options.embeds
     )
@@ -163,9 +161,10 @@ def _build(
         )
 
     drafts = {} if weights.embedded else {weights.file.name: weights.file}
-    simulator = f"lib{name}.simulator.so" if isinstance(first, Gpu) and first.simulated else None
-    if simulator:
-        drafts[simulator] = Path(shutil.copy(driver_path(), folder / simulator))
+    simulator = None
+    if stand_in := backend.simulator():
+        simulator = f"lib{name}.simulator.so"
+        drafts[simulator] = Path(shutil.copy(stand_in, folder / simulator))
     about: Any = {"kind": kind, "architecture": architecture, "threads": threads}
     manifest = describe(interface, variants, weights, simulator=simulator, **about)
     drafts[f"{name}.h"] = folder / "interface.h"
@@ -187,7 +186,7 @@ def _build(
         checks = tuple(check_library(shared, name, graphs, variants, inputs, options.seed))
     else:
         checks = tuple(
-            Check(e, t.name, False, "it was switched off") for e in graphs for t in targets
+            ExportCheck(e, t.name, False, "it was switched off") for e in graphs for t in targets
         )
     if options.wheel:
         wheel = write_wheel(folder, manifest, {**drafts, "library.so": shared})
@@ -222,21 +221,17 @@ def _graphs(given: Graph | Mapping[str, Graph]) -> dict[str, Graph]:
 def _targets(given: object) -> list[Target]:
     """The most demanding first, which is the order in which a library tries them."""
     found = {target.name: target for target in map(resolve_target, target_names(given))}
-    kinds = {
-        "cuda-sim" if name == "cuda-sim" else target.architecture: name
-        for name, target in found.items()
-    }
+    kinds = {(t.kind, t.simulated, t.architecture): name for name, t in found.items()}
     if len(kinds) > 1:
         raise BadValue(
             f"one library cannot hold {' and '.join(kinds.values())}; export one for each"
         )
 
-    def demands(target: Target) -> tuple[int, int]:
-        if isinstance(target, Gpu):
-            return int(target.cpu.removeprefix("sm_")), 0
-        return target.vector_bytes, len(required_features(target))
+    def demands(target: Target) -> tuple[int, ...]:
+        backend = export_for(target)
+        return backend.capability(), target.vector_bytes, len(backend.features())
 
-    return sorted(map(without_hidden_features, found.values()), key=demands, reverse=True)
+    return sorted((export_for(t).usable() for t in found.values()), key=demands, reverse=True)
 
 
 def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tvm.target import codegen
 
 from tvmops.core.cache import cached, digest, source_digest
-from tvmops.core.targets import Gpu, Target, host
+from tvmops.core.targets import Cpu, host
 from tvmops.core.toolchain import link_library
 from tvmops.runtime.native import SOURCES
 
@@ -86,21 +86,19 @@ _FEATURES: dict[str, dict[str, Query]] = {
 }
 
 
-def required_features(target: Target) -> dict[str, Query]:
-    if isinstance(target, Gpu):
-        return {}
+def required_features(target: Cpu) -> dict[str, Query]:
     enabled = set(map(str, codegen.llvm_get_cpu_features(target.to_tvm())))
     return {
         name: query for name, query in _FEATURES[target.architecture].items() if name in enabled
     }
 
 
-def without_hidden_features(target: Target) -> Target:
+def without_hidden_features(target: Cpu) -> Cpu:
     """A hypervisor may hide features of this CPU's model, which code for it then must not use.
 
     The CPU itself is asked, since /proc/cpuinfo never lists some of them.
     """
-    if isinstance(target, Gpu) or target != host():
+    if target != host():
         return target
     hidden = [name for name, query in required_features(target).items() if not _present(query)]
     return dataclasses.replace(target, unused=tuple(hidden))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.core.spec import Spec
+from tvmops.deploy.backends import CpuExport
 from tvmops.deploy.names import KEYWORDS, identifiers, quoted
 from tvmops.graph.graph import Graph
 from tvmops.runtime.exported.binding import STATUSES
@@ -37,7 +38,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Signature:
+class EntrySignature:
     """`state` holds the positions of the updated inputs, in the order of their new values."""
 
     name: str
@@ -55,8 +56,8 @@ class Signature:
 @dataclass(frozen=True)
 class Interface:
     name: str
-    entries: list[Signature]
-    on_gpu: bool
+    entries: list[EntrySignature]
+    backend: CpuExport
 
     @property
     def symbols(self) -> list[str]:
@@ -65,16 +66,16 @@ class Interface:
         through_ffi = [f"__tvm_ffi_{symbol}" for symbol in entries]
         return [*(f"{self.name}_{word}" for word in FUNCTIONS), *entries, *through_ffi]
 
-    def prototype(self, entry: Signature) -> str:
+    def prototype(self, entry: EntrySignature) -> str:
         parameters = [f"{self.name}_context *context"]
         parameters += [p.pointer + p.identifier for p in entry.parameters]
-        parameters += ["void *stream"] * self.on_gpu
+        parameters += ["void *stream"] * self.backend.queues
         line = f"int {entry.symbol}({', '.join(parameters)})"
         broken = f"int {entry.symbol}(\n    " + ",\n    ".join(parameters) + ")"
         return line if len(line) < 100 else broken
 
 
-def interface_of(name: str, graphs: Mapping[str, Graph], on_gpu: bool) -> Interface:
+def interface_of(name: str, graphs: Mapping[str, Graph], backend: CpuExport) -> Interface:
     words = identifiers(graphs, [*FUNCTIONS, *_MACROS, "context"], "entry")
     entries = []
     for (entry, graph), word in zip(graphs.items(), words):
@@ -88,8 +89,10 @@ def interface_of(name: str, graphs: Mapping[str, Graph], on_gpu: bool) -> Interf
         parameters = [Parameter(n, c, spec, role) for (n, spec, role), c in zip(sides, names)]
         count, state = len(graph.inputs), list(map(list(graph.inputs).index, graph.updates))
         inputs, outputs = parameters[:count], parameters[count:]
-        entries.append(Signature(entry, f"{name}_{word}", inputs, outputs, state, graph.labels))
-    return Interface(name, entries, on_gpu)
+        entries.append(
+            EntrySignature(entry, f"{name}_{word}", inputs, outputs, state, graph.labels)
+        )
+    return Interface(name, entries, backend)
 
 
 def header(interface: Interface, targets: list[str], weights_file: str | None) -> str:
@@ -113,7 +116,7 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
         lines += [" */", f"{interface.prototype(entry)};", f"#define {next(macros)} {number}"]
         lines += [f"#define {next(macros)} {p.spec.size}" for p in entry.parameters]
         lines.append("")
-    device = "gpu" if interface.on_gpu else "cpu"
+    device = "gpu" if interface.backend.queues else "cpu"
     return filled(
         "header.h.in",
         name=interface.name,

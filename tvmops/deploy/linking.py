@@ -1,20 +1,15 @@
 """Links a library's source, kernels and runtime into one object, and that into a library."""
 
-import platform
 from collections.abc import Sequence
 from pathlib import Path
 
 from tvmops.core.imports import import_without_torch
-from tvmops.core.toolchain import c_compiler, cross_compiler, run_tool
+from tvmops.core.toolchain import run_tool
 from tvmops.deploy.interface import Interface
 from tvmops.deploy.variants import Variant
 from tvmops.runtime.native import SOURCES
 
 _OBJECT = "library.o"
-
-
-def compiler_for(architecture: str) -> list[str]:
-    return c_compiler() if architecture == platform.machine() else cross_compiler(architecture)
 
 
 def link_object(
@@ -24,19 +19,18 @@ def link_object(
 
     The tools run in the folder and see only relative names, which keeps the bytes the same.
     """
-    parts = ["sessions", "errors", "weights", "ffi"]
-    parts += ["cuda"] if interface.on_gpu else ["cpu", "cores"]
-    inputs = ["library.c", *(str(SOURCES / "exported" / f"{part}.c") for part in parts)]
+    backend, parts = interface.backend, ("sessions", "errors", "weights", "ffi")
+    sources = *(f"exported/{part}.c" for part in parts), *backend.sources
+    inputs = ["library.c", *(str(SOURCES / source) for source in sources)]
     libinfo = import_without_torch("tvm_ffi").libinfo
     includes = SOURCES, libinfo.find_include_path(), libinfo.find_dlpack_include_path()
     flags = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
     objects = {name: built for variant in variants for name, built in variant.objects.items()}
     for name, built in objects.items():
-        (folder / f"{name}.{'cubin' if interface.on_gpu else 'o'}").write_bytes(built.code)
+        (folder / f"{name}{backend.object_suffix}").write_bytes(built.code)
     for name, ptx in (item for variant in variants for item in variant.ptx.items()):
         (folder / f"{name}.ptx").write_bytes(ptx)
-    if not interface.on_gpu:
-        inputs += [str(SOURCES / "pool.c"), *(f"{name}.o" for name in objects)]
+    inputs += [f"{name}.o" for name in objects if backend.object_suffix == ".o"]
     if any(built.needs_tvm_hooks for built in objects.values()):
         inputs.append(str(SOURCES / "tvm_hooks.c"))
         flags.append("-DTVMOPS_TVM_HOOKS")

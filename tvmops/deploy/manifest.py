@@ -8,7 +8,7 @@ from tvmops.compiler.scheduling import tvm_version
 from tvmops.core.version import VERSION
 from tvmops.deploy import interface as c_interface
 from tvmops.deploy import weights as stored
-from tvmops.deploy.interface import Interface, Parameter, Signature
+from tvmops.deploy.interface import EntrySignature, Interface, Parameter
 from tvmops.deploy.variants import Variant
 from tvmops.runtime.exported.manifest import FORMAT, Manifest
 
@@ -23,12 +23,12 @@ def describe(
     threads: int,
     simulator: str | None,
 ) -> Manifest:
-    driver = ["libdl.so.2", simulator or "libcuda.so.1"] if interface.on_gpu else []
+    driver = interface.backend.libraries(simulator)
     return {
         "format": FORMAT,
         "name": interface.name,
         "kind": kind,
-        "device": "cuda" if interface.on_gpu else "cpu",
+        "device": interface.backend.device,
         "architecture": architecture,
         "versions": {
             "tvmops": VERSION,
@@ -49,7 +49,7 @@ def describe(
     }
 
 
-def _entry(entry: Signature) -> dict[str, Any]:
+def _entry(entry: EntrySignature) -> dict[str, Any]:
     return {
         "name": entry.name,
         "symbol": entry.symbol,

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tvmops.compiler.linking.device import launch_definitions
 from tvmops.core import dtypes
-from tvmops.core.targets import Gpu
-from tvmops.deploy.interface import Interface, Parameter, Signature, filled
+from tvmops.deploy.backends import export_for
+from tvmops.deploy.interface import EntrySignature, Interface, Parameter, filled
 from tvmops.deploy.names import literal
 from tvmops.deploy.variants import HostFunction, Variant
 from tvmops.deploy.weights import StoredWeights
@@ -38,7 +37,7 @@ def library_source(
     return filled(
         "library.c.in",
         name=interface.name,
-        host="cuda/host.h" if interface.on_gpu else "host.h",
+        host=interface.backend.header,
         section=SECTION,
         definitions="\n".join(lines),
         entries="\n".join(_entry(interface, n) for n in range(len(interface.entries))),
@@ -49,12 +48,12 @@ def _entry(interface: Interface, number: int) -> str:
     entry = interface.entries[number]
     arrays = [f"(void *){p.identifier}" for p in entry.parameters]
     arrays += [arrays[n] for n in entry.state]
-    stream = "stream" if interface.on_gpu else "NULL"
+    stream = "stream" if interface.backend.queues else "NULL"
     head = f"{entry.symbol}, {interface.prototype(entry)}, {number}, {stream}"
     return f"TVMOPS_EXPORT({head}, {', '.join(arrays)})"
 
 
-def _signature(entry: Signature) -> str:
+def _signature(entry: EntrySignature) -> str:
     arguments = [_argument(p, -1) for p in entry.parameters]
     arguments += [_argument(entry.inputs[n], n) for n in entry.state]
     counts = len(entry.inputs), len(entry.outputs), len(arguments)
@@ -80,22 +79,19 @@ def _code(number: int, variant: Variant) -> Iterator[str]:
         for function in compiled.functions:
             symbol = function.entry.symbol
             yield f"#define {symbol} {symbol}_{number}_{n}\n{function.source}#undef {symbol}"
-    for name, built in variant.objects.items() if isinstance(variant.target, Gpu) else ():
-        yield f'TVMOPS_MODULE({name}_module, "{name}.cubin");'
-        if name in variant.ptx:
-            yield f'TVMOPS_EMBED({name}_ptx, ".rodata", "{name}.ptx");'
-        yield from launch_definitions(built, f"{name}_module")
+    for name, built in variant.objects.items():
+        yield from export_for(variant.target).definitions(name, built, name in variant.ptx)
     yield f"static void *tvmops_addresses_{number}[{len(variant.blocks) + 1}];"
 
 
 def _variant(number: int, variant: Variant) -> str:
-    on_gpu = isinstance(variant.target, Gpu)
+    backend = export_for(variant.target)
     features = [_braces(literal(name), *query) for name, query in variant.features.items()]
     kernels = [
         _braces(f"&{function.symbol}", f"{name}_ptx" if name in variant.ptx else "NULL")
         for name, built in variant.objects.items()
         for function in built.functions
-        if on_gpu
+        if backend.queues
     ]
     programs = [
         _braces(
@@ -107,7 +103,7 @@ def _variant(number: int, variant: Variant) -> str:
     blocks = [_braces(block.offset, block.nbytes, int(block.kept)) for block in variant.blocks]
     return _braces(
         literal(variant.target.name),
-        variant.target.cpu.removeprefix("sm_") if on_gpu else 0,
+        backend.capability(),
         _array("const tvmops_feature", [*features, "{0}"]),
         _array("const tvmops_gpu_kernel", [*kernels, "{0}"]),
         _array("const tvmops_program", programs),

@@ -94,7 +94,7 @@ def rules_for(
     ]
 
 
-class Trial:
+class SampleGraphs:
     """A sample of an operator in one dtype. The same seed gives the same inputs."""
 
     def __init__(self, op: Op, sample: Sample, dtype: str, seed: int = 0) -> None:
@@ -299,7 +299,9 @@ class Trial:
         return np.random.default_rng([self.seed, *purpose.encode()])
 
 
-def edge_trials(op: Op, sample: Sample, dtype: str, seed: int) -> Iterator[tuple[str, Trial]]:
+def edge_trials(
+    op: Op, sample: Sample, dtype: str, seed: int
+) -> Iterator[tuple[str, SampleGraphs]]:
     """The sample with an empty first axis, and with no axes, if the operator takes those."""
     shapes = [a.shape for a in sample.arrays(dtype, np.random.default_rng(0)) if a is not None]
     if not shapes or not shapes[0] or any(isinstance(x, np.ndarray) for x in sample.inputs):
@@ -311,12 +313,14 @@ def edge_trials(op: Op, sample: Sample, dtype: str, seed: int) -> Iterator[tuple
     for name, change in (("empty", emptied), ("rank-0", lambda shape: ())):
         changed = Sample(*(_reshaped(given, change) for given in sample.inputs), **sample.attrs)
         try:
-            trial = Trial(op, changed, dtype, seed)
+            trial = SampleGraphs(op, changed, dtype, seed)
             expected = [array.shape for array in trial.reference(trial.inputs)]
         except Exception:
             continue  # the operator or its reference does not take such shapes
         given = [spec.shape for spec in trial.graph.outputs.values()]
-        usual = [spec.shape for spec in Trial(op, sample, dtype, seed).graph.outputs.values()]
+        usual = [
+            spec.shape for spec in SampleGraphs(op, sample, dtype, seed).graph.outputs.values()
+        ]
         # Sizes that are written into an operator do not follow its inputs, as the reference's do.
         fixed = any(shape == old != wanted for shape, old, wanted in zip(given, usual, expected))
         if not fixed and reads_in_range(trial.graph, trial.inputs):

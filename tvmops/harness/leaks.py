@@ -13,7 +13,7 @@ import psutil
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
-from tvmops.harness.cases import Trial
+from tvmops.harness.cases import SampleGraphs
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.report import Report, Result, concluded, outcome
@@ -68,14 +68,14 @@ def check_leaks(
     op, place, results = as_op(work), place_for(target, threads), []
     name = dtypes_for(op, dtype)[0]
     for sample in samples_for(op, samples, name)[: 1 if samples is None else None]:
-        found = outcome(partial(leak_faults, Trial(op, sample, name), place, calls))
+        found = outcome(partial(leak_faults, SampleGraphs(op, sample, name), place, calls))
         line = command(operator_words(op, sample, name), place, 0, "leaks")
         where = place.target, place.label, f"{sample} in {name}"
         results.append(Result(op.name, "leaks", *where, *found, line))
     return concluded(results)
 
 
-def leak_faults(trial: Trial, place: Place, calls: int = _CALLS) -> list[str]:
+def leak_faults(trial: SampleGraphs, place: Place, calls: int = _CALLS) -> list[str]:
     place.require()
     if place.simulated:
         raise Unavailable(f"{place.target} is simulated, and its memory is not this process's")

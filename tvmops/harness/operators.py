@@ -6,7 +6,7 @@ from functools import partial
 from tvmops.core.errors import Unavailable
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
-from tvmops.harness.cases import Trial, edge_trials, faults_on
+from tvmops.harness.cases import SampleGraphs, edge_trials, faults_on
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.leaks import leak_faults
@@ -70,7 +70,7 @@ def operator_results(
         everywhere = [place for places in usable for place in places[: None if thorough else 1]]
         firsts = [places[0] for places in usable]
         for sample in chosen:
-            trial, first = Trial(op, sample, dtype, seed), sample is chosen[0]
+            trial, first = SampleGraphs(op, sample, dtype, seed), sample is chosen[0]
             record = partial(_result, trial, f"{sample} in {dtype}")
             yield from _numerical(trial, wanted, everywhere, record, thorough)
             if first and thorough:
@@ -85,7 +85,7 @@ def operator_results(
 
 
 def _numerical(
-    trial: Trial,
+    trial: SampleGraphs,
     wanted: Sequence[str],
     places: Sequence[Place],
     record: Callable[..., Result],
@@ -115,7 +115,7 @@ def _numerical(
 
 
 def _result(
-    trial: Trial,
+    trial: SampleGraphs,
     case: str,
     check: str,
     place: Place,

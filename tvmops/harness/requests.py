@@ -12,7 +12,7 @@ from tvmops.core.errors import Error, Unavailable
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
-from tvmops.harness.cases import Case, Trial
+from tvmops.harness.cases import Case, SampleGraphs
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.kinds import KINDS, Held, hold
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
@@ -57,7 +57,7 @@ def check_arrays(
     name = dtypes_for(op, dtype)[0]
     cells = matrix(inputs, outputs, requests, crossed)
     for sample in samples_for(op, samples, name):
-        faults = partial(_faults, Trial(op, sample, name, seed), place, cells, backward)
+        faults = partial(_faults, SampleGraphs(op, sample, name, seed), place, cells, backward)
         status, detail = outcome(faults)
         line = command([*operator_words(op, sample, name), "--full"], place, seed, "arrays")
         where = place.target, place.label, f"{sample} in {name}"
@@ -81,11 +81,11 @@ def matrix(inputs: Names, outputs: Names, requests: Names, crossed: bool) -> lis
     return cells
 
 
-def array_faults(trial: Trial, place: Place, crossed: bool) -> list[str]:
+def array_faults(trial: SampleGraphs, place: Place, crossed: bool) -> list[str]:
     return _faults(trial, place, matrix(None, None, None, crossed), True)
 
 
-def _faults(trial: Trial, place: Place, cells: Sequence[Cell], backward: bool) -> list[str]:
+def _faults(trial: SampleGraphs, place: Place, cells: Sequence[Cell], backward: bool) -> list[str]:
     place.require()
     if place.simulated:
         raise Unavailable(f"{place.target} is simulated, and only ever sees copies of arrays")

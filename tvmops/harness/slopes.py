@@ -7,7 +7,7 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Value
-from tvmops.harness.cases import Trial
+from tvmops.harness.cases import SampleGraphs
 from tvmops.harness.inputs import magnitudes
 from tvmops.harness.oracle.comparison import is_float, widened
 from tvmops.harness.oracle.differences import gradient_mismatch
@@ -24,7 +24,7 @@ _SURROGATE_HINT = (
 )
 
 
-def slope_faults(trial: Trial) -> list[str]:
+def slope_faults(trial: SampleGraphs) -> list[str]:
     """Where the backward graph, in float64, departs from differences of the reference."""
     rng = trial.rng("slopes")
     # Values drawn in a narrow type would tie, and lie on kinks.
@@ -37,7 +37,7 @@ def slope_faults(trial: Trial) -> list[str]:
     return faults and [*faults, _SURROGATE_HINT.format(trial.op.name)]
 
 
-def _far_faults(trial: Trial, inputs: list[Array], rng: np.random.Generator) -> list[str]:
+def _far_faults(trial: SampleGraphs, inputs: list[Array], rng: np.random.Generator) -> list[str]:
     domains = magnitudes.domains_of(trial.ranged)
     far = [
         np.asarray(a * _FAR ** rng.uniform(size=a.shape))
@@ -56,7 +56,7 @@ def _far_faults(trial: Trial, inputs: list[Array], rng: np.random.Generator) -> 
 
 
 def _faults(
-    trial: Trial, inputs: list[Array], rng: np.random.Generator, **options: Any
+    trial: SampleGraphs, inputs: list[Array], rng: np.random.Generator, **options: Any
 ) -> list[str]:
     backward = trial.wide_backward
 
@@ -86,7 +86,7 @@ def _faults(
     ]
 
 
-def _is_blocked(trial: Trial, gradient: Value) -> bool:
+def _is_blocked(trial: SampleGraphs, gradient: Value) -> bool:
     """Whether a written rule gave None, which says that no gradient is meant to flow."""
     if trial.op.gradient_rule is None or gradient.node is None:
         return False

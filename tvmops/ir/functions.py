@@ -31,7 +31,7 @@ class Code(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Function:
+class ScalarFunction:
     """
     Attributes:
         te: its TVM nodes and intrinsics. "extern.f" is `tirx.call_pure_extern(dtype, "f", ...)`.
@@ -65,21 +65,21 @@ _Slope = Callable[..., Slopes]
 
 def _operator(
     nodes: str, sign: str, dtypes: tuple[str, ...], evaluate: Any, slopes: _Slope | None = None
-) -> Function:
+) -> ScalarFunction:
     """Of two operands. Without a `sign` it is lowered; else the first of its nodes is its code."""
     te = tuple(nodes.split())
     code = (Code("operator", te[0]), Code("operator", sign)) if sign else _LOWERED
-    return Function(te, 2, dtypes, evaluate, slopes, *code)
+    return ScalarFunction(te, 2, dtypes, evaluate, slopes, *code)
 
 
 def _library(
     te: str, evaluate: Any, slopes: _Slope, operands: int = 1, slow: bool = False, llvm: str = ""
-) -> Function:
+) -> ScalarFunction:
     """A function of floats that C and CUDA both have, by the last word of its first TVM name."""
     names = tuple(te.split())
     code = Code("library", names[0].rpartition(".")[2])
     own = Code("intrinsic", llvm) if llvm else code
-    return Function(names, operands, FLOATS, evaluate, slopes, own, code, slow)
+    return ScalarFunction(names, operands, FLOATS, evaluate, slopes, own, code, slow)
 
 
 def _each(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -124,7 +124,7 @@ def _flat(y: Expr, x: Expr) -> Slopes:
     return (0,)
 
 
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, ScalarFunction] = {
     "add": _operator("Add", "+", ALL, np.add, lambda y, a, b: (1, 1)),
     "sub": _operator("Sub", "-", NUMBERS, np.subtract, lambda y, a, b: (1, -1)),
     "mul": _operator("Mul", "*", ALL, np.multiply, lambda y, a, b: (b, a)),
@@ -142,18 +142,20 @@ FUNCTIONS: dict[str, Function] = {
     "xor": _operator("BitwiseXor", "^", _BITS, np.bitwise_xor),
     "shl": _operator("LShift", "<<", INTEGERS, np.left_shift),
     "shr": _operator("RShift", ">>", INTEGERS, np.right_shift),
-    "not": Function(
+    "not": ScalarFunction(
         ("BitwiseNot", "Not"), 1, _BITS, np.invert, None,
         Code("operator", "BitwiseNot"), Code("operator", "~"),
     ),
-    "isnan": Function(
+    "isnan": ScalarFunction(
         ("tirx.isnan",), 1, ALL, np.isnan, None, Code("operator", "EQ"), Code("operator", "!=")
     ),
-    "popcount": Function(
+    "popcount": ScalarFunction(
         ("tirx.popcount",), 1, INTEGERS, np.bitwise_count, None,
         Code("intrinsic", "ctpop"), Code("library", "count_ones"),
     ),
-    "integer_pow": Function(("extern.integer_pow",), 2, INTEGERS, _integer_power, None, *_LOWERED),
+    "integer_pow": ScalarFunction(
+        ("extern.integer_pow",), 2, INTEGERS, _integer_power, None, *_LOWERED
+    ),
     "fma": _library(
         "tirx.fma", lambda a, b, c: a * b + c, lambda y, a, b, c: (b, a, 1), 3, llvm="fmuladd"
     ),
@@ -171,11 +173,11 @@ FUNCTIONS: dict[str, Function] = {
     "log2": _library("prim.log2", np.log2, lambda y, x: (1 / (x * math.log(2)),)),
     "log10": _library("tirx.log10", np.log10, lambda y, x: (1 / (x * math.log(10)),)),
     "log1p": _library("tirx.log1p", np.log1p, lambda y, x: (1 / (x + 1),), slow=True),
-    "sigmoid": Function(
+    "sigmoid": ScalarFunction(
         ("tirx.sigmoid",), 1, FLOATS, lambda x: np.exp(-np.logaddexp(0, -x)),
         lambda y, x: (y * (1 - y),), *_LOWERED, slow=True,
     ),
-    "gelu": Function(
+    "gelu": ScalarFunction(
         ("extern.gelu",), 1, FLOATS, _each(lambda x: x * 0.5 * math.erfc(-x * 0.5**0.5)),
         lambda y, x: (gelu_slope(x),), *_LOWERED, slow=True,
     ),

@@ -180,6 +180,18 @@ def dominant_load(expr: Expr) -> Expr | None:
     return max(find(expr, "load"), key=weight, default=None)
 
 
+def reduces_along_rows(stage: Stage) -> bool:
+    """Whether the data is contiguous along the reduction, and better taken that way."""
+    reduction = stage.reduction
+    if reduction is None or reduction.kind == "custom":
+        return False
+    load = dominant_load(reduction.sources[0])
+    if load is None or ix.stride_along(load.args[0], reduction.axes[-1]) not in (1, -1):
+        return False
+    across = ix.stride_along(load.args[0], stage.axes[-1]) if stage.shape[-1] > 1 else None
+    return reduction.axes[-1].extent >= 8 and across != 1 if across else True
+
+
 def by_stride(axes: Sequence[Expr], expr: Expr) -> list[Expr]:
     """`axes` in the order in which the dominant load of `expr` lies in memory."""
     load = dominant_load(expr)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, postorder
@@ -26,6 +27,26 @@ def factors(reduction: Reduction | None) -> tuple[Expr, Expr] | None:
         return None
     a, b = (math.prod(side[1:], start=side[0]) for side in sides)
     return (a, b) if a.axes & b.axes & inner else None
+
+
+class Factors(NamedTuple):
+    """The sum of lhs[batch, rows, depth] * rhs[batch, depth, columns], over a stage's axes."""
+
+    lhs: Expr
+    rhs: Expr
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+
+    @staticmethod
+    def of(pair: tuple[Expr, Expr], axes: Sequence[Expr]) -> "Factors":
+        rows, columns = (
+            tuple(x for x in axes if x in a.axes - b.axes) for a, b in (pair, pair[::-1])
+        )
+        return Factors(*pair, rows, columns)
+
+    @property
+    def transposed(self) -> "Factors":
+        return Factors(self.rhs, self.lhs, self.columns, self.rows)
 
 
 def _multiplicands(expr: Expr) -> list[Expr]:

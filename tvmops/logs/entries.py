@@ -12,7 +12,7 @@ from tvmops.records.record import NewerFormat, Record, Slot, parse
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class LogLine:
     """Without a record it has a `problem`, and is either `newer` than this release or damaged."""
 
     file: Path
@@ -28,25 +28,25 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Finding:
+class LogFinding:
     """What a command made of one entry. `detail` says why."""
 
-    entry: Entry
+    entry: LogLine
     outcome: str
     detail: str = ""
 
 
-def unreadable(entry: Entry) -> Finding:
-    return Finding(entry, "newer" if entry.newer else "damaged", entry.problem)
+def unreadable(entry: LogLine) -> LogFinding:
+    return LogFinding(entry, "newer" if entry.newer else "damaged", entry.problem)
 
 
-def log_entries(folder: Path, target: str | None) -> list[Entry]:
+def log_entries(folder: Path, target: str | None) -> list[LogLine]:
     """Those of the files that a compile reads. A folder that is missing has none."""
     pattern = log_file(folder, target).parent.name if target else "*"
     return _read(sorted(folder.glob(f"{pattern}/*.jsonl")))
 
 
-def source_entries(path: Path, target: str | None) -> list[Entry]:
+def source_entries(path: Path, target: str | None) -> list[LogLine]:
     """Those of one file, of one target's folder, or of a folder of such folders."""
     path = path.expanduser()
     files = sorted([*path.glob("*.jsonl"), *path.glob("*/*.jsonl")]) if path.is_dir() else [path]
@@ -56,7 +56,7 @@ def source_entries(path: Path, target: str | None) -> list[Entry]:
     return [e for e in entries if not (target and e.record and e.record.target != target)]
 
 
-def by_slot(entries: Iterable[Entry]) -> dict[Slot, list[tuple[Entry, Record]]]:
+def by_slot(entries: Iterable[LogLine]) -> dict[Slot, list[tuple[LogLine, Record]]]:
     """Each slot's entries in the order in which a compile tries them."""
     slots = defaultdict(list)
     for entry in entries:
@@ -66,7 +66,7 @@ def by_slot(entries: Iterable[Entry]) -> dict[Slot, list[tuple[Entry, Record]]]:
 
 
 def amend(
-    present: Iterable[Entry], dropped: Iterable[Entry], added: Iterable[Record], folder: Path
+    present: Iterable[LogLine], dropped: Iterable[LogLine], added: Iterable[Record], folder: Path
 ) -> None:
     """Lines go by their text, so that what a tuner has stored since they were read stays."""
     leaving, arriving = set(dropped), defaultdict(list)
@@ -89,7 +89,7 @@ def amend(
             lines[:] = kept + arriving[file]
 
 
-def _read(files: Iterable[Path]) -> list[Entry]:
+def _read(files: Iterable[Path]) -> list[LogLine]:
     return [
         _entry(file, number, text)
         for file in files
@@ -98,8 +98,8 @@ def _read(files: Iterable[Path]) -> list[Entry]:
     ]
 
 
-def _entry(file: Path, line: int, text: bytes) -> Entry:
+def _entry(file: Path, line: int, text: bytes) -> LogLine:
     try:
-        return Entry(file, line, text, parse(text))
+        return LogLine(file, line, text, parse(text))
     except BadValue as error:
-        return Entry(file, line, text, None, str(error), isinstance(error, NewerFormat))
+        return LogLine(file, line, text, None, str(error), isinstance(error, NewerFormat))

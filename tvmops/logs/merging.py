@@ -10,14 +10,14 @@ from tvmops.compiler.scheduling import Schedule
 from tvmops.core.limits import usable_cores
 from tvmops.core.timing import ratio
 from tvmops.graph.graph import Graph
-from tvmops.logs.entries import Entry, Finding, by_slot, unreadable
+from tvmops.logs.entries import LogFinding, LogLine, by_slot, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import Runner
 from tvmops.records.kernels import pack
 from tvmops.records.record import Record
 from tvmops.tune.races import CallFailed
 
-_Pair = tuple[Entry, Record]
+_Pair = tuple[LogLine, Record]
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Merge:
     "inapplicable", or stays "unsettled". Other lines are "damaged" or "newer", and are left alone.
     """
 
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[LogFinding] = field(default_factory=list)
     added: list[Record] = field(default_factory=list)
-    dropped: list[Entry] = field(default_factory=list)
+    dropped: list[LogLine] = field(default_factory=list)
 
 
-def merge(own: list[Entry], others: list[Entry], graphs: Iterable[Graph] = ()) -> Merge:
+def merge(own: list[LogLine], others: list[LogLine], graphs: Iterable[Graph] = ()) -> Merge:
     """Conflicts within the log's `own` entries, such as git leaves, are settled too."""
     entries, mine = [*own, *others], set(own)
     result = Merge([unreadable(entry) for entry in entries if entry.record is None])
@@ -44,10 +44,13 @@ def merge(own: list[Entry], others: list[Entry], graphs: Iterable[Graph] = ()) -
             for entry, record in sorted(pairs, key=lambda pair: pair[0] not in mine):
                 first, _ = distinct.setdefault(_schedule_of(record), (entry, record))
                 if first is not entry and entry not in mine:
-                    result.findings.append(Finding(entry, "present"))
+                    result.findings.append(LogFinding(entry, "present"))
             rivals = list(distinct.values())
             if len(rivals) == 1:
-                findings, winner = [Finding(e, "added") for e, _ in rivals if e not in mine], None
+                findings, winner = (
+                    [LogFinding(e, "added") for e, _ in rivals if e not in mine],
+                    None,
+                )
             else:
                 findings, winner = _settled(rivals, rebuilder, runner)
             result.findings += findings
@@ -66,17 +69,17 @@ def _schedule_of(record: Record) -> bytes:
 
 def _settled(
     rivals: list[_Pair], rebuilder: Rebuilder, runner: Runner
-) -> tuple[list[Finding], Record | None]:
+) -> tuple[list[LogFinding], Record | None]:
     """With no winner, all of them stay."""
 
-    def unsettled(reason: str) -> tuple[list[Finding], None]:
-        return [Finding(entry, "unsettled", reason) for entry, _ in rivals], None
+    def unsettled(reason: str) -> tuple[list[LogFinding], None]:
+        return [LogFinding(entry, "unsettled", reason) for entry, _ in rivals], None
 
-    findings, schedules = [], dict[Entry, Schedule]()
+    findings, schedules = [], dict[LogLine, Schedule]()
     for entry, record in rivals:
         rebuilt = rebuilder.rebuilt(record)
         if rebuilt.stale:
-            findings.append(Finding(entry, "inapplicable", rebuilt.reason))
+            findings.append(LogFinding(entry, "inapplicable", rebuilt.reason))
         elif rebuilt.schedule is None:
             return unsettled(rebuilt.reason)
         elif reason := obstacle(rebuilt.schedule):
@@ -88,7 +91,7 @@ def _settled(
     working = {}
     for entry, check in zip(schedules, runner.checked([*schedules.values()]) if schedules else ()):
         if isinstance(check, CallFailed):
-            findings.append(Finding(entry, "failed", str(check)))
+            findings.append(LogFinding(entry, "failed", str(check)))
         else:
             working[entry] = schedules[entry]
     if not working:
@@ -102,7 +105,7 @@ def _settled(
     microseconds = {entry: unit * ratio(timed.seconds, first) for entry, timed in times.items()}
     best = min(microseconds, key=microseconds.__getitem__)
     findings += [
-        Finding(entry, "won" if entry is best else "lost", f"it takes {time:.4g} us here")
+        LogFinding(entry, "won" if entry is best else "lost", f"it takes {time:.4g} us here")
         for entry, time in microseconds.items()
     ]
     return findings, msgspec.structs.replace(

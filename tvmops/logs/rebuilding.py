@@ -5,19 +5,23 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tvmops.compiler.planning.fusion import plan
-from tvmops.compiler.scheduling import Schedule, staleness, tvm_version
+from tvmops.compiler.backends.registry import BACKENDS
+from tvmops.compiler.planning.planner import plan
+from tvmops.compiler.scheduling import (
+    Schedule,
+    alternatives,
+    default_schedule,
+    staleness,
+    tvm_version,
+)
 from tvmops.core.errors import BadValue, Error
 from tvmops.core.limits import resolve_threads
-from tvmops.core.targets import require_runnable, resolve_target
+from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
-from tvmops.logs.entries import Entry
+from tvmops.logs.entries import LogLine
 from tvmops.records.kernels import unpack
 from tvmops.records.record import Record
-from tvmops.schedules import catalogue
-from tvmops.schedules.cpu.generated import Generated
-from tvmops.schedules.cuda import catalogue as gpu_catalogue
 from tvmops.schedules.template import Machine, Template
 from tvmops.tune.trial import require_checkable
 
@@ -36,12 +40,12 @@ class Rebuilt:
 class Rebuilder:
     """A kernel comes from any record that stores it, or from the graphs of the named work."""
 
-    def __init__(self, entries: Iterable[Entry], graphs: Iterable[Graph] = ()) -> None:
+    def __init__(self, entries: Iterable[LogLine], graphs: Iterable[Graph] = ()) -> None:
         self._kernels = {
             call.kernel.key: call.kernel
             for graph in graphs
-            for tiled in (True, False)  # for CPUs and for GPUs
-            for call in plan(graph, tiled=tiled).calls
+            for backend in BACKENDS.values()
+            for call in plan(graph, backend.passes).calls
         }
         self._holders: dict[str, list[Record]] = {}
         for entry in entries:
@@ -75,7 +79,7 @@ class Rebuilder:
 def obstacle(schedule: Schedule) -> str | None:
     """Why it cannot be run and checked on this machine."""
     try:
-        require_runnable(schedule.template.machine.target)
+        schedule.template.machine.target.require_runnable()
         require_checkable(schedule.template.kernel)
     except Error as error:
         return str(error)
@@ -84,13 +88,12 @@ def obstacle(schedule: Schedule) -> str | None:
 
 @functools.lru_cache(maxsize=8)
 def _templates(kernel: Kernel, machine: Machine) -> dict[str, Template]:
-    return {t.name: t for t in catalogue.alternatives(catalogue.template_for(kernel, machine))}
+    return {t.name: t for t in alternatives(default_schedule(kernel, machine).template)}
 
 
 def _outdated(record: Record) -> str | None:
     """What shows without its kernel."""
-    on_cpu: tuple[type[Template], ...] = (*catalogue.TEMPLATES, *catalogue.RIVALS, Generated)
-    templates = on_cpu if record.target.startswith("llvm") else gpu_catalogue.TEMPLATES
+    templates = BACKENDS[resolve_target(record.target).kind].templates()
     named = [each for each in templates if each.name == record.template]
     if not named:
         return f"there is no template {record.template!r}"

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 
+from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.scheduling import Schedule
-from tvmops.core.targets import Gpu
 from tvmops.core.toolchain import c_compiler
 from tvmops.tune.measuring import Bench
 from tvmops.tune.races import CallFailed, Race, Timed
@@ -37,6 +37,6 @@ class Runner(contextlib.ExitStack):
 
 
 def _race(schedules: list[Schedule], rounds: int) -> Race:
-    kernel, target = schedules[0].template.kernel, schedules[0].template.machine.target
+    kernel, machine = schedules[0].template.kernel, schedules[0].template.machine
     entries = tuple(entry_for(schedule, 1) for schedule in schedules)
-    return Race(kernel.key, entries, rounds, kernel.flops * 1e-9, isinstance(target, Gpu))
+    return Race(kernel.key, entries, rounds, kernel.flops * 1e-9, backend_for(machine).on_host)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tvmops.compiler.scheduling import Schedule
 from tvmops.graph.graph import Graph
-from tvmops.logs.entries import Entry, Finding, unreadable
+from tvmops.logs.entries import LogFinding, LogLine, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import Runner
 from tvmops.tune.races import CallFailed
@@ -13,7 +13,7 @@ FAULTS = ("failed", "inapplicable", "damaged")
 _BATCH = 8
 
 
-def verify(entries: list[Entry], graphs: Iterable[Graph] = ()) -> Iterator[Finding]:
+def verify(entries: list[LogLine], graphs: Iterable[Graph] = ()) -> Iterator[LogFinding]:
     """An outcome for each entry, in order: "passed", "unverified", "newer" or one of `FAULTS`."""
     rebuilder = Rebuilder(entries, graphs)
     with Runner() as runner:
@@ -24,22 +24,22 @@ def verify(entries: list[Entry], graphs: Iterable[Graph] = ()) -> Iterator[Findi
             schedules = [each for each in batch.values() if isinstance(each, Schedule)]
             checks = iter(runner.checked(schedules) if schedules else ())
             for entry, prepared in batch.items():
-                if isinstance(prepared, Finding):
+                if isinstance(prepared, LogFinding):
                     yield prepared
                 elif isinstance(check := next(checks), CallFailed):
-                    yield Finding(entry, "failed", str(check))
+                    yield LogFinding(entry, "failed", str(check))
                 else:
-                    yield Finding(entry, "passed", f"within {check:.1e} of float64")
+                    yield LogFinding(entry, "passed", f"within {check:.1e} of float64")
 
 
-def _prepared(entry: Entry, rebuilder: Rebuilder) -> Schedule | Finding:
+def _prepared(entry: LogLine, rebuilder: Rebuilder) -> Schedule | LogFinding:
     if entry.record is None:
         return unreadable(entry)
     rebuilt = rebuilder.rebuilt(entry.record)
     if rebuilt.stale:
-        return Finding(entry, "inapplicable", rebuilt.reason)
+        return LogFinding(entry, "inapplicable", rebuilt.reason)
     if rebuilt.schedule is None:
-        return Finding(entry, "unverified", f"cannot be verified: {rebuilt.reason}")
+        return LogFinding(entry, "unverified", f"cannot be verified: {rebuilt.reason}")
     if reason := obstacle(rebuilt.schedule):
-        return Finding(entry, "unverified", f"it applies, but cannot be verified: {reason}")
+        return LogFinding(entry, "unverified", f"it applies, but cannot be verified: {reason}")
     return rebuilt.schedule

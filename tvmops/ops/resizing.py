@@ -31,7 +31,7 @@ _LARGEST_DENOMINATOR = 1 << 26
 
 
 @dataclass(frozen=True)
-class Positions:
+class SourcePositions:
     """Output n of `count` lies at (n * step + start) / denominator in the input."""
 
     count: int
@@ -43,12 +43,14 @@ class Positions:
         return output.astype("int64") * self.step + self.start
 
 
-def positions(size: int, count: int, scale: Fraction, mode: str, align_corners: bool) -> Positions:
+def positions(
+    size: int, count: int, scale: Fraction, mode: str, align_corners: bool
+) -> SourcePositions:
     outputs, inputs = scale.as_integer_ratio()
     if align_corners:
-        return Positions(count, size - 1, 0, max(1, count - 1))
+        return SourcePositions(count, size - 1, 0, max(1, count - 1))
     start = {"nearest": 0, "nearest-exact": inputs}.get(mode, inputs - outputs)
-    return Positions(count, 2 * inputs, start, 2 * outputs)
+    return SourcePositions(count, 2 * inputs, start, 2 * outputs)
 
 
 def _neighbour_weights(mode: str, t: Any) -> list[Any]:
@@ -61,7 +63,7 @@ def _neighbour_weights(mode: str, t: Any) -> list[Any]:
     return [a * t * s * s, *near, a * s * t * t]
 
 
-def resample(x: te.Tensor, axis: int, where: Positions, mode: str) -> te.Tensor:
+def resample(x: te.Tensor, axis: int, where: SourcePositions, mode: str) -> te.Tensor:
     """Interpolation gives the type of arithmetic, so that half types are rounded only once."""
     shape, wide = shape_of(x), dtypes.arithmetic(dtype_of(x))
     result = as_shape((*shape[:axis], where.count, *shape[axis + 1 :]))

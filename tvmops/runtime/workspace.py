@@ -5,7 +5,7 @@ import contextlib
 from tvmops.runtime.arrays import aligned_empty
 
 
-class Block:
+class WorkingMemory:
     __slots__ = ("_memory", "address", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
@@ -13,20 +13,20 @@ class Block:
         self.address, self.nbytes = self._memory.ctypes.data, nbytes
 
 
-_idle: list[Block] = []
+_idle: list[WorkingMemory] = []
 give_back = _idle.append
 
 
-def borrow(nbytes: int) -> Block:
+def borrow(nbytes: int) -> WorkingMemory:
     """The block that was used last, and so is warm. One that is too small is replaced."""
     try:
         block = _idle.pop()
     except IndexError:
-        return Block(nbytes)
+        return WorkingMemory(nbytes)
     if block.nbytes >= nbytes:
         return block
     del block
-    return Block(nbytes)
+    return WorkingMemory(nbytes)
 
 
 def release(nbytes: int) -> None:

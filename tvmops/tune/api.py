@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from tvmops.compiler.build import plan_for
 from tvmops.compiler.calling.eager import forget_programs
-from tvmops.compiler.pipeline import machine_for, plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import choose_schedules, default_schedule
 from tvmops.core.errors import BadFile, BadValue, TuningFailed, Unavailable
-from tvmops.core.targets import Gpu, require_runnable
 from tvmops.core.toolchain import c_compiler
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
@@ -75,7 +75,7 @@ def tune(
     if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < seconds < math.inf):
         raise BadValue(f"seconds must be a number above 0, not {seconds!r}")
     machine = machine_for(graph, target, threads, winograd, here=scheduler is None)
-    if isinstance(machine.target, Gpu) and machine.target.simulated:
+    if machine.target.simulated:
         raise BadValue(
             "cuda-sim is a simulation, and is never timed; tune on a GPU, or in a bundle"
         )
@@ -83,7 +83,7 @@ def tune(
     if not calls:
         raise TuningFailed("there is nothing to tune: the graph has no kernel to run")
     if scheduler is None:
-        require_runnable(machine.target)
+        machine.target.require_runnable()
         c_compiler()
         for kernel in calls:
             require_checkable(kernel)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tvmops.compiler.linking.hoisting import hoist
-from tvmops.compiler.planning.fusion import Plan
 from tvmops.compiler.planning.grouping import Call
+from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import Choose, Once, Repeat, Step, expanded
 from tvmops.ir.kernel import Kernel
 

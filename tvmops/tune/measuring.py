@@ -15,7 +15,7 @@ from typing import Any, Self
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import usable_cores
 from tvmops.tune import turns
-from tvmops.tune.races import BATCH, CallFailed, Entry, Outcome, Race, Raced
+from tvmops.tune.races import BATCH, CallFailed, Outcome, Race, Raced, Submission
 from tvmops.tune.workers import OutOfTime, Worker
 
 BUILD_SECONDS = 60.0
@@ -100,7 +100,7 @@ class Bench:
         """What a function of `trial` gives in a worker."""
         return self._workers[0].call(f"{_TRIAL}:{function}", *args, timeout=BUILD_SECONDS)
 
-    def build(self, entries: Iterable[Entry], until: float = math.inf) -> None:
+    def build(self, entries: Iterable[Submission], until: float = math.inf) -> None:
         """Side by side, ahead of their races, which report any failure."""
         wanted = {entry.name: entry for entry in entries}
         for name in wanted.keys() & self._builds.keys():
@@ -141,7 +141,7 @@ class Bench:
             race.rounds,
             race.wants_peaks,
             timeout=RUN_SECONDS + 20 * race.seconds * runs,
-            turn=turns.timing_gpu if race.on_gpu else turns.timing_cpu,
+            turn=turns.timing_cpu if race.on_host else turns.timing_gpu,
         )
         return raced
 

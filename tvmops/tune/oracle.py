@@ -20,7 +20,7 @@ _ROUNDINGS = 168
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     inputs: dict[Tensor, Array]
     expected: list[Array]
     """For each of the kernel's results."""
@@ -36,7 +36,7 @@ def index_inputs(kernel: Kernel) -> set[Tensor]:
     }
 
 
-def cases(kernel: Kernel) -> list[Case]:
+def cases(kernel: Kernel) -> list[KernelCase]:
     """Ordinary values, then the same with a NaN and both infinities planted in each input."""
     rng = np.random.default_rng(0)
     positions = index_inputs(kernel)
@@ -58,11 +58,11 @@ def cases(kernel: Kernel) -> list[Case]:
     return [plain, _case(kernel, inputs | planted)] if planted else [plain]
 
 
-def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> Case:
+def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> KernelCase:
     arrays = dict(inputs)
     for stage in kernel.stages:
         arrays[stage.out] = evaluate_over(stage.body, stage.axes, arrays, stage.shape).reshape(-1)
-    return Case(
+    return KernelCase(
         {t: _placed(t, array) for t, array in inputs.items()}, [arrays[t] for t in kernel.results]
     )
 

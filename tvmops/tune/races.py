@@ -16,7 +16,7 @@ BATCH = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class Submission:
     """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`."""
 
     name: str
@@ -33,10 +33,10 @@ class Race:
     """
 
     key: str
-    entries: tuple[Entry, ...]
+    entries: tuple[Submission, ...]
     rounds: int
     seconds: float
-    on_gpu: bool = False
+    on_host: bool = True
     wants_peaks: bool = False
 
 

@@ -3,11 +3,9 @@
 import statistics
 from dataclasses import dataclass
 
+from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.profiling import bytes_moved
 from tvmops.core import dtypes
-from tvmops.core.targets import Gpu
-from tvmops.schedules.cpu.rowwise.attention import Attention
-from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.template import Template
 from tvmops.tune.races import Raced
 
@@ -51,10 +49,9 @@ class Roof:
     @staticmethod
     def over(templates: list[Template]) -> "Roof":
         kernel = templates[0].kernel
-        if isinstance(templates[0].machine.target, Gpu):
+        if not backend_for(templates[0].machine).on_host:
             return Roof(0, 0)
-        # Winograd saves multiplications, attention skips tiles, and integers have more lanes.
-        saves = any(template.name in (Winograd.name, Attention.name) for template in templates)
+        saves = any(template.skips_work for template in templates)  # and integers have more lanes
         counted = kernel.output.dtype in dtypes.FLOATS and not saves
         moved = bytes_moved(kernel)
         return Roof(kernel.flops * counted, moved * (moved >= _UNCACHED_BYTES))

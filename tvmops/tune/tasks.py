@@ -4,16 +4,16 @@ import bisect
 import functools
 from dataclasses import dataclass, field, replace
 
-from tvmops.compiler.scheduling import Schedule
-from tvmops.core.targets import Gpu
+from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.scheduling import Schedule, alternatives
+from tvmops.core.timing import SELF_WARMING_SECONDS
 from tvmops.ir.kernel import Kernel
-from tvmops.schedules.catalogue import alternatives
 from tvmops.schedules.template import Template
 from tvmops.tune.history import Trial
-from tvmops.tune.races import Entry, Race
+from tvmops.tune.races import Race, Submission
 from tvmops.tune.search import Search
 from tvmops.tune.stopping import Roof, Stall
-from tvmops.tune.trial import SELF_WARMING_SECONDS, entry_for
+from tvmops.tune.trial import entry_for
 
 FINALISTS = 3
 TRIAL_ROUNDS, FINAL_ROUNDS = 5, 25
@@ -144,12 +144,12 @@ class Task:
     def race(self, rivals: list[Schedule], rounds: int, wants_peaks: bool = False) -> Race:
         """Of the default and `rivals`."""
         entries = self._default_entry, *(entry_for(rival, self.copies) for rival in rivals)
-        on_gpu = isinstance(self.default.template.machine.target, Gpu)
+        on_host = backend_for(self.default.template.machine).on_host
         seconds = self.seconds or self.kernel.flops * 1e-9
-        return Race(self.kernel.key, entries, rounds, seconds, on_gpu, wants_peaks)
+        return Race(self.kernel.key, entries, rounds, seconds, on_host, wants_peaks)
 
     @functools.cached_property
-    def _default_entry(self) -> Entry:
+    def _default_entry(self) -> Submission:
         return entry_for(self.default, self.copies)
 
 

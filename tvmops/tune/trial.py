@@ -3,42 +3,30 @@
 import functools
 import pickle
 import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.linking.device import DeviceLibrary, load_on_device
-from tvmops.compiler.linking.link import Library, assemble, load
-from tvmops.compiler.linking.objects import build_object, object_name
-from tvmops.compiler.planning.fusion import Plan
+from tvmops.compiler.backends.registry import BACKENDS
+from tvmops.compiler.build import Artifact, build
+from tvmops.compiler.objects import build_object, object_name
 from tvmops.compiler.planning.grouping import Call
+from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
-from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import Unavailable
-from tvmops.core.limits import require_memory, usable_cores
+from tvmops.core.limits import require_memory
 from tvmops.core.roofline import measure_peaks
-from tvmops.core.targets import Gpu, Target, host, require_runnable
-from tvmops.core.timing import in_turns, ratio
+from tvmops.core.targets import Target
 from tvmops.core.toolchain import c_compiler
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
-from tvmops.runtime.cuda.function import DeviceFunction
-from tvmops.runtime.cuda.timing import device_turns
-from tvmops.runtime.program import Function
-from tvmops.schedules.template import Machine
 from tvmops.tune import oracle
-from tvmops.tune.races import Entry, Raced, Timed, code_digest
+from tvmops.tune.races import Raced, Submission, Timed, code_digest
 from tvmops.tune.turns import gpu_address
-
-SELF_WARMING_SECONDS = 0.004
-"""In a run this long, cold caches and sleeping threads count for little."""
-
-_HOPELESS = 1.5
-"""A candidate that is this much slower than the first contender needs no more rounds."""
 
 
 class WrongOutput(Exception):
@@ -55,14 +43,13 @@ class Built:
 
     kernel: Kernel
     copies: int
-    machine: Machine
-    library: Library
+    artifact: Artifact
     path: Path
 
 
-def entry_for(schedule: Schedule, copies: int) -> Entry:
+def entry_for(schedule: Schedule, copies: int) -> Submission:
     plain = Schedule(schedule.template, schedule.knobs)
-    return Entry(f"{object_name(schedule)}x{copies}", pickle.dumps(plain), copies)
+    return Submission(f"{object_name(schedule)}x{copies}", pickle.dumps(plain), copies)
 
 
 def device_for(target: Target, threads: int, code: str) -> str:
@@ -70,31 +57,22 @@ def device_for(target: Target, threads: int, code: str) -> str:
     if code != code_digest():
         raise Unavailable("its tvmops has changed since it started; restart it")
     c_compiler()
-    if isinstance(target, Gpu):
-        if gpu_driver().arch != target.cpu:
-            raise Unavailable(f"its GPU is cuda:{gpu_driver().arch}")
-        return f"{socket.gethostname()} {gpu_address()}"
-    # A level such as x86-64-v3 names no CPU, so any that can run it will do.
-    if target.cpu != host().cpu and not target.cpu.startswith(("x86-64", "generic")):
-        raise Unavailable(f"its CPU is {host().name}")
-    require_runnable(target)
-    if usable_cores() < threads:
-        raise Unavailable(f"it has cores for threads={usable_cores()} at most")
-    return socket.gethostname()
+    target.require_exact(threads)
+    return socket.gethostname() + ("" if BACKENDS[target.kind].on_host else f" {gpu_address()}")
 
 
-def build_entry(entry: Entry, parent: Path) -> None:
+def build_entry(entry: Submission, parent: Path) -> None:
     """Into a folder of the entry's name, from which any worker of this machine can race it."""
     folder = parent / entry.name
     folder.mkdir(exist_ok=True)
-    built = build(pickle.loads(entry.schedule), entry.copies, folder / "trial.so")
+    built = build_trial(pickle.loads(entry.schedule), entry.copies, folder / "trial.so")
     (folder / "built").write_bytes(pickle.dumps(built))
 
 
 def race_entries(folders: list[Path], rounds: int, wants_peaks: bool) -> Raced:
     contenders = list(map(_built, folders))
     times = race(contenders, rounds)
-    return Raced(times, _peaks(contenders[0].machine.threads) if wants_peaks else None)
+    return Raced(times, _peaks(contenders[0].artifact.machine.threads) if wants_peaks else None)
 
 
 def prepare(folder: Path) -> None:
@@ -114,33 +92,22 @@ def _built(folder: Path) -> Built:
     return built
 
 
-def build(schedule: Schedule, copies: int, path: Path) -> Built:
+def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
     kernel = schedule.template.kernel
     plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
-    library = assemble(plan, {kernel: build_object(schedule)})
-    machine = schedule.template.machine
-    (DeviceLibrary.of(library) if isinstance(machine.target, Gpu) else library).write(path)
-    return Built(kernel, copies, machine, library, path)
+    built = build(plan, schedule.template.machine, lambda *_: {kernel: schedule}, build_object)
+    built.backend.link(built.library, path)
+    return Built(kernel, copies, replace(built, schedules={}), path)
 
 
 def race(contenders: list[Built], rounds: int) -> list[Timed]:
     """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
     runs, errors = zip(*map(_checked, contenders))
-    on_gpu = isinstance(contenders[0].machine.target, Gpu)
-    times = device_turns(gpu_driver(), runs, rounds) if on_gpu else _host_turns(runs, rounds)
+    times = contenders[0].artifact.backend.in_turns(runs, rounds)
     return [
         Timed([seconds / built.copies for seconds in own], error)
         for built, own, error in zip(contenders, times, errors)
     ]
-
-
-def _host_turns(runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
-    times = in_turns(runs, 1, warm_up=False)
-    if warm_up := times[0][0] < SELF_WARMING_SECONDS:
-        times = in_turns(runs, 1)
-    if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
-        times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1, warm_up=warm_up))]
-    return times
 
 
 def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
@@ -180,11 +147,8 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
     kernel, errors, runs = built.kernel, [], []
     cases, outputs = _cases(kernel), _outputs(kernel)
     plan = plan_of(kernel, built.copies, cases[0].inputs)
-    function: Function
-    if isinstance(target := built.machine.target, Gpu):
-        function = load_on_device(plan, built.library, built.path, target)
-    else:
-        function = load(plan, built.library, built.path, built.machine.threads)
+    backend = built.artifact.backend
+    function = backend.loader(built.path).start(plan, built.artifact.library)
     for case in cases:
         arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), *outputs)]
         runs.append(functools.partial(function, *arrays))
@@ -194,6 +158,4 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
         errors.append(max(map(oracle.relative_error, outputs, case.expected)))
         if errors[-1] > oracle.tolerance(kernel):
             raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
-    if isinstance(function, DeviceFunction):
-        return functools.partial(function.queue, function.stage(*runs[0].args)), errors[0]
-    return runs[0], errors[0]
+    return backend.repeatable(function, runs[0].args), errors[0]

@@ -12,7 +12,7 @@ from tvmops.ir.scalar import call, const, select
 from tvmops.schedules.cpu.nest import Point, finish, loops, point_at, vectors
 from tvmops.schedules.cpu.products.blocking import Blocking
 from tvmops.schedules.cpu.products.operands import materialize_lhs, pack_lhs, pack_rhs
-from tvmops.schedules.cpu.products.prefetch import Fetch, Rows, fetch_rows, fetch_run
+from tvmops.schedules.cpu.products.prefetch import Fetch, PrefetchedRows, fetch_rows, fetch_run
 from tvmops.schedules.cpu.products.product import is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
@@ -276,6 +276,6 @@ class BlockedProduct:
             }
             start = substitute(product.rhs.args[0], block.batch | corner)
             pitch = ix.stride_along(product.rhs.args[0], product.depth[0]) or 0
-            rows = Rows(product.rhs.value, start, plan.block_depth, plan.width, pitch)
+            rows = PrefetchedRows(product.rhs.value, start, plan.block_depth, plan.width, pitch)
             return fetch_rows(b, rows, nth, tiles)
         return lambda step, count: None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
+from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.schedules.cpu.products.product import Product, is_plain
 
@@ -12,7 +12,7 @@ _CLASHING_BYTES, _WORTH_PACKING = 2048, 128
 
 
 def register_tiles(
-    target: Target, dtype: str, most_rows: int, most_vectors: int
+    target: Cpu, dtype: str, most_rows: int, most_vectors: int
 ) -> list[tuple[int, int]]:
     """Rows and vectors that leave registers for `rhs`, a broadcast and, without FMA, a product."""
     spare = 1 if target.has_fma and dtype in dtypes.FLOATS else 2

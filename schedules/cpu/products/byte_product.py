@@ -9,7 +9,7 @@ import functools
 from typing import Self
 
 from tvmops.core import dtypes
-from tvmops.core.targets import Target
+from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
 from tvmops.ir.kernel import Kernel, Stage
@@ -35,7 +35,7 @@ class ByteProduct(Contraction, Rival):
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
         self.unpacked, self.signed = product, _byte_type(product.rhs) == "int8"
-        self.instruction = _instruction(machine.target, self.signed)
+        self.instruction = _instruction(machine.cpu, self.signed)
         # VNNI needs operands of opposite signs, and Arm of the same, so `lhs` may have to be moved.
         wanted = self.signed != (self.instruction == "vpdpbusd")
         suits = self.instruction == "pmaddwd" or wanted == (_byte_type(product.lhs) == "int8")
@@ -56,7 +56,7 @@ class ByteProduct(Contraction, Rival):
         stage = kernel.stages[-1]
         if stage.reduced is None or stage.reduced.dtype != "int32":
             return None
-        product = as_product(stage, machine) if _instruction(machine.target, True) else None
+        product = as_product(stage, machine) if _instruction(machine.cpu, True) else None
         if product is None or not (_byte_type(product.lhs) and _byte_type(product.rhs)):
             return None
         return cls(kernel, machine, product)
@@ -90,7 +90,7 @@ class _WordProduct(BlockedProduct):
         return node("dot", "int32", (total, *words), self.instruction)
 
 
-def _instruction(target: Target, signed: bool) -> str | None:
+def _instruction(target: Cpu, signed: bool) -> str | None:
     """The one for a right operand of this sign, if the target has any for its whole vectors."""
     if target.architecture == "aarch64":
         return None if "dotprod" not in target.extensions else "sdot" if signed else "udot"

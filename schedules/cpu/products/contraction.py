@@ -83,14 +83,12 @@ class Contraction(Template):
         """With few rows, the time goes into reading `rhs` once, best along its own rows."""
         product, (_, m, n, k) = self.product, self.product.sizes
         # More rows make partial sums dear, which pays only if `rhs` is wide and not in cache.
-        large = (
-            n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.target.l2_bytes
-        )
+        large = n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.cpu.l2_bytes
         few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
         return few and product.rhs_is_plain and not is_static(product.rhs)
 
     def _tiles(self) -> list[tuple[int, int]]:
-        target, (_, m, n, _) = self.machine.target, self.product.sizes
+        target, (_, m, n, _) = self.machine.cpu, self.product.sizes
         # Rows that are not evenly spaced take a general register each, and x86 has few.
         most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
         dtype = self.product.rhs.dtype
@@ -113,7 +111,7 @@ class Contraction(Template):
         rows, vectors = map(int, space["tile"][0].split("x"))
         size, width = dtypes.itemsize(self.product.rhs.dtype), vectors * self.lanes
         # A block of `rhs` shares the cache with the next one, and with the rows of `lhs`.
-        budget = self.machine.target.l2_bytes // 4
+        budget = self.machine.cpu.l2_bytes // 4
         if m <= max(2 * rows, _FEW_ROWS) or n * k * size <= 32 << 10:
             # In a batch, each task packs its own small operand while that is in the cache.
             choices = ["none", *["task"] * (batch > threads), "ahead"]
@@ -197,7 +195,7 @@ class Contraction(Template):
         """How well the tile fits, what must stay in the caches, and what moves between them."""
         blocking, (_, m, n, k) = self._blocking(knobs), self.product.sizes
         vectors, (_, down, across) = blocking.width // self.lanes, blocking.grid
-        share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.target.l2_bytes
+        share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.cpu.l2_bytes
         rows, width, depth = blocking.block_rows, blocking.block_width, blocking.block_depth
         # For each multiplication: both operands, read once a block, and the partial sums.
         moved = across / n + down / m + 2 * blocking.depth_steps / k

@@ -107,7 +107,7 @@ class DotProducts(Rival):
 
     def space(self) -> Space:
         down, across = map(ix.extent_of, self._tiled)
-        registers = self.machine.target.registers - 2 - (not self.machine.target.has_fma)
+        registers = self.machine.cpu.registers - 2 - (not self.machine.cpu.has_fma)
         tiles = [
             (rows, columns)
             for rows in range(1, min(down, 8) + 1)

@@ -35,7 +35,7 @@ class Pairwise(Contraction, Rival):
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Half of the registers are left for the steps of a term."""
-        most = self.machine.target.registers // 2
+        most = self.machine.cpu.registers // 2
         return [(rows, vectors) for rows, vectors in super()._tiles() if rows * vectors <= most]
 
     def phases(self, knobs: Knobs) -> list[Phase]:

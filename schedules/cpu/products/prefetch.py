@@ -18,7 +18,7 @@ Fetch = Callable[[Expr, int], None]
 
 
 @dataclass(frozen=True)
-class Rows:
+class PrefetchedRows:
     """`count` runs of `width` elements, `pitch` apart. The loop has as many steps."""
 
     source: Tensor
@@ -39,7 +39,7 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     return fetch
 
 
-def fetch_rows(b: Builder, rows: Rows, nth: Expr, loops: int) -> Fetch:
+def fetch_rows(b: Builder, rows: PrefetchedRows, nth: Expr, loops: int) -> Fetch:
     """The share of the `nth` of several loops: some lines of each row, or one line of some rows."""
     line = _LINE_BYTES // dtypes.itemsize(rows.source.dtype)
     lines = -(-rows.width // line) + 1  # the caller's rows need not start on a line

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, dominant_load
-from tvmops.ir.products import factors, is_static, slides
+from tvmops.ir.products import Factors, factors, is_static, slides
 from tvmops.ir.rewrite import find
 from tvmops.schedules.template import Machine
 
@@ -71,10 +71,9 @@ def product_of(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> Produ
     """The cheaper of the two ways round, if there is a row to share each vector of `rhs`."""
     assert stage.reduction is not None
     options = []
-    for lhs, rhs in (pair, pair[::-1]):
-        columns = [axis for axis in stage.axes if axis in rhs.axes - lhs.axes]
+    sides = Factors.of(pair, stage.axes)
+    for lhs, rhs, rows, columns in (sides, sides.transposed):
         if columns:
-            rows = tuple(axis for axis in stage.axes if axis in lhs.axes - rhs.axes)
             batch = tuple(a for a in stage.axes if a not in rows and a is not columns[-1])
             product = Product(lhs, rhs, batch, rows, columns[-1], stage.reduction.axes)
             alone = (is_static(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)

@@ -4,9 +4,9 @@ import math
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.ir.attention import AttentionForm, as_attention
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.products.blocking import step_cycles
-from tvmops.schedules.cpu.rowwise.attention_form import AttentionForm, as_attention
 from tvmops.schedules.cpu.rowwise.tiled_attention import TILE_ROWS, TiledAttention, tile_rows
 from tvmops.schedules.template import (
     Knobs,
@@ -31,6 +31,7 @@ class Attention(Template):
     """
 
     name = "attention"
+    skips_work = True
 
     def __init__(self, kernel: Kernel, machine: Machine, form: AttentionForm) -> None:
         super().__init__(kernel, machine)
@@ -53,7 +54,7 @@ class Attention(Template):
         }
 
     def _widths(self, columns: int) -> list[int]:
-        most = min(4 if self.machine.target.registers > 16 else 3, -(-columns // self.lanes))
+        most = min(4 if self.machine.cpu.registers > 16 else 3, -(-columns // self.lanes))
         return list(range(1, most + 1))
 
     def _best_width(self, columns: int) -> int:
@@ -67,7 +68,7 @@ class Attention(Template):
         return min(self._widths(columns), key=cycles)
 
     def default(self) -> Knobs:
-        form, space, cache = self.form, self.space(), self.machine.target.l2_bytes
+        form, space, cache = self.form, self.space(), self.machine.cpu.l2_bytes
         row_bytes = form.key.extent * dtypes.itemsize(form.keys.dtype)
         packed_bytes = row_bytes * (form.feature.extent + form.channel.extent)
         # Once the keys and values outgrow the cache, each block reads them anew from further out.
@@ -76,7 +77,7 @@ class Attention(Template):
         blocks = math.ceil(self.machine.threads / form.head.extent)
         queries = min(queries, max(TILE_ROWS, form.query.extent // blocks + TILE_ROWS - 1))
         width = self._best_width(form.channel.extent)
-        fitting = max(64, _FIRST_LEVEL_BYTES // (width * self.machine.target.vector_bytes))
+        fitting = max(64, _FIRST_LEVEL_BYTES // (width * self.machine.cpu.vector_bytes))
         tasks = default_tasks(self.machine, sum(s.work for s in self.kernel.stages) // self.lanes)
         return {
             "queries": max(n for n in space["queries"] if n <= queries),

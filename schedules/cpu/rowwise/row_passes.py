@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
-from tvmops.ir.kernel import Stage, remap, with_loads
+from tvmops.ir.kernel import Stage, reduces_along_rows, remap, with_loads
 from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.cpu.nest import (
@@ -16,7 +16,6 @@ from tvmops.schedules.cpu.nest import (
     lanes_for,
     loops,
     reduce_rows,
-    reduces_along_rows,
     sweep_row,
     vectors,
 )
@@ -26,7 +25,7 @@ _MOST_FOLDS = 2
 """Reductions in one loop. Each keeps its partial results in registers."""
 
 
-class Held(NamedTuple):
+class HeldRow(NamedTuple):
     """Where a block of a stage's rows lies: from `start` in `buffer`, and `pitch` apart."""
 
     buffer: Tensor
@@ -35,7 +34,7 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """`count` rows. `row` says, for each step, which row of the stages it is.
 
     A stage that is not `held` is read and written in its own buffer. With `reach`, only the first
@@ -45,7 +44,7 @@ class Block:
 
     count: Expr
     row: Callable[[Expr], Expr]
-    held: Mapping[Tensor, Held]
+    held: Mapping[Tensor, HeldRow]
     reach: Expr | None = None
     lasting: Collection[Tensor] = ()
     ahead: Mapping[Tensor, int] = field(default_factory=dict)
@@ -53,7 +52,7 @@ class Block:
 
 
 def write_passes(
-    b: Builder, stages: Sequence[Stage], results: Collection[Tensor], block: Block, count: int
+    b: Builder, stages: Sequence[Stage], results: Collection[Tensor], block: RowBlock, count: int
 ) -> None:
     """Each pass takes `count` vectors in one turn. `results` are stored in their own buffers.
 
@@ -124,14 +123,14 @@ def _joins(stage: Stage, run: list[Stage]) -> bool:
     )
 
 
-def in_block(load: Expr, held: Held, rows: int, row: Expr, step: Expr) -> Expr:
+def in_block(load: Expr, held: HeldRow, rows: int, row: Expr, step: Expr) -> Expr:
     """A load from `row`, out of all the `rows` of a stage, as one from that row of a block."""
     column = load.args[0] - row * (load.value.size // rows)
     return held.buffer[column + step * held.pitch + held.start]
 
 
 def _for_row(
-    stage: Stage, results: Collection[Tensor], block: Block, row: Expr, step: Expr
+    stage: Stage, results: Collection[Tensor], block: RowBlock, row: Expr, step: Expr
 ) -> list[Stage]:
     """The stage for one row, once for each place where it is stored."""
     rows, first = stage.shape[0], stage.axes[0]

@@ -6,9 +6,9 @@ from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const
+from tvmops.ir.softmax import cheapened
 from tvmops.schedules.cpu.nest import sweep_row
-from tvmops.schedules.cpu.rowwise.row_passes import Block, Held, write_passes
-from tvmops.schedules.cpu.rowwise.softmax import cheapened
+from tvmops.schedules.cpu.rowwise.row_passes import HeldRow, RowBlock, write_passes
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
     Knobs,
@@ -57,7 +57,7 @@ class Rows(Template):
         widest = max(stage.terms or stage.out.size for stage in self.kernel.stages)
         buffers = (*self.kernel.inputs, self.kernel.output)
         nbytes = sum(tensor.nbytes for tensor in buffers if tensor.size <= widest)  # not a table
-        return nbytes > 2 * self.machine.target.l2_bytes
+        return nbytes > 2 * self.machine.cpu.l2_bytes
 
     @property
     def _computes(self) -> bool:
@@ -74,7 +74,7 @@ class Rows(Template):
         long = max(stage.terms or stage.out.size for stage in stages) // rows > _SHORT_ROW
         return {
             "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
-            "vectors": 4 if long and self.machine.target.registers > 16 else 2,
+            "vectors": 4 if long and self.machine.cpu.registers > 16 else 2,
             "tasks": default_tasks(self.machine, sum(stage.work for stage in stages)),
             **({"prefetch": self._computes} if self._streams else {}),
         }
@@ -88,7 +88,7 @@ class Rows(Template):
         running = {stage: _running_sum(stage, rows) for stage in sums}
         stages = cheapened([running.get(stage, stage) for stage in self.kernel.stages], results)
         held = {
-            out: Held(b.scratch(out.size // rows * size, out.dtype), out.size // rows)
+            out: HeldRow(b.scratch(out.size // rows * size, out.dtype), out.size // rows)
             for stage in self.kernel.stages
             if (out := stage.out) not in results
         }
@@ -99,11 +99,11 @@ class Rows(Template):
             for stage in sums:
                 zeros = Stage(stage.out, stage.shape, const(0, stage.out.dtype))
                 sweep_row(b, zeros, {stage.axes[0]: item}, 1)
-                held[running[stage].out] = Held(stage.out, 0, item * stage.shape[1])
+                held[running[stage].out] = HeldRow(stage.out, 0, item * stage.shape[1])
             with b.loop(-(-chunk // size)) as part:
                 top = item * chunk + part * size
                 count = call("min", call("min", rows - top, chunk - part * size), size)
-                block = Block(count, lambda step: b.narrow(top + step, rows), held, ahead=ahead)
+                block = RowBlock(count, lambda step: b.narrow(top + step, rows), held, ahead=ahead)
                 write_passes(b, stages, results, block, knobs["vectors"])
         return [b.finish(self.stage.out)]
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
+from tvmops.ir.attention import LARGEST_SQUARES, AttentionForm
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, buffer, dominant_load, with_loads
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import call, const, select
+from tvmops.ir.softmax import cheapened
 from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vector_loop, vectors
-from tvmops.schedules.cpu.rowwise.attention_form import LARGEST_SQUARES, AttentionForm
-from tvmops.schedules.cpu.rowwise.row_passes import Block, Held, in_block, write_passes
+from tvmops.schedules.cpu.rowwise.row_passes import HeldRow, RowBlock, in_block, write_passes
 from tvmops.schedules.cpu.rowwise.rows import rows_in_cache
-from tvmops.schedules.cpu.rowwise.softmax import cheapened
 from tvmops.schedules.cpu.transposition import transpose_tile
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -25,7 +25,7 @@ TILE_ROWS = 24
 
 def tile_rows(machine: Machine, width: int) -> int:
     """Registers must remain for a row of the panel, a broadcast and, without FMA, a product."""
-    target = machine.target
+    target = machine.cpu
     spare = (1 if target.has_fma else 2) + 2 * (target.architecture == "aarch64")
     # LLVM gives up an accumulator of a taller tile for one more broadcast.
     return max(n for n in (2, 3, 4, 6, 8) if (n + 1) * width + spare <= target.registers)
@@ -197,7 +197,7 @@ class TiledAttention:
                             place = (first + row) * self.pitch + left + slot
                             b.store(self.scores, place, total[slot])
 
-    def weigh(self, head: Expr, top: Expr, count: Expr, reach: Expr) -> dict[Tensor, Held]:
+    def weigh(self, head: Expr, top: Expr, count: Expr, reach: Expr) -> dict[Tensor, HeldRow]:
         """The passes over the rows. The weights take the place of the bare products.
 
         Returns where the last stage finds the block's rows of the others.
@@ -211,14 +211,14 @@ class TiledAttention:
         stages = cheapened([scores, *passes], exposed)
         widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
         size = rows_in_cache(sum(out.nbytes for out in widths) // first.shape[0])
-        lasting = {out: Held(self.scores, self.pitch) for out in (products, form.weights)}
+        lasting = {out: HeldRow(self.scores, self.pitch) for out in (products, form.weights)}
         lasting |= {
-            out: Held(b.scratch(self.size * width, out.dtype), width)
+            out: HeldRow(b.scratch(self.size * width, out.dtype), width)
             for out, width in widths.items()
             if out not in lasting and any(load.value is out for load in last.loads)
         }
         brief = {
-            out: Held(
+            out: HeldRow(
                 b.scratch(size * _padded(width, self.lanes), out.dtype), _padded(width, self.lanes)
             )
             for out, width in widths.items()
@@ -232,11 +232,11 @@ class TiledAttention:
 
             held = {out: h._replace(start=part * size * h.pitch) for out, h in lasting.items()}
             rows = call("min", count - part * size, size)
-            block = Block(rows, row, held | brief, reach if self.skips else None, lasting.keys())
+            block = RowBlock(rows, row, held | brief, reach if self.skips else None, lasting.keys())
             write_passes(b, stages, self.kernel.results, block, self.knobs["key_vectors"])
         return lasting
 
-    def mix(self, top: Expr, count: Expr, reach: Expr, weights: Held) -> None:
+    def mix(self, top: Expr, count: Expr, reach: Expr, weights: HeldRow) -> None:
         """The product with the values, a chunk of keys at a time, added up in `sums`."""
         b, form, width, chunk = self.b, self.form, self.value_width, self.knobs["keys"]
         with b.loop(self.channels // width) as panel, b.loop((reach + chunk - 1) // chunk) as part:
@@ -256,7 +256,7 @@ class TiledAttention:
                                 value = self.sums[place] + total[slot] if later else total[slot]
                                 b.store(self.sums, place, value)
 
-    def store(self, head: Expr, top: Expr, count: Expr, held: dict[Tensor, Held]) -> None:
+    def store(self, head: Expr, top: Expr, count: Expr, held: dict[Tensor, HeldRow]) -> None:
         b, form, last = self.b, self.form, self.kernel.stages[-1]
         assert last.reduced is not None
         rows, lanes = self.kernel.stages[0].shape[0], lanes_for(b.machine, last)

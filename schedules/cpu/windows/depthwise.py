@@ -46,7 +46,7 @@ _MOST_SHARING_FILTERS = 3
 
 
 @dataclass(frozen=True)
-class Sliding:
+class SlidingLoops:
     """`data` is over window positions. The register tile lies `along` one window.
 
     With narrow groups, a vector holds several, and `mixed` runs over the channels of each.
@@ -70,7 +70,7 @@ class Sliding:
         return next((w.stride for w in self.others if w.output is self.stage.axes[-1]), 1)
 
 
-def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
+def as_sliding(stage: Stage, lanes: int) -> SlidingLoops | None:
     reduction = stage.reduction
     if reduction is None or reduction.kind == "custom" or reduction.sources[0].dtype == "bool":
         return None
@@ -88,7 +88,7 @@ def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
         if not tiled:
             continue
         others = tuple(window for window in found if window is not tiled[-1])
-        sliding = Sliding(stage, body, weights, tiled[-1], others, ix.index(0))
+        sliding = SlidingLoops(stage, body, weights, tiled[-1], others, ix.index(0))
         rest = [axis for axis in reduction.axes if all(axis is not w.tap for w in found)]
         if not rest and sliding.vector_axis in body.axes:
             return sliding
@@ -97,7 +97,7 @@ def as_sliding(stage: Stage, lanes: int) -> Sliding | None:
     return None
 
 
-def _join_groups(sliding: Sliding, channel: Expr, lanes: int) -> Sliding | None:
+def _join_groups(sliding: SlidingLoops, channel: Expr, lanes: int) -> SlidingLoops | None:
     """One axis for the groups and their filters, if a vector holds whole, square groups."""
     stage, size = sliding.stage, channel.extent
     if sliding.weights is None or len(stage.axes) < 3 or stage.shape[-1] != size:
@@ -129,7 +129,7 @@ class Depthwise(Rival):
 
     name = "depthwise"
 
-    def __init__(self, kernel: Kernel, machine: Machine, sliding: Sliding) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, sliding: SlidingLoops) -> None:
         super().__init__(kernel, machine)
         self.sliding, self.lanes = sliding, lanes_for(machine, self.stage)
 
@@ -157,7 +157,7 @@ class Depthwise(Rival):
         return any(slides(load, reduction.axes) for load in find(reduction.sources[0], "load"))
 
     def space(self) -> Space:
-        along, target = self.sliding.along, self.machine.target
+        along, target = self.sliding.along, self.machine.cpu
         weights = 0 if self.sliding.weights is None else along.tap.extent
         room = target.registers - weights - 4 - (not target.has_fma)
         room = min(room, _MOST_OUTPUTS if self.sliding.mixed.extent == 1 else _MOST_MIXED_OUTPUTS)
@@ -197,14 +197,14 @@ class Depthwise(Rival):
         return [*(p for s in copies for p in copy_phases(s, self.machine)), b.finish(stage.out)]
 
 
-def _in_runs(sliding: Sliding, machine: Machine) -> tuple[list[Stage], Sliding]:
+def _in_runs(sliding: SlidingLoops, machine: Machine) -> tuple[list[Stage], SlidingLoops]:
     """Stages that copy the operands which do not lie along the vectors, and what reads them."""
     copies, stage = [], sliding.stage
     positions = {window.output: window.position for window in (sliding.along, *sliding.others)}
     load = dominant_load(sliding.data)
     axis = sliding.vector_axis
     # SSE and NEON have no masked loads, so there a padded copy is cheaper than the borders.
-    unmasked = machine.target.vector_bytes == 16 and len(unpadded(sliding.data, axis)) < axis.extent
+    unmasked = machine.cpu.vector_bytes == 16 and len(unpadded(sliding.data, axis)) < axis.extent
     if load is not None and (unmasked or ix.stride_along(load.args[0], axis) not in (1, 2)):
         copy, data = stored_as("data", sliding.data, [positions.get(a, a) for a in stage.axes])
         copies, sliding = [copy], dataclasses.replace(sliding, data=data)
@@ -220,7 +220,7 @@ def _in_runs(sliding: Sliding, machine: Machine) -> tuple[list[Stage], Sliding]:
     return copies, sliding
 
 
-def _tiles(b: Builder, sliding: Sliding, tile: Expr, size: int) -> Iterator[tuple[Expr, int]]:
+def _tiles(b: Builder, sliding: SlidingLoops, tile: Expr, size: int) -> Iterator[tuple[Expr, int]]:
     """The first output and the size of `tile`: before, inside and after the unpadded range."""
     window = sliding.along
     clear, (whole, rest) = (
@@ -240,7 +240,7 @@ def _tiles(b: Builder, sliding: Sliding, tile: Expr, size: int) -> Iterator[tupl
 
 
 def _slide(
-    b: Builder, sliding: Sliding, outer: Point, tile: tuple[Expr, int], left: Expr, slot: Expr
+    b: Builder, sliding: SlidingLoops, outer: Point, tile: tuple[Expr, int], left: Expr, slot: Expr
 ) -> None:
     """One register tile of vectors that start at `left`."""
     stage, (first, count), width = sliding.stage, tile, slot.extent
@@ -267,7 +267,7 @@ def _slide(
 
 def _accumulate(
     b: Builder,
-    sliding: Sliding,
+    sliding: SlidingLoops,
     point: Point,
     member: int,
     first: Expr,
@@ -296,7 +296,7 @@ def _accumulate(
             b.store(total.value, slot, *combined(reduction, [total], [term]))
 
 
-def _load(b: Builder, sliding: Sliding, point: Point, slot: Expr) -> Expr:
+def _load(b: Builder, sliding: SlidingLoops, point: Point, slot: Expr) -> Expr:
     """With a stride of 2, the even lanes of one vector and the odd lanes of the next."""
     data, axis, width = sliding.data, sliding.vector_axis, slot.extent
     if sliding.vector_stride != 2:

@@ -8,7 +8,7 @@ import math
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage
 from tvmops.schedules.cpu.products.blocking import step_cycles
-from tvmops.schedules.cpu.winograd.plan import LINE, Filtering, Plan
+from tvmops.schedules.cpu.winograd.tiling import LINE, Filtering, WinogradTiling
 from tvmops.schedules.cpu.winograd.weight_gradient import TAPS, Correlation, GradientPlan
 from tvmops.schedules.template import Machine
 
@@ -48,8 +48,8 @@ def packing_cycles(filtering: Filtering, machine: Machine) -> float:
     """Of a pass that packs the weights. Large ones are read from memory, and written to it."""
     groups, _, n, k = filtering.product.sizes
     share = 0 if filtering.static else 4 * groups * n * k / machine.threads
-    moved = 2 * share * (share > machine.target.l2_bytes / 2)
-    return share / machine.target.vector_bytes * TURN + moved / STREAM_BYTES
+    moved = 2 * share * (share > machine.cpu.l2_bytes / 2)
+    return share / machine.cpu.vector_bytes * TURN + moved / STREAM_BYTES
 
 
 def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float:
@@ -66,9 +66,9 @@ def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float
     return each + packing_cycles(filtering, machine)
 
 
-def winograd_cycles(plan: Plan, stage: Stage) -> float:
+def winograd_cycles(plan: WinogradTiling, stage: Stage) -> float:
     """Of the thread with the most to do."""
-    cache, threads = CACHE_SHARE * plan.machine.target.l2_bytes, plan.machine.threads
+    cache, threads = CACHE_SHARE * plan.machine.cpu.l2_bytes, plan.machine.threads
     rounds, panels = math.ceil(plan.items / threads), math.ceil(plan.panels / plan.parts)
     batches = min(plan.block_batches, math.ceil(plan.batches / plan.blocks * rounds) / rounds)
     tiles, block_bytes = batches * plan.rows, plan.block_batches * plan.batch_bytes
@@ -78,7 +78,7 @@ def winograd_cycles(plan: Plan, stage: Stage) -> float:
     if plan.inline:
         # Three columns of the filter are folded down, and then the row is spread over the planes.
         operations = accumulators + plan.points - 2 + plan.columns
-        each = INLINE_OPERATION if plan.machine.target.vector_bytes == 64 else NARROW_OPERATION
+        each = INLINE_OPERATION if plan.machine.cpu.vector_bytes == 64 else NARROW_OPERATION
         step, steps = max(operations * each, 5), plan.planes / plan.columns * plan.channels
     else:
         step, steps = step_cycles(plan.rows, plan.columns), plan.planes * plan.channels
@@ -133,6 +133,6 @@ def gradient_cycles(plan: GradientPlan) -> float:
     outputs = plan.channels * vectors * (planes * PLANE_OUT + TURN * TAPS**2)
     # The images pass through the cache too, once for each block.
     streamed = 4 * tiles * plan.size**2 * (plan.channels + plan.filters)
-    excess = max(0.0, plan.scratch_bytes - CACHE_SHARE * plan.machine.target.l2_bytes)
+    excess = max(0.0, plan.scratch_bytes - CACHE_SHARE * plan.machine.cpu.l2_bytes)
     streamed += runs * min(plan.scratch_bytes, 3 * excess)
     return rounds * (multiplying + adding + inputs + outputs + streamed / STREAM_BYTES)

@@ -78,7 +78,7 @@ class WinogradWeightGradient(Rival):
     @functools.cached_property
     def _most_rows(self) -> dict[int, int]:
         return {
-            vectors: rows for rows, vectors in register_tiles(self.machine.target, "float32", 14, 4)
+            vectors: rows for rows, vectors in register_tiles(self.machine.cpu, "float32", 14, 4)
         }
 
     def _plan(self, knobs: Knobs) -> GradientPlan:

@@ -11,7 +11,7 @@ from tvmops.ir.kernel import Stage, dominant_load
 from tvmops.ir.rewrite import find, substitute
 from tvmops.schedules.cpu.nest import Point, point_at
 from tvmops.schedules.cpu.products.prefetch import Fetch, fetch_run
-from tvmops.schedules.cpu.winograd.plan import Plan
+from tvmops.schedules.cpu.winograd.tiling import WinogradTiling
 from tvmops.schedules.emit.builder import Builder
 
 _MOST_STREAMS, _MOST_PREFETCHES = 3, 6
@@ -29,7 +29,9 @@ class Stream:
     pitch: int
 
 
-def streams(b: Builder, stage: Stage, plan: Plan, group: Point, following: Expr) -> list[Stream]:
+def streams(
+    b: Builder, stage: Stage, plan: WinogradTiling, group: Point, following: Expr
+) -> list[Stream]:
     """From the tile `following` on, and a row of tiles later, so as to be ahead of the halo."""
     image, filtering = plan.filtering.image(plan.size), plan.filtering
     tile = b.narrow(ix.inside(following + image.grid[2], plan.tiles), plan.tiles)

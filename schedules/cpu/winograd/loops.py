@@ -24,8 +24,8 @@ from tvmops.schedules.cpu.winograd.direct import convolve_row, copy_patch
 from tvmops.schedules.cpu.winograd.guards import ZERO, Outputs
 from tvmops.schedules.cpu.winograd.lookahead import Stream, fetch_shares, streams
 from tvmops.schedules.cpu.winograd.packing import as_runs, block_stream, pack_block
-from tvmops.schedules.cpu.winograd.plan import Plan, odd_lines
 from tvmops.schedules.cpu.winograd.tiles import Image, TileRun, transform_back, transform_square
+from tvmops.schedules.cpu.winograd.tiling import WinogradTiling, odd_lines
 from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -33,7 +33,7 @@ from tvmops.schedules.template import Phase
 
 
 class WinogradLoops:
-    def __init__(self, stage: Stage, plan: Plan) -> None:
+    def __init__(self, stage: Stage, plan: WinogradTiling) -> None:
         self.stage, self.plan, self.product = stage, plan, plan.filtering.product
         self.taps, self.runs = plan.taps, as_runs(self.product) if plan.packs_in_task else None
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)

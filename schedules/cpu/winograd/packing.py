@@ -12,7 +12,7 @@ from tvmops.schedules.cpu.nest import Point, point_at
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.cpu.registers import interleave
 from tvmops.schedules.cpu.winograd.lookahead import Stream
-from tvmops.schedules.cpu.winograd.plan import Plan
+from tvmops.schedules.cpu.winograd.tiling import WinogradTiling
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 
@@ -46,7 +46,7 @@ def as_runs(product: Product) -> Runs | None:
 
 
 def pack_block(
-    b: Builder, plan: Plan, runs: Runs, group: Point, corner: tuple[Expr, Expr]
+    b: Builder, plan: WinogradTiling, runs: Runs, group: Point, corner: tuple[Expr, Expr]
 ) -> Tensor:
     """[channel, tap, filter] from a first channel and filter on. Past the last filter is junk."""
     (first, left), lanes, taps = corner, plan.lanes, plan.taps**2
@@ -75,7 +75,7 @@ def pack_block(
 
 
 def block_stream(
-    b: Builder, plan: Plan, runs: Runs, group: Point, corner: tuple[Expr, Expr]
+    b: Builder, plan: WinogradTiling, runs: Runs, group: Point, corner: tuple[Expr, Expr]
 ) -> Stream:
     """Where `pack_block` will read, for prefetching."""
     load, channel = dominant_load(runs.weights), plan.filtering.product.depth[0]

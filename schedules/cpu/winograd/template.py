@@ -13,8 +13,8 @@ from tvmops.schedules.cpu.products.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
 from tvmops.schedules.cpu.winograd.packing import as_runs
-from tvmops.schedules.cpu.winograd.plan import SIZES, Filtering, Plan, as_filtering
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space, fill
+from tvmops.schedules.cpu.winograd.tiling import SIZES, Filtering, WinogradTiling, as_filtering
+from tvmops.schedules.template import WINOGRAD, Knobs, Machine, Phase, Rival, Space, fill
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
 _FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
@@ -40,7 +40,8 @@ class Winograd(Rival):
     lookahead: whether it fetches the next block's images too, if the weights are transformed ahead.
     """
 
-    name = "winograd"
+    name = WINOGRAD
+    skips_work = True
 
     def __init__(self, kernel: Kernel, machine: Machine, filtering: Filtering) -> None:
         super().__init__(kernel, machine)
@@ -85,7 +86,7 @@ class Winograd(Rival):
 
     def _completed(self, knobs: Knobs) -> Knobs:
         """Weights that stay in the cache for many blocks leave the prefetches to large images."""
-        plan, cache = self._plan(knobs), self.machine.target.l2_bytes
+        plan, cache = self._plan(knobs), self.machine.cpu.l2_bytes
         staying = plan.ahead and plan.weight_bytes < 0.6 * cache
         if staying and plan.blocks >= _MANY_BLOCKS * self.machine.threads:
             image_bytes = 4 * plan.tiles * plan.size**2 * (plan.channels + plan.filters.extent)
@@ -148,7 +149,7 @@ class Winograd(Rival):
     @functools.cached_property
     def _best(self) -> list[Knobs]:
         """The most promising register tiles of each kind with their best blocks, best first."""
-        chosen, sizes = [], [n for n in _KILOBYTES if n << 10 <= self.machine.target.l2_bytes]
+        chosen, sizes = [], [n for n in _KILOBYTES if n << 10 <= self.machine.cpu.l2_bytes]
         for methods in self._methods:
             rough = sorted(methods, key=lambda method: self._cycles(self._fitted(method, [512])))
             fitted = [self._fitted(method, sizes) for method in rough[: 2 * _TILES_PER_METHOD]]
@@ -156,7 +157,7 @@ class Winograd(Rival):
         return sorted(chosen, key=self._cycles)
 
     def _tiles(self, size: int, weights: str) -> list[tuple[int, int]]:
-        target, points = self.machine.target, size + self.filtering.taps - 1
+        target, points = self.machine.cpu, size + self.filtering.taps - 1
         if weights != "inline":
             return register_tiles(target, "float32", 14, self.vectors)
         # The transform needs three columns, two results and its constants. On x86, LLVM
@@ -179,7 +180,7 @@ class Winograd(Rival):
             "parts": parts,
             "depth": _DEPTH_BYTES // (4 * self.lanes),
             # On NEON, LLVM holds the rows' broadcasts ahead too.
-            "unroll": unroll_for(rows, columns + (self.machine.target.architecture == "aarch64")),
+            "unroll": unroll_for(rows, columns + (self.machine.cpu.architecture == "aarch64")),
             "prefetch": True,
             "lookahead": False,
             "pack": pack,
@@ -188,8 +189,10 @@ class Winograd(Rival):
     def _cycles(self, knobs: Knobs) -> float:
         return costs.winograd_cycles(self._plan(knobs), self.stage)
 
-    def _plan(self, knobs: Knobs) -> Plan:
+    def _plan(self, knobs: Knobs) -> WinogradTiling:
         size, weights, tile = knobs["method"].split()
         rows, columns = map(int, tile.split("x"))
         rest = {name: value for name, value in knobs.items() if name != "method"}
-        return Plan(self.filtering, self.machine, int(size[1:]), weights, rows, columns, **rest)
+        return WinogradTiling(
+            self.filtering, self.machine, int(size[1:]), weights, rows, columns, **rest
+        )

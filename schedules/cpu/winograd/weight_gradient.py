@@ -21,9 +21,9 @@ from tvmops.schedules.cpu.nest import Point, point_at, vectors
 from tvmops.schedules.cpu.registers import hold
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.guards import ZERO
-from tvmops.schedules.cpu.winograd.plan import odd_lines
 from tvmops.schedules.cpu.winograd.taps import Run, Taps
 from tvmops.schedules.cpu.winograd.tiles import Image, TileRun, Transform, transform_back
+from tvmops.schedules.cpu.winograd.tiling import odd_lines
 from tvmops.schedules.cpu.winograd.transforms import evaluate, spread
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane

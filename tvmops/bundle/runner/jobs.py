@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.bundle.runner import FORMAT
-from tvmops.bundle.runner.machines import Cpu, Function, machine_for
+from tvmops.bundle.runner.machines import CpuMachine, Function, machine_for
 from tvmops.bundle.runner.peers import peer_call
 from tvmops.bundle.runner.values import Array, array_of, checked, departure, storage, widened
 from tvmops.core.errors import Error
@@ -72,7 +72,7 @@ class _Job:
         self,
         manifest: Line,
         number: int,
-        machine: Cpu,
+        machine: CpuMachine,
         payload: Path,
         known: dict[tuple[int, int], Line],
         pipe: Connection,

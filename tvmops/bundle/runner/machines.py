@@ -29,7 +29,7 @@ class _HostMemory:
         self.address, self.nbytes = -(-self._bytes.ctypes.data // 64) * 64, nbytes
 
 
-class Cpu:
+class CpuMachine:
     torch_device = "cpu"
 
     def __init__(self, manifest: dict[str, Any], payload: Path) -> None:
@@ -88,7 +88,7 @@ class Cpu:
         return 2 * _COPIED_BYTES / min(self.turns([lambda: self.copy(to, source)], 5)[0])
 
 
-class Gpu(Cpu):
+class GpuMachine(CpuMachine):
     torch_device = "cuda"
 
     def __init__(self, manifest: dict[str, Any], payload: Path) -> None:
@@ -130,7 +130,7 @@ class Gpu(Cpu):
         self._driver.copy(to.address, source.address, source.nbytes)
 
 
-def machine_for(manifest: dict[str, Any], payload: Path) -> Cpu:
+def machine_for(manifest: dict[str, Any], payload: Path) -> CpuMachine:
     if manifest["host"] != platform.machine():
         raise Unavailable(f"the bundle is for {manifest['host']}, not {platform.machine()}")
-    return (Gpu if manifest["target"].startswith("cuda") else Cpu)(manifest, payload)
+    return (GpuMachine if manifest["target"].startswith("cuda") else CpuMachine)(manifest, payload)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.compiler.calling.program_cache import Entry, ProgramCache
+from tvmops.compiler.calling.program_cache import CachedProgram, ProgramCache
 from tvmops.compiler.pipeline import compile
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
@@ -83,7 +83,7 @@ def _captures_of(op: Op, attrs: Attrs) -> Captures | None:
     return op.captures
 
 
-def _compiled(identity: Any, attrs: Attrs) -> Entry:
+def _compiled(identity: Any, attrs: Attrs) -> CachedProgram:
     op, specs, _, target, _ = identity
     results = []
 
@@ -147,7 +147,9 @@ def _unless_wider(warm: Warm) -> Warm:
     return run
 
 
-def _guarded(warm: Warm, entry: Entry, captures: Captures | None, known: Snapshot | None) -> Warm:
+def _guarded(
+    warm: Warm, entry: CachedProgram, captures: Captures | None, known: Snapshot | None
+) -> Warm:
     def run(args: tuple[Any, ...], out: Any) -> Any:
         if captures is not None and captures.snapshot() is not known:
             return COLD

@@ -19,7 +19,7 @@ _now = itertools.count().__next__
 
 
 @dataclass(slots=True)
-class Entry:
+class CachedProgram:
     """`call` runs the program for its owner. `on_eviction` drops other references to it."""
 
     call: Callable[..., Any]
@@ -35,18 +35,20 @@ class ProgramCache:
     """Evicts what was used longest ago. Threads may race, at the cost of compiling twice."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, Entry] = {}
+        self._entries: dict[Hashable, CachedProgram] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, key: Hashable) -> Entry | None:
+    def find(self, key: Hashable) -> CachedProgram | None:
         if (entry := self._entries.get(key)) is not None:
             entry.used = _now()
         return entry
 
-    def add(self, key: Hashable, program: Program, call: Callable[..., Any] | None = None) -> Entry:
-        entry = self._entries[key] = Entry(call or program, held_bytes(program))
+    def add(
+        self, key: Hashable, program: Program, call: Callable[..., Any] | None = None
+    ) -> CachedProgram:
+        entry = self._entries[key] = CachedProgram(call or program, held_bytes(program))
         newest_first = sorted(self._entries.copy().items(), key=lambda item: -item[1].used)
         totals = itertools.accumulate(kept.nbytes for _, kept in newest_first)
         for count, ((old, _), total) in enumerate(zip(newest_first, totals), 1):

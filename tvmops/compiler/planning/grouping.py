@@ -1,15 +1,14 @@
 """Groups stages into kernels. Passes over the same rows share one, as those of a softmax do."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvmops.compiler.planning.attention_groups import join_attention
 from tvmops.compiler.planning.row_groups import Group, fits_rows, is_row_pass, reads_own_row
-from tvmops.compiler.planning.shared_rows import join_shared_rows
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 
+Joining = Callable[[Sequence[Group]], list[Group]]
 _MOST_STAGES = 16
 
 
@@ -37,16 +36,16 @@ def group(
     stages: Sequence[Stage],
     kept: Collection[Tensor],
     labels: Mapping[Tensor, Sequence[str]],
-    tiled: bool = True,
+    joinings: Sequence[Joining],
 ) -> list[Call]:
     """`kept` buffers are needed outside, so they stay results of kernels.
 
-    Unless `tiled`, a kernel is one stage or passes over rows. Otherwise it may have
+    Without `joinings`, a kernel is one stage or passes over rows. Otherwise it may have
     other results than its output, and then `stages` must be all the work there is to order.
     """
     groups = _private_rows(stages, kept)
-    if tiled:
-        groups = join_attention(join_shared_rows(groups))
+    for join in joinings:
+        groups = join(groups)
     needed = set(kept)
     for members in groups:
         loaded = {load.value for stage in members.stages for load in stage.loads}

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 from tvmops.compiler.planning.row_groups import multiplies_matrices
 from tvmops.ir import index as ix
-from tvmops.ir.kernel import Stage, buffer, canonical
+from tvmops.ir.kernel import Stage, buffer, canonical, reduces_along_rows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import reduce, select
-from tvmops.schedules.cpu.nest import reduces_along_rows
 
 _LONGEST_ROW, _LONGEST_COLUMN, _LONGEST_PRODUCT = 1 << 16, 1 << 12, 1 << 18
 

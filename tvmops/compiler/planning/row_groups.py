@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Stage, canonical, remap
+from tvmops.ir.kernel import Stage, canonical, reduces_along_rows, remap
 from tvmops.ir.products import factors
 from tvmops.ir.rewrite import find
-from tvmops.schedules.cpu.nest import reduces_along_rows
 
 _WIDEST_ROW_BYTES = 256 << 10
 

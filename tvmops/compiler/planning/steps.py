@@ -14,7 +14,7 @@ from tvmops.ir.expr import Tensor
 Buffers = tuple[Tensor, ...]
 
 
-class Function(msgspec.Struct, frozen=True):
+class CompiledPhase(msgspec.Struct, frozen=True):
     """A phase. Its buffers go by their names in the kernel, or among its temporaries."""
 
     symbol: str
@@ -32,7 +32,7 @@ class Function(msgspec.Struct, frozen=True):
 class Run:
     """One phase of a compiled call. It fills `results`, in about `work` operations."""
 
-    function: Function
+    function: CompiledPhase
     buffers: Buffers
     results: Buffers
     work: int

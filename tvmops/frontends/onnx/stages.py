@@ -17,7 +17,7 @@ _MOST_KEPT, _SHARE_OF_MEMORY = 256, 1 / 8
 
 
 @dataclass(frozen=True)
-class Stage:
+class ModelPart:
     """Computes more arrays from those at hand. The last stage of a call has no `answer`.
 
     Attributes:
@@ -48,19 +48,21 @@ class Stages:
 
     def __init__(self, build: Callable[[Graph], Program]) -> None:
         self._build, self._lock = build, threading.Lock()
-        self._kept: OrderedDict[Any, Stage] = OrderedDict()
+        self._kept: OrderedDict[Any, ModelPart] = OrderedDict()
 
-    def get(self, path: Any) -> Stage | None:
+    def get(self, path: Any) -> ModelPart | None:
         with self._lock:
             if path in self._kept:
                 self._kept.move_to_end(path)
             return self._kept.get(path)
 
-    def add(self, path: Any, at_hand: Sequence[Value], ends: Sequence[Value], **role: Any) -> Stage:
+    def add(
+        self, path: Any, at_hand: Sequence[Value], ends: Sequence[Value], **role: Any
+    ) -> ModelPart:
         graph, reads = _between(at_hand, ends)
         read = {value for node in at_every_depth(graph.nodes) for value in node.operands}
         weights = sum(value.spec.nbytes for value in read if value.array is not None)
-        stage = Stage(self._build(graph) if ends else None, reads, weights, **role)
+        stage = ModelPart(self._build(graph) if ends else None, reads, weights, **role)
         with self._lock:
             self._kept[path] = stage
             # A path starts with two entries and gains one with each of this call's stages.

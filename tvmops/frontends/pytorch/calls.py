@@ -4,7 +4,7 @@ import ast
 from typing import Any, NamedTuple
 
 
-class Call(NamedTuple):
+class CustomCall(NamedTuple):
     """
     Attributes:
         present: for each tensor of the function, whether it is given.
@@ -17,13 +17,13 @@ class Call(NamedTuple):
     derivatives: list[tuple[list[int], list[int]]]
 
     @staticmethod
-    def parse(text: str) -> "Call":
-        return Call(*parse_literal(text))
+    def parse(text: str) -> "CustomCall":
+        return CustomCall(*parse_literal(text))
 
     def text(self) -> str:
         return repr(tuple(self))
 
-    def derivative(self, inputs: list[int], outputs: list[int]) -> "Call":
+    def derivative(self, inputs: list[int], outputs: list[int]) -> "CustomCall":
         return self._replace(derivatives=[*self.derivatives, (inputs, outputs)])
 
 

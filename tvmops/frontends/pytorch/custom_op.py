@@ -10,7 +10,7 @@ import torch
 
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadType, Unsupported
-from tvmops.frontends.pytorch.calls import Call, parse_literal
+from tvmops.frontends.pytorch.calls import CustomCall, parse_literal
 from tvmops.frontends.pytorch.derivatives import Derivatives
 from tvmops.frontends.pytorch.kernels import Kernels
 from tvmops.graph.op import Op
@@ -62,7 +62,7 @@ def _define(name: str, signature: Signature, single: bool, kernels: Kernels) -> 
         flat = [t for arg in args for t in (arg if isinstance(arg, list) else [arg])]
         given = {k: v for k, v in attrs.items() if k not in encoded}
         given |= {k: parse_literal(attrs[k]) for k in encoded if attrs.get(k) is not None}
-        call = Call([t is not None for t in flat], given, [])
+        call = CustomCall([t is not None for t in flat], given, [])
         return [t for t in flat if t is not None], call.text()
 
     def through(method: Callable[..., list[Any]]) -> Callable[..., Any]:

@@ -9,12 +9,12 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvmops.core.errors import BadValue
-from tvmops.frontends.pytorch.calls import Call
+from tvmops.frontends.pytorch.calls import CustomCall
 from tvmops.frontends.pytorch.kernels import Kernels, differentiating
 from tvmops.runtime.torch_tensors import in_forward_mode
 
 Describe = Callable[[Sequence[Any], dict[str, Any]], tuple[list[Any], str]]
-"""From an operator's arguments to its tensors and the text of its `Call`."""
+"""From an operator's arguments to its tensors and the text of its `CustomCall`."""
 
 _library = torch.library.Library("tvmops", "FRAGMENT")
 
@@ -81,7 +81,7 @@ class Derivatives:
         tensors, found = list(ctx.saved_tensors), {}
         seeded = [n for n, g in enumerate(grads) if g is not None and g.is_floating_point()]
         if wanted := self.kernels.reached(tensors, ctx.call, seeded, ctx.wanted):
-            call = Call.parse(ctx.call).derivative(wanted, seeded)
+            call = CustomCall.parse(ctx.call).derivative(wanted, seeded)
             results = self.op([*tensors, *(grads[n] for n in seeded)], call.text())
             found = dict(zip(wanted, results))
         return [found.get(n) for n in range(len(tensors))]
@@ -96,7 +96,7 @@ class Derivatives:
             return results
         seeds = [torch.zeros_like(results[n]) for n in floats]
         by_seeds = [len(tensors) + n for n in range(len(seeds))], list(range(len(moving)))
-        call = Call.parse(text).derivative(moving, floats).derivative(*by_seeds)
+        call = CustomCall.parse(text).derivative(moving, floats).derivative(*by_seeds)
         given = (tangents[n].to(tensors[n].dtype) for n in moving)
         found = dict(zip(floats, self.op([*tensors, *seeds, *given], call.text())))
         return [

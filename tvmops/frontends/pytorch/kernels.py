@@ -14,7 +14,7 @@ from tvmops.compiler.pipeline import compile
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadValue, LostGradient, Unsupported
 from tvmops.core.spec import Spec
-from tvmops.frontends.pytorch.calls import Call
+from tvmops.frontends.pytorch.calls import CustomCall
 from tvmops.graph.captures import Captures, Snapshot
 from tvmops.graph.graph import Graph
 from tvmops.graph.tracing import trace
@@ -95,7 +95,7 @@ class Kernels:
 
     def _graph(self, specs: _Specs, text: str, snapshot: Snapshot) -> tuple[Graph, bool]:
         """And whether it holds, as a constant, a tensor that requires a gradient."""
-        call = Call.parse(text)
+        call = CustomCall.parse(text)
         with _disable_current_modes(), torch.inference_mode(False):
             try:
                 with torch.enable_grad():
@@ -106,7 +106,7 @@ class Kernels:
             self._captures.after_tracing(snapshot)
         return found
 
-    def _traced(self, specs: _Specs, call: Call) -> Graph:
+    def _traced(self, specs: _Specs, call: CustomCall) -> Graph:
         each = iter(specs)
         examples = (next(each) if given else None for given in call.present)
         graph = trace(self.function, *examples, **call.attrs)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tvmops.harness.oracle.comparison import is_float
 from tvmops.runtime.arrays import Array
 
 SMALL = 3

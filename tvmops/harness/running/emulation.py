@@ -1,6 +1,7 @@
 """Runs another architecture's code under qemu-user."""
 
 import contextlib
+import functools
 import shutil
 import struct
 import subprocess
@@ -10,26 +11,28 @@ from pathlib import Path
 
 import numpy as np
 
+from tvmops.compiler.build import Artifact
+from tvmops.compiler.linking.loading import HostLoader
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.errors import Unavailable
-from tvmops.core.targets import Gpu, Target, host
+from tvmops.core.targets import Target, host
 from tvmops.core.toolchain import cross_compiler, link_program
 from tvmops.harness.running.isolation import Fault, crash
 from tvmops.runtime.arrays import Array
-from tvmops.runtime.native import SOURCES, Entry
+from tvmops.runtime.native import SOURCES, Entry, NativeFunction
 
 _RUNNER = Path(__file__).with_name("runner.c")
 
 
 def is_emulated(target: Target) -> bool:
-    return not isinstance(target, Gpu) and target.architecture != host().architecture
+    return target.architecture != host().architecture
 
 
 def require_emulator(target: Target) -> None:
     if not shutil.which(name := f"qemu-{target.architecture}"):
         raise Unavailable(f"{name} was not found (on Debian: apt-get install qemu-user)")
     cross_compiler(target.architecture)
-    if "avx512f" in target.extensions:
+    if "avx512f" in target.needs:
         raise Unavailable(f"{name} does not emulate AVX-512")
 
 
@@ -38,11 +41,33 @@ def emulator(architecture: str) -> list[str]:
     return [f"qemu-{architecture}", "-cpu", "max", "-L", f"/usr/{architecture}-linux-gnu"]
 
 
+def host_loader(built: Artifact, zeroed: bool = False) -> HostLoader:
+    """For a CPU's code, under qemu if it is of another architecture."""
+    target, path = built.machine.target, built.linked()
+    emulated = functools.partial(EmulatedFunction, target)
+    opening = functools.partial(emulated if is_emulated(target) else NativeFunction, path)
+    return HostLoader(opening, built.machine.threads, zeroed)
+
+
+def require_runnable(target: Target) -> None:
+    """Here, or under qemu."""
+    if is_emulated(target):
+        require_emulator(target)
+    else:
+        target.require_runnable()
+
+
 class EmulatedFunction:
     """Like a `NativeFunction`, but in an emulator's process, to which arrays are copied."""
 
     def __init__(
-        self, target: Target, library: Path, entry: Entry, constants: Sequence[Array], threads: int
+        self,
+        target: Target,
+        library: Path,
+        entry: Entry,
+        constants: Sequence[Array],
+        threads: int,
+        runs: None = None,
     ) -> None:
         machine = target.architecture
         arguments = library, entry.symbol, entry.arena_bytes, entry.scratch_bytes, threads

@@ -9,11 +9,11 @@ from tvmops.compiler import pipeline
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.limits import resolve_threads, usable_cores
 from tvmops.core.spec import Spec
-from tvmops.core.targets import Gpu, require_runnable, resolve_target
+from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import Graph
 from tvmops.graph.tracing import trace
 from tvmops.harness.running import building
-from tvmops.harness.running.emulation import is_emulated, require_emulator
+from tvmops.harness.running.emulation import is_emulated, require_runnable
 from tvmops.harness.running.isolation import Fault, in_child
 from tvmops.harness.running.names import SCHEDULES, selection, target_names
 from tvmops.records.log import Logs
@@ -50,7 +50,7 @@ class Place:
 
     def require(self) -> None:
         """Raises `Unavailable`, with the reason, if nothing can run here."""
-        (require_emulator if self.simulated else require_runnable)(resolve_target(self.target))
+        require_runnable(resolve_target(self.target))
 
     def variants(self) -> list["Place"]:
         """The schedules and thread counts that are worth a check on this target."""
@@ -60,8 +60,9 @@ class Place:
 
     def build(self, graph: Graph) -> Program:
         """A program to be called inside `shielded`. It need take no `req=`."""
-        machine = Machine(resolve_target(self.target), self.threads)
-        return building.build(graph, machine, self.schedule, self.seed, self.logs)
+        target = resolve_target(self.target)
+        machine = Machine(target, target.threads(self.threads))
+        return building.program_for(graph, machine, self.schedule, self.seed, self.logs)
 
     def compile(self, graph: Graph) -> Program:
         """The program that a user gets. A simulated place need not have one."""
@@ -102,10 +103,6 @@ class CudaPlace(Place):
     def variants(self) -> list[Place]:
         return [replace(self, schedule=name) for name in SCHEDULES if name != "unscheduled"]
 
-    def build(self, graph: Graph) -> Program:
-        machine = Machine(resolve_target(self.target), 1)
-        return building.build(graph, machine, self.schedule, self.seed, self.logs)
-
     def shielded(self, call: Callable[[], _Result]) -> _Result:
         def reporting() -> _Result:
             try:
@@ -129,12 +126,10 @@ def place_for(target: Any, threads: int | None = 1, seed: int = 0, logs: Logs = 
     name, *others = target_names([target])
     if others:
         raise BadValue(f"one target is needed here, not {target!r}; name one, such as 'llvm'")
-    if isinstance(name, str) and name.startswith("cuda"):
-        return CudaPlace(name, "tuned", 1, seed, logs)
-    if isinstance(resolved := resolve_target(name), Gpu):
-        return CudaPlace(resolved.name, "tuned", 1, seed, logs)
-    text = name if isinstance(name, str) and name.startswith("llvm") else resolved.name
-    return Place(text, "tuned", resolve_threads(threads), seed, logs)
+    resolved = resolve_target(name)
+    text = name if isinstance(name, str) and name.startswith(resolved.kind) else resolved.name
+    kind = {"llvm": Place, "cuda": CudaPlace}[resolved.kind]
+    return kind(text, "tuned", resolved.threads(resolve_threads(threads)), seed, logs)
 
 
 def places_for(

@@ -24,7 +24,7 @@ _MANIFEST = "golden.json"
 _MOST_MANIFEST_BYTES = 1 << 24
 
 
-class Call(msgspec.Struct, frozen=True):
+class StoredCall(msgspec.Struct, frozen=True):
     """What was run. `tensors` names each input in order, with None for one left out."""
 
     op: str
@@ -45,13 +45,13 @@ class _Stored(msgspec.Struct, frozen=True):
 
 class _Manifest(msgspec.Struct, frozen=True):
     version: int
-    call: Call
+    call: StoredCall
     groups: dict[str, dict[str, _Stored]]
     fills: tuple[str, ...] = ()
     """Further forward runs. Each has the groups "<fill>/inputs" and "<fill>/outputs"."""
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     """`inputs` includes the state."""
 
     inputs: dict[str, Array]
@@ -59,7 +59,10 @@ class Run(NamedTuple):
 
 
 def write(
-    file: PathLike, call: Call, groups: Mapping[str, Mapping[str, Array]], fills: Mapping[str, Run]
+    file: PathLike,
+    call: StoredCall,
+    groups: Mapping[str, Mapping[str, Array]],
+    fills: Mapping[str, StoredRun],
 ) -> Path:
     """Members carry no date, so the same snapshot is the same bytes."""
     runs = {
@@ -101,9 +104,9 @@ class Reader:
     def group(self, group: str) -> dict[str, Array]:
         return {name: self.array(group, name) for name in self._manifest.groups[group]}
 
-    def fills(self) -> dict[str, Run]:
+    def fills(self) -> dict[str, StoredRun]:
         return {
-            fill: Run(*(self.group(f"{fill}/{side}") for side in Run._fields))
+            fill: StoredRun(*(self.group(f"{fill}/{side}") for side in StoredRun._fields))
             for fill in self._manifest.fills
         }
 

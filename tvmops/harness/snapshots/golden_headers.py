@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tvmops.harness.oracle.comparison import bits
-from tvmops.harness.snapshots.golden_files import Call
+from tvmops.harness.snapshots.golden_files import StoredCall
 from tvmops.runtime.arrays import Array
 
 _SKELETON = Path(__file__).with_name("golden.h")
 
 
-def header(name: str, call: Call, groups: Mapping[str, Mapping[str, Array]]) -> str:
+def header(name: str, call: StoredCall, groups: Mapping[str, Mapping[str, Array]]) -> str:
     """Every identifier starts with `name`, less what cannot stand in one."""
     prefix = re.sub(r"^(?![A-Za-z])", "golden_", re.sub(r"\W+", "_", name, flags=re.ASCII))
     definitions, entries = [], []

@@ -29,7 +29,7 @@ from tvmops.harness.running.guards import observe
 from tvmops.harness.running.names import one_of
 from tvmops.harness.running.places import Place, places_for
 from tvmops.harness.snapshots import golden_files
-from tvmops.harness.snapshots.golden_files import Call, Run
+from tvmops.harness.snapshots.golden_files import StoredCall, StoredRun
 from tvmops.harness.snapshots.golden_headers import header
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, spec_of
@@ -50,10 +50,10 @@ class Golden:
         fills: further forward runs, on inputs of other magnitudes.
     """
 
-    call: Call
+    call: StoredCall
     groups: dict[str, dict[str, Array]]
     path: Path | None = None
-    fills: dict[str, Run] = field(default_factory=dict)
+    fills: dict[str, StoredRun] = field(default_factory=dict)
 
     @property
     def op(self) -> str:
@@ -77,7 +77,7 @@ class Golden:
         filled = _filled(executor, before["inputs"] | before["state"])
         fills = dict(zip(filled, _runs(executor, list(filled.values()))))
         names = iter(executor.graph.inputs)
-        call = Call(
+        call = StoredCall(
             executor.op.name,
             dict(executor.attrs),
             [next(names) if spec else None for spec in executor.specs],
@@ -239,7 +239,7 @@ def _filled(executor: Executor, held: dict[str, Array]) -> dict[str, dict[str, A
     return found
 
 
-def _runs(executor: Executor, inputs: list[dict[str, Array]]) -> list[Run]:
+def _runs(executor: Executor, inputs: list[dict[str, Array]]) -> list[StoredRun]:
     """Of its forward program, which leave the executor's own arrays and timings alone."""
     graph = executor.directions.forward
 
@@ -249,7 +249,10 @@ def _runs(executor: Executor, inputs: list[dict[str, Array]]) -> list[Run]:
         ]
 
     results = executor.place.run(graph, run) if inputs else []
-    return [Run(each, dict(zip(executor.outputs, arrays))) for each, arrays in zip(inputs, results)]
+    return [
+        StoredRun(each, dict(zip(executor.outputs, arrays)))
+        for each, arrays in zip(inputs, results)
+    ]
 
 
 def _copies(arrays: dict[str, Array]) -> dict[str, Array]:

@@ -29,7 +29,7 @@ from tvmops.frontends.onnx.operators.operands import (
     require_shape,
 )
 from tvmops.ops.arguments import many_axes
-from tvmops.ops.resizing import Positions, resample
+from tvmops.ops.resizing import SourcePositions, resample
 
 _HALF = Fraction(1, 2)
 _CROP = "tf_crop_and_resize"
@@ -215,7 +215,7 @@ def _rounding(axis: _Axis, method: _Method) -> tuple[Fraction, bool]:
 def _resample(
     x: te.Tensor, *, axis: int, count: int, step: int, start: int, denominator: int, mode: str
 ) -> te.Tensor:
-    return resample(x, axis, Positions(count, step, start, denominator), mode)
+    return resample(x, axis, SourcePositions(count, step, start, denominator), mode)
 
 
 _resampled = private_op(_resample)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tvmops.compiler.planning.row_groups import Group, multiplies_matrices, reads_own_row
+from tvmops.ir.attention import as_attention
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.products import factors
 from tvmops.ir.rewrite import find
-from tvmops.schedules.cpu.rowwise.attention_form import as_attention
 
 
 def join_attention(groups: Sequence[Group]) -> list[Group]:

@@ -1,6 +1,5 @@
-"""All templates. The first that matches a kernel schedules it, unless a rival is preferred."""
+"""The CPU's templates. The first that matches schedules a kernel, unless a rival is preferred."""
 
-from tvmops.core.targets import Gpu
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
@@ -22,7 +21,6 @@ from tvmops.schedules.cpu.windows.depthwise import Depthwise
 from tvmops.schedules.cpu.windows.pooling import Pooling
 from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
-from tvmops.schedules.cuda.catalogue import gpu_template_for
 from tvmops.schedules.template import Machine, Rival, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
@@ -54,8 +52,6 @@ RIVALS: tuple[type[Rival], ...] = (
 
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:
-    if isinstance(machine.target, Gpu):
-        return gpu_template_for(kernel, machine)
     preferred = (rival for rival in _rivals(kernel, machine) if rival.preferred())
     return next(preferred, None) or _first_match(kernel, machine)
 
@@ -63,8 +59,6 @@ def template_for(kernel: Kernel, machine: Machine) -> Template:
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`, which comes first."""
     kernel, machine = template.kernel, template.machine
-    if isinstance(machine.target, Gpu):
-        return [template]
     others: list[Template | None] = [*_rivals(kernel, machine)]
     if isinstance(template, Rival):
         others.append(_first_match(kernel, machine))

@@ -79,7 +79,7 @@ def as_filtering(stage: Stage) -> Filtering | None:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WinogradTiling:
     """The knobs of `Winograd`, and the sizes that follow. A batch is `rows` tiles."""
 
     filtering: Filtering

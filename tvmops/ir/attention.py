@@ -10,8 +10,7 @@ from tvmops.ir.kernel import Stage
 from tvmops.ir.products import factors
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import FALSE, TRUE
-from tvmops.schedules.cpu.nest import Point
-from tvmops.schedules.cpu.rowwise.softmax import is_softmax
+from tvmops.ir.softmax import is_softmax
 
 _FEWEST_QUERIES = 4
 """With fewer, packing the keys costs more than multiplying by them."""
@@ -38,7 +37,7 @@ class AttentionForm:
     keys: Expr
     values: Expr
     weights: Tensor
-    point: Point
+    point: dict[Expr, Expr]
     visible: Expr | None
 
     @property
@@ -98,7 +97,9 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
     return AttentionForm(head, query, key, feature, channels, *sides, weights.value, point, visible)
 
 
-def _axes_by_row(last: Stage, start: Expr, row: Expr, width: int) -> tuple[Point, Expr] | None:
+def _axes_by_row(
+    last: Stage, start: Expr, row: Expr, width: int
+) -> tuple[dict[Expr, Expr], Expr] | None:
     """Where the axes of `last` stand for it to read from `row`, and the one that is left over."""
     terms = ix.linear_terms(start)[0]
     others = [axis for axis in last.axes if axis not in terms]
@@ -118,7 +119,7 @@ def _period(exprs: Sequence[Expr], row: Expr, op: str) -> int:
     )
 
 
-def _visible(scores: Stage, split: Point, query: Expr) -> Expr | None:
+def _visible(scores: Stage, split: dict[Expr, Expr], query: Expr) -> Expr | None:
     """From a test of the key's position against the query's, past which a score is -inf."""
     assert scores.reduced is not None
     key, product = scores.axes[1], Tensor.leaf("product", (), scores.reduced.dtype)[()]

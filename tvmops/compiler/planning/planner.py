@@ -1,19 +1,17 @@
 """From a graph to the calls of kernels that compute it."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from tvmops.compiler.planning.grouping import Call, group
+from tvmops.compiler.planning.grouping import Call, Joining, group
 from tvmops.compiler.planning.inlining import inline
 from tvmops.compiler.planning.layouts import buffer_of, flatten
 from tvmops.compiler.planning.long_sums import split_long_reductions
 from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.planning.offsets import share_kernels
-from tvmops.compiler.planning.siblings import stack_siblings
 from tvmops.compiler.planning.steps import Step, walk
 from tvmops.compiler.rewrites.batch_norm import fold_batch_norm
-from tvmops.compiler.rewrites.dequantized import multiply_codes
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import prune_scopes
@@ -24,8 +22,24 @@ from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.runtime.arrays import Array
 
-_DEVICE_ALIGNMENT = 16
-"""Kernels for a GPU load so many bytes at once, from buffers that start on a multiple of that."""
+_Labels = dict[Tensor, list[str]]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """A back end's own passes, which make kernels that only its templates run.
+
+    Attributes:
+        graphs: rewrite each scope's graph.
+        stages: take the stages, the buffers that are needed outside, and the labels.
+        groups: join the groups of stages that become kernels.
+        alignment: the bytes on a multiple of which a kernel's buffers must start.
+    """
+
+    graphs: tuple[Callable[[Graph], Graph], ...] = ()
+    stages: tuple[Callable[[list[Stage], set[Tensor], _Labels], list[Stage]], ...] = ()
+    groups: tuple[Joining, ...] = ()
+    alignment: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,13 +59,11 @@ class Plan:
     run: Tensor | None = None
 
 
-def plan(graph: Graph, *, tiled: bool = True) -> Plan:
-    """`tiled` allows kernels that only the CPU's templates run, such as fused attention."""
+def plan(graph: Graph, passes: Passes) -> Plan:
     graph = prune_scopes(graph)
     graph = taking_run(graph, key) if (key := key_of(graph)) else graph
-    graph = in_every_scope(graph, fold_batch_norm)
-    graph = in_every_scope(graph, multiply_codes) if tiled else graph
-    fuse = functools.partial(_fuse, tiled=tiled)
+    graph = functools.reduce(in_every_scope, (fold_batch_norm, *passes.graphs), graph)
+    fuse = functools.partial(_fuse, passes=passes)
     fused, nesting = fuse(graph, (), outermost=True), Nesting(fuse)
     main = nesting.block(fused, fused.inputs)
     calls = [step for step in walk(main.steps) if isinstance(step, Call)]
@@ -60,7 +72,7 @@ def plan(graph: Graph, *, tiled: bool = True) -> Plan:
     return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run)
 
 
-def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = False) -> Fused:
+def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool = False) -> Fused:
     network = lower(graph.arguments.values(), graph.ends, fixed)
     results = [_before_reshapes(tensor) for tensor in network.outputs]
     passed = [_before_reshapes(tensor) for scope in network.scopes for tensor in scope.inputs]
@@ -90,20 +102,19 @@ def _fuse(graph: Graph, fixed: Collection[int], tiled: bool, outermost: bool = F
     kept = {*outputs, *checks, *map(buffer_of, passed)}
     calls: list[Call] = []
     for part in reversed(between_scopes(stages, scopes)):
-        calls[:0] = _kernels(part, kept, labels, tiled)
+        calls[:0] = _kernels(part, kept, labels, passes)
         kept |= {load.value for stage in part for load in stage.loads}
-    calls = share_kernels(calls, 1 if tiled else _DEVICE_ALIGNMENT)
+    calls = share_kernels(calls, passes.alignment)
     constants = {buffer_of(leaf): array for leaf, array in network.constants.items()}
     return Fused(list(map(buffer_of, network.inputs)), outputs, constants, calls, checks, scopes)
 
 
-def _kernels(
-    stages: list[Stage], kept: set[Tensor], labels: dict[Tensor, list[str]], tiled: bool
-) -> list[Call]:
-    stages = stack_siblings(stages, kept, labels) if tiled else stages
+def _kernels(stages: list[Stage], kept: set[Tensor], labels: _Labels, passes: Passes) -> list[Call]:
+    for rewrite in passes.stages:
+        stages = rewrite(stages, kept, labels)
     pieces = [(stage, list(split_long_reductions(stage))) for stage in stages]
     labels |= {piece.out: labels.get(stage.out, []) for stage, split in pieces for piece in split}
-    return group([piece for _, split in pieces for piece in split], kept, labels, tiled)
+    return group([piece for _, split in pieces for piece in split], kept, labels, passes.groups)
 
 
 def _on_buffers(scope: Opaque) -> Opaque:

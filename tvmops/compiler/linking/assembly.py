@@ -1,24 +1,34 @@
-"""Links compiled kernels into a library, computes its constants, and loads it."""
+"""Joins a plan's compiled kernels with the two C functions that call them."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+import msgspec
 
 from tvmops.compiler.linking.hoisting import hoist
 from tvmops.compiler.linking.host import host_function
-from tvmops.compiler.linking.objects import Object
-from tvmops.compiler.planning.fusion import Plan
 from tvmops.compiler.planning.grouping import Call
-from tvmops.compiler.planning.steps import Run, Step, Verify, expanded, reads, walk
+from tvmops.compiler.planning.planner import Plan
+from tvmops.compiler.planning.steps import CompiledPhase, Run, Step, Verify, expanded, reads, walk
 from tvmops.core import dtypes
-from tvmops.core.cache import cached, digest, source_digest
-from tvmops.core.limits import require_memory
-from tvmops.core.toolchain import link_library
+from tvmops.core.cache import digest
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
-from tvmops.runtime.arrays import aligned_empty
-from tvmops.runtime.native import SOURCES, Entry, NativeFunction, Runs
+from tvmops.runtime.native import Entry
+
+
+class Temporary(msgspec.Struct, frozen=True):
+    size: int
+    dtype: str
+    static: bool
+
+
+class Object(msgspec.Struct, frozen=True):
+    code: bytes
+    functions: tuple[CompiledPhase, ...]
+    temporaries: dict[str, Temporary]
+    needs_tvm_hooks: bool
 
 
 @dataclass(frozen=True)
@@ -32,24 +42,6 @@ class Library:
     given: list[Tensor]
     folded: list[Tensor]
     constants: list[Tensor]
-
-    def write(self, path: Path, compiler: Sequence[str] = ()) -> None:
-        """Build it, with the sources beside it in a folder that is the caller's to remove."""
-        inputs = [
-            path.with_suffix(".c"),
-            *(path.with_suffix(f".{n}.o") for n in range(len(self.objects))),
-        ]
-        for file, content in zip(inputs, [self.source.encode(), *(o.code for o in self.objects)]):
-            file.write_bytes(content)
-        flags = ["-O1", f"-I{SOURCES}"]
-        if any(compiled.needs_tvm_hooks for compiled in self.objects):
-            inputs.append(SOURCES / "tvm_hooks.c")
-            flags.append("-DTVMOPS_TVM_HOOKS")
-        link_library(path, inputs, flags, compiler)
-
-    def cached(self) -> Path:
-        # The symbols in the source are digests of the kernels.
-        return cached(f"programs/{digest(self.source, source_digest('runtime'))}.so", self.write)
 
 
 def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
@@ -79,20 +71,6 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     )
     source = f'#include "host.h"\n{first}{second}'
     return Library(source, tuple(objects.values()), prepare, main, given, folded, constants)
-
-
-def load(
-    plan: Plan, library: Library, path: Path, threads: int, runs: Runs = None
-) -> NativeFunction:
-    held = sum(tensor.nbytes for tensor in [*plan.constants, *library.folded, *plan.outputs])
-    arena = max(library.prepare.arena_bytes, library.main.arena_bytes)
-    require_memory(held + arena + library.main.scratch_bytes * threads, "the program")
-    arrays = {t: aligned_empty(t.shape, dtypes.NUMPY[t.dtype]) for t in library.folded}
-    if arrays or library.prepare.faults:
-        given = [plan.constants[tensor] for tensor in library.given]
-        NativeFunction(path, library.prepare, given, threads)(*arrays.values())
-    arrays |= plan.constants
-    return NativeFunction(path, library.main, [arrays[t] for t in library.constants], threads, runs)
 
 
 def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:

@@ -1,0 +1,1 @@
+"""What differs between kinds of device, from the passes to loading the code."""

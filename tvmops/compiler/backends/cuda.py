@@ -1,0 +1,126 @@
+"""The back end for NVIDIA's GPUs: cubins inside a library whose C launches them by the driver."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tvmops.compiler.backends.interface import TargetBackend
+from tvmops.compiler.linking.assembly import Library, Object
+from tvmops.compiler.linking.loading import Loader
+from tvmops.compiler.planning.planner import Passes
+from tvmops.core.cache import cached_bytes, digest, source_digest
+from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
+from tvmops.core.cuda_toolchain import compile_cubin
+from tvmops.core.targets import Gpu, Target
+from tvmops.core.toolchain import link_library
+from tvmops.ir.expr import Tensor
+from tvmops.ir.kernel import Kernel
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
+from tvmops.runtime.cuda.program import Deferred, DeviceProgram
+from tvmops.runtime.cuda.timing import device_turns
+from tvmops.runtime.native import SOURCES, Entry, Runs
+from tvmops.runtime.program import Function
+from tvmops.runtime.simulator import compile_kernels, driver_path
+from tvmops.schedules.cuda import catalogue
+from tvmops.schedules.cuda.printing import VECTOR_BYTES
+from tvmops.schedules.cuda.work import SKELETONS, cuda_source, gpu_of
+from tvmops.schedules.template import Phase, Template
+
+
+class CudaBackend(TargetBackend):
+    passes = Passes(alignment=VECTOR_BYTES)
+    program = DeviceProgram
+    on_host = False
+
+    @staticmethod
+    def templates() -> Sequence[type[Template]]:
+        return catalogue.TEMPLATES
+
+    def template_for(self, kernel: Kernel) -> Template:
+        return catalogue.template_for(kernel, self.machine)
+
+    def machine_code(self, phases: Mapping[str, Phase]) -> bytes:
+        return _image(phases.values(), gpu_of(self.machine), "cubin")
+
+    def link(self, library: Library, path: Path) -> None:
+        """The same generated functions as for a CPU, with the macros of cuda/host.h."""
+        lines = [library.source]
+        for n, compiled in enumerate(library.objects):
+            image = path.with_name(f"{compiled.functions[0].symbol}.cubin")
+            image.write_bytes(compiled.code)
+            lines.append(f'TVMOPS_MODULE(module{n}, "{image.name}");')
+            lines += launch_definitions(compiled, f"module{n}")
+        source = path.with_suffix(".c")
+        source.write_text("\n".join([*lines, ""]))
+        search = ["-Xassembler", f"-I{path.parent}"]
+        link_library(path, [source], ["-O1", f"-I{SOURCES / 'cuda'}", *search])
+
+    def loader(self, path: Path) -> Loader:
+        return _DeviceLoader(self.machine.target, path)
+
+    def deferred(self, start: Callable[[], Function]) -> Function:
+        return Deferred(lambda: _on_device(start()))
+
+    def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
+        return functools.partial(_on_device(function).queue, _on_device(function).stage(*arrays))
+
+    def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
+        return device_turns(gpu_driver(), runs, rounds)
+
+    def runtime(self, folder: Path) -> Path | None:
+        """A GPU's machine has its own driver."""
+        return driver_path() if self.machine.target.simulated else None
+
+
+class _DeviceLoader(Loader):
+    def __init__(self, target: Target, path: Path) -> None:
+        target.require_runnable()
+        self._driver, self._path = simulated_driver() if target.simulated else gpu_driver(), path
+
+    def hold(self, array: Array) -> DeviceMemory:
+        return on_device(self._driver, array)
+
+    def fold(
+        self, entry: Entry, given: Sequence[DeviceMemory], results: Sequence[Tensor]
+    ) -> list[DeviceMemory]:
+        blocks = [DeviceMemory(self._driver, tensor.nbytes) for tensor in results]
+        prepare = self.function(entry, given, len(blocks), None)
+        prepare.queue([block.address for block in blocks])
+        with self._driver:
+            self._driver.wait()
+        return blocks
+
+    def function(
+        self, entry: Entry, constants: Sequence[DeviceMemory], outputs: int, runs: Runs
+    ) -> DeviceFunction:
+        return DeviceFunction(self._driver, self._path, entry, constants, outputs, runs)
+
+
+def _on_device(function: Function) -> DeviceFunction:
+    assert isinstance(function, DeviceFunction)
+    return function
+
+
+def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
+    """The lines of C that say how each of its phases is launched."""
+    for phase, function in enumerate(compiled.functions):
+        launch = ", ".join(map(str, (function.threads, function.scratch_bytes, *function.sizes)))
+        yield f'TVMOPS_DEFINE({function.symbol}, {module}, "phase{phase}", {launch});'
+
+
+def portable_code(phases: Iterable[Phase], target: Gpu) -> bytes:
+    return _image(phases, target, "ptx")
+
+
+def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
+    """Kernels and knobs that give the same source share it."""
+    source = cuda_source(list(phases))
+
+    def make() -> bytes:
+        if target.simulated:
+            return compile_kernels(source, SKELETONS)
+        return compile_cubin(source, SKELETONS, target.arch, form)
+
+    headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
+    return cached_bytes(f"images/{digest(source, headers, target.name)}.{form}", make)

@@ -1,0 +1,84 @@
+"""The one road from a graph to machine code, which every program, check, trial and export takes.
+
+build(graph, machine, from_records(logs))    plans, schedules, compiles and assembles
+artifact.start()                             links, folds the constants, and loads
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmops.compiler.backends.interface import TargetBackend
+from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.linking.assembly import Library, Object, assemble
+from tvmops.compiler.objects import cached_object
+from tvmops.compiler.planning.planner import Plan, plan
+from tvmops.compiler.scheduling import Chooser, Schedule
+from tvmops.core.cache import cached, digest, source_digest
+from tvmops.graph.graph import Graph
+from tvmops.ir.kernel import Kernel
+from tvmops.runtime.native import Runs
+from tvmops.runtime.program import Function, KernelInfo, Program
+from tvmops.schedules.template import Machine
+
+
+@dataclass(frozen=True)
+class Artifact:
+    machine: Machine
+    plan: Plan
+    schedules: Mapping[Kernel, Schedule]
+    library: Library
+
+    @property
+    def backend(self) -> TargetBackend:
+        return backend_for(self.machine)
+
+    @property
+    def objects(self) -> dict[Kernel, Object]:
+        return dict(zip(self.schedules, self.library.objects))
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """Those of a run, without those that only fold constants."""
+        calls = Counter(call.kernel for call in self.plan.calls if not call.output.static)
+        chosen = self.schedules
+        return [
+            KernelInfo(k.describe(), chosen[k].template.name, chosen[k].record is not None, count)
+            for k, count in calls.items()
+        ]
+
+    def linked(self) -> Path:
+        """In the cache. The symbols in the source are digests of the kernels."""
+        name = digest(self.library.source, source_digest("runtime"), self.machine.target.name)
+        return cached(f"programs/{name}.so", lambda path: self.backend.link(self.library, path))
+
+    def start(self, runs: Runs = None) -> Function:
+        self.linked()  # now, for its errors, and again when it starts, as it may be evicted by then
+        return self.backend.deferred(
+            lambda: self.backend.loader(self.linked()).start(self.plan, self.library, runs)
+        )
+
+    def program(
+        self, graph: Graph, function: Function, variant: Callable[..., Function], held: int = 0
+    ) -> Program:
+        machine, sides = self.machine, (graph.inputs, graph.outputs, list(graph.updates))
+        return self.backend.program(
+            function, variant, *sides, machine.target.name, machine.threads, self.kernels, held
+        )
+
+
+def plan_for(graph: Graph, machine: Machine) -> Plan:
+    return plan(graph, backend_for(machine).passes)
+
+
+def build(
+    work: Graph | Plan,
+    machine: Machine,
+    choose: Chooser,
+    compiled: Callable[[Schedule], Object] = cached_object,
+) -> Artifact:
+    planned = plan_for(work, machine) if isinstance(work, Graph) else work
+    schedules = choose(list(dict.fromkeys(call.kernel for call in planned.calls)), machine)
+    objects = {kernel: compiled(schedule) for kernel, schedule in schedules.items()}
+    return Artifact(machine, planned, schedules, assemble(planned, objects))

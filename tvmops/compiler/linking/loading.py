@@ -1,0 +1,75 @@
+"""Starts a linked library: `prepare` folds and packs the constants, and `main` then reads them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvmops.compiler.linking.assembly import Library
+from tvmops.compiler.planning.planner import Plan
+from tvmops.core.limits import require_memory
+from tvmops.ir.expr import Tensor
+from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.native import Entry, Runs
+from tvmops.runtime.program import Function
+
+
+class Loader(ABC):
+    """Where a library's constants lie, and where its two functions run."""
+
+    @abstractmethod
+    def hold(self, array: Array) -> Any: ...
+
+    @abstractmethod
+    def fold(self, entry: Entry, given: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
+        """New memory for the `results`, which `entry` fills from the `given` constants."""
+
+    @abstractmethod
+    def function(
+        self, entry: Entry, constants: Sequence[Any], outputs: int, runs: Runs
+    ) -> Function: ...
+
+    def constants(self, plan: Plan, library: Library) -> dict[Tensor, Any]:
+        """Those that a run reads."""
+        wanted = (t for t in (*library.given, *library.constants) if t in plan.constants)
+        held = {tensor: self.hold(plan.constants[tensor]) for tensor in dict.fromkeys(wanted)}
+        if library.folded or library.prepare.faults:
+            given = [held[tensor] for tensor in library.given]
+            held.update(zip(library.folded, self.fold(library.prepare, given, library.folded)))
+        return {tensor: held[tensor] for tensor in library.constants}
+
+    def start(self, plan: Plan, library: Library, runs: Runs = None) -> Function:
+        constants = list(self.constants(plan, library).values())
+        return self.function(library.main, constants, len(plan.outputs), runs)
+
+
+class HostLoader(Loader):
+    """Constants are arrays. `open_entry` takes an entry, its constants, threads and runs."""
+
+    def __init__(self, open_entry: Callable[..., Function], threads: int, zeroed: bool = False):
+        """`zeroed` gives the padding that no kernel writes the same bytes each time."""
+        self._open, self._threads, self._zeroed = open_entry, threads, zeroed
+
+    def hold(self, array: Array) -> Array:
+        return array
+
+    def fold(self, entry: Entry, given: Sequence[Array], results: Sequence[Tensor]) -> list[Array]:
+        needed = sum(tensor.nbytes for tensor in results) + entry.arena_bytes
+        require_memory(needed, "folding the constants")
+        arrays = [aligned_empty((tensor.nbytes,), np.uint8) for tensor in results]
+        for array in arrays if self._zeroed else ():
+            array[...] = 0
+        self._open(entry, given, self._threads)(*arrays)
+        return arrays
+
+    def function(
+        self, entry: Entry, constants: Sequence[Array], outputs: int, runs: Runs
+    ) -> Function:
+        return self._open(entry, constants, self._threads, runs)
+
+    def start(self, plan: Plan, library: Library, runs: Runs = None) -> Function:
+        held = sum(tensor.nbytes for tensor in [*plan.constants, *library.folded, *plan.outputs])
+        arena = max(library.prepare.arena_bytes, library.main.arena_bytes)
+        require_memory(held + arena + library.main.scratch_bytes * self._threads, "the program")
+        return super().start(plan, library, runs)

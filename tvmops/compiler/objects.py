@@ -1,0 +1,43 @@
+"""Compiles one scheduled kernel to an object file, or finds it in the cache."""
+
+import msgspec
+
+from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.linking.assembly import Object, Temporary
+from tvmops.compiler.planning.steps import CompiledPhase
+from tvmops.compiler.scheduling import Schedule, tvm_version
+from tvmops.core.cache import cached_bytes, digest, source_digest
+from tvmops.core.exiting import inside_tvm
+from tvmops.schedules.template import Phase
+
+
+def object_name(schedule: Schedule) -> str:
+    template = schedule.template
+    machine, knobs = template.machine, sorted(schedule.knobs.items())
+    code = source_digest("ir", "schedules", "runtime/simulator"), tvm_version()
+    work = template.kernel.key, template.name, knobs, machine.threads
+    return f"k{digest(code, work, machine.target.code_name)[:24]}"
+
+
+@inside_tvm()
+def build_object(schedule: Schedule) -> Object:
+    template, name = schedule.template, object_name(schedule)
+    phases = {f"{name}_{n}": phase for n, phase in enumerate(template.phases(schedule.knobs))}
+    code = backend_for(template.machine).machine_code(phases)
+    functions = tuple(_function(symbol, phase) for symbol, phase in phases.items())
+    own = [p.writes for p in phases.values() if p.writes not in template.kernel.results]
+    temporaries = {t.name: Temporary(t.size, t.dtype, t.static) for t in own}
+    return Object(code, functions, temporaries, template.depends_on_tvm)
+
+
+def _function(symbol: str, phase: Phase) -> CompiledPhase:
+    names, sizes = zip(*((tensor.name, tensor.nbytes) for tensor in phase.buffers))
+    return CompiledPhase(
+        symbol, names, phase.writes.name, phase.tasks, phase.scratch_bytes, phase.threads, sizes
+    )
+
+
+def cached_object(schedule: Schedule) -> Object:
+    name = f"kernels/{object_name(schedule)}.msgpack"
+    content = cached_bytes(name, lambda: msgspec.msgpack.encode(build_object(schedule)))
+    return msgspec.msgpack.decode(content, type=Object)

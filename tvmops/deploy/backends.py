@@ -1,0 +1,95 @@
+"""Each back end's part in an export: its C runtime, its tables, and what it needs to run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+from tvmops.compiler.backends.cuda import launch_definitions, portable_code
+from tvmops.compiler.linking.assembly import Object
+from tvmops.compiler.scheduling import Schedule
+from tvmops.core.targets import Cpu, Gpu, Target
+from tvmops.deploy.features import Query, required_features, without_hidden_features
+from tvmops.runtime.simulator import driver_path
+
+
+class CpuExport:
+    """
+    Attributes:
+        device, header: its name in the manifest, and the macros of its host functions.
+        queues: whether an entry takes a stream and only queues work. Its arrays are then not
+            NumPy's, and its scratch is not the library's to allocate.
+        sources: of the runtime, beyond those of every library.
+    """
+
+    device: ClassVar = "cpu"
+    header: ClassVar = "host.h"
+    queues: ClassVar = False
+    sources: ClassVar[tuple[str, ...]] = ("exported/cpu.c", "exported/cores.c", "pool.c")
+    object_suffix: ClassVar = ".o"
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def usable(self) -> Target:
+        assert isinstance(self.target, Cpu)
+        return without_hidden_features(self.target)
+
+    def features(self) -> dict[str, Query]:
+        assert isinstance(self.target, Cpu)
+        return required_features(self.target)
+
+    def capability(self) -> int:
+        """The least compute capability of a GPU."""
+        return 0
+
+    def libraries(self, simulator: str | None) -> list[str]:
+        return []
+
+    def simulator(self) -> Path | None:
+        return None
+
+    def portable_code(self, schedule: Schedule) -> bytes | None:
+        """What a later device compiles for itself."""
+        return None
+
+    def definitions(self, name: str, built: Object, is_portable: bool) -> Iterator[str]:
+        """The C that embeds an object which the linker cannot take."""
+        return iter(())
+
+
+class CudaExport(CpuExport):
+    device: ClassVar = "cuda"
+    header: ClassVar = "cuda/host.h"
+    queues: ClassVar = True
+    sources = ("exported/cuda.c",)
+    object_suffix: ClassVar = ".cubin"
+    target: Gpu
+
+    def usable(self) -> Target:
+        return self.target
+
+    def features(self) -> dict[str, Query]:
+        return {}
+
+    def capability(self) -> int:
+        return int(self.target.arch.removeprefix("sm_"))
+
+    def libraries(self, simulator: str | None) -> list[str]:
+        return ["libdl.so.2", simulator or "libcuda.so.1"]
+
+    def simulator(self) -> Path | None:
+        return driver_path() if self.target.simulated else None
+
+    def portable_code(self, schedule: Schedule) -> bytes | None:
+        phases = schedule.template.phases(schedule.knobs)
+        return None if self.target.simulated else portable_code(phases, self.target)
+
+    def definitions(self, name: str, built: Object, is_portable: bool) -> Iterator[str]:
+        yield f'TVMOPS_MODULE({name}_module, "{name}.cubin");'
+        if is_portable:
+            yield f'TVMOPS_EMBED({name}_ptx, ".rodata", "{name}.ptx");'
+        yield from launch_definitions(built, f"{name}_module")
+
+
+def export_for(target: Target) -> CpuExport:
+    return {"llvm": CpuExport, "cuda": CudaExport}[target.kind](target)

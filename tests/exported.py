@@ -10,7 +10,7 @@ import pytest
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.deploy.linking import compiler_for
+from tvmops.core.toolchain import compiler_for
 from tvmops.harness.running.emulation import emulator
 
 PROGRAMS = Path(__file__).parent / "deploy" / "programs"

@@ -17,6 +17,7 @@ from tvm import te
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler import scheduling
+from tvmops.compiler.linking.loading import HostLoader
 from tvmops.core import dtypes
 from tvmops.deploy import checking, variants
 from tvmops.harness.running.isolation import Fault, in_child
@@ -173,8 +174,8 @@ def test_only_a_right_library_replaces_an_earlier_one(tmp_path, monkeypatch, x):
     first = tvmops.load(tvmops.export(dense(), path, threads=2))
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     with monkeypatch.context() as patch:
-        right = variants._folded
-        patch.setattr(variants, "_folded", lambda *a: {t: v * 0 for t, v in right(*a).items()})
+        right = HostLoader.fold
+        patch.setattr(HostLoader, "fold", lambda *a: [array * 0 for array in right(*a)])
         with pytest.raises(tvmops.Error, match="disagrees with float64"):
             tvmops.export(dense(), path, threads=2)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -21,14 +21,13 @@ from tvmops.graph.op import Op
 from tvmops.harness import (
     Executor,
     Golden,
-    building,
     check_arrays,
     check_graph,
     check_leaks,
     check_op,
-    isolation,
 )
 from tvmops.harness.cases import SampleGraphs, faults_on
+from tvmops.harness.running import building, isolation
 from tvmops.harness.running.places import Place, why_not
 from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray

@@ -14,10 +14,10 @@ import time
 
 import distributed
 from loopback import Loopback
-from racing import print_row
+from timing import print_row
 
 import tvmops
-from tvmops.tune import cluster, measuring, tune
+from tvmops.tune import cluster, local, tune
 
 WORKERS, IN_FLIGHT, REAL_TRIALS, WARM_UP = 2, 64, 20, 4
 
@@ -26,13 +26,15 @@ def answer_at_once():
     """Runs on each worker."""
     import zlib
 
-    from tvmops.tune import races, station
+    from tvmops.tune import cluster, measurement
 
-    def run(race):
-        times = [1 + zlib.crc32(entry.name.encode()) / 2**32 for entry in race.entries]
-        return races.Raced([races.Timed([1e-3 * t] * race.rounds, 0.0) for t in times])
+    def run(request):
+        times = [1 + zlib.crc32(entry.name.encode()) / 2**32 for entry in request.entries]
+        return measurement.Measurement(
+            [measurement.Timed([1e-3 * t] * request.rounds, 0.0) for t in times]
+        )
 
-    station.run, station.enrol = run, lambda *_: "instant"
+    cluster._measure, cluster._enrol = run, lambda *_: "instant"
 
 
 def rates(graph, trials, skipped, **options):
@@ -51,7 +53,7 @@ def rates(graph, trials, skipped, **options):
 
 def main(trials):
     graph = tvmops.trace(tvmops.ops.matmul, tvmops.Spec((128, 768)), tvmops.Spec((768, 3072)))
-    cluster._DEPTH, measuring._MOST_WORKERS = IN_FLIGHT // WORKERS, 1
+    cluster._DEPTH, local._MOST_WORKERS = IN_FLIGHT // WORKERS, 1
     with Loopback() as loopback:
         for _ in range(WORKERS):
             loopback.add_worker()

@@ -14,7 +14,7 @@ from results import Row, Speed
 
 import tvmops
 from tvmops.core.timing import in_turns, ratio
-from tvmops.tune.oracle import relative_error
+from tvmops.core.tolerance import relative_error
 
 _TURN_SECONDS, _LONGEST_SPIN_SECONDS = 0.004, 1.0
 _FAR_BEHIND = 1.4

@@ -66,7 +66,7 @@ def search_table(rows):
     kept = [{arm: min(run[arm], 1) for arm in ("model", "random")} for run in runs]
     lines = [cells(name, row["runs"]) for name, row in rows.items()]
     lines += [cells("All", runs), cells("All, keeping the default where it is faster", kept)]
-    headings = ["Kernel", "XGBoost", "Random", "XGBoost's lead", "Seeds won, tied, lost"]
+    headings = ["Kernel", "XGBoost", "Random", "XGBoost's gain", "Seeds won, tied, lost"]
     return f"{_table(headings, lines)}\n\n- {_conditions(rows)} for each search."
 
 

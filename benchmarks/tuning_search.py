@@ -23,9 +23,9 @@ from tvmops.compiler.build import plan_for
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.timing import ratio
-from tvmops.logs.running import Runner
+from tvmops.logs.running import RecordRunner
 from tvmops.schedules.cpu.catalogue import alternatives, template_for
-from tvmops.tune.races import BATCH, CallFailed
+from tvmops.tune.measurement import BATCH, CallFailed
 from tvmops.tune.search import Search
 from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task
 
@@ -96,7 +96,7 @@ class Space:
 
     def raced(self, contenders, rounds):
         schedules = [Schedule(self.template, knobs) for knobs in (self.default, *contenders)]
-        first, *times = (timed.seconds for timed in self._runner.race(schedules, rounds))
+        first, *times = (timed.seconds for timed in self._runner.timed(schedules, rounds))
         return [round(ratio(own, first), 4) for own in times]
 
     def winner(self, task):
@@ -142,7 +142,7 @@ def main():
     names = [n for n in KERNELS if any(part.lower() in n.lower() for part in arguments.only)]
     if not names:
         parser.error(f"no kernel matches; they are {'; '.join(KERNELS)}")
-    with Runner() as runner:
+    with RecordRunner() as runner:
         spaces = {name: Space(name, arguments.threads, runner) for name in names}
         winners, passes = defaultdict(list), defaultdict(list)
         for seed, (name, space) in itertools.product(range(arguments.seeds), spaces.items()):

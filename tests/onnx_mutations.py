@@ -8,12 +8,12 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tvmops
-from tvmops.cli.onnx_runs import onnxruntime_outputs, tvmops_outputs
 from tvmops.core import dtypes
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.files.reading import Model, read_model
 from tvmops.frontends.onnx.files.structure import parts
 from tvmops.graph.evaluation import evaluate_graph
+from tvmops.harness.peers.onnx_runs import onnxruntime_outputs, tvmops_outputs
 
 # A size is small or absurd. One in between would be valid, and only slow.
 INTEGERS = (-(2**63), -(2**40), -5, -3, -2, -1, -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 2**40, 2**63 - 1)

@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from onnx_models import Model, hub_snapshot
 
 from tvmops import ops
-from tvmops.cli.divergence import compare
-from tvmops.cli.onnx_runs import onnxruntime_outputs
 from tvmops.frontends.onnx.converters import CONVERTERS, Converter
 from tvmops.frontends.onnx.files.reading import read_model
+from tvmops.harness.peers.divergence import compare
+from tvmops.harness.peers.onnx_runs import onnxruntime_outputs
 
 F32 = np.float32
 X = np.arange(6, dtype="float32").reshape(2, 3)

@@ -11,7 +11,7 @@ from tvmops.core import cache_space
 from tvmops.core.cache import cached, cached_bytes, clear_cache
 from tvmops.core.sizes import parse_size
 from tvmops.harness.running.isolation import Fault, in_child
-from tvmops.harness.running.places import place_for
+from tvmops.harness.running.runners import runner_for
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_a_program_that_loads_at_its_first_call_survives_eviction(tmp_path, buil
     graph = tvmops.trace(lambda x: x * 3, x)
     try:
         program = (
-            place_for("llvm").build(graph)
+            runner_for("llvm").build(graph)
             if builder == "harness"
             else tvmops.compile(graph, builder)
         )

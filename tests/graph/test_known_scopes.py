@@ -7,7 +7,7 @@ import tvmops
 from tvmops import GraphState, ops
 from tvmops.harness import check_graph
 from tvmops.harness.running.names import ALL_TARGETS
-from tvmops.harness.running.places import place_for, why_not
+from tvmops.harness.running.runners import runner_for, why_not
 
 X = np.array([[1, 2], [3, 4]], "float32")
 BRANCHES = [("less", [[-4, -3], [-2, -1]]), ("greater", [[6, 7], [8, 9]])]
@@ -15,14 +15,14 @@ BRANCHES = [("less", [[-4, -3], [-2, -1]]), ("greater", [[6, 7], [8, 9]])]
 
 @pytest.fixture(params=ALL_TARGETS)
 def target(request):
-    if reason := why_not(place_for(request.param)):
+    if reason := why_not(runner_for(request.param)):
         pytest.skip(reason)
     return request.param
 
 
 @pytest.fixture
 def run(target):
-    return lambda graph, *arrays: place_for(target).run(graph, lambda program: program(*arrays))
+    return lambda graph, *arrays: runner_for(target).run(graph, lambda program: program(*arrays))
 
 
 def scalars(*numbers):

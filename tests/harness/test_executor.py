@@ -11,7 +11,7 @@ from tvm import te
 import tvmops
 from tvmops import Spec, ops
 from tvmops.harness import Executor, sweep
-from tvmops.harness.running.places import Place, place_for, why_not
+from tvmops.harness.running.runners import TargetRunner, runner_for, why_not
 
 
 def shapes(arrays):
@@ -133,7 +133,7 @@ def test_verbose_prints_the_arrays(capsys):
 
 
 def test_an_emulated_target_runs_but_is_never_timed():
-    if reason := why_not(Place(EMULATED)):
+    if reason := why_not(TargetRunner(EMULATED)):
         pytest.skip(reason)
     executor = Executor("tanh", (3, 5), target=EMULATED)
     assert_close(executor.run()[1]["x"], Executor("tanh", (3, 5)).run()[1]["x"])
@@ -178,7 +178,7 @@ def test_a_sweep_draws_shapes_that_the_operator_takes():
 
 
 def test_a_gpu_given_as_a_dict_is_not_taken_for_an_emulated_cpu():
-    assert place_for({"kind": "cuda", "arch": "sm_80"}) == place_for("cuda:sm_80")
+    assert runner_for({"kind": "cuda", "arch": "sm_80"}) == runner_for("cuda:sm_80")
 
 
 @pytest.mark.parametrize("target", ["all", " ALL"])

@@ -12,7 +12,7 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import Uniform
 from tvmops.harness import Executor, Golden, check_graph, check_op
 from tvmops.harness.cases import SampleGraphs, faults_on
-from tvmops.harness.running import places
+from tvmops.harness.running import runners
 
 QUICK = {"schedules": "tuned", "threads": 1}
 ROWS = Sample((3, 37))
@@ -20,7 +20,7 @@ ROWS = Sample((3, 37))
 
 @pytest.fixture(autouse=True)
 def without_forks(monkeypatch):
-    monkeypatch.setattr(places, "in_child", lambda call: call())
+    monkeypatch.setattr(runners, "in_child", lambda call: call())
 
 
 def each(function):
@@ -120,7 +120,7 @@ WRONG = {
 
 def magnitude_faults(op, sample=ROWS, dtype="float32", seed=0):
     trial = SampleGraphs(op, sample, dtype, seed)
-    return faults_on(places.Place("llvm"), trial.graph, trial.magnitude_cases)
+    return faults_on(runners.TargetRunner("llvm"), trial.graph, trial.magnitude_cases)
 
 
 @pytest.mark.parametrize("fault", WRONG)

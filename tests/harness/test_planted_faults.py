@@ -28,7 +28,7 @@ from tvmops.harness import (
 )
 from tvmops.harness.cases import SampleGraphs, faults_on
 from tvmops.harness.running import building, isolation
-from tvmops.harness.running.places import Place, why_not
+from tvmops.harness.running.runners import TargetRunner, why_not
 from tvmops.ir.scalar import const
 from tvmops.runtime.blocked import BlockedArray
 from tvmops.schedules.emit.builder import Builder
@@ -165,7 +165,7 @@ class Meddling:
 
 
 @dataclass(frozen=True)
-class Sabotaged(Place):
+class Sabotaged(TargetRunner):
     meddle: Callable | None = None
 
     def build(self, graph):
@@ -237,17 +237,17 @@ def spills_within_pairs(inputs, y):
 @pytest.mark.parametrize("fill", ["an outlier", "regions of zeros"])
 def test_an_error_of_a_neighbours_size_is_caught(fill):
     trial = SampleGraphs(ops.conv1d, Sample((1, 2, 30), (2, 2, 3), padding=1), "float32")
-    place = Sabotaged("llvm", meddle=after(spills_within_pairs))
-    assert not faults_on(place, trial.graph, trial.forward_cases[:1])
-    (found,) = faults_on(place, trial.graph, [c for c in trial.magnitude_cases if c.fill == fill])
+    runner = Sabotaged("llvm", meddle=after(spills_within_pairs))
+    assert not faults_on(runner, trial.graph, trial.forward_cases[:1])
+    (found,) = faults_on(runner, trial.graph, [c for c in trial.magnitude_cases if c.fill == fill])
     assert "more than its own terms allow" in found
 
 
 def test_a_hang_is_caught(monkeypatch):
     monkeypatch.setattr(isolation, "TIMEOUT_SECONDS", 0.1)
-    place = Sabotaged("llvm", meddle=lambda *_: threading.Event().wait())
+    runner = Sabotaged("llvm", meddle=lambda *_: threading.Event().wait())
     with pytest.raises(AssertionError, match="did not finish"):
-        check_op("negative", place, samples=Sample(()), dtypes="float32", checks="forward")
+        check_op("negative", runner, samples=Sample(()), dtypes="float32", checks="forward")
 
 
 def test_the_same_checks_pass_without_the_sabotage():
@@ -339,7 +339,7 @@ def plant(monkeypatch, template, mode, where):
     ],
 )
 def test_a_wrong_schedule_is_caught_on_any_target(monkeypatch, where, template, mode, sign):
-    if reason := why_not(Place(where)):
+    if reason := why_not(TargetRunner(where)):
         pytest.skip(reason)
     plant(monkeypatch, template, mode, bool)
     options = {"samples": Sample((37,)), "dtypes": "float32", "checks": "forward", "threads": 1}
@@ -379,9 +379,9 @@ def test_a_stale_golden_is_caught(tmp_path):
 
 def test_a_leak_of_a_kilobyte_a_call_is_caught():
     malloc = ctypes.CDLL(None).malloc
-    place = Sabotaged("llvm", meddle=after(lambda *_: malloc(1024)))
+    runner = Sabotaged("llvm", meddle=after(lambda *_: malloc(1024)))
     with pytest.raises(AssertionError, match=r"(?s)forward: it leaks 1,0\d\d\.\d+ bytes of native"):
-        check_leaks("negative", ROWS, target=place)
+        check_leaks("negative", ROWS, target=runner)
 
 
 def test_a_leak_only_with_out_is_caught():

@@ -103,7 +103,7 @@ def test_in_a_browser_pages_are_whole_legible_and_show_names_as_text(seen):
 
     race = wide["race.html"]
     assert "The outputs differ from numpy's" in race["text"]
-    assert {"tvmops", "numpy", "10 µs", "20 µs"} <= set(race["plots"]["Time of each contender"])
+    assert {"tvmops", "numpy", "10 µs", "20 µs"} <= set(race["plots"]["Time of each candidate"])
 
     matrix = wide["checks.html"]
     assert "6 of 806 checks failed" in matrix["text"] and "there is no driver" in matrix["text"]

@@ -125,7 +125,7 @@ def test_a_trial_is_checked_and_timed_on_the_gpu(gpu, tmp_path):
     machine = machine_for(graph, "cuda", None)
     (call,) = plan_for(graph, machine).calls
     built = trial.build_trial(default_schedule(call.kernel, machine), 1, tmp_path / "trial.so")
-    (timed,) = trial.race([built], 3)
+    (timed,) = trial.measure([built], 3)
     assert timed.error < 1e-5 and len(timed.seconds) == 3
 
 

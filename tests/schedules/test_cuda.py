@@ -23,7 +23,7 @@ from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
 from tvmops.core.targets import resolve_target
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.probes import PROBES, networks, random_case
-from tvmops.harness.running.places import CudaPlace, Place
+from tvmops.harness.running.runners import CudaRunner, TargetRunner
 from tvmops.schedules.cuda.catalogue import TEMPLATES
 from tvmops.schedules.cuda.work import SKELETONS, cuda_source
 from tvmops.schedules.template import Machine
@@ -52,7 +52,7 @@ def test_the_probes_reach_every_template():
 )
 def test_any_knobs_give_the_float64_result(name, schedule, seed):
     graph = PROBES[name]()
-    assert not faults_on(CudaPlace("cuda-sim", schedule, seed=seed), graph, [random_case(graph)])
+    assert not faults_on(CudaRunner("cuda-sim", schedule, seed=seed), graph, [random_case(graph)])
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_any_knobs_give_the_float64_result(name, schedule, seed):
 def test_small_networks_agree_with_the_cpu(name):
     graph = networks()[name]()
     case = random_case(graph)
-    for place in (CudaPlace("cuda-sim"), Place("llvm")):
-        assert not faults_on(place, graph, [case])
+    for runner in (CudaRunner("cuda-sim"), TargetRunner("llvm")):
+        assert not faults_on(runner, graph, [case])
 
 
 @settings(max_examples=8)
@@ -80,7 +80,7 @@ def test_products_of_small_integers_are_exact_in_any_orientation(sizes, turned, 
         lambda a, b: (a.T if turned[0] else a) @ (b.T if turned[1] else b), *stored
     )
     case = Case("small integers", stored, [1.0 * a @ b], rules_for(graph, stored, "equal"))
-    assert not faults_on(CudaPlace("cuda-sim", "sampled", seed=seed), graph, [case])
+    assert not faults_on(CudaRunner("cuda-sim", "sampled", seed=seed), graph, [case])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_fault_planted_in_a_skeleton_is_reported(
     for module in (objects, cuda):
         monkeypatch.setattr(module, "source_digest", lambda *folders: str(tmp_path))
     graph = PROBES[probe]()
-    (fault,) = faults_on(CudaPlace("cuda-sim", "default"), graph, [random_case(graph)])
+    (fault,) = faults_on(CudaRunner("cuda-sim", "default"), graph, [random_case(graph)])
     assert re.search(report, fault)
 
 

@@ -11,9 +11,9 @@ import tvmops
 from tvmops import ops
 from tvmops.autodiff.vjp import backpropagate
 from tvmops.core.targets import resolve_target
+from tvmops.core.tolerance import relative_error
 from tvmops.ops.convolution import numpy_convolve
 from tvmops.schedules.template import Machine
-from tvmops.tune.oracle import relative_error
 
 
 def in_network(layer, transpose):

@@ -15,6 +15,7 @@ from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import default_schedule, tvm_version
 from tvmops.core.targets import resolve_target
+from tvmops.core.tolerance import relative_error
 from tvmops.ops.convolution import numpy_convolve
 from tvmops.records.log import store
 from tvmops.records.record import Record
@@ -22,7 +23,6 @@ from tvmops.schedules.cpu.catalogue import alternatives
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.template import Machine
 from tvmops.tune import tune
-from tvmops.tune.oracle import relative_error
 from tvmops.tune.session import Session
 
 METHODS = [f"F{size} {weights}" for size in (4, 2) for weights in ("ahead", "staged", "inline")]

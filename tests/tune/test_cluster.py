@@ -41,7 +41,7 @@ def graph():
 
 def test_bad_candidates_cost_a_trial_each_and_no_worker(loopback, graph, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "TEMPLATES", (faulty_templates.Faulty,))
-    loopback.client.run(exec, "import tvmops.tune.measuring as m; m.RUN_SECONDS = 3")
+    loopback.client.run(exec, "import tvmops.tune.local as m; m.RUN_SECONDS = 3")
     workers = loopback.client.run(os.getpid)
     result = tune(graph, threads=1, trials=20, logs=tmp_path, scheduler=loopback.address)
     assert result.failures == {"wrong": 3, "crashed": 1, "timed out": 1, "not built": 1}
@@ -84,20 +84,20 @@ def test_a_worker_killed_in_mid_run_loses_no_trial(loopback, tmp_path, monkeypat
     graph = tvmops.trace(ops.matmul, Spec((24, 32)), Spec((32, 48)))
     send, sent, doomed = cluster.Cluster._send, [], []
 
-    def send_and_kill(self, member, race, call):
-        send(self, member, race, call)
-        sent.append((race, member.address))
-        if len(self._fit()) == 2 and len(sent) > 7 and race and not doomed:
+    def send_and_kill(self, member, request, call):
+        send(self, member, request, call)
+        sent.append((request, member.address))
+        if len(self._fit()) == 2 and len(sent) > 7 and request and not doomed:
             pid = loopback.client.run(os.getpid, workers=[member.address])[member.address]
             nanny = psutil.Process(pid).parent()
-            doomed.extend([race, *psutil.Process(pid).children()])
+            doomed.extend([request, *psutil.Process(pid).children()])
             nanny.kill()
             os.kill(pid, 9)
 
     monkeypatch.setattr(cluster.Cluster, "_send", send_and_kill)
     result = tune(graph, threads=1, trials=10, logs=tmp_path, scheduler=loopback.address)
     assert (result.trials, result.failures) == (10, {})
-    assert len({address for race, address in sent if race is doomed[0]}) == 2
+    assert len({address for request, address in sent if request is doomed[0]}) == 2
     assert all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in doomed[1:])
     assert not list(loopback.folder.rglob("*.jsonl")) + list(loopback.folder.rglob("*.sqlite"))
 

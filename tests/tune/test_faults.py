@@ -17,7 +17,7 @@ import faulty_templates
 import psutil
 import pytest
 from planning import plan
-from simulated_track import SimulatedTrack
+from simulated_runner import SimulatedRunner
 
 import tvmops
 from tvmops import Spec, ops
@@ -25,8 +25,8 @@ from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import Schedule
 from tvmops.records.record import parse
 from tvmops.schedules.cpu import catalogue
-from tvmops.tune import api, history, measuring, tune, turns, verdicts, workers
-from tvmops.tune.calls import calls_per_run
+from tvmops.tune import api, history, local, locks, tune, verdicts, workers
+from tvmops.tune.tasks import calls_per_run
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -65,8 +65,8 @@ def scratch(tmp_path, monkeypatch):
     """The temporary folder, which must end up empty."""
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(measuring, "_MOST_WORKERS", 1)
-    monkeypatch.setattr(turns, "_FOLDER", tmp_path)
+    monkeypatch.setattr(local, "_MOST_WORKERS", 1)
+    monkeypatch.setattr(locks, "_FOLDER", tmp_path)
     monkeypatch.setenv("TVMOPS_LOGS", str(tmp_path / "logs"))
     tvmops.compile(graph_of(8))  # builds the runtime, once for all
     yield folder
@@ -131,9 +131,9 @@ def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_p
     # Each kill comes at random within so many seconds of the start of one of these.
     moments = [
         (verdicts, "store", 0.002),
-        (measuring.Bench, "build", 0.4),
+        (local.LocalRunner, "build", 0.4),
         (history.History, "save", 0.001),
-        (measuring.Bench, "_timed", 0.3),
+        (local.LocalRunner, "_timed", 0.3),
     ]
 
     def run(graph, owner, name, pipe):
@@ -180,36 +180,36 @@ def test_a_kill_ends_a_worker_that_hangs_in_a_kernel(monkeypatch, tmp_path):
             return faulty_templates.Faulty.match, (self.kernel, self.machine)
 
     monkeypatch.setattr(catalogue, "TEMPLATES", (Hangs,))
-    monkeypatch.setattr(measuring, "RUN_SECONDS", 600)
-    timed, racing = measuring.Bench._timed, FORK.Event()
+    monkeypatch.setattr(local, "RUN_SECONDS", 600)
+    timed, timing = local.LocalRunner._timed, FORK.Event()
 
-    def announced(bench, race, until):
-        if len(race.entries) == 2:
-            racing.set()
-        return timed(bench, race, until)
+    def announced(runner, request, until):
+        if len(request.entries) == 2:
+            timing.set()
+        return timed(runner, request, until)
 
-    monkeypatch.setattr(measuring.Bench, "_timed", announced)
+    monkeypatch.setattr(local.LocalRunner, "_timed", announced)
     tuner = FORK.Process(target=tune, args=[graph_of(256)], kwargs={"threads": 1})
     tuner.start()
-    assert racing.wait(120)
+    assert timing.wait(120)
     time.sleep(0.5)
     assert psutil.Process(tuner.pid).children()
     kill(tuner)
 
 
-def test_a_deadline_breaks_off_a_race_and_the_next_one_runs(forked_workers, monkeypatch):
+def test_a_deadline_breaks_off_a_measurement_and_the_next_one_runs(forked_workers, monkeypatch):
     monkeypatch.setattr(catalogue, "TEMPLATES", (faulty_templates.Faulty,))
-    monkeypatch.setattr(measuring, "RUN_SECONDS", 600)
+    monkeypatch.setattr(local, "RUN_SECONDS", 600)
     graph = graph_of(256)
     (task,) = api.tasks_for(calls_per_run(plan(graph)), machine_for(graph, "llvm", 1), 0)
     hangs, fast = (Schedule(task.default.template, {"mode": mode}) for mode in ("hangs", "fast"))
-    with measuring.Bench() as bench:
-        bench.submit(race := task.race([hangs], 2))
-        bench.build(race.entries)
-        assert bench.finished(time.monotonic() + 0.5) == []
-        raced = bench.run(task.race([fast], 2, wants_peaks=True))
-    assert [timed.error for timed in raced.times] == [0, 0]
-    assert raced.peaks.least_seconds(1, 1) > 0
+    with local.LocalRunner() as runner:
+        runner.submit(request := task.request([hangs], 2))
+        runner.build(request.entries)
+        assert runner.finished(time.monotonic() + 0.5) == []
+        measured = runner.run(task.request([fast], 2, wants_peaks=True))
+    assert [timed.error for timed in measured.times] == [0, 0]
+    assert measured.peaks.least_seconds(1, 1) > 0
 
 
 def test_four_tuners_at_once_keep_each_others_records(forked_workers, tmp_path):
@@ -229,7 +229,7 @@ def test_nothing_builds_or_measures_while_one_process_measures():
     inside = FORK.Array("i", 3)  # those that build, those that measure, and clashes
 
     def work():
-        for side, turn in [(0, turns.building), (1, turns.timing_cpu)] * 15:
+        for side, turn in [(0, locks.building), (1, locks.timing_cpu)] * 15:
             with turn():
                 with inside.get_lock():
                     inside[2] += inside[1] + side * inside[0]
@@ -244,12 +244,12 @@ def test_nothing_builds_or_measures_while_one_process_measures():
     for process in processes:
         process.join(120)
     assert [process.exitcode for process in processes] + inside[:] == [0] * 7
-    with turns.building(), turns.building():
+    with locks.building(), locks.building():
         pass
 
 
 def test_a_tuner_goes_on_where_it_cannot_make_the_locks(forked_workers, monkeypatch, tmp_path):
-    monkeypatch.setattr(turns, "_FOLDER", tmp_path / "missing")
+    monkeypatch.setattr(locks, "_FOLDER", tmp_path / "missing")
     with pytest.warns(UserWarning, match="do not take turns"):
         tune(graph_of(64), threads=1, trials=1)
     assert len(records(tmp_path / "logs")) == 1
@@ -260,7 +260,7 @@ def stopped_tuner():
     """It is stopped in the middle of a measurement."""
 
     def measure():
-        with turns.timing_cpu():
+        with locks.timing_cpu():
             os.kill(os.getpid(), signal.SIGSTOP)
 
     (holder := FORK.Process(target=measure)).start()
@@ -324,7 +324,7 @@ def disk(tmp_path):
 
 def test_a_run_whose_log_finds_no_room_is_finished_by_the_next(disk, monkeypatch):
     (folder, full), store = disk, verdicts.store
-    SimulatedTrack(monkeypatch, lambda s: 1e-3 if s.knobs == s.template.default() else 5e-4)
+    SimulatedRunner(monkeypatch, lambda s: 1e-3 if s.knobs == s.template.default() else 5e-4)
     tune(graph_of(300), threads=1, logs=folder)
     before = records(folder)
 
@@ -345,7 +345,7 @@ def test_a_run_whose_log_finds_no_room_is_finished_by_the_next(disk, monkeypatch
 def test_a_full_disk_leaves_the_history_and_the_log_as_they_were(disk, monkeypatch):
     folder, full = disk
     monkeypatch.setenv("TVMOPS_CACHE", str(folder))
-    SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    SimulatedRunner(monkeypatch, lambda _: 1e-3)
     tune(graph_of(300), threads=1, logs=folder / "logs")
     before = records(folder / "logs"), rows()
     with (
@@ -362,11 +362,11 @@ def test_no_candidate_is_blamed_for_a_full_temporary_folder(forked_workers, monk
         if now.trials == 1:
             (worker,) = set(psutil.Process().children()) - others
             worker.rlimit(psutil.RLIMIT_FSIZE, (0, 0))
-            monkeypatch.setattr(measuring, "_FULL_BYTES", 1 << 62)
+            monkeypatch.setattr(local, "_FULL_BYTES", 1 << 62)
 
     others = set(psutil.Process().children())
     graph = tvmops.trace(ops.matmul, Spec((8, 16)), Spec((16, 32)))
-    monkeypatch.setattr(measuring, "BATCH", 1)
+    monkeypatch.setattr(local, "BATCH", 1)
     with pytest.raises(tvmops.Error, match=r"is full|cannot write its files"):
         tune(graph, threads=1, trials=3, progress=fill_up)
     assert len(trials()) == len(records(tmp_path / "logs")) == 1

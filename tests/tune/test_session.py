@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from planning import plan
-from simulated_track import SimulatedTrack
+from simulated_runner import SimulatedRunner
 
 import tvmops
 from tvmops import Spec, ops
@@ -18,8 +18,8 @@ from tvmops.compiler.pipeline import machine_for
 from tvmops.core.roofline import Peaks
 from tvmops.records import log
 from tvmops.tune import api, session, stopping, transfer, tune
-from tvmops.tune.calls import calls_per_run
-from tvmops.tune.races import CallFailed
+from tvmops.tune.measurement import CallFailed
+from tvmops.tune.tasks import calls_per_run
 
 
 @pytest.fixture(autouse=True)
@@ -57,15 +57,15 @@ def interrupt_at(trials, number=signal.SIGINT):
 
 
 def test_many_workers_are_kept_busy_and_the_budget_is_exact(monkeypatch):
-    track = SimulatedTrack(monkeypatch, scattered, slots=40)
+    runner = SimulatedRunner(monkeypatch, scattered, slots=40)
     waiting = []
     result = tune(
-        product(), threads=1, trials=70, progress=lambda _: waiting.append(len(track.waiting))
+        product(), threads=1, trials=70, progress=lambda _: waiting.append(len(runner.waiting))
     )
-    assert result.trials == len(set(map(name, track.timed))) == 70
+    assert result.trials == len(set(map(name, runner.timed))) == 70
     assert min(waiting[2:30]) >= 39
     assert result.kernels[0].stopped == "budget"
-    assert result.kernels[0].after == pytest.approx(min(map(scattered, track.timed)) * 1e6)
+    assert result.kernels[0].after == pytest.approx(min(map(scattered, runner.timed)) * 1e6)
     best = [step.best for step in result.curve]
     assert best == sorted(best, reverse=True) and best[0] == pytest.approx(1000)
     assert (result.curve[-1].trials, best[-1]) == (70, pytest.approx(result.kernels[0].after))
@@ -74,20 +74,22 @@ def test_many_workers_are_kept_busy_and_the_budget_is_exact(monkeypatch):
 @pytest.mark.parametrize(
     ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_stores_the_best_so_far_with_no_more_races(number, kind, monkeypatch, tmp_path):
-    track = SimulatedTrack(monkeypatch, scattered)
+def test_a_signal_stores_the_best_so_far_with_no_more_measurements(
+    number, kind, monkeypatch, tmp_path
+):
+    runner = SimulatedRunner(monkeypatch, scattered)
     with pytest.raises(kind) as caught:
         tune(product(), threads=1, progress=interrupt_at(9, number))
-    assert [r["knobs"] for r in stored(tmp_path)] == [min(track.timed, key=scattered).knobs]
-    assert (len(track.timed), track.finals) == (9, [])
+    assert [r["knobs"] for r in stored(tmp_path)] == [min(runner.timed, key=scattered).knobs]
+    assert (len(runner.timed), runner.finals) == (9, [])
     assert "next run carries on" in caught.value.__notes__[0]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_an_interrupt_does_not_replace_a_better_record(monkeypatch, tmp_path):
-    SimulatedTrack(monkeypatch, scattered)
+    SimulatedRunner(monkeypatch, scattered)
     best = tune(product(), threads=1, trials=8).kernels[0].knobs
-    SimulatedTrack(monkeypatch, lambda s: 1e-4 if s.knobs == best else scattered(s))
+    SimulatedRunner(monkeypatch, lambda s: 1e-4 if s.knobs == best else scattered(s))
     with pytest.raises(KeyboardInterrupt):
         tune(product(), threads=1, progress=interrupt_at(5))
     assert [record["knobs"] for record in stored(tmp_path)] == [best]
@@ -95,20 +97,22 @@ def test_an_interrupt_does_not_replace_a_better_record(monkeypatch, tmp_path):
 
 def test_the_command_says_what_an_interrupt_kept(monkeypatch, command):
     def seconds(schedule):
-        if len(track.timed) > 5:
+        if len(runner.timed) > 5:
             raise KeyboardInterrupt
         return scattered(schedule)
 
-    track = SimulatedTrack(monkeypatch, seconds)
+    runner = SimulatedRunner(monkeypatch, seconds)
     status, _, err = command("tune matmul --shape 64x96 --shape 96x128 --threads 1")
     assert status == 130 and "stored the best so far for 1 of" in err
 
 
-def test_a_record_that_another_tuner_stores_meanwhile_joins_the_final_race(monkeypatch, tmp_path):
-    SimulatedTrack(monkeypatch, scattered)
+def test_a_record_that_another_tuner_stores_meanwhile_is_a_finalist(
+    monkeypatch, tmp_path
+):
+    SimulatedRunner(monkeypatch, scattered)
     theirs = tune(product(), threads=1, trials=8, logs=tmp_path / "theirs")
     record = log.parse(Path(theirs.log).read_bytes())
-    SimulatedTrack(monkeypatch, lambda s: 1e-4 if s.knobs == record.knobs else 1e-3)
+    SimulatedRunner(monkeypatch, lambda s: 1e-4 if s.knobs == record.knobs else 1e-3)
 
     def progress(now):
         if now.trials == 2 and not stored(tmp_path):
@@ -120,7 +124,7 @@ def test_a_record_that_another_tuner_stores_meanwhile_joins_the_final_race(monke
 
 @pytest.mark.parametrize(("share", "outcome"), [(0.99, "default"), (0.975, "tuned")])
 def test_a_lead_within_the_noise_does_not_displace_the_default(share, outcome, monkeypatch):
-    SimulatedTrack(monkeypatch, lambda s: 1e-3 * (1 if s.knobs == s.template.default() else share))
+    SimulatedRunner(monkeypatch, lambda s: 1e-3 * (1 if s.knobs == s.template.default() else share))
     assert tune(product(), threads=1, trials=4).kernels[0].outcome == outcome
 
 
@@ -129,31 +133,33 @@ def test_lucky_trials_do_not_keep_the_best_out_of_the_final(then_wrong, monkeypa
     def seconds(schedule):
         if schedule.knobs == schedule.template.default():
             return 1e-3
-        place = list(map(name, track.timed)).index(name(schedule))
+        place = list(map(name, runner.timed)).index(name(schedule))
         if place >= 4:
             return 0.8e-3 if place == 6 else 1.1e-3
-        if name(schedule) not in map(name, track.retimed + track.finals):
+        if name(schedule) not in map(name, runner.retimed + runner.finals):
             return 0.5e-3
         if then_wrong:
             raise CallFailed("WrongOutput", "by now")
         return 1.2e-3
 
-    track = SimulatedTrack(monkeypatch, seconds)
+    runner = SimulatedRunner(monkeypatch, seconds)
     result = tune(product(), threads=1, trials=12)
-    assert (result.trials, result.kernels[0].knobs) == (12, track.timed[6].knobs)
-    assert sorted(map(name, track.retimed)) == sorted(name(track.timed[n]) for n in (0, 1, 2, 3, 6))
+    assert (result.trials, result.kernels[0].knobs) == (12, runner.timed[6].knobs)
+    assert sorted(map(name, runner.retimed)) == sorted(
+        name(runner.timed[n]) for n in (0, 1, 2, 3, 6)
+    )
     best = [step.best for step in result.curve]
     assert best == sorted(best, reverse=True) and best[-1] == pytest.approx(800)
 
-    resumed = SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    resumed = SimulatedRunner(monkeypatch, lambda _: 1e-3)
     assert tune(product(), threads=1, trials=1).kernels[0].earlier_trials == 12
-    assert not set(map(name, track.timed[:4])) & set(map(name, resumed.timed))
+    assert not set(map(name, runner.timed[:4])) & set(map(name, resumed.timed))
 
 
 def test_a_long_trial_is_not_timed_again(monkeypatch):
-    track = SimulatedTrack(monkeypatch, lambda schedule: 100 * scattered(schedule))
+    runner = SimulatedRunner(monkeypatch, lambda schedule: 100 * scattered(schedule))
     assert tune(product(), threads=1, trials=12).kernels[0].outcome == "tuned"
-    assert track.retimed == []
+    assert runner.retimed == []
 
 
 @pytest.mark.parametrize(("rows", "layers", "copies"), [(4, 1, 1), (4, 40, 40), (2048, 40, 8)])
@@ -169,7 +175,7 @@ def test_weights_are_as_cold_as_in_the_model_if_time_allows(rows, layers, copies
 
 
 def test_the_next_run_repeats_no_trial_and_rechecks_the_best(monkeypatch, tmp_path):
-    first = SimulatedTrack(monkeypatch, scattered)
+    first = SimulatedRunner(monkeypatch, scattered)
     tune(product(), threads=1, trials=12, logs=tmp_path / "lost")
     best, second_best, third_best = sorted(first.timed, key=scattered)[:3]
 
@@ -178,7 +184,7 @@ def test_the_next_run_repeats_no_trial_and_rechecks_the_best(monkeypatch, tmp_pa
             raise CallFailed("WrongOutput", "by now")
         return scattered(schedule) + (name(schedule) not in map(name, first.timed))
 
-    second = SimulatedTrack(monkeypatch, lambda s: seconds(s) if scattered(s) != 1e-3 else 1e-3)
+    second = SimulatedRunner(monkeypatch, lambda s: seconds(s) if scattered(s) != 1e-3 else 1e-3)
     (kernel,) = tune(product(), threads=1, trials=12).kernels
     repeated = set(map(name, first.timed)) & set(map(name, second.timed))
     assert repeated == set(map(name, (best, second_best, third_best)))
@@ -189,7 +195,7 @@ def test_the_next_run_repeats_no_trial_and_rechecks_the_best(monkeypatch, tmp_pa
 
 
 def test_a_used_up_space_needs_no_trial_to_give_its_record_again(monkeypatch, command, tmp_path):
-    SimulatedTrack(monkeypatch, scattered)
+    SimulatedRunner(monkeypatch, scattered)
     line = "tune exp --shape 4096 --threads 1 --trials 500 --logs"
     assert "all candidates have been tried" in command(f"{line} {tmp_path}/a")[1]
     report = json.loads(command(f"{line} {tmp_path}/b --json")[1])
@@ -199,7 +205,7 @@ def test_a_used_up_space_needs_no_trial_to_give_its_record_again(monkeypatch, co
 
 @pytest.mark.parametrize("shipped", [False, True])
 def test_a_new_shape_starts_from_the_nearest_record_and_the_history(shipped, monkeypatch, tmp_path):
-    SimulatedTrack(monkeypatch, scattered)
+    SimulatedRunner(monkeypatch, scattered)
     folder = log.SHIPPED if shipped else tmp_path
     far = tune(product(1024, 768, 512), threads=1, trials=6, logs=folder, fresh=True)
     near = tune(product(64), threads=1, trials=7, logs=folder, fresh=True, seed=1)
@@ -210,10 +216,10 @@ def test_a_new_shape_starts_from_the_nearest_record_and_the_history(shipped, mon
         return search(template, *args, **options)
 
     monkeypatch.setattr(session, "Search", spy)
-    track = SimulatedTrack(monkeypatch, scattered)
+    runner = SimulatedRunner(monkeypatch, scattered)
     tune(product(72), threads=1, trials=4, seed=2)
     assert given[0]["hints"] == [near.kernels[0].knobs, far.kernels[0].knobs]
-    assert near.kernels[0].knobs in [schedule.knobs for schedule in track.timed]
+    assert near.kernels[0].knobs in [schedule.knobs for schedule in runner.timed]
     assert len(given[0]["experience"]) == 13
 
 
@@ -233,7 +239,7 @@ def test_workloads_are_near_by_their_sizes():
 
 @pytest.mark.parametrize(("stop_early", "stopped"), [(True, "stalled"), (False, "budget")])
 def test_a_kernel_that_does_not_improve_is_left(stop_early, stopped, monkeypatch):
-    SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    SimulatedRunner(monkeypatch, lambda _: 1e-3)
     (kernel,) = tune(product(), threads=1, trials=90, stop_early=stop_early).kernels
     assert kernel.stopped == stopped
     assert stopping.PATIENCE <= kernel.trials < 72 if stop_early else kernel.trials == 90
@@ -254,10 +260,10 @@ def convolution():
     ],
 )
 def test_only_a_roofline_that_binds_stops_a_kernel(graph, share, of_bytes, stopped, monkeypatch):
-    SimulatedTrack(monkeypatch, lambda _: 1e-3)
+    SimulatedRunner(monkeypatch, lambda _: 1e-3)
     (kernel,) = tune(graph(), threads=1, trials=1).kernels
     limits = (1e18, kernel.bytes * 1e3 / share) if of_bytes else (kernel.flops * 1e3 / share, 1e18)
-    SimulatedTrack(monkeypatch, lambda _: 1e-3, Peaks(*limits))
+    SimulatedRunner(monkeypatch, lambda _: 1e-3, Peaks(*limits))
     (kernel,) = tune(graph(), threads=1, trials=24).kernels
     assert (kernel.stopped, kernel.trials < 24) == (stopped, stopped == "roofline")
 
@@ -269,7 +275,7 @@ def test_the_time_limit_holds_even_for_the_defaults(monkeypatch):
         now[0] += 1
         return scattered(schedule)
 
-    SimulatedTrack(monkeypatch, seconds)
+    SimulatedRunner(monkeypatch, seconds)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     specs = [Spec((100 * n,)) for n in range(1, 31)]
     result = tune(tvmops.trace(lambda *xs: tuple(map(ops.exp, xs)), *specs), threads=1, seconds=20)

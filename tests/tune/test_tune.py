@@ -19,7 +19,7 @@ from tvmops.records.log import store
 from tvmops.records.record import Record
 from tvmops.schedules.cpu import catalogue
 from tvmops.schedules.cpu.generated import Generated
-from tvmops.tune import measuring, tune
+from tvmops.tune import local, tune
 from tvmops.tune.workers import Worker
 
 X = np.linspace(-2, 2, 256, dtype="float32")
@@ -28,7 +28,7 @@ X = np.linspace(-2, 2, 256, dtype="float32")
 @pytest.fixture(autouse=True)
 def no_worker_is_left_behind(monkeypatch):
     """One worker is enough here, and each takes seconds to start."""
-    monkeypatch.setattr(measuring, "_MOST_WORKERS", 1)
+    monkeypatch.setattr(local, "_MOST_WORKERS", 1)
     before = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) <= before
@@ -60,7 +60,7 @@ def record_for(graph, template, knobs):
 
 def test_bad_candidates_cost_a_trial_each_and_the_good_one_is_used(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "TEMPLATES", (faulty_templates.Faulty,))
-    monkeypatch.setattr(measuring, "RUN_SECONDS", 3)
+    monkeypatch.setattr(local, "RUN_SECONDS", 3)
     result = tune(graph, threads=1, trials=20, logs=tmp_path)
     assert result.failures == {"wrong": 3, "crashed": 1, "timed out": 1, "not built": 1}
     assert (result.trials, result.kernels[0].outcome) == (7, "tuned")
@@ -116,13 +116,13 @@ def unusual():
 def test_a_kernel_without_a_template_is_searched_in_metaschedules_space(
     unusual, tmp_path, monkeypatch
 ):
-    tried, submit = [], measuring.Bench.submit
+    tried, submit = [], local.LocalRunner.submit
 
-    def spy(bench, race):
-        tried.extend(pickle.loads(entry.schedule).template.name for entry in race.entries)
-        submit(bench, race)
+    def spy(runner, request):
+        tried.extend(pickle.loads(entry.schedule).template.name for entry in request.entries)
+        submit(runner, request)
 
-    monkeypatch.setattr(measuring.Bench, "submit", spy)
+    monkeypatch.setattr(local.LocalRunner, "submit", spy)
     result = tune(unusual, threads=1, trials=5, logs=tmp_path)
     assert set(tried) == {"fallback", "metaschedule"}
     assert not result.failures

@@ -101,7 +101,7 @@ def tuning(
         default.template,
         choose_schedules([kernel], payload.machine, records)[kernel],
     )
-    entrants, search = [("default", default)], Search(template, seed)
+    shortlist, search = [("default", default)], Search(template, seed)
     search.learn(default.knobs, 1)
     about = kernel.key, template.name, template.version
     own = [s for s in past if s.kernel and s.kernel.slot == about and s.knobs is not None]
@@ -112,15 +112,15 @@ def tuning(
     kept = [step.knobs for step in own if step.winner is not None]
     kept += [current.knobs] if current.template.name == template.name else []
     for knobs in kept:
-        if knobs is not None and all(knobs != schedule.knobs for _, schedule in entrants):
-            entrants.append(("record", Schedule(template, knobs)))
-    known, proposed = [schedule.knobs for _, schedule in entrants], list[dict[str, Any]]()
+        if knobs is not None and all(knobs != schedule.knobs for _, schedule in shortlist):
+            shortlist.append(("record", Schedule(template, knobs)))
+    known, proposed = [schedule.knobs for _, schedule in shortlist], list[dict[str, Any]]()
     while batch := search.propose(min(_BATCH, trials - len(proposed))):
         proposed += batch
         if len(proposed) >= trials:
             break
-    entrants += [("trial", Schedule(template, knobs)) for knobs in proposed if knobs not in known]
-    return _kernel_job(payload, "tune", entrants) | {"packed_kernel": pack(kernel)}
+    shortlist += [("trial", Schedule(template, knobs)) for knobs in proposed if knobs not in known]
+    return _kernel_job(payload, "tune", shortlist) | {"packed_kernel": pack(kernel)}
 
 
 def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
@@ -170,8 +170,8 @@ def _defaults(planned: Plan, payload: Payload) -> dict[Kernel, Schedule]:
     return {call.kernel: default_schedule(call.kernel, payload.machine) for call in planned.calls}
 
 
-def _kernel_job(payload: Payload, kind: str, entrants: Sequence[tuple[str, Schedule]]) -> Entry:
-    template = entrants[0][1].template
+def _kernel_job(payload: Payload, kind: str, shortlist: Sequence[tuple[str, Schedule]]) -> Entry:
+    template = shortlist[0][1].template
     kernel = template.kernel
     inputs, cases = kernel_cases(payload, kernel)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
@@ -184,6 +184,6 @@ def _kernel_job(payload: Payload, kind: str, entrants: Sequence[tuple[str, Sched
         "candidates": [
             payload.candidate(role, planned, {kernel: schedule}, weights)
             | {"knobs": schedule.knobs}
-            for role, schedule in entrants
+            for role, schedule in shortlist
         ],
     }

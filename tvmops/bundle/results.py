@@ -39,8 +39,8 @@ class KernelName(msgspec.Struct, frozen=True):
 
 
 class BundleStep(msgspec.Struct, frozen=True):
-    """One candidate's trial, or a job's final race. `seconds` are the default's, the best's and
-    the peer's. `speedups` are those of the first two over the peer."""
+    """One candidate's trial, or a job's final measurement. `seconds` are the default's, the best's
+    and the peer's. `speedups` are those of the first two over the peer."""
 
     kind: Literal["check", "tune", "bench"]
     name: str

@@ -28,7 +28,7 @@ def bench(
     vs: Annotated[
         str | None, Option(help="A peer: onnxruntime for a model, numpy for an operator.")
     ] = None,
-    rounds: Annotated[int, Option(min=2, help="How many turns each contender gets.")] = 15,
+    rounds: Annotated[int, Option(min=2, help="How many turns each candidate gets.")] = 15,
     target: options.Target = "llvm",
     threads: options.Threads = None,
     logs: options.Logs = None,
@@ -38,14 +38,14 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time the compiled program, alone or in turns with a peer whose outputs must agree."""
-    from tvmops.cli.inputs import complete_inputs, read_inputs
-    from tvmops.cli.peers import agreement, start_peer
-    from tvmops.cli.programs import exported_program
-    from tvmops.cli.work import load_work
     from tvmops.compiler.backends.registry import backend_for
     from tvmops.compiler.pipeline import compile, machine_for
     from tvmops.compiler.profiling import profile
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
+    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.loading import load_work
+    from tvmops.work.peers import agreement, start_peer
+    from tvmops.work.programs import exported_program
 
     page, given = planned_page(report, name, shape, backward), read_inputs(inputs)
     program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
@@ -62,8 +62,8 @@ def bench(
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
     if peer and isinstance(program, DeviceProgram):
         raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")
-    contenders = {"tvmops": lambda: program(*arrays)}
-    ours = contenders["tvmops"]()
+    candidates = {"tvmops": lambda: program(*arrays)}
+    ours = candidates["tvmops"]()
     result: dict[str, Any] = {
         "target": program.target,
         "threads": program.threads,
@@ -71,13 +71,13 @@ def bench(
         "tuned": sum(kernel.tuned for kernel in program.kernels),
     }
     if peer:
-        contenders[peer] = start_peer(peer, work, feed, program.threads)
-        result["error"], result["tolerance"] = agreement(work.graph, ours, contenders[peer]())
+        candidates[peer] = start_peer(peer, work, feed, program.threads)
+        result["error"], result["tolerance"] = agreement(work.graph, ours, candidates[peer]())
     pause = _PAUSE_SECONDS if peer and program.threads > 1 else 0
     if isinstance(program, DeviceProgram):
         times = [device_seconds(program, arrays, rounds)]
     else:
-        times = in_turns(list(contenders.values()), rounds, _TURN_SECONDS, pause)
+        times = in_turns(list(candidates.values()), rounds, _TURN_SECONDS, pause)
     result["microseconds"] = {
         key: dict(
             zip(
@@ -85,7 +85,7 @@ def bench(
                 statistics.quantiles([t * 1e6 for t in own], method="inclusive"),
             )
         )
-        for key, own in zip(contenders, times)
+        for key, own in zip(candidates, times)
     }
     if peer:
         result["speedup"] = ratio(times[1], times[0])

@@ -39,10 +39,10 @@ def bundle(
     from tvmops.bundle.results import past_trials
     from tvmops.bundle.standard import standard_tasks
     from tvmops.bundle.writing import workload_tasks, write_bundle
-    from tvmops.cli.work import load_work
     from tvmops.core.limits import resolve_threads
     from tvmops.core.targets import resolve_target
     from tvmops.schedules.template import Machine
+    from tvmops.work.loading import load_work
 
     if standard == (name is not None):
         raise BadValue("name the work to bundle, or give --standard, but not both")

@@ -18,7 +18,7 @@ from tvmops.core.imports import import_without_torch
 if TYPE_CHECKING:
     from tvmops.graph.op import Op
     from tvmops.harness.report import Result
-    from tvmops.harness.running.places import Place
+    from tvmops.harness.running.runners import TargetRunner
 
 _WORK = "An operator, file.py, file.py:name, model.onnx or file.golden; by default all operators."
 _CELLS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
@@ -76,21 +76,21 @@ def check(
             )
         settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
         return check_versus(vs, name, shape, dim, inputs, seed, json, page, **settings)
-    from tvmops.cli.work import refuse_dims
     from tvmops.harness.operators import operator_results
     from tvmops.harness.report import Report
-    from tvmops.harness.running.places import places_for
+    from tvmops.harness.running.runners import runners_for
+    from tvmops.work.loading import refuse_dims
 
-    places = places_for(target or ["llvm"], schedule, threads, seed, logs)
+    runners = runners_for(target or ["llvm"], schedule, threads, seed, logs)
     results: list[Result] = []
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
         if golden:
-            results += _of_golden(golden, operator, [group[0] for group in places])
+            results += _of_golden(golden, operator, [group[0] for group in runners])
         elif name is not None and (operators := _operators(name)) == []:
             if sample is not None or only:
                 raise BadValue("--sample and --only are for operators")
-            results += _of_graph(name, shape, dim, dtype, attr, backward, inputs, places, seed)
+            results += _of_graph(name, shape, dim, dtype, attr, backward, inputs, runners, seed)
         else:
             operators = _operators(name) if name is None else operators
             refuse_dims(dim)
@@ -105,12 +105,12 @@ def check(
                     dtypes = dtypes and [each for each in dtypes if each in op.dtypes]
                 if dtypes != []:
                     checks = only or (["backward"] if backward else None)
-                    results += operator_results(op, places, samples, dtypes, checks, seed, full)
+                    results += operator_results(op, runners, samples, dtypes, checks, seed, full)
     report = Report(tuple(results))
     if json:
         print_json({"passed": report.passed, "results": report.results})
     else:
-        _print(results, [group[0].target for group in places])
+        _print(results, [group[0].target for group in runners])
     if page:
         page.of_checks(results)
     if not report.passed and not report.failures:
@@ -120,9 +120,9 @@ def check(
 
 def _operators(name: str | None) -> list["Op"]:
     """Those that `name` stands for. There are none if it names a graph."""
-    from tvmops.cli.work import definitions, from_file, names_operator
     from tvmops.graph.op import Op
     from tvmops.graph.registry import built_in, get_op
+    from tvmops.work.loading import definitions, from_file, names_operator
 
     if name is None:
         return [op for _, op in sorted(built_in().items())]
@@ -145,12 +145,12 @@ def _samples(
     number: int | None,
 ) -> tuple[Any, list[str] | None]:
     """The samples and the dtypes to check. None stands for the operator's own."""
-    from tvmops.cli.work import attributes, by_name
     from tvmops.core.dtypes import canonical
     from tvmops.core.spec import Spec
     from tvmops.graph.samples import Sample
     from tvmops.harness.inputs.attributes import parsed
     from tvmops.harness.inputs.inference import complete
+    from tvmops.work.loading import attributes, by_name
 
     dtypes = [canonical(word) for text in dtypes for word in text.split(",")] if dtypes else None
     if not shapes:
@@ -178,7 +178,9 @@ def _samples(
     return [made], [usual]
 
 
-def _of_golden(file: str, operator: str | None, places: list["Place"]) -> Iterator["Result"]:
+def _of_golden(
+    file: str, operator: str | None, runners: list["TargetRunner"]
+) -> Iterator["Result"]:
     from tvmops.graph.registry import list_ops
     from tvmops.harness.snapshots.goldens import Golden
 
@@ -189,14 +191,14 @@ def _of_golden(file: str, operator: str | None, places: list["Place"]) -> Iterat
                 f"{file} is of the operator {golden.op!r}, which is not built in; "
                 f"say where it is, as in --op my_ops.py:{golden.op}"
             )
-        return golden.results(places)
+        return golden.results(runners)
     found = _operators(operator)
     found = found if len(found) == 1 else [op for op in found if op.name == golden.op]
     if not found:
         raise BadValue(
             f"--op {operator} does not name the operator {golden.op!r}; give file.py:name"
         )
-    return golden.results(places, found[0])
+    return golden.results(runners, found[0])
 
 
 def _of_graph(
@@ -207,13 +209,13 @@ def _of_graph(
     attrs: list[str] | None,
     backward: bool,
     files: list[str] | None,
-    places: Sequence[Sequence["Place"]],
+    runners: Sequence[Sequence["TargetRunner"]],
     seed: int,
 ) -> Iterator["Result"]:
-    from tvmops.cli.inputs import complete_inputs, read_inputs
-    from tvmops.cli.work import load_work
     from tvmops.harness.commands import command
     from tvmops.harness.graphs import checked_inputs, filled_inputs, graph_results
+    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.loading import load_work
 
     given = read_inputs(files)
     graph = load_work(name, shapes, dtypes, attrs, backward, given, dims).graph
@@ -225,7 +227,7 @@ def _of_graph(
     words += ["--backward"] * backward
     direction = "backward" if backward else "forward"
     return graph_results(
-        name, graph, arrays, places, None, direction, lambda p: command(words, p, seed), fills
+        name, graph, arrays, runners, None, direction, lambda p: command(words, p, seed), fills
     )
 
 

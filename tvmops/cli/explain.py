@@ -35,13 +35,13 @@ def explain(
     json: options.Json = False,
 ) -> None:
     """List the kernels: what each fuses, its schedule, and its share of the time and roofline."""
-    from tvmops.cli.inputs import complete_inputs, read_inputs
-    from tvmops.cli.work import load_work
     from tvmops.compiler.backends.registry import BACKENDS
     from tvmops.compiler.pipeline import machine_for
     from tvmops.compiler.profiling import profile
     from tvmops.core.roofline import measure_peaks
     from tvmops.core.targets import resolve_target
+    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.loading import load_work
 
     if not BACKENDS[resolve_target(target).kind].on_host:
         raise Unsupported(f"explain times kernels on a CPU, not on {target!r}; use --target llvm")

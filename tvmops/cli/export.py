@@ -45,9 +45,9 @@ def export(
 ) -> None:
     """Write a library and a C header that need neither Python nor TVM."""
     from tvmops.autodiff.vjp import vjp
-    from tvmops.cli.inputs import complete_inputs, read_inputs
-    from tvmops.cli.work import load_work
     from tvmops.deploy import exporting
+    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.loading import load_work
 
     if backward and with_backward:
         raise BadValue("--backward exports only the gradient and --with-backward both; give one")

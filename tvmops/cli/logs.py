@@ -172,7 +172,7 @@ def _graphs(
         return []
     if any(Path(name).glob("*/records.jsonl")) or name.lower().endswith(".jsonl"):
         raise BadValue(f"{name} is not a model or an operator; name the folder of logs with --logs")
-    from tvmops.cli.work import load_work
+    from tvmops.work.loading import load_work
 
     return [load_work(name, shapes, dtypes, attrs, backward, dims=dims).graph]
 

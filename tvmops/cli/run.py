@@ -33,14 +33,14 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Compile and run once, and describe or save the outputs."""
-    from tvmops.cli.inputs import complete_inputs, inputs_for, read_inputs
-    from tvmops.cli.onnx_runs import tvmops_outputs
-    from tvmops.cli.programs import exported_program
-    from tvmops.cli.work import load_model, load_work, names_model
     from tvmops.compiler.pipeline import compile
     from tvmops.frontends.onnx.files.reading import naming
     from tvmops.graph.graph import Graph
+    from tvmops.harness.peers.onnx_runs import tvmops_outputs
     from tvmops.runtime.program import Program
+    from tvmops.work.inputs import complete_inputs, inputs_for, read_inputs
+    from tvmops.work.loading import load_model, load_work, names_model
+    from tvmops.work.programs import exported_program
 
     given, programs = read_inputs(inputs), []
 
@@ -99,7 +99,7 @@ def _flattened(outputs: dict[str, Any]) -> dict[str, Any]:
 
     ZipMap's output is its matrix of scores.
     """
-    from tvmops.cli.onnx_runs import as_in_graph, is_maps
+    from tvmops.harness.peers.onnx_runs import as_in_graph, is_maps
 
     arrays: dict[str, Any] = {}
     for name, value in outputs.items():

@@ -46,8 +46,8 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Search for faster schedules, and store them in the tuning log."""
-    from tvmops.cli.work import load_work
     from tvmops.tune import api
+    from tvmops.work.loading import load_work
 
     page = planned_page(report, name, shape, backward)
     graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph

@@ -4,15 +4,15 @@ import functools
 import math
 from typing import Any
 
-from tvmops.cli.divergence import Comparison, compare
-from tvmops.cli.inputs import inputs_for, read_inputs
-from tvmops.cli.onnx_runs import tvmops_outputs
 from tvmops.cli.output import print_json, print_table
 from tvmops.cli.reporting import Page
-from tvmops.cli.work import load_model, names_model
 from tvmops.compiler.pipeline import compile
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.files.reading import naming
+from tvmops.harness.peers.divergence import Comparison, compare
+from tvmops.harness.peers.onnx_runs import tvmops_outputs
+from tvmops.work.inputs import inputs_for, read_inputs
+from tvmops.work.loading import load_model, names_model
 
 _CAUSES = {
     "node": "The node itself differs: both sides were given the same inputs.",

@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a machine whose speed drifts treats them alike."""
+"""Times candidates in turns, so that a machine whose speed drifts treats them alike."""
 
 import statistics
 import time
@@ -9,28 +9,28 @@ SELF_WARMING_SECONDS = 0.004
 
 
 def in_turns(
-    contenders: Sequence[Callable[[], object]],
+    candidates: Sequence[Callable[[], object]],
     rounds: int,
     turn_seconds: float = 0.002,
     pause_seconds: float = 0.0,
     warm_up: bool = True,
 ) -> list[list[float]]:
-    """Seconds for one call of each contender, in each round.
+    """Seconds for one call of each candidate, in each round.
 
-    A pause before each turn lets the last contender's threads stop spinning. With `warm_up`, each
+    A pause before each turn lets the last candidate's threads stop spinning. With `warm_up`, each
     turn starts with an untimed call, which warms the caches and wakes the threads.
     """
-    times: list[list[float]] = [[] for _ in contenders]
+    times: list[list[float]] = [[] for _ in candidates]
     for number in range(rounds):
-        order = list(zip(contenders, times))
-        for contender, own in order[::-1] if number % 2 else order:
+        order = list(zip(candidates, times))
+        for candidate, own in order[::-1] if number % 2 else order:
             if pause_seconds:
                 time.sleep(pause_seconds)
             if warm_up:
-                contender()
+                candidate()
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < turn_seconds:
-                contender()
+                candidate()
                 calls += 1
             own.append(elapsed / max(1, calls))
     return times

@@ -24,7 +24,7 @@ from tvmops.harness.oracle.comparison import reorders
 from tvmops.harness.oracle.reference import evaluated
 from tvmops.harness.running.emulation import emulator, is_emulated
 from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash
-from tvmops.harness.running.places import place_for
+from tvmops.harness.running.runners import runner_for
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.binding import STATUSES
 from tvmops.runtime.exported.loading import ERRORS, load
@@ -114,7 +114,7 @@ def _results(
         outputs = result if isinstance(result, tuple) else (result,)
         return [*outputs, *(own[key] for key in graph.updates)]
 
-    return place_for(target.name).shielded(run), " in the simulator" * target.simulated
+    return runner_for(target.name).shielded(run), " in the simulator" * target.simulated
 
 
 def _emulated(

@@ -34,7 +34,7 @@ from tvmops.harness.oracle.reference import evaluated, term_sizes
 from tvmops.harness.oracle.stability import REFUSALS
 from tvmops.harness.running.guards import observe
 from tvmops.harness.running.isolation import Fault
-from tvmops.harness.running.places import Place
+from tvmops.harness.running.runners import TargetRunner
 from tvmops.runtime.arrays import Array
 
 _FIRST_TAG = 12345.25
@@ -59,11 +59,11 @@ class Case:
         return found
 
 
-def faults_on(place: Place, graph: Graph, cases: Sequence[Case]) -> list[str]:
+def faults_on(runner: TargetRunner, graph: Graph, cases: Sequence[Case]) -> list[str]:
     """What goes wrong there, in the first case in which anything does."""
     state = list(graph.updates)
     try:
-        kernels, observations = place.run(
+        kernels, observations = runner.run(
             graph, lambda p: (p.kernels, [observe(p, state, case.inputs) for case in cases])
         )
     except Fault as fault:

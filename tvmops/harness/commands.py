@@ -10,7 +10,7 @@ from tvmops.core.spec import show_shape
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
 from tvmops.graph.samples import Sample
-from tvmops.harness.running.places import Place
+from tvmops.harness.running.runners import TargetRunner
 
 
 def operator_name(op: Op) -> str:
@@ -37,8 +37,8 @@ def operator_words(op: Op, sample: Sample, dtype: str) -> list[str]:
     return words
 
 
-def command(work: list[str], place: Place, seed: int, check: str = "") -> str:
+def command(work: list[str], runner: TargetRunner, seed: int, check: str = "") -> str:
     words = ["tvmops", "check", *work, *(["--only", check] if check else [])]
-    words += ["--target", place.target, "--schedule", place.schedule]
-    words += ["--threads", str(place.threads), "--seed", str(seed)]
-    return shlex.join([*words, *(["--logs", str(place.logs)] if place.logs else [])])
+    words += ["--target", runner.target, "--schedule", runner.schedule]
+    words += ["--threads", str(runner.threads), "--seed", str(seed)]
+    return shlex.join([*words, *(["--logs", str(runner.logs)] if runner.logs else [])])

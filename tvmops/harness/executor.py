@@ -21,7 +21,7 @@ from tvmops.harness import directions
 from tvmops.harness.inputs.inference import as_shapes, complete
 from tvmops.harness.inputs.samples import as_op
 from tvmops.harness.running.names import one_of
-from tvmops.harness.running.places import place_for
+from tvmops.harness.running.runners import runner_for
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy, is_array, spec_of
 from tvmops.runtime.program import KernelInfo, Program
@@ -72,7 +72,7 @@ class Executor:
         input_grads: Supplied = None,
     ) -> None:
         self.op, self.verbose, self.seed = as_op(op), verbose, seed
-        self.place = place_for(target, threads, seed, logs)
+        self.runner = runner_for(target, threads, seed, logs)
         self.dtype = dtypes.canonical(dtype)
         self.accumulate = None if accumulate is None else dtypes.canonical(accumulate)
         attrs = dict(attrs or {})
@@ -192,7 +192,7 @@ class Executor:
 
     def write_trace(self, file: PathLike) -> Path:
         """Write the timed calls as a Chrome trace, which Perfetto opens too."""
-        about = {"target": self.place.target, "inputs": [str(spec) for spec in self.specs if spec]}
+        about = {"target": self.runner.target, "inputs": [str(spec) for spec in self.specs if spec]}
         events = [
             {"name": f"{self.op.name} {direction}", "cat": direction, "ph": "X", "pid": 0, "tid": 0}
             | {"ts": (start - self._regions[0][1]) * 1e6, "dur": seconds * 1e6, "args": about}
@@ -281,9 +281,9 @@ class Executor:
         return self._supplied[group] | (self._supplied["inputs"] if group == "state" else {})
 
     def _prepare(self, direction: str, graph: Graph, groups: Sequence[str]) -> None:
-        self.place.require()
-        if not self.place.simulated:
-            self._programs[direction] = self.place.compile(graph)
+        self.runner.require()
+        if not self.runner.simulated:
+            self._programs[direction] = self.runner.compile(graph)
             self.kernels[direction] = self._programs[direction].kernels
         for group in groups:
             own = self._own(group)
@@ -313,14 +313,14 @@ class Executor:
         written = [*results, *self.state.values()]
         for array in written:
             note_write(array)
-        if self.place.simulated:
+        if self.runner.simulated:
 
             def calls(program: Program) -> tuple[tuple[KernelInfo, ...], list[Array]]:
                 for _ in range(count):
                     program(*arguments, out=results)
                 return program.kernels, written
 
-            self.kernels[direction], values = self.place.run(graph, calls)
+            self.kernels[direction], values = self.runner.run(graph, calls)
             for array, value in zip(written, values):
                 array[...] = value
         else:
@@ -331,7 +331,7 @@ class Executor:
             for _ in range(count):
                 start, seconds = (
                     time.perf_counter(),
-                    self.place.seconds(program, arguments, results),
+                    self.runner.seconds(program, arguments, results),
                 )
                 if timed:
                     self.timings[direction].append(seconds)

@@ -1,4 +1,4 @@
-"""`check_graph`: runs a graph in several places, and names the first node at which two part."""
+"""`check_graph`: runs a graph on several runners, and names the first node at which two part."""
 
 import bisect
 import functools
@@ -23,7 +23,7 @@ from tvmops.harness.oracle.reference import all_values
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.running.guards import observe
 from tvmops.harness.running.isolation import Fault
-from tvmops.harness.running.places import Place, places_for, why_not
+from tvmops.harness.running.runners import TargetRunner, runners_for, why_not
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array, as_numpy, spec_of
 
@@ -55,17 +55,17 @@ def check_graph(
     """
     __tracebackhide__ = True
     require_graph(graph)
-    places = places_for(targets, schedules, threads, seed, logs)
-    other = None if against is None else places_for([against], seed=seed, logs=logs)[0][0]
+    runners = runners_for(targets, schedules, threads, seed, logs)
+    other = None if against is None else runners_for([against], seed=seed, logs=logs)[0][0]
     arrays = checked_inputs(graph, inputs, seed)
     fills = {} if inputs is not None else filled_inputs(graph, arrays, seed)
-    results = list(graph_results("the graph", graph, arrays, places, other, fills=fills))
+    results = list(graph_results("the graph", graph, arrays, runners, other, fills=fills))
     if backward:
         whole, rng = vjp(graph), np.random.default_rng([seed, 1])
         upstream = [random_array(spec, rng) for spec in list(whole.inputs.values())[len(arrays) :]]
         fills = {name: fills[name] + upstream for name in magnitudes.FEW if name in fills}
         results += graph_results(
-            "the graph", whole, arrays + upstream, places, other, "backward", fills=fills
+            "the graph", whole, arrays + upstream, runners, other, "backward", fills=fills
         )
     return concluded(results)
 
@@ -74,29 +74,29 @@ def graph_results(
     subject: str,
     graph: Graph,
     arrays: list[Array],
-    targets: Sequence[Sequence[Place]],
-    against: Place | None = None,
+    targets: Sequence[Sequence[TargetRunner]],
+    against: TargetRunner | None = None,
     check: str = "forward",
-    work: Callable[[Place], str] = lambda place: "",
+    work: Callable[[TargetRunner], str] = lambda runner: "",
     fills: Mapping[str, list[Array]] = {},
 ) -> Iterator[Result]:
-    """`work` gives the command that repeats the check in a place. `fills` are further inputs."""
+    """`work` gives the command that repeats the check on a runner. `fills` are further inputs."""
     graph = reseeded(graph, targets[0][0].seed) if is_unseeded(graph) else graph
     baselines, size = [_Baseline(graph, arrays, against)], _size(graph)
     for fill, inputs in (fills or {_GIVEN: arrays}).items() if _takes_fills(graph) else ():
         extreme = fill in magnitudes.FILLS and magnitudes.FILLS[fill].extreme
         baselines.append(_Baseline(graph, inputs, against, fill, extreme or check == "backward"))
-    for places in targets:
-        if reason := why_not(places[0]):
-            yield Result(subject, check, places[0].target, "", "", "skipped", reason)
+    for runners in targets:
+        if reason := why_not(runners[0]):
+            yield Result(subject, check, runners[0].target, "", "", "skipped", reason)
             continue
-        for place in places:
-            where = place.target, place.label, ""
-            if place.simulated and place.schedule == "unscheduled" and size > _WORTH_UNSCHEDULED:
+        for runner in runners:
+            where = runner.target, runner.label, ""
+            if runner.simulated and runner.schedule == "unscheduled" and size > _WORTH_UNSCHEDULED:
                 yield Result(subject, check, *where, "skipped", "it is too large to emulate so")
                 continue
-            status, detail = outcome(functools.partial(_faults, graph, baselines, place))
-            line = work(place) if status == "failed" else ""
+            status, detail = outcome(functools.partial(_faults, graph, baselines, runner))
+            line = work(runner) if status == "failed" else ""
             yield Result(subject, check, *where, status, detail, line)
 
 
@@ -120,16 +120,16 @@ def _size(graph: Graph) -> int:
     return sum(value.spec.size for node in graph.nodes for value in node.outputs)
 
 
-def _faults(graph: Graph, baselines: Sequence["_Baseline"], place: Place) -> list[str]:
-    found = faults_on(place, graph, [baseline.whole for baseline in baselines])
+def _faults(graph: Graph, baselines: Sequence["_Baseline"], runner: TargetRunner) -> list[str]:
+    found = faults_on(runner, graph, [baseline.whole for baseline in baselines])
     failed = [b for b in baselines if found and found[0].startswith(f"on {b.whole.fill}:")]
-    if found and (parting := (failed or baselines)[0].first_parting(place)):
+    if found and (parting := (failed or baselines)[0].first_parting(runner)):
         return [parting, *found]
     return found
 
 
 class _Baseline:
-    """What a graph's values should be: its float64 evaluation, or what one place makes of them.
+    """What a graph's values should be: its float64 evaluation, or what one runner makes of them.
 
     With the name of a `fill`, each element is held to its own terms.
     """
@@ -138,13 +138,13 @@ class _Baseline:
         self,
         graph: Graph,
         arrays: list[Array],
-        place: Place | None,
+        runner: TargetRunner | None,
         fill: str = "",
         any_overflow: bool = False,
     ) -> None:
-        self._graph, self._arrays, self._place = graph, arrays, place
+        self._graph, self._arrays, self._runner = graph, arrays, runner
         self._fill, self._any_overflow = fill, any_overflow
-        self._name = "float64" if place is None else f"{place.target} ({place.label})"
+        self._name = "float64" if runner is None else f"{runner.target} ({runner.label})"
 
     @functools.cached_property
     def _values(self) -> dict[Value, Array]:
@@ -160,18 +160,18 @@ class _Baseline:
             rules = Allowances(graph, arrays, any_overflow=self._any_overflow).rules()
         else:
             rules = rules_for(graph, arrays)
-        if self._place is None:
+        if self._runner is None:
             return Case(fill, arrays, [widened(self._values[v]) for v in graph.ends], rules)
-        self._place.require()
-        expected, reordered = self._results(self._place, graph)
+        self._runner.require()
+        expected, reordered = self._results(self._runner, graph)
         rules = [rule.between_programs(reordered) for rule in rules]
         return Case(fill, arrays, expected, rules)
 
-    def _results(self, place: Place, graph: Graph) -> tuple[list[Array], bool]:
+    def _results(self, runner: TargetRunner, graph: Graph) -> tuple[list[Array], bool]:
         state, arrays = list(graph.updates), self._arrays
-        return place.run(graph, lambda p: (observe(p, state, arrays).results, reorders(p.kernels)))
+        return runner.run(graph, lambda p: (observe(p, state, arrays).results, reorders(p.kernels)))
 
-    def first_parting(self, place: Place) -> str | None:
+    def first_parting(self, runner: TargetRunner) -> str | None:
         """With every value as an output; or, as that undoes fusion, with ever fewer nodes."""
         nodes = self._graph.nodes
 
@@ -179,7 +179,7 @@ class _Baseline:
             names = {f"{nodes.index(v.node)}.{v.position}": v for v in values}
             part = Graph(self._graph.arguments, names)
             try:
-                return self._case(part).mismatches(part, *self._results(place, part))
+                return self._case(part).mismatches(part, *self._results(runner, part))
             except Fault as fault:
                 return [f"?: {fault}"]
 

@@ -17,7 +17,7 @@ from tvmops.harness.cases import SampleGraphs
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.report import Report, Result, concluded, outcome
-from tvmops.harness.running.places import Place, place_for
+from tvmops.harness.running.runners import TargetRunner, runner_for
 
 _CALLS = 200
 _ROUNDS = 3
@@ -65,26 +65,26 @@ def check_leaks(
         return concluded(
             [Result(getattr(work, "__name__", "the call"), "leaks", "", "", "", *found)]
         )
-    op, place, results = as_op(work), place_for(target, threads), []
+    op, runner, results = as_op(work), runner_for(target, threads), []
     name = dtypes_for(op, dtype)[0]
     for sample in samples_for(op, samples, name)[: 1 if samples is None else None]:
-        found = outcome(partial(leak_faults, SampleGraphs(op, sample, name), place, calls))
-        line = command(operator_words(op, sample, name), place, 0, "leaks")
-        where = place.target, place.label, f"{sample} in {name}"
+        found = outcome(partial(leak_faults, SampleGraphs(op, sample, name), runner, calls))
+        line = command(operator_words(op, sample, name), runner, 0, "leaks")
+        where = runner.target, runner.label, f"{sample} in {name}"
         results.append(Result(op.name, "leaks", *where, *found, line))
     return concluded(results)
 
 
-def leak_faults(trial: SampleGraphs, place: Place, calls: int = _CALLS) -> list[str]:
-    place.require()
-    if place.simulated:
-        raise Unavailable(f"{place.target} is simulated, and its memory is not this process's")
+def leak_faults(trial: SampleGraphs, runner: TargetRunner, calls: int = _CALLS) -> list[str]:
+    runner.require()
+    if runner.simulated:
+        raise Unavailable(f"{runner.target} is simulated, and its memory is not this process's")
     ways: dict[str, Callable[..., Any]] = {
-        "forward": partial(place.compile(trial.graph), *(a.copy() for a in trial.inputs))
+        "forward": partial(runner.compile(trial.graph), *(a.copy() for a in trial.inputs))
     }
     if trial.has_gradient:
-        ways["backward"] = partial(place.compile(trial.backward), *trial.backward_cases[0].inputs)
-    if place.target == "llvm":
+        ways["backward"] = partial(runner.compile(trial.backward), *trial.backward_cases[0].inputs)
+    if runner.target == "llvm":
         given = trial.sample.arrays(trial.dtype, trial.rng("leaks"))
         copies = [None if array is None else array.copy() for array in given]
         ways["eager"] = partial(trial.op, *copies, **trial.sample.attrs)
@@ -96,7 +96,7 @@ def leak_faults(trial: SampleGraphs, place: Place, calls: int = _CALLS) -> list[
         apart = (f"{name}: {text}" for name, call in every.items() for text in growth(call, calls))
         return together and (list(apart) or together)
 
-    return place.shielded(measure)
+    return runner.shielded(measure)
 
 
 def growth(call: Callable[[], object], calls: int = _CALLS) -> list[str]:

@@ -13,7 +13,7 @@ from tvmops.harness.leaks import leak_faults
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.requests import array_faults
 from tvmops.harness.running.names import selection
-from tvmops.harness.running.places import Place, places_for, why_not
+from tvmops.harness.running.runners import TargetRunner, runners_for, why_not
 from tvmops.harness.slopes import slope_faults
 from tvmops.records.log import Logs
 
@@ -45,13 +45,13 @@ def check_op(
         full: run every dtype on every schedule, and every sample on every kind of array.
     """
     __tracebackhide__ = True
-    places = places_for(targets, schedules, threads, seed, logs)
-    return concluded(operator_results(as_op(op), places, samples, dtypes, checks, seed, full))
+    runners = runners_for(targets, schedules, threads, seed, logs)
+    return concluded(operator_results(as_op(op), runners, samples, dtypes, checks, seed, full))
 
 
 def operator_results(
     op: Op,
-    targets: Sequence[Sequence[Place]],
+    targets: Sequence[Sequence[TargetRunner]],
     samples: Sample | Iterable[Sample] | None = None,
     dtypes: object = None,
     checks: str | Iterable[str] | None = None,
@@ -60,15 +60,15 @@ def operator_results(
 ) -> Iterator[Result]:
     names, wanted = dtypes_for(op, dtypes), selection("check", checks, _CHECKS)
     chosen, usable = samples_for(op, samples, names[0]), []
-    for places in targets:
-        if reason := why_not(places[0]):
-            yield Result(op.name, "", places[0].target, "", "", "skipped", reason)
+    for runners in targets:
+        if reason := why_not(runners[0]):
+            yield Result(op.name, "", runners[0].target, "", "", "skipped", reason)
         else:
-            usable.append(places)
+            usable.append(runners)
     for dtype in names if usable else ():
         thorough = full or dtype == names[0]
-        everywhere = [place for places in usable for place in places[: None if thorough else 1]]
-        firsts = [places[0] for places in usable]
+        everywhere = [runner for runners in usable for runner in runners[: None if thorough else 1]]
+        firsts = [runners[0] for runners in usable]
         for sample in chosen:
             trial, first = SampleGraphs(op, sample, dtype, seed), sample is chosen[0]
             record = partial(_result, trial, f"{sample} in {dtype}")
@@ -77,48 +77,50 @@ def operator_results(
                 for name, edge in edge_trials(op, sample, dtype, seed):
                     edge_record = partial(_result, trial, f"{name} {edge.sample} in {dtype}")
                     yield from _numerical(edge, wanted, firsts, edge_record, False)
-            for place in (place for place in firsts if not place.simulated):
+            for runner in (runner for runner in firsts if not runner.simulated):
                 if "arrays" in wanted and (full or (first and thorough)):
-                    yield record("arrays", place, partial(array_faults, trial, place, crossed=full))
+                    yield record(
+                        "arrays", runner, partial(array_faults, trial, runner, crossed=full)
+                    )
                 if "leaks" in wanted and first and thorough:
-                    yield record("leaks", place, partial(leak_faults, trial, place))
+                    yield record("leaks", runner, partial(leak_faults, trial, runner))
 
 
 def _numerical(
     trial: SampleGraphs,
     wanted: Sequence[str],
-    places: Sequence[Place],
+    runners: Sequence[TargetRunner],
     record: Callable[..., Result],
     slopes: bool,
 ) -> Iterator[Result]:
-    def forward(place: Place) -> list[str]:
-        return faults_on(place, trial.graph, trial.forward_cases + trial.magnitude_cases)
+    def forward(runner: TargetRunner) -> list[str]:
+        return faults_on(runner, trial.graph, trial.forward_cases + trial.magnitude_cases)
 
-    def backward(place: Place) -> list[str]:
+    def backward(runner: TargetRunner) -> list[str]:
         return faults_on(
-            place, trial.backward, trial.backward_cases + trial.backward_magnitude_cases
+            runner, trial.backward, trial.backward_cases + trial.backward_magnitude_cases
         )
 
-    for place in places if "forward" in wanted else ():
-        yield record("forward", place, partial(forward, place))
+    for runner in runners if "forward" in wanted else ():
+        yield record("forward", runner, partial(forward, runner))
 
     def underivable() -> list[str]:
         raise Unavailable(trial.underivable)
 
     if "backward" in wanted and trial.underivable:
-        yield record("backward", places[0], underivable, "finite differences")
+        yield record("backward", runners[0], underivable, "finite differences")
     if "backward" in wanted and trial.has_gradient:
         if slopes and not trial.op.gradient_is_surrogate:
-            yield record("backward", places[0], partial(slope_faults, trial), "finite differences")
-        for place in places:
-            yield record("backward", place, partial(backward, place))
+            yield record("backward", runners[0], partial(slope_faults, trial), "finite differences")
+        for runner in runners:
+            yield record("backward", runner, partial(backward, runner))
 
 
 def _result(
     trial: SampleGraphs,
     case: str,
     check: str,
-    place: Place,
+    runner: TargetRunner,
     find_faults: Callable[[], Sequence[str]],
     label: str = "",
 ) -> Result:
@@ -126,7 +128,7 @@ def _result(
     line = ""
     if status == "failed":
         line = command(
-            operator_words(trial.op, trial.sample, trial.dtype), place, trial.seed, check
+            operator_words(trial.op, trial.sample, trial.dtype), runner, trial.seed, check
         )
-    where = place.target, label or place.label
+    where = runner.target, label or runner.label
     return Result(trial.op.name, check, *where, case, status, detail, line)

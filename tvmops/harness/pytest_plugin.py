@@ -37,9 +37,9 @@ def pytest_configure(config: pytest.Config) -> None:
             from tvmops.core.imports import import_without_torch
 
             import_without_torch("tvm")
-            from tvmops.harness.running.places import place_for, why_not
+            from tvmops.harness.running.runners import runner_for, why_not
 
-            if reason := why_not(place_for(request.param)):
+            if reason := why_not(runner_for(request.param)):
                 pytest.skip(reason)
             return request.param
 
@@ -73,6 +73,6 @@ def golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         elif stale := Golden.load(file).departure_from(executor):
             pytest.fail(f"the snapshot {file} is stale: {stale}; run pytest with --update-goldens")
         else:
-            Golden.load(file).check(executor.place, op=executor.op)
+            Golden.load(file).check(executor.runner, op=executor.op)
 
     return check

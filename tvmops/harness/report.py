@@ -14,7 +14,7 @@ _MOST_SHOWN = 5
 
 @dataclass(frozen=True)
 class Result:
-    """One check of one subject in one place.
+    """One check of one subject on one runner.
 
     `case` says which sample and dtype, `detail` what is wrong or why it was skipped, and `command`
     how to repeat it.

@@ -19,7 +19,7 @@ from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.oracle.comparison import Rule, bits, mismatch, reorders, share_of, widened
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.running.names import selection
-from tvmops.harness.running.places import Place, place_for
+from tvmops.harness.running.runners import TargetRunner, runner_for
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.program import Program
 
@@ -53,14 +53,14 @@ def check_arrays(
         backward: whether the gradient is run over the matrix too.
     """
     __tracebackhide__ = True
-    op, place, results = as_op(op), place_for(target, threads), []
+    op, runner, results = as_op(op), runner_for(target, threads), []
     name = dtypes_for(op, dtype)[0]
     cells = matrix(inputs, outputs, requests, crossed)
     for sample in samples_for(op, samples, name):
-        faults = partial(_faults, SampleGraphs(op, sample, name, seed), place, cells, backward)
+        faults = partial(_faults, SampleGraphs(op, sample, name, seed), runner, cells, backward)
         status, detail = outcome(faults)
-        line = command([*operator_words(op, sample, name), "--full"], place, seed, "arrays")
-        where = place.target, place.label, f"{sample} in {name}"
+        line = command([*operator_words(op, sample, name), "--full"], runner, seed, "arrays")
+        where = runner.target, runner.label, f"{sample} in {name}"
         results.append(Result(op.name, "arrays", *where, status, detail, line))
     return concluded(results)
 
@@ -81,25 +81,27 @@ def matrix(inputs: Names, outputs: Names, requests: Names, crossed: bool) -> lis
     return cells
 
 
-def array_faults(trial: SampleGraphs, place: Place, crossed: bool) -> list[str]:
-    return _faults(trial, place, matrix(None, None, None, crossed), True)
+def array_faults(trial: SampleGraphs, runner: TargetRunner, crossed: bool) -> list[str]:
+    return _faults(trial, runner, matrix(None, None, None, crossed), True)
 
 
-def _faults(trial: SampleGraphs, place: Place, cells: Sequence[Cell], backward: bool) -> list[str]:
-    place.require()
-    if place.simulated:
-        raise Unavailable(f"{place.target} is simulated, and only ever sees copies of arrays")
+def _faults(
+    trial: SampleGraphs, runner: TargetRunner, cells: Sequence[Cell], backward: bool
+) -> list[str]:
+    runner.require()
+    if runner.simulated:
+        raise Unavailable(f"{runner.target} is simulated, and only ever sees copies of arrays")
     work = [("forward", trial.graph, trial.forward_case("", trial.inputs, "close"))]
     if backward and trial.has_gradient:
         work.append(("backward", trial.backward, next(trial.each_backward_case())))
     faults = []
     for direction, graph, case in work:
-        program = place.compile(graph)
+        program = runner.compile(graph)
 
         def run(program: Program = program, graph: Graph = graph, case: Case = case) -> list[str]:
             return list(itertools.islice(_run(program, graph, case, cells), _ENOUGH_FAULTS))
 
-        faults += [f"{direction}, {text}" for text in place.shielded(run)]
+        faults += [f"{direction}, {text}" for text in runner.shielded(run)]
     return faults
 
 

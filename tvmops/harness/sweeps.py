@@ -80,8 +80,8 @@ def _shapes(ranks: Sequence[int], random: int, seed: int) -> Iterator[Shape]:
 
 
 def _timed(executor: Executor, count: int) -> Row:
-    if executor.place.simulated:
-        raise BadValue(f"{executor.place.target} is simulated here, and cannot be timed")
+    if executor.runner.simulated:
+        raise BadValue(f"{executor.runner.target} is simulated here, and cannot be timed")
     executor.run(count)
     medians = {
         f"{direction}_us": round(statistics.median(times) * 1e6, 3) if times else None

@@ -1,4 +1,4 @@
-"""Brings other logs' records into one, and settles by a race where they disagree."""
+"""Brings other logs' records into one, and measures those that disagree."""
 
 import statistics
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from tvmops.core.timing import ratio
 from tvmops.graph.graph import Graph
 from tvmops.logs.entries import LogFinding, LogLine, by_slot, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
-from tvmops.logs.running import Runner
+from tvmops.logs.running import RecordRunner
 from tvmops.records.kernels import pack
 from tvmops.records.record import Record
-from tvmops.tune.races import CallFailed
+from tvmops.tune.measurement import CallFailed
 
 _Pair = tuple[LogLine, Record]
 
@@ -38,27 +38,27 @@ def merge(own: list[LogLine], others: list[LogLine], graphs: Iterable[Graph] = (
     entries, mine = [*own, *others], set(own)
     result = Merge([unreadable(entry) for entry in entries if entry.record is None])
     rebuilder = Rebuilder(entries, graphs)
-    with Runner() as runner:
+    with RecordRunner() as runner:
         for pairs in by_slot(entries).values():
             distinct: dict[bytes, _Pair] = {}
             for entry, record in sorted(pairs, key=lambda pair: pair[0] not in mine):
                 first, _ = distinct.setdefault(_schedule_of(record), (entry, record))
                 if first is not entry and entry not in mine:
                     result.findings.append(LogFinding(entry, "present"))
-            rivals = list(distinct.values())
-            if len(rivals) == 1:
+            candidates = list(distinct.values())
+            if len(candidates) == 1:
                 findings, winner = (
-                    [LogFinding(e, "added") for e, _ in rivals if e not in mine],
+                    [LogFinding(e, "added") for e, _ in candidates if e not in mine],
                     None,
                 )
             else:
-                findings, winner = _settled(rivals, rebuilder, runner)
+                findings, winner = _settled(candidates, rebuilder, runner)
             result.findings += findings
             if winner:
                 result.added.append(winner)
                 result.dropped += [entry for entry, _ in pairs if entry in mine]
             else:
-                result.added += [record for entry, record in rivals if entry not in mine]
+                result.added += [record for entry, record in candidates if entry not in mine]
     return result
 
 
@@ -68,15 +68,15 @@ def _schedule_of(record: Record) -> bytes:
 
 
 def _settled(
-    rivals: list[_Pair], rebuilder: Rebuilder, runner: Runner
+    candidates: list[_Pair], rebuilder: Rebuilder, runner: RecordRunner
 ) -> tuple[list[LogFinding], Record | None]:
     """With no winner, all of them stay."""
 
     def unsettled(reason: str) -> tuple[list[LogFinding], None]:
-        return [LogFinding(entry, "unsettled", reason) for entry, _ in rivals], None
+        return [LogFinding(entry, "unsettled", reason) for entry, _ in candidates], None
 
     findings, schedules = [], dict[LogLine, Schedule]()
-    for entry, record in rivals:
+    for entry, record in candidates:
         rebuilt = rebuilder.rebuilt(record)
         if rebuilt.stale:
             findings.append(LogFinding(entry, "inapplicable", rebuilt.reason))
@@ -97,9 +97,9 @@ def _settled(
     if not working:
         return unsettled(f"none of them works here: {findings[0].detail}")
     try:
-        times = dict(zip(working, runner.race(list(working.values()))))
+        times = dict(zip(working, runner.timed(list(working.values()))))
     except CallFailed as failure:
-        return unsettled(f"the race failed ({failure})")
+        return unsettled(f"timing them failed ({failure})")
     first = next(iter(times.values())).seconds
     unit = statistics.median(first) * 1e6
     microseconds = {entry: unit * ratio(timed.seconds, first) for entry, timed in times.items()}
@@ -109,7 +109,7 @@ def _settled(
         for entry, time in microseconds.items()
     ]
     return findings, msgspec.structs.replace(
-        dict(rivals)[best],
+        dict(candidates)[best],
         microseconds=float(f"{microseconds[best]:.4g}"),
         error=float(f"{times[best].error:.2g}"),
         kernel=pack(schedules[best].template.kernel),

@@ -6,37 +6,39 @@ import functools
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.toolchain import c_compiler
-from tvmops.tune.measuring import Bench
-from tvmops.tune.races import CallFailed, Race, Timed
+from tvmops.tune.local import LocalRunner
+from tvmops.tune.measurement import CallFailed, MeasureRequest, Timed
 from tvmops.tune.trial import entry_for
 
 _ROUNDS = 25
 
 
-class Runner(contextlib.ExitStack):
+class RecordRunner(contextlib.ExitStack):
     """The workers start only when there is something to run."""
 
     @functools.cached_property
-    def _bench(self) -> Bench:
+    def _runner(self) -> LocalRunner:
         c_compiler()
-        return self.enter_context(Bench())
+        return self.enter_context(LocalRunner())
 
     def checked(self, schedules: list[Schedule]) -> list[float | CallFailed]:
         """Each one's error against float64, or what went wrong."""
-        races = [_race([schedule], 1) for schedule in schedules]
-        self._bench.build(entry for race in races for entry in race.entries)
+        requests = [_request([schedule], 1) for schedule in schedules]
+        self._runner.build(entry for request in requests for entry in request.entries)
         return [
             outcome if isinstance(outcome, CallFailed) else outcome.times[0].error
-            for outcome in map(self._bench.run, races)
+            for outcome in map(self._runner.run, requests)
         ]
 
-    def race(self, contenders: list[Schedule], rounds: int = _ROUNDS) -> list[Timed]:
-        if isinstance(outcome := self._bench.run(_race(contenders, rounds)), CallFailed):
+    def timed(self, candidates: list[Schedule], rounds: int = _ROUNDS) -> list[Timed]:
+        if isinstance(outcome := self._runner.run(_request(candidates, rounds)), CallFailed):
             raise outcome
         return outcome.times
 
 
-def _race(schedules: list[Schedule], rounds: int) -> Race:
+def _request(schedules: list[Schedule], rounds: int) -> MeasureRequest:
     kernel, machine = schedules[0].template.kernel, schedules[0].template.machine
     entries = tuple(entry_for(schedule, 1) for schedule in schedules)
-    return Race(kernel.key, entries, rounds, kernel.flops * 1e-9, backend_for(machine).on_host)
+    return MeasureRequest(
+        kernel.key, entries, rounds, kernel.flops * 1e-9, backend_for(machine).on_host
+    )

@@ -6,8 +6,8 @@ from tvmops.compiler.scheduling import Schedule
 from tvmops.graph.graph import Graph
 from tvmops.logs.entries import LogFinding, LogLine, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
-from tvmops.logs.running import Runner
-from tvmops.tune.races import CallFailed
+from tvmops.logs.running import RecordRunner
+from tvmops.tune.measurement import CallFailed
 
 FAULTS = ("failed", "inapplicable", "damaged")
 _BATCH = 8
@@ -16,7 +16,7 @@ _BATCH = 8
 def verify(entries: list[LogLine], graphs: Iterable[Graph] = ()) -> Iterator[LogFinding]:
     """An outcome for each entry, in order: "passed", "unverified", "newer" or one of `FAULTS`."""
     rebuilder = Rebuilder(entries, graphs)
-    with Runner() as runner:
+    with RecordRunner() as runner:
         for first in range(0, len(entries), _BATCH):
             batch = {
                 entry: _prepared(entry, rebuilder) for entry in entries[first : first + _BATCH]

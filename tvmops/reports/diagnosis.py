@@ -136,12 +136,12 @@ def _run_on(target: str) -> str:
     import numpy as np
 
     from tvmops.graph.tracing import trace
-    from tvmops.harness.running.places import place_for
+    from tvmops.harness.running.runners import runner_for
 
-    place, x = place_for(target), np.arange(37, dtype="float32")
-    place.require()
-    found = place.run(trace(lambda x: x * x + 1, x), lambda program: program(x))
+    runner, x = runner_for(target), np.arange(37, dtype="float32")
+    runner.require()
+    found = runner.run(trace(lambda x: x * x + 1, x), lambda program: program(x))
     if not np.array_equal(found, x * x + 1):
         raise Unavailable("it ran, but gave a wrong result")
     stand_in = " in the simulator" if target.startswith("cuda") else " under qemu"
-    return "runs" + stand_in * place.simulated
+    return "runs" + stand_in * runner.simulated

@@ -38,9 +38,14 @@ def bench_page(
     """`result` is what `tvmops bench --json` prints."""
     quartiles = {name: list(own.values()) for name, own in result["microseconds"].items()}
     kernels = slowest_first(map(from_profile, profiles))
-    race = plots.peers(quartiles)
+    peers = plots.peers(quartiles)
     return _render(
-        "bench", work, result=result, quartiles=quartiles, race=race, **_of_kernels(kernels, peaks)
+        "bench",
+        work,
+        result=result,
+        quartiles=quartiles,
+        peers=peers,
+        **_of_kernels(kernels, peaks),
     )
 
 

@@ -120,9 +120,9 @@ def roofline(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> Markup | No
 
 
 def peers(quartiles: Mapping[str, Sequence[float]]) -> Markup:
-    """Of each contender, tvmops first, the three quartiles of its time."""
+    """Of each candidate, tvmops first, the three quartiles of its time."""
     unit, scale = time_unit(longest := max(itertools.chain(*quartiles.values())))
-    with plotting("Time of each contender", 0.42 * len(quartiles), 1.2) as plot:
+    with plotting("Time of each candidate", 0.42 * len(quartiles), 1.2) as plot:
         axes = plot.axes
         for row, (lower, median, upper) in enumerate(quartiles.values()):
             spread = [[max(median - lower, 0) / scale], [max(upper - median, 0) / scale]]

@@ -22,13 +22,12 @@ from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup, RecordWarning, require_writable
 from tvmops.schedules.template import Machine
-from tvmops.tune.calls import calls_per_run
 from tvmops.tune.cluster import Cluster
 from tvmops.tune.history import History
-from tvmops.tune.measuring import Bench
+from tvmops.tune.local import LocalRunner
 from tvmops.tune.results import Progress, TuneResult
 from tvmops.tune.session import Budget, Session
-from tvmops.tune.tasks import Task, same
+from tvmops.tune.tasks import Task, calls_per_run, same
 from tvmops.tune.transfer import Past
 from tvmops.tune.trial import require_checkable
 from tvmops.tune.verdicts import Verdicts
@@ -96,8 +95,8 @@ def tune(
     records = Lookup(logs, machine.target.name)
     _find_existing(tasks, records)
     past, verdicts = Past(History(), functools.cache(records.all), fresh), Verdicts(logs)
-    with _exit_on_sigterm(), _track(scheduler, machine) as track:
-        session = Session(track, tasks, budget, past, progress)
+    with _exit_on_sigterm(), _runner(scheduler, machine) as runner:
+        session = Session(runner, tasks, budget, past, progress)
         try:
             session.measure_defaults()
             searching = time.monotonic()
@@ -145,8 +144,10 @@ def _copies(own: int, total: int, flops: int) -> int:
     return max(min(cold, _MOST_COPIES), min(colder, affordable))
 
 
-def _track(scheduler: str | None, machine: Machine) -> Bench | Cluster:
-    return Bench() if scheduler is None else Cluster(scheduler, machine.target, machine.threads)
+def _runner(scheduler: str | None, machine: Machine) -> LocalRunner | Cluster:
+    return (
+        LocalRunner() if scheduler is None else Cluster(scheduler, machine.target, machine.threads)
+    )
 
 
 def _find_existing(tasks: list[Task], records: Lookup) -> None:

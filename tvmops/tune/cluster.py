@@ -1,4 +1,7 @@
-"""Runs races on the workers of a Dask cluster, which may come and go."""
+"""Measures on the workers of a Dask cluster, which may come and go.
+
+Each worker hands its requests to a child process, which is free to crash.
+"""
 
 import collections
 import contextlib
@@ -6,16 +9,17 @@ import logging
 import pickle
 import queue
 import secrets
+import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tvmops.core.errors import BadValue, Error, Unavailable
 from tvmops.core.targets import Target
-from tvmops.tune import station
-from tvmops.tune.races import CallFailed, Outcome, Race, code_digest
+from tvmops.tune.local import LocalRunner
+from tvmops.tune.measurement import CallFailed, MeasureRequest, Outcome, code_digest
 
 _CONNECT_SECONDS = 5.0
 """To reach the scheduler, and for a first worker to appear."""
@@ -23,7 +27,7 @@ _RETURN_SECONDS = 60.0
 """For a worker to come back, once all are lost, and for the scheduler to answer."""
 _POLL_SECONDS = 1.0
 _DEPTH = 2
-"""Races sent to a worker at a time, so that it has the next while one's result travels."""
+"""Requests sent to a worker at a time, so that it has the next while one's result travels."""
 _TRIES = 3
 _LOGGERS = ("distributed.client", "distributed.batched")
 """They log tracebacks when the scheduler is lost, which we report in one line."""
@@ -36,7 +40,7 @@ class _Member:
     address: str
     device: str | None = None
     objection: str | None = None
-    tasks: dict[Any, Race | None] = field(default_factory=dict)
+    tasks: dict[Any, MeasureRequest | None] = field(default_factory=dict)
     """By their futures. None stands for the question whether it is fit."""
 
 
@@ -52,16 +56,16 @@ class _Call:
 
 
 class Cluster:
-    """A `Track`. Each race is sent to one worker by name, and sent again if that is lost."""
+    """A `Runner`. Each request is sent to one worker by name, and sent again if that is lost."""
 
     def __init__(self, address: str, target: Target, threads: int) -> None:
         self._address, self._target, self._threads = address, target, threads
         self._members: dict[str, _Member] = {}
         self._owners: dict[Any, _Member] = {}
-        self._waiting: collections.deque[Race] = collections.deque()
-        self._losses: collections.Counter[Race] = collections.Counter()
+        self._waiting: collections.deque[MeasureRequest] = collections.deque()
+        self._losses: collections.Counter[MeasureRequest] = collections.Counter()
         self._ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._outcomes: list[tuple[Race, Outcome]] = []
+        self._outcomes: list[tuple[MeasureRequest, Outcome]] = []
         self._client = _connect(address)
         self._polled, self._patience = -_POLL_SECONDS, _CONNECT_SECONDS
         self._served = time.monotonic()
@@ -87,8 +91,8 @@ class Cluster:
     def devices(self) -> int:
         return max(1, len({member.device for member in self._fit()}))
 
-    def submit(self, race: Race) -> None:
-        self._waiting.append(race)
+    def submit(self, request: MeasureRequest) -> None:
+        self._waiting.append(request)
         self._send_waiting()
 
     def drop(self) -> None:
@@ -98,12 +102,12 @@ class Cluster:
         for member in self._fit():
             self._recall(member)
 
-    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
+    def finished(self, until: float) -> list[tuple[MeasureRequest, Outcome]]:
         """It also returns, with none, when a worker has joined and there is room for more."""
         had = len(self._fit())
         while not self._outcomes and len(self._fit()) <= had and time.monotonic() < until:
             if time.monotonic() >= self._polled + _POLL_SECONDS:
-                self._take_roll()
+                self._poll_workers()
                 self._send_waiting()
             with contextlib.suppress(queue.Empty):
                 wait = min(until, self._polled + _POLL_SECONDS) - time.monotonic()
@@ -123,16 +127,16 @@ class Cluster:
             member = min(fit, key=lambda member: len(member.tasks))
             if len(member.tasks) >= _DEPTH:
                 return
-            race = self._waiting.popleft()
-            self._send(member, race, _Call(station.run, (race,)))
+            request = self._waiting.popleft()
+            self._send(member, request, _Call(_measure, (request,)))
 
-    def _send(self, member: _Member, race: Race | None, call: _Call) -> None:
+    def _send(self, member: _Member, request: MeasureRequest | None, call: _Call) -> None:
         self._require_scheduler()
         key = f"tvmops-{secrets.token_hex(16)}"
         future = self._client.submit(
             pickle.loads, pickle.dumps(call), key=key, workers=[member.address]
         )
-        member.tasks[future], self._owners[future] = race, member
+        member.tasks[future], self._owners[future] = request, member
         future.add_done_callback(self._ended.put)
 
     def _receive(self, future: Any) -> None:
@@ -140,7 +144,7 @@ class Cluster:
             return
         try:
             answer = future.result(timeout=_POLL_SECONDS)
-        except TimeoutError:  # the roll will tell whether its worker has died since
+        except TimeoutError:  # the next poll will tell whether its worker has died since
             self._ended.put(future)
             return
         except Exception as error:
@@ -148,13 +152,13 @@ class Cluster:
             self._dismiss(member, _objection(error))
             return
         del self._owners[future]
-        if race := member.tasks.pop(future):
-            self._outcomes.append((race, answer))
-            del self._losses[race]
+        if request := member.tasks.pop(future):
+            self._outcomes.append((request, answer))
+            del self._losses[request]
         else:
             member.device, self._patience = answer, _RETURN_SECONDS
 
-    def _take_roll(self) -> None:
+    def _poll_workers(self) -> None:
         """Dask would hold a task for a lost or paused worker for ever."""
         present = self._running_workers()
         for address in self._members.keys() - present:
@@ -163,7 +167,7 @@ class Cluster:
             if address not in self._members:
                 member = self._members[address] = _Member(address)
                 question = self._target, self._threads, code_digest()
-                self._send(member, None, _Call(station.enrol, question))
+                self._send(member, None, _Call(_enrol, question))
         self._polled = time.monotonic()
         if any(member.objection is None for member in self._members.values()):
             self._served = self._polled
@@ -188,21 +192,23 @@ class Cluster:
         member.device, member.objection = None, objection
         self._retry(self._recall(member))
 
-    def _recall(self, member: _Member) -> list[Race]:
+    def _recall(self, member: _Member) -> list[MeasureRequest]:
         tasks, member.tasks = member.tasks, {}
         for future in tasks:
             del self._owners[future]
             future.release()
         return list(filter(None, tasks.values()))
 
-    def _retry(self, races: list[Race]) -> None:
+    def _retry(self, requests: list[MeasureRequest]) -> None:
         """The first was running. If it takes its worker down each time, it must not take all."""
-        self._losses.update(races[:1])
-        for race in races:
-            if self._losses[race] < _TRIES:
-                self._waiting.appendleft(race)
+        self._losses.update(requests[:1])
+        for request in requests:
+            if self._losses[request] < _TRIES:
+                self._waiting.appendleft(request)
             else:
-                self._outcomes.append((race, CallFailed("lost", f"with {_TRIES} workers in turn")))
+                self._outcomes.append(
+                    (request, CallFailed("lost", f"with {_TRIES} workers in turn"))
+                )
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":
@@ -249,3 +255,55 @@ def _objection(error: Exception) -> str:
     if isinstance(error, ImportError | AttributeError):
         return f"it lacks this version of tvmops ({error}); install the same, and restart it"
     return str(error) if isinstance(error, Error) else f"it failed ({error!r})"
+
+
+_IDLE_SECONDS = 60.0
+
+
+class _SharedRunner:
+    """One runner for all the worker's threads and coordinators. It closes when left idle."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runner: LocalRunner | None = None
+        self._timer: threading.Timer | None = None
+
+    @contextlib.contextmanager
+    def runner(self) -> Iterator[LocalRunner]:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._runner = self._runner or LocalRunner(workers=1)
+            try:
+                yield self._runner
+            finally:
+                self._timer = threading.Timer(_IDLE_SECONDS, self._close)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _close(self) -> None:
+        with self._lock:
+            if self._runner and threading.current_thread() is self._timer:
+                self._runner.close()
+                self._runner = None
+
+
+_shared = _SharedRunner()
+
+
+def _enrol(target: Target, threads: int, code: str) -> str:
+    """The name of this worker's device. It raises if the worker is not fit to time `target`."""
+    if code != code_digest():
+        raise Unavailable(
+            "it has another version of tvmops, TVM or Python; install the same, and restart it"
+        )
+    try:
+        with _shared.runner() as runner:
+            return str(runner.ask("device_for", target, threads, code))
+    except CallFailed as failure:
+        raise Unavailable(failure.detail) from None
+
+
+def _measure(request: MeasureRequest) -> Outcome:
+    with _shared.runner() as runner:
+        return runner.run(request)

@@ -1,6 +1,5 @@
 """Inputs for a kernel, what it must make of them, and how far a result is from that."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,24 +82,3 @@ def tolerance(kernel: Kernel) -> float:
         for dtype in {part.dtype for part in parts} & set(dtypes.FLOATS)
     ]
     return max(bounds, default=0.0) if kernel.output.dtype in dtypes.FLOATS else 0.0
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    """The largest difference, as a share of the largest finite expected value.
-
-    It is infinite if the two disagree on an integer, a NaN or an infinity.
-    """
-    if actual.shape != expected.shape:
-        return math.inf
-    if actual.dtype.name not in dtypes.FLOATS:
-        return 0.0 if np.array_equal(actual, expected) else math.inf
-    with np.errstate(over="ignore"):
-        rounded = expected.astype(actual.dtype)
-    finite = np.isfinite(rounded)
-    if not finite.all():
-        if not np.array_equal(actual[~finite], rounded[~finite], equal_nan=True):
-            return math.inf
-        actual, expected = actual[finite], expected[finite]
-    expected = expected.astype("float64", copy=False)
-    worst = float(np.abs(actual.astype("float64") - expected).max(initial=0))
-    return math.inf if math.isnan(worst) else worst / float(np.abs(expected).max(initial=0) or 1)

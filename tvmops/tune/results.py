@@ -44,7 +44,7 @@ class TuneResult:
     """`failures` counts the trials that gave no time, by cause. `log` is the file written.
 
     `curve` has the defaults' time, each trial that improved on it, and the last trial. Its times
-    are those of the trials, which the final race may correct.
+    are those of the trials, which the final measurement may correct.
     """
 
     target: str

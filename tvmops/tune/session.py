@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.errors import TuningFailed
 from tvmops.core.timing import ratio
-from tvmops.tune.races import BATCH, CallFailed, Outcome, Race, Raced, Track
+from tvmops.tune.measurement import BATCH, CallFailed, Measurement, MeasureRequest, Outcome, Runner
 from tvmops.tune.results import Progress, Step
 from tvmops.tune.search import Search
 from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task, same
@@ -20,7 +20,7 @@ from tvmops.tune.verdicts import Verdicts
 
 _LARGEST_BATCH = 16
 _GRACE_SECONDS = 5.0
-"""By how much the final races may pass the time allowed."""
+"""By how much the final measurements may pass the time allowed."""
 _CAUSES = {"WrongOutput": "wrong", "crashed": "crashed", "timed out": "timed out", "lost": "lost"}
 
 
@@ -40,7 +40,7 @@ class Budget:
 
 @dataclass
 class Session:
-    track: Track
+    runner: Runner
     tasks: list[Task]
     budget: Budget
     past: Past
@@ -48,13 +48,15 @@ class Session:
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     curve: list[Step] = field(default_factory=list)
-    _under_way: dict[Race, Callable[[Outcome], None]] = field(default_factory=dict)
+    _under_way: dict[MeasureRequest, Callable[[Outcome], None]] = field(default_factory=dict)
 
     def measure_defaults(self) -> None:
         """The largest kernels first. After the first, they may take half of the time left."""
         self._report("building the default schedules")
         for task in sorted(self.tasks, key=_expected_work, reverse=True):
-            self._submit(task.race([], TRIAL_ROUNDS), functools.partial(self._timed_default, task))
+            self._submit(
+                task.request([], TRIAL_ROUNDS), functools.partial(self._timed_default, task)
+            )
         while self._under_way and not any(task.baseline for task in self.tasks):
             self._collect(math.inf)
         now = time.monotonic()
@@ -67,7 +69,7 @@ class Session:
             task.earlier = {t: self.past.earlier(task.default, t) for t in task.templates}
         begun = False
         while not begun or self._time_spent() < 1:
-            while self.track.room and self._issue():
+            while self.runner.room and self._issue():
                 pass
             if not self._under_way:
                 break
@@ -85,7 +87,7 @@ class Session:
     def confirm(self, verdicts: Verdicts) -> None:
         """Times the default, the existing record and the best candidates anew, if time allows.
 
-        The best of many noisy trials is partly luck, which a second race does not repeat.
+        The best of many noisy trials is partly luck, which a second measurement does not repeat.
         """
         tasks = [task for task in self.tasks if task.deserves_a_record]
         tasks.sort(key=lambda task: -task.calls * task.seconds)
@@ -97,13 +99,13 @@ class Session:
         self._drain(until)
 
         def judge(task: Task, outcome: Outcome) -> None:
-            verdicts.by_final_race(task, outcome)
+            verdicts.by_final_measurement(task, outcome)
             self._report(f"confirmed {task.kernel.describe()}")
 
         for task in tasks:
             if task.kept or not task.existing:
-                rivals = [entrant.schedule for entrant in task.entrants[1:]]
-                self._submit(task.race(rivals, FINAL_ROUNDS), functools.partial(judge, task))
+                candidates = [candidate.schedule for candidate in task.shortlist[1:]]
+                self._submit(task.request(candidates, FINAL_ROUNDS), functools.partial(judge, task))
         self._drain(until)
 
     def _timed_default(self, task: Task, outcome: Outcome) -> None:
@@ -130,7 +132,7 @@ class Session:
         for schedule in task.earlier_best:
             if not same(schedule, task.existing):
                 rechecked = functools.partial(self._rechecked, task, schedule)
-                self._submit(task.race([schedule], TRIAL_ROUNDS), rechecked)
+                self._submit(task.request([schedule], TRIAL_ROUNDS), rechecked)
 
     def _rechecked(self, task: Task, schedule: Schedule, outcome: Outcome) -> None:
         if isinstance(outcome, CallFailed):
@@ -143,7 +145,7 @@ class Session:
             return
 
         def checked(outcome: Outcome) -> None:
-            if isinstance(outcome, Raced):
+            if isinstance(outcome, Measurement):
                 task.kept = replace(_candidate(existing, outcome), outcome="kept")
                 task.stall.note(task.kept.ratio, task.issued)
                 for search in task.searches or []:
@@ -152,7 +154,7 @@ class Session:
             elif outcome.kind != "lost":
                 task.existing = None  # a record that fails loses its place
 
-        self._submit(task.race([existing], TRIAL_ROUNDS), checked)
+        self._submit(task.request([existing], TRIAL_ROUNDS), checked)
 
     def _issue(self) -> bool:
         """Sends off the next batch, if there is one."""
@@ -167,7 +169,7 @@ class Session:
             self._open(task)
             return True
         search = max(task.searches, key=lambda search: search.claim)
-        proposed = search.propose(int(min(left, _LARGEST_BATCH, max(BATCH, self.track.room))))
+        proposed = search.propose(int(min(left, _LARGEST_BATCH, max(BATCH, self.runner.room))))
         if not proposed:
             task.searches.remove(search)
             task.stopped = None if task.searches else "exhausted"
@@ -176,7 +178,7 @@ class Session:
             schedule = Schedule(search.template, knobs)
             task.issued += 1
             tried = functools.partial(self._tried, task, search, schedule)
-            self._submit(task.race([schedule], TRIAL_ROUNDS, wants_peaks), tried)
+            self._submit(task.request([schedule], TRIAL_ROUNDS, wants_peaks), tried)
         return True
 
     def _tried(self, task: Task, search: Search, schedule: Schedule, outcome: Outcome) -> None:
@@ -196,60 +198,60 @@ class Session:
                 task.stopped = "roofline"
             elif task.stall.reached(task.trials):
                 task.stopped = "stalled"
-        self._retime_leaders(task)
+        self._retime_finalists(task)
         self._extend_curve()
         self._report(task.kernel.describe())
 
-    def _retime_leaders(self, task: Task) -> None:
-        """Behind the races that are waiting, so that one disturbance seldom touches both."""
-        for leader in task.doubt():
-            retimed = functools.partial(self._retimed, task, leader)
-            self._submit(task.race([leader.schedule], TRIAL_ROUNDS), retimed)
+    def _retime_finalists(self, task: Task) -> None:
+        """Behind the requests that are waiting, so that one disturbance seldom touches both."""
+        for finalist in task.doubt():
+            retimed = functools.partial(self._retimed, task, finalist)
+            self._submit(task.request([finalist.schedule], TRIAL_ROUNDS), retimed)
 
-    def _retimed(self, task: Task, leader: Candidate, outcome: Outcome) -> None:
+    def _retimed(self, task: Task, finalist: Candidate, outcome: Outcome) -> None:
         """The slower of its two times counts."""
-        schedule, share, cause = leader.schedule, None, None
+        schedule, share, cause = finalist.schedule, None, None
         if isinstance(outcome, CallFailed):
             if (cause := _cause(outcome)) == "lost":
                 return
             task.problem = f"a candidate failed ({outcome})"
-        elif (share := _candidate(schedule, outcome).ratio) <= leader.ratio:
+        elif (share := _candidate(schedule, outcome).ratio) <= finalist.ratio:
             return
-        task.demote(leader, share)
+        task.demote(finalist, share)
         self.past.keep(task.default, schedule, [], share, cause)
         for search in task.searches or []:
             if search.template is schedule.template:
                 search.revise(schedule.knobs, share)
         best = self._best()
         self.curve = [replace(step, best=max(step.best, best)) for step in self.curve]
-        self._retime_leaders(task)
+        self._retime_finalists(task)
 
     def _admit(self, task: Task, candidate: Candidate) -> float:
         task.admit(candidate)
         task.stall.note(candidate.ratio, task.issued)
         return candidate.ratio
 
-    def _submit(self, race: Race, then: Callable[[Outcome], None]) -> None:
-        self._under_way[race] = then
-        self.track.submit(race)
+    def _submit(self, request: MeasureRequest, then: Callable[[Outcome], None]) -> None:
+        self._under_way[request] = then
+        self.runner.submit(request)
 
     def _collect(self, until: float) -> None:
-        for race, outcome in self.track.finished(until):
-            self._under_way.pop(race)(outcome)
+        for request, outcome in self.runner.finished(until):
+            self._under_way.pop(request)(outcome)
 
     def _drain(self, until: float, finish_last: bool = False) -> None:
-        """With `finish_last` it does not break off a race, which would cost a worker's restart."""
+        """With `finish_last` it breaks off no measurement, which would cost a worker's restart."""
         while self._under_way and time.monotonic() < until:
             self._collect(max(until, self.budget.end) if finish_last else until)
         self._drop()
 
     def _drop(self) -> None:
-        self.track.drop()
+        self.runner.drop()
         self._under_way.clear()
 
     def _time_spent(self) -> float:
-        """As a share of the budget, with what the final races will take."""
-        finals = sum(task.final_seconds for task in self.tasks) / self.track.devices
+        """As a share of the budget, with what the final measurements will take."""
+        finals = sum(task.final_seconds for task in self.tasks) / self.runner.devices
         return (time.monotonic() - self.budget.started + finals) / self.budget.seconds
 
     def _best(self) -> float:
@@ -271,8 +273,8 @@ def _expected_work(task: Task) -> int:
     return task.calls * sum(stage.work for stage in task.kernel.stages)
 
 
-def _candidate(schedule: Schedule, raced: Raced) -> Candidate:
-    default, timed = raced.times
+def _candidate(schedule: Schedule, measured: Measurement) -> Candidate:
+    default, timed = measured.times
     return Candidate(schedule, ratio(timed.seconds, default.seconds), timed.error)
 
 

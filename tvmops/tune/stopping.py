@@ -7,7 +7,7 @@ from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.profiling import bytes_moved
 from tvmops.core import dtypes
 from tvmops.schedules.template import Template
-from tvmops.tune.races import Raced
+from tvmops.tune.measurement import Measurement
 
 PATIENCE = 64
 _GAIN = 0.99
@@ -59,10 +59,10 @@ class Roof:
     def wants_peaks(self, trials: int) -> bool:
         return trials >= _PEAKS_AFTER and bool(self.flops or self.nbytes)
 
-    def note(self, raced: Raced) -> None:
-        if raced.peaks:
-            seconds = min(statistics.median(timed.seconds) for timed in raced.times)
-            share = raced.peaks.least_seconds(self.flops, self.nbytes) / seconds
+    def note(self, measured: Measurement) -> None:
+        if measured.peaks:
+            seconds = min(statistics.median(timed.seconds) for timed in measured.times)
+            share = measured.peaks.least_seconds(self.flops, self.nbytes) / seconds
             self.sightings += share >= _NEAR
             if share > _BEYOND:  # it was passed, so it is no bound after all
                 self.flops = self.nbytes = self.sightings = 0

@@ -2,15 +2,21 @@
 
 import bisect
 import functools
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.linking.hoisting import hoist
+from tvmops.compiler.planning.grouping import Call
+from tvmops.compiler.planning.planner import Plan
+from tvmops.compiler.planning.steps import Choose, Once, Repeat, Step, expanded
 from tvmops.compiler.scheduling import Schedule, alternatives
 from tvmops.core.timing import SELF_WARMING_SECONDS
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.template import Template
 from tvmops.tune.history import Trial
-from tvmops.tune.races import Race, Submission
+from tvmops.tune.measurement import MeasureRequest, Submission
 from tvmops.tune.search import Search
 from tvmops.tune.stopping import Roof, Stall
 from tvmops.tune.trial import entry_for
@@ -50,7 +56,7 @@ class Task:
     ranking: list[Candidate] = field(default_factory=list)
     """The fastest first."""
     doubted: list[Candidate] = field(default_factory=list)
-    """Those that have had a second race, or are waiting for it."""
+    """Those that have had a second measurement, or are waiting for it."""
     searches: list[Search] | None = None
     """Those that have more to propose. None until the kernel's first turn."""
     issued: int = 0
@@ -95,13 +101,13 @@ class Task:
         return self.ranking[:FINALISTS]
 
     @property
-    def entrants(self) -> list[Candidate]:
-        """Of the final race, the default first."""
+    def shortlist(self) -> list[Candidate]:
+        """Of the final measurement, the default first."""
         return [*filter(None, (self.baseline, self.kept)), *self.finalists]
 
     @property
     def best_ratio(self) -> float:
-        return min((c.ratio for c in self.entrants), default=1)
+        return min((c.ratio for c in self.shortlist), default=1)
 
     @property
     def best_total(self) -> float:
@@ -122,31 +128,36 @@ class Task:
         bisect.insort(self.ranking, candidate, key=lambda c: c.ratio)
 
     def doubt(self) -> list[Candidate]:
-        """The finalists that lead the default on one brief race alone. Each is given once.
+        """The finalists that beat the default on one brief measurement alone. Each is given once.
 
         A disturbance during the default's turns makes any candidate look good. It would then hold
         a finalist's place, and the search would breed from it.
         """
         if self.seconds * self.copies > _BRIEF_SECONDS:
             return []
-        leaders = [c for c in self.finalists if c.ratio < 1 and c not in self.doubted]
-        self.doubted += leaders
-        return leaders
+        unconfirmed = [c for c in self.finalists if c.ratio < 1 and c not in self.doubted]
+        self.doubted += unconfirmed
+        return unconfirmed
 
     def demote(self, candidate: Candidate, ratio: float | None) -> None:
-        """To the slower time of its second race. With None, for a failure, it is out."""
+        """To the slower time of its second measurement. With None, for a failure, it is out."""
         self.ranking.remove(candidate)
         if ratio is not None:
             self.doubted.append(slower := replace(candidate, ratio=ratio))
             self.admit(slower)
         self.stall.best = max(self.stall.best, self.best_ratio)
 
-    def race(self, rivals: list[Schedule], rounds: int, wants_peaks: bool = False) -> Race:
+    def request(
+        self, candidates: list[Schedule], rounds: int, wants_peaks: bool = False
+    ) -> MeasureRequest:
         """Of the default and `rivals`."""
-        entries = self._default_entry, *(entry_for(rival, self.copies) for rival in rivals)
+        entries = (
+            self._default_entry,
+            *(entry_for(candidate, self.copies) for candidate in candidates),
+        )
         on_host = backend_for(self.default.template.machine).on_host
         seconds = self.seconds or self.kernel.flops * 1e-9
-        return Race(self.kernel.key, entries, rounds, seconds, on_host, wants_peaks)
+        return MeasureRequest(self.kernel.key, entries, rounds, seconds, on_host, wants_peaks)
 
     @functools.cached_property
     def _default_entry(self) -> Submission:
@@ -157,3 +168,28 @@ def same(first: Schedule | None, second: Schedule | None) -> bool:
     if first is None or second is None:
         return first is second
     return (first.template.name, first.knobs) == (second.template.name, second.knobs)
+
+
+def calls_per_run(plan: Plan) -> Counter[Kernel]:
+    """A loop whose rounds depend on the data counts as one round, and both branches count."""
+    calls: Counter[Kernel] = Counter()
+
+    def visit(steps: Iterable[Step], entries: int, rounds: int) -> None:
+        for step in steps:
+            times = entries * rounds
+            if isinstance(step, Once):
+                step, times = step.step, entries
+            if isinstance(step, Call) and not step.output.static:
+                calls[step.kernel] += times
+            elif isinstance(step, Choose | Repeat):
+                for block in step.blocks:
+                    visit(block.steps, times, _rounds(step))
+
+    visit(expanded(plan.steps or plan.calls, hoist), 1, 1)
+    return +calls
+
+
+def _rounds(step: Choose | Repeat) -> int:
+    if isinstance(step, Repeat) and step.loop.condition is None and step.count is None:
+        return step.loop.limit or 0
+    return 1

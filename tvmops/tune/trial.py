@@ -20,13 +20,14 @@ from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
 from tvmops.core.roofline import measure_peaks
 from tvmops.core.targets import Target
+from tvmops.core.tolerance import relative_error
 from tvmops.core.toolchain import c_compiler
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
 from tvmops.tune import oracle
-from tvmops.tune.races import Raced, Submission, Timed, code_digest
-from tvmops.tune.turns import gpu_address
+from tvmops.tune.locks import gpu_address
+from tvmops.tune.measurement import Measurement, Submission, Timed, code_digest
 
 
 class WrongOutput(Exception):
@@ -62,17 +63,19 @@ def device_for(target: Target, threads: int, code: str) -> str:
 
 
 def build_entry(entry: Submission, parent: Path) -> None:
-    """Into a folder of the entry's name, from which any worker of this machine can race it."""
+    """Into a folder of the entry's name, from which any worker of this machine can run it."""
     folder = parent / entry.name
     folder.mkdir(exist_ok=True)
     built = build_trial(pickle.loads(entry.schedule), entry.copies, folder / "trial.so")
     (folder / "built").write_bytes(pickle.dumps(built))
 
 
-def race_entries(folders: list[Path], rounds: int, wants_peaks: bool) -> Raced:
-    contenders = list(map(_built, folders))
-    times = race(contenders, rounds)
-    return Raced(times, _peaks(contenders[0].artifact.machine.threads) if wants_peaks else None)
+def measure_entries(folders: list[Path], rounds: int, wants_peaks: bool) -> Measurement:
+    candidates = list(map(_built, folders))
+    times = measure(candidates, rounds)
+    return Measurement(
+        times, _peaks(candidates[0].artifact.machine.threads) if wants_peaks else None
+    )
 
 
 def prepare(folder: Path) -> None:
@@ -100,13 +103,13 @@ def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
     return Built(kernel, copies, replace(built, schedules={}), path)
 
 
-def race(contenders: list[Built], rounds: int) -> list[Timed]:
-    """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
-    runs, errors = zip(*map(_checked, contenders))
-    times = contenders[0].artifact.backend.in_turns(runs, rounds)
+def measure(candidates: list[Built], rounds: int) -> list[Timed]:
+    """Check each, then time them in locks. A wrong one raises, so it never gets a time."""
+    runs, errors = zip(*map(_checked, candidates))
+    times = candidates[0].artifact.backend.in_turns(runs, rounds)
     return [
         Timed([seconds / built.copies for seconds in own], error)
-        for built, own, error in zip(contenders, times, errors)
+        for built, own, error in zip(candidates, times, errors)
     ]
 
 
@@ -134,7 +137,7 @@ _loaded: dict[Path, tuple[Callable[[], None], float]] = {}
 
 
 def _checked(built: Built) -> tuple[Callable[[], None], float]:
-    """The few most recently used stay loaded, among them the one that the others race against."""
+    """The few most recently used stay loaded, among them the default."""
     if built.path not in _loaded:
         _loaded[built.path] = _load_and_check(built)
     _loaded[built.path] = _loaded.pop(built.path)
@@ -155,7 +158,7 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
         for array in arrays[len(plan.inputs) :]:
             array[:] = 0x7F  # an element that is never written must not pass
         runs[-1]()
-        errors.append(max(map(oracle.relative_error, outputs, case.expected)))
+        errors.append(max(map(relative_error, outputs, case.expected)))
         if errors[-1] > oracle.tolerance(kernel):
             raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
     return backend.repeatable(function, runs[0].args), errors[0]

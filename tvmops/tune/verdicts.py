@@ -10,14 +10,14 @@ from tvmops.core.timing import ratio
 from tvmops.records.kernels import pack
 from tvmops.records.log import Logs, store
 from tvmops.records.record import Record
-from tvmops.tune.races import CallFailed, Outcome
+from tvmops.tune.measurement import CallFailed, Outcome
 from tvmops.tune.results import KernelResult
 from tvmops.tune.tasks import Candidate, Task
 
 _GAIN = 0.98
-"""A smaller lead is mostly noise, and may turn into a loss inside a model."""
+"""A smaller gain is mostly noise, and may turn into a loss inside a model."""
 _CLEAR_GAIN = 0.97
-"""The best of many short trials is partly luck. With no second race it must win by this much."""
+"""The best of many short trials is partly luck. If not timed again, it must win by this much."""
 
 
 @dataclass
@@ -29,25 +29,25 @@ class Verdicts:
     unwritable: BadFile | None = None
     _results: dict[Task, KernelResult] = field(default_factory=dict)
 
-    def by_final_race(self, task: Task, outcome: Outcome) -> None:
+    def by_final_measurement(self, task: Task, outcome: Outcome) -> None:
         if isinstance(outcome, CallFailed):
             self._results[task] = replace(
-                _blank(task), problem=f"the final race failed ({outcome})"
+                _blank(task), problem=f"the final measurement failed ({outcome})"
             )
             return
         default = outcome.times[0].seconds
-        entrants = [
-            replace(entrant, ratio=ratio(timed.seconds, default), error=timed.error)
-            for entrant, timed in zip(task.entrants, outcome.times, strict=True)
+        shortlist = [
+            replace(candidate, ratio=ratio(timed.seconds, default), error=timed.error)
+            for candidate, timed in zip(task.shortlist, outcome.times, strict=True)
         ]
-        self._store(task, _winner(entrants, _GAIN), statistics.median(default))
+        self._store(task, _winner(shortlist, _GAIN), statistics.median(default))
 
     def by_trials(self, task: Task) -> None:
-        """For a kernel that has had no final race, and will get none."""
+        """For a kernel that has had no final measurement, and will get none."""
         # A record that has not been timed may be better than anything that has.
         if task in self._results or not task.deserves_a_record or (task.existing and not task.kept):
             return
-        self._store(task, _winner(task.entrants, _CLEAR_GAIN), task.seconds)
+        self._store(task, _winner(task.shortlist, _CLEAR_GAIN), task.seconds)
 
     def result(self, task: Task) -> KernelResult:
         if task in self._results:
@@ -82,9 +82,9 @@ class Verdicts:
         self._results[task] = replace(result, template=template.name, knobs=knobs)
 
 
-def _winner(entrants: list[Candidate], gain: float) -> Candidate:
+def _winner(shortlist: list[Candidate], gain: float) -> Candidate:
     """A new candidate must take less than `gain` of the time of the default, and of a record."""
-    return min(entrants, key=lambda c: c.ratio / gain if c.outcome == "tuned" else c.ratio)
+    return min(shortlist, key=lambda c: c.ratio / gain if c.outcome == "tuned" else c.ratio)
 
 
 def _blank(task: Task) -> KernelResult:

@@ -26,8 +26,8 @@ from tvmops.core.affinity import usable_cpus
 from tvmops.core.errors import Error, Unavailable
 from tvmops.core.files import has_working_folder
 from tvmops.core.imports import import_without_torch
-from tvmops.tune import turns
-from tvmops.tune.races import CallFailed
+from tvmops.tune import locks
+from tvmops.tune.measurement import CallFailed
 
 Turn = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -92,7 +92,7 @@ class Worker:
                 raise Unavailable(f"a tuning worker did not start ({failure})") from None
 
     def rest(self) -> None:
-        """Called between races: one that has done much is replaced."""
+        """Called between measurements: one that has done much is replaced."""
         if self._calls > _MOST_CALLS:
             self._replace()
 
@@ -147,12 +147,12 @@ class Worker:
         """None once the process has its turn. The wait is never a candidate's fault."""
         with contextlib.suppress(OSError):
             if until > time.monotonic() + _QUIET_SECONDS and not self._pipe.poll(_QUIET_SECONDS):
-                warnings.warn(f"waiting: {turns.hold_up(_QUIET_SECONDS)}", stacklevel=1)
+                warnings.warn(f"waiting: {locks.hold_up(_QUIET_SECONDS)}", stacklevel=1)
         try:
             return self._receive(_TURN_SECONDS, until)
         except CallFailed as failure:
             if failure.kind == "timed out":
-                raise Unavailable(turns.hold_up(_TURN_SECONDS)) from None
+                raise Unavailable(locks.hold_up(_TURN_SECONDS)) from None
             raise
 
     def _receive(self, timeout: float, until: float) -> Any:
@@ -190,7 +190,7 @@ def _serve(pipe: Connection, folder: str) -> None:
     Path(folder).mkdir(mode=0o700, exist_ok=True)
     tempfile.tempdir = folder
     with contextlib.suppress(EOFError, ConnectionError):
-        with turns.building():
+        with locks.building():
             pipe.send(None)
             import_without_torch("tvm")
             import tvmops.tune.trial  # noqa: F401

@@ -20,7 +20,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
 CAPPED = """
 import contextlib, io, json, resource, sys
 import psutil
-import tvmops.cli.onnx_runs, tvmops.cli.work
+import tvmops.harness.peers.onnx_runs, tvmops.work.loading
 from tvmops.cli.main import main
 
 cap = psutil.Process().memory_info().vms + (256 << 20)

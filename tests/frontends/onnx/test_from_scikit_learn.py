@@ -189,9 +189,9 @@ def test_the_commands_take_a_classifier(command, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("output", ["output_label", "output_probability"])
 def test_a_comparison_sees_wrong_labels_and_wrong_maps(output):
-    from tvmops.cli.divergence import compare
-    from tvmops.cli.onnx_runs import tvmops_outputs
     from tvmops.frontends.onnx.files.reading import read_model
+    from tvmops.harness.peers.divergence import compare
+    from tvmops.harness.peers.onnx_runs import tvmops_outputs
 
     def one_reversed(model, feed):
         found = tvmops_outputs(model, feed, tvmops.compile)

@@ -14,7 +14,7 @@ from quantised_models import cut_at_quantisers
 
 import tvmops
 from tvmops.core.targets import host
-from tvmops.tune.oracle import relative_error
+from tvmops.core.tolerance import relative_error
 
 
 def saved_at(level, model, path):

@@ -12,7 +12,7 @@ from onnx_models import run_onnxruntime
 from quantised_models import cut_at_quantisers
 
 import tvmops
-from tvmops.tune.oracle import relative_error
+from tvmops.core.tolerance import relative_error
 
 pytestmark = pytest.mark.full
 

@@ -23,7 +23,7 @@ from tvmops.core.timing import ratio
 
 Line = dict[str, Any]
 FINAL = -1
-"""The number of a job's last step, which races its best candidates, or those and a peer."""
+"""The number of a job's last step, which times its best candidates, or those and a peer."""
 _TRIAL_ROUNDS, _FINAL_ROUNDS, _FINALISTS = 3, 15, 3
 _PEER_SHARE = 0.01
 """A peer that departs further than this from our result does other work."""
@@ -88,9 +88,9 @@ class _Job:
                 complete = False
             elif (self.number, n) not in self.known:
                 self._step(n, functools.partial(self._try, n), {"knobs": candidate.get("knobs")})
-        finish = self._settle if self.job["kind"] == "tune" else self._race
-        racing = self.timed and self._passed(0)
-        self._step(FINAL, finish if racing else dict, {"complete": complete})
+        finish = self._settle if self.job["kind"] == "tune" else self._benchmark
+        measurable = self.timed and self._passed(0)
+        self._step(FINAL, finish if measurable else dict, {"complete": complete})
 
     def _step(self, candidate: int, action: Callable[[], Line], about: Line) -> None:
         line = {key: self.job.get(key) for key in ("kind", "name", "kernel")}
@@ -125,27 +125,27 @@ class _Job:
         return {"error": errors[0], "ratio": ratio(own, first)}
 
     def _settle(self) -> Line:
-        """A second race, as the best of many trials is partly luck."""
+        """A second measurement, as the best of many trials is partly luck."""
         candidates = self.job["candidates"]
         tried = [
             n for n in range(len(candidates)) if "ratio" in self.known.get((self.number, n), ())
         ]
         best = sorted(tried, key=lambda n: self.known[self.number, n]["ratio"])[:_FINALISTS]
-        entrants = [n for n in tried if n in best or candidates[n]["role"] != "trial"]
-        functions = [self._loaded(candidates[n]) for n in entrants]
+        shortlist = [n for n in tried if n in best or candidates[n]["role"] != "trial"]
+        functions = [self._loaded(candidates[n]) for n in shortlist]
         times = self.machine.turns(list(map(self._bound, functions)), _FINAL_ROUNDS)
-        place = min(range(len(entrants)), key=lambda n: ratio(times[n], times[0]))
-        if place:
+        won = min(range(len(shortlist)), key=lambda n: ratio(times[n], times[0]))
+        if won:
             # Only stretches of a large result have been checked so far.
             output = self.job["cases"][0]["outputs"][0]
-            self._require_alike(self._whole(functions[0]), self._whole(functions[place]), output)
-        trial = self.known[self.number, entrants[place]]
-        seconds = [statistics.median(times[n]) for n in (0, place)]
+            self._require_alike(self._whole(functions[0]), self._whole(functions[won]), output)
+        trial = self.known[self.number, shortlist[won]]
+        seconds = [statistics.median(times[n]) for n in (0, won)]
         about = {key: trial[key] for key in ("knobs", "error")}
         about["packed_kernel"] = self.job["packed_kernel"]
-        return {"winner": entrants[place], "seconds": seconds, **about}
+        return {"winner": shortlist[won], "seconds": seconds, **about}
 
-    def _race(self) -> Line:
+    def _benchmark(self) -> Line:
         """The default schedules, the best that are known by now, and the peer."""
         job, tuned = self.job, self._loaded(self.job["candidates"][-1])
         settled = self.known.get((job["tuned_by"], FINAL), {})
@@ -159,7 +159,7 @@ class _Job:
 
         elif not self._passed(len(job["candidates"]) - 1):
             return {}
-        contenders, version = [self._default, self._bound(tuned)], None
+        candidates, version = [self._default, self._bound(tuned)], None
         if job["peer"] and importlib.util.find_spec("torch"):
             arrays = [array_of(entry, self.payload) for entry in job["cases"][0]["inputs"]]
             where = self.machine.torch_device, self.manifest["threads"]
@@ -170,8 +170,8 @@ class _Job:
             largest = np.abs(array_of(output["expected"], self.payload)).max(initial=0)
             loose = output | {"absolute": max(output["absolute"], _PEER_SHARE * largest)}
             self._require_alike(theirs.view(storage(output["dtype"])), self._whole(tuned), loose)
-            contenders.append(call)
-        times = self.machine.turns(contenders, _FINAL_ROUNDS, with_peer=True)
+            candidates.append(call)
+        times = self.machine.turns(candidates, _FINAL_ROUNDS, with_peer=True)
         speedups = [ratio(times[2], own) for own in times[:2]] if version else None
         sizes = {key: job[key] for key in ("flops", "bytes", "group")}
         seconds = [statistics.median(own) for own in times]

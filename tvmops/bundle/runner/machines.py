@@ -74,9 +74,9 @@ class CpuMachine:
         return run
 
     def turns(
-        self, contenders: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
+        self, candidates: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
     ) -> list[list[float]]:
-        return in_turns(contenders, rounds, pause_seconds=_SPIN_SECONDS * with_peer)
+        return in_turns(candidates, rounds, pause_seconds=_SPIN_SECONDS * with_peer)
 
     def copy(self, to: Any, source: Any) -> None:
         ctypes.memmove(to.address, source.address, source.nbytes)
@@ -122,9 +122,9 @@ class GpuMachine(CpuMachine):
         return lambda addresses: launcher(addresses)[0]
 
     def turns(
-        self, contenders: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
+        self, candidates: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
     ) -> list[list[float]]:
-        return device_turns(self._driver, contenders, rounds)
+        return device_turns(self._driver, candidates, rounds)
 
     def copy(self, to: Any, source: Any) -> None:
         self._driver.copy(to.address, source.address, source.nbytes)

@@ -27,7 +27,7 @@ from tvmops.harness.oracle.structure import has_reduction, only_copies
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.running.guards import observe
 from tvmops.harness.running.names import one_of
-from tvmops.harness.running.places import Place, places_for
+from tvmops.harness.running.runners import TargetRunner, runners_for
 from tvmops.harness.snapshots import golden_files
 from tvmops.harness.snapshots.golden_files import StoredCall, StoredRun
 from tvmops.harness.snapshots.golden_headers import header
@@ -82,7 +82,7 @@ class Golden:
             dict(executor.attrs),
             [next(names) if spec else None for spec in executor.specs],
             executor.seed,
-            executor.place.target,
+            executor.runner.target,
             executor.accumulate,
             executor.backward_op.name if executor.backward_op else executor.has_backward,
             any(map(reorders, executor.kernels.values())),
@@ -126,8 +126,8 @@ class Golden:
         `op` is by default the registered operator of the stored name.
         """
         __tracebackhide__ = True
-        places = [group[0] for group in places_for(targets, "tuned", threads, logs=logs)]
-        return concluded(self.results(places, op))
+        runners = [group[0] for group in runners_for(targets, "tuned", threads, logs=logs)]
+        return concluded(self.results(runners, op))
 
     def departure_from(self, executor: Executor) -> str | None:
         """How the executor's call is another one than was stored, if it is."""
@@ -146,20 +146,20 @@ class Golden:
         )
         return next(changes, None)
 
-    def results(self, places: list[Place], op: Op | str | None = None) -> Iterator[Result]:
+    def results(self, runners: list[TargetRunner], op: Op | str | None = None) -> Iterator[Result]:
         op = as_op(op or self.op)
-        for place in places:
-            status, detail = outcome(partial(self._faults, op, place))
-            line = self._command(op, place) if self.path and status == "failed" else ""
-            yield Result(op.name, "golden", place.target, place.label, "", status, detail, line)
+        for runner in runners:
+            status, detail = outcome(partial(self._faults, op, runner))
+            line = self._command(op, runner) if self.path and status == "failed" else ""
+            yield Result(op.name, "golden", runner.target, runner.label, "", status, detail, line)
 
-    def _command(self, op: Op, place: Place) -> str:
+    def _command(self, op: Op, runner: TargetRunner) -> str:
         own = [] if built_in().get(self.op) is op else ["--op", operator_name(op)]
-        words = ["tvmops", "check", str(self.path), *own, "--target", place.target]
-        words += ["--threads", str(place.threads)]
-        return shlex.join([*words, *(["--logs", str(place.logs)] if place.logs else [])])
+        words = ["tvmops", "check", str(self.path), *own, "--target", runner.target]
+        words += ["--threads", str(runner.threads)]
+        return shlex.join([*words, *(["--logs", str(runner.logs)] if runner.logs else [])])
 
-    def _faults(self, op: Op, place: Place) -> list[str]:
+    def _faults(self, op: Op, runner: TargetRunner) -> list[str]:
         given = {
             group: _copies(self.groups[group]) for group in ("inputs", "state", "output_grads")
         }
@@ -170,7 +170,7 @@ class Golden:
             self.attrs,
             dtype=next(iter(arrays.values())).dtype,
             accumulate=self.call.accumulate,
-            target=place,
+            target=runner,
             backward=self.call.backward,
             inputs=given["inputs"],
             state=given["state"],
@@ -248,7 +248,7 @@ def _runs(executor: Executor, inputs: list[dict[str, Array]]) -> list[StoredRun]
             observe(program, list(graph.updates), list(each.values())).results for each in inputs
         ]
 
-    results = executor.place.run(graph, run) if inputs else []
+    results = executor.runner.run(graph, run) if inputs else []
     return [
         StoredRun(each, dict(zip(executor.outputs, arrays)))
         for each, arrays in zip(inputs, results)

@@ -30,7 +30,7 @@ from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Phase, Template
 
 _HOPELESS = 1.5
-"""A candidate that is this much slower than the first contender needs no more rounds."""
+"""A candidate that is this much slower than the first needs no more rounds."""
 _HEADER_BYTES, _LARGEST_OBJECT = 4 << 10, 64 << 20
 _CLOSE_ON_EXEC = 1
 

@@ -14,13 +14,20 @@ from typing import Any, Self
 
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import usable_cores
-from tvmops.tune import turns
-from tvmops.tune.races import BATCH, CallFailed, Outcome, Race, Raced, Submission
+from tvmops.tune import locks
+from tvmops.tune.measurement import (
+    BATCH,
+    CallFailed,
+    Measurement,
+    MeasureRequest,
+    Outcome,
+    Submission,
+)
 from tvmops.tune.workers import OutOfTime, Worker
 
 BUILD_SECONDS = 60.0
 RUN_SECONDS = 10.0
-"""Allowed for a race, on top of a generous multiple of what its runs should take."""
+"""Allowed for a measurement, on top of a generous multiple of what its runs should take."""
 
 _MOST_WORKERS = 4
 _MOST_BUILDS = 512
@@ -30,19 +37,19 @@ _FULL_BYTES = 4 << 20
 _TRIAL = "tvmops.tune.trial"
 
 
-class Bench:
-    """The `Track` of this machine. It works only while its caller waits in `finished`."""
+class LocalRunner:
+    """The `Runner` of this machine. It works only while its caller waits in `finished`."""
 
     devices = 1
 
     def __init__(self, workers: int | None = None) -> None:
-        turns.warn_unless_shared()
+        locks.warn_unless_shared()
         # The workers make it, so that there is never a folder with nobody to remove it.
         self._folder = Path(tempfile.gettempdir(), f"tvmops-{secrets.token_hex(8)}")
         count = workers or min(usable_cores(), _MOST_WORKERS)
         self._workers = [Worker(self._folder) for _ in range(count)]
         self._threads = ThreadPoolExecutor(count)
-        self._waiting: collections.deque[Race] = collections.deque()
+        self._waiting: collections.deque[MeasureRequest] = collections.deque()
         self._builds: dict[str, CallFailed | None] = {}
         self._prepared: collections.deque[tuple[int, str]] = collections.deque(maxlen=_PREPARED)
 
@@ -64,30 +71,30 @@ class Bench:
     def room(self) -> int:
         return 0 if self._waiting else BATCH
 
-    def submit(self, race: Race) -> None:
-        self._waiting.append(race)
+    def submit(self, request: MeasureRequest) -> None:
+        self._waiting.append(request)
 
     def drop(self) -> None:
         self._waiting.clear()
 
-    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
-        race = self._waiting[0]
+    def finished(self, until: float) -> list[tuple[MeasureRequest, Outcome]]:
+        request = self._waiting[0]
         try:
-            if any(entry.name not in self._builds for entry in race.entries):
+            if any(entry.name not in self._builds for entry in request.entries):
                 batch = itertools.islice(self._waiting, BATCH)
-                self.build((entry for race in batch for entry in race.entries), until)
-            outcome = self.run(race, until)
+                self.build((entry for request in batch for entry in request.entries), until)
+            outcome = self.run(request, until)
         except OutOfTime:
             return []
         return [(self._waiting.popleft(), outcome)]
 
-    def run(self, race: Race, until: float = math.inf) -> Outcome:
-        """One race, at once."""
-        self.build(race.entries, until)
+    def run(self, request: MeasureRequest, until: float = math.inf) -> Outcome:
+        """One measurement, at once."""
+        self.build(request.entries, until)
         # A failure is reported once, since whoever asks again wants another try.
-        failures = [self._builds.pop(e.name) for e in race.entries if self._builds.get(e.name)]
+        failures = [self._builds.pop(e.name) for e in request.entries if self._builds.get(e.name)]
         try:
-            outcome = next(filter(None, failures), None) or self._timed(race, until)
+            outcome = next(filter(None, failures), None) or self._timed(request, until)
         except CallFailed as failure:
             outcome = failure
         if isinstance(outcome, CallFailed):
@@ -101,7 +108,7 @@ class Bench:
         return self._workers[0].call(f"{_TRIAL}:{function}", *args, timeout=BUILD_SECONDS)
 
     def build(self, entries: Iterable[Submission], until: float = math.inf) -> None:
-        """Side by side, ahead of their races, which report any failure."""
+        """Side by side, ahead of their measurements, which report any failure."""
         wanted = {entry.name: entry for entry in entries}
         for name in wanted.keys() & self._builds.keys():
             self._builds[name] = self._builds.pop(name)
@@ -109,7 +116,7 @@ class Bench:
         pending = iter(missing)
 
         def work(worker: Worker) -> None:
-            call = functools.partial(worker.call, turn=turns.building, until=until)
+            call = functools.partial(worker.call, turn=locks.building, until=until)
             for entry in pending:
                 try:
                     call(f"{_TRIAL}:build_entry", entry, self._folder, timeout=BUILD_SECONDS)
@@ -126,24 +133,24 @@ class Bench:
             del self._builds[name]
             shutil.rmtree(self._folder / name, ignore_errors=True)
 
-    def _timed(self, race: Race, until: float) -> Raced:
-        worker, folders = self._workers[0], [self._folder / entry.name for entry in race.entries]
+    def _timed(self, request: MeasureRequest, until: float) -> Measurement:
+        worker, folders = self._workers[0], [self._folder / entry.name for entry in request.entries]
         call = functools.partial(worker.call, until=until)
         worker.wake(until)
-        if (worker.starts, race.key) not in self._prepared:
+        if (worker.starts, request.key) not in self._prepared:
             # Working out the reference is not a candidate's fault, so it has a limit of its own.
-            call(f"{_TRIAL}:prepare", folders[0], timeout=10 * BUILD_SECONDS, turn=turns.building)
-            self._prepared.append((worker.starts, race.key))
-        runs = race.entries[0].copies * len(folders) * (race.rounds + 2)
-        raced: Raced = call(
-            f"{_TRIAL}:race_entries",
+            call(f"{_TRIAL}:prepare", folders[0], timeout=10 * BUILD_SECONDS, turn=locks.building)
+            self._prepared.append((worker.starts, request.key))
+        runs = request.entries[0].copies * len(folders) * (request.rounds + 2)
+        measured: Measurement = call(
+            f"{_TRIAL}:measure_entries",
             folders,
-            race.rounds,
-            race.wants_peaks,
-            timeout=RUN_SECONDS + 20 * race.seconds * runs,
-            turn=turns.timing_cpu if race.on_host else turns.timing_gpu,
+            request.rounds,
+            request.wants_peaks,
+            timeout=RUN_SECONDS + 20 * request.seconds * runs,
+            turn=locks.timing_cpu if request.on_host else locks.timing_gpu,
         )
-        return raced
+        return measured
 
     def _require_room(self, failure: CallFailed) -> None:
         """A full disk fails any candidate, in any way, and none must be blamed for it."""

@@ -1,19 +1,16 @@
-"""The other products that `tvmops bench` can race."""
+"""The other products that `tvmops bench` can time beside tvmops."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tvmops.cli.onnx_runs import as_in_graph, onnxruntime_session
-from tvmops.cli.work import Work
-from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unavailable
+from tvmops.core.tolerance import relative_error, tolerance_for
 from tvmops.graph.graph import Graph
+from tvmops.harness.peers.onnx_runs import as_in_graph, onnxruntime_session
 from tvmops.runtime.arrays import Array
-from tvmops.tune.oracle import relative_error
-
-_TOLERANCE = 1e-4
+from tvmops.work.loading import Work
 
 
 def start_peer(name: str, work: Work, feed: dict[str, Array], threads: int) -> Callable[[], Any]:
@@ -35,11 +32,6 @@ def agreement(graph: Graph, ours: Any, theirs: Any) -> tuple[float, float]:
     ]
     tolerance = tolerance_for(a.dtype.name for a, _ in pairs)
     return max(relative_error(a, np.asarray(b)) for a, b in pairs), tolerance
-
-
-def tolerance_for(names: Iterable[str]) -> float:
-    """The share of the largest value by which work in these dtypes may differ from a peer's."""
-    return max([_TOLERANCE, *(8 * dtypes.epsilon(name) for name in names if name in dtypes.HALVES)])
 
 
 def _onnxruntime(work: Work, feed: dict[str, Array], threads: int) -> Callable[[], Any]:

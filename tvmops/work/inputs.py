@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.cli.work import Numbered, by_name
 from tvmops.core.errors import BadFile, BadValue, TooLarge
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
@@ -14,6 +13,7 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
 from tvmops.runtime.program import Program
+from tvmops.work.loading import Numbered, by_name
 
 
 def read_inputs(texts: list[str] | None) -> list[tuple[str, Array]]:

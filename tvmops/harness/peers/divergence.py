@@ -10,16 +10,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvmops.cli.onnx_runs import as_in_graph, is_maps, onnxruntime_outputs
-from tvmops.cli.peers import tolerance_for
 from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
 from tvmops.core.spec import show_shape
+from tvmops.core.tolerance import relative_error, tolerance_for
 from tvmops.frontends.onnx.files.excerpts import Excerpts
 from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.ordering import names_read
+from tvmops.harness.peers.onnx_runs import as_in_graph, is_maps, onnxruntime_outputs
 from tvmops.runtime.arrays import Array
-from tvmops.tune.oracle import relative_error
 
 Run = Callable[[Model, Mapping[str, Array]], dict[str, Any]]
 Cause = Literal["node", "rounding", "fusion", "unconfirmed"]

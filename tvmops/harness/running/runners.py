@@ -1,4 +1,4 @@
-"""Places where a graph can run: a target, a choice of schedules, and a number of threads."""
+"""Runners of a graph: each has a target, a choice of schedules, and a number of threads."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Place:
+class TargetRunner:
     """A CPU, which qemu stands in for if it is of another architecture.
 
     Another kind of device is a subclass. `seed` draws the knobs of the schedule "sampled".
@@ -40,7 +40,7 @@ class Place:
 
     @property
     def label(self) -> str:
-        """What tells it from the other places on its target."""
+        """What tells it from the other runners on its target."""
         return f"{self.schedule}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     @property
@@ -52,7 +52,7 @@ class Place:
         """Raises `Unavailable`, with the reason, if nothing can run here."""
         require_runnable(resolve_target(self.target))
 
-    def variants(self) -> list["Place"]:
+    def variants(self) -> list["TargetRunner"]:
         """The schedules and thread counts that are worth a check on this target."""
         counts = 1, max(2, usable_cores())
         pairs = [(s, n) for s in SCHEDULES for n in counts if s != "unscheduled" or n == 1]
@@ -65,7 +65,7 @@ class Place:
         return building.program_for(graph, machine, self.schedule, self.seed, self.logs)
 
     def compile(self, graph: Graph) -> Program:
-        """The program that a user gets. A simulated place need not have one."""
+        """The program that a user gets. A simulated runner need not have one."""
         return pipeline.compile(graph, self.target, threads=self.threads, logs=self.logs)
 
     def shielded(self, call: Callable[[], _Result]) -> _Result:
@@ -85,7 +85,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class CudaPlace(Place):
+class CudaRunner(TargetRunner):
     """A GPU, or the simulator of one."""
 
     @property
@@ -100,7 +100,7 @@ class CudaPlace(Place):
         require_runnable(resolve_target(self.target))
         self.build(trace(lambda x: -x, Spec((1,))))  # which needs a compiler for the target
 
-    def variants(self) -> list[Place]:
+    def variants(self) -> list[TargetRunner]:
         return [replace(self, schedule=name) for name in SCHEDULES if name != "unscheduled"]
 
     def shielded(self, call: Callable[[], _Result]) -> _Result:
@@ -119,42 +119,44 @@ class CudaPlace(Place):
         return seconds
 
 
-def place_for(target: Any, threads: int | None = 1, seed: int = 0, logs: Logs = None) -> Place:
+def runner_for(
+    target: Any, threads: int | None = 1, seed: int = 0, logs: Logs = None
+) -> TargetRunner:
     """Where a user's own call would run."""
-    if isinstance(target, Place):
+    if isinstance(target, TargetRunner):
         return target
     name, *others = target_names([target])
     if others:
         raise BadValue(f"one target is needed here, not {target!r}; name one, such as 'llvm'")
     resolved = resolve_target(name)
     text = name if isinstance(name, str) and name.startswith(resolved.kind) else resolved.name
-    kind = {"llvm": Place, "cuda": CudaPlace}[resolved.kind]
+    kind = {"llvm": TargetRunner, "cuda": CudaRunner}[resolved.kind]
     return kind(text, "tuned", resolved.threads(resolve_threads(threads)), seed, logs)
 
 
-def places_for(
+def runners_for(
     targets: object,
     schedules: str | Iterable[str] | None = None,
     threads: int | None = None,
     seed: int = 0,
     logs: Logs = None,
-) -> list[list[Place]]:
-    """The places on each target. A `Place` among the targets stands for itself alone."""
+) -> list[list[TargetRunner]]:
+    """The runners on each target. A `TargetRunner` among the targets stands for itself alone."""
     wanted, groups = selection("schedule", schedules, SCHEDULES), []
     for target in target_names(targets):
-        first = place_for(target, 1, seed, logs)
-        places = [first] if first is target else first.variants()
-        places = [place for place in places if place.schedule in wanted] or [first]
+        first = runner_for(target, 1, seed, logs)
+        runners = [first] if first is target else first.variants()
+        runners = [runner for runner in runners if runner.schedule in wanted] or [first]
         if threads is not None:
-            places = [replace(place, threads=resolve_threads(threads)) for place in places]
-        groups.append(list(dict.fromkeys(places)))
+            runners = [replace(runner, threads=resolve_threads(threads)) for runner in runners]
+        groups.append(list(dict.fromkeys(runners)))
     return groups
 
 
-def why_not(place: Place) -> str | None:
+def why_not(runner: TargetRunner) -> str | None:
     """The reason why nothing can run there, if there is one."""
     try:
-        place.require()
+        runner.require()
     except Unavailable as error:
         return str(error)
     return None

@@ -1,6 +1,6 @@
 """What a session asks of its workers, and what they answer.
 
-Neither this module nor those that pass races on import TVM. Only the process that builds does.
+Neither this module nor those that pass requests on import TVM. Only the process that builds does.
 """
 
 import importlib.metadata
@@ -25,10 +25,10 @@ class Submission:
 
 
 @dataclass(frozen=True, eq=False)
-class Race:
+class MeasureRequest:
     """Schedules of the kernel `key`, to be checked and then timed in turns on one device.
 
-    The first is the default, which makes races on different hosts comparable. `seconds` is about
+    The first is the default, which makes times on different hosts comparable. `seconds` is about
     how long one call takes.
     """
 
@@ -47,8 +47,8 @@ class Timed:
 
 
 @dataclass(frozen=True)
-class Raced:
-    """The times of a race's entries. `peaks` are of the CPU that ran it, if it asked for them."""
+class Measurement:
+    """The times of a request's entries. `peaks` are of the CPU that ran it, if asked for."""
 
     times: list[Timed]
     peaks: Peaks | None = None
@@ -65,27 +65,27 @@ class CallFailed(Exception):
         return f"{self.kind}: {self.detail}"
 
 
-Outcome = Raced | CallFailed
+Outcome = Measurement | CallFailed
 
 
-class Track(Protocol):
-    """Where races are run: this machine, or a cluster."""
+class Runner(Protocol):
+    """Where candidates are measured: this machine, or a cluster."""
 
     @property
     def room(self) -> int:
-        """How many more races would keep all workers busy. It takes more than that, too."""
+        """How many more requests would keep all workers busy. It takes more than that, too."""
 
     @property
     def devices(self) -> int:
-        """How many races can be timed at once."""
+        """How many requests can be timed at once."""
 
-    def submit(self, race: Race) -> None: ...
+    def submit(self, request: MeasureRequest) -> None: ...
 
-    def finished(self, until: float) -> list[tuple[Race, Outcome]]:
-        """Waits for at least one race. It gives none if `time.monotonic()` reaches `until`."""
+    def finished(self, until: float) -> list[tuple[MeasureRequest, Outcome]]:
+        """Waits for at least one outcome. It gives none if `time.monotonic()` reaches `until`."""
 
     def drop(self) -> None:
-        """Forgets the races that have not finished."""
+        """Forgets the requests that have not finished."""
 
 
 def code_digest() -> str:

@@ -104,7 +104,7 @@ def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
 
 
 def measure(candidates: list[Built], rounds: int) -> list[Timed]:
-    """Check each, then time them in locks. A wrong one raises, so it never gets a time."""
+    """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
     runs, errors = zip(*map(_checked, candidates))
     times = candidates[0].artifact.backend.in_turns(runs, rounds)
     return [

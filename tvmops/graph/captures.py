@@ -42,6 +42,7 @@ _LIBRARIES = {
     "scipy",
     "torch",
     "jax",
+    "_pytest",  # which rewrites a test module's `assert` into calls that reach its whole session
     *sys.stdlib_module_names,
 }
 _READ_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}

@@ -13,7 +13,7 @@ import tempfile
 import time
 
 import distributed
-from loopback import Loopback
+from measuring.loopback import Loopback
 from timing import print_row
 
 import tvmops

@@ -12,14 +12,12 @@ import re
 import sys
 from pathlib import Path
 
-import measuring
-import memory
 import numpy as np
-import peers
-import results
-from measuring import Effort
-from selection import chosen_cases, parser_for
-from workloads import GROUPS
+from cases.selection import chosen_cases, parser_for
+from cases.workloads import GROUPS
+from measuring import comparison, memory, peers
+from measuring.comparison import Effort
+from published import results
 
 import tvmops
 from tvmops.cli.output import duration
@@ -40,7 +38,7 @@ EFFORTS = {
 def command_line():
     parser = parser_for(__doc__, GROUPS)
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
-    parser.add_argument("--output", type=Path, help="by default benchmarks/cpu.json")
+    parser.add_argument("--output", type=Path, help="by default benchmarks/published/cpu.json")
     parser.add_argument("--no-memory", action="store_true", help="keep the earlier memory figures")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -61,20 +59,20 @@ def describe_machine():
 
 
 def measure(group, case, work, threads, effort, peaks, with_memory):
-    programs = measuring.programs_for(work, threads, effort)
+    programs = comparison.programs_for(work, threads, effort)
     with contextlib.ExitStack() as stack:
         # The children find the kernels cached, and have ended before anything is timed.
         children = with_memory and work.model and memory.measured_meanwhile(*work.model, threads)
         footprints = stack.enter_context(children) if children else None
-        entrants = measuring.enter(work, programs, threads, effort)
-    times = measuring.take_turns(entrants.calls, programs.keys(), effort)
-    row = measuring.summarise(group, case, work, programs, entrants, times, peaks)
+        entrants = comparison.enter(work, programs, threads, effort)
+    times = comparison.take_turns(entrants.calls, programs.keys(), effort)
+    row = comparison.summarise(group, case, work, programs, entrants, times, peaks)
     return dataclasses.replace(row, memory=footprints)
 
 
 def check(work, threads, effort):
-    programs = measuring.programs_for(work, threads, effort)
-    entrants = measuring.enter(work, programs, threads, effort)
+    programs = comparison.programs_for(work, threads, effort)
+    entrants = comparison.enter(work, programs, threads, effort)
     fallbacks = [k.workload for k in programs["untuned"].kernels if k.template == "fallback"]
     worst = max(entrants.errors[name] for name in entrants.calls)
     line = f"{len(entrants.calls)} contenders agree to {worst:.0e}"
@@ -128,7 +126,7 @@ def run(arguments, groups):
                         print(check(work, threads, effort), flush=True)
                         continue
                     row = measure(group, case, work, threads, effort, peaks[threads], with_memory)
-                except measuring.WrongOutput as error:
+                except comparison.WrongOutput as error:
                     print(f"WRONG: {error}", flush=True)
                     wrong += 1
                     continue

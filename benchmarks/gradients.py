@@ -5,8 +5,9 @@ python benchmarks/gradients.py
 
 from functools import partial
 
+import cases  # noqa: F401  (it puts the examples on the path)
 import numpy as np
-from racing import THREADS, print_row, race, require_close, untuned
+from measuring.timing import THREADS, median_times, print_row, require_close, untuned
 
 import tvmops
 
@@ -38,7 +39,7 @@ if __name__ == "__main__":
             for array, gradient in zip(arrays, backward[2]()):
                 inner = (array * gradient).sum(dtype="float64")
                 require_close(inner, (output * output).sum(dtype="float64"), 1e-5)
-            seconds, speeds = race([forward, *backward], 1, 15)
+            seconds, speeds = median_times([forward, *backward], 1, 15)
             name = f"{op.name} " + ", ".join("x".join(map(str, shape)) for shape in shapes)
             figures = (f"{1 / speed:.2f}x" for speed in speeds[1:])
             print_row(name, threads, f"{seconds[0] * 1e3:.2f} ms", *figures)

@@ -9,8 +9,8 @@ import statistics
 import tempfile
 import time
 
+from measuring.timing import print_row
 from msgspec.structs import replace
-from racing import print_row
 
 import tvmops
 from tvmops.core.targets import host

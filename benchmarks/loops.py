@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from racing import print_row, race, require_close
+from measuring.timing import median_times, print_row, require_close
 
 import tvmops
 
@@ -106,7 +106,7 @@ if __name__ == "__main__":
     runs = [build() for build in CONTENDERS.values()]
     for run in runs:
         require_close(run(*arrays), X + 4 * steps, 0)
-    seconds, _ = race([lambda run=run: run(*arrays) for run in runs], 1, 5)
+    seconds, _ = median_times([lambda run=run: run(*arrays) for run in runs], 1, 5)
     print_row("Loop", "A step", *(f"Memory, {n:,} steps" for n in counts), heading=True)
     for name, time in zip(CONTENDERS, seconds):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

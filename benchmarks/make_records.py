@@ -10,8 +10,8 @@ import math
 import time
 from dataclasses import dataclass
 
-from racing import print_row
-from selection import chosen_cases, parser_for, positive
+from cases.selection import chosen_cases, parser_for, positive
+from measuring.timing import print_row
 
 import tvmops
 from tvmops.core.errors import TuningFailed

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from racing import print_row
+from measuring.timing import print_row
 
 from tvmops import ops
 from tvmops.core.timing import in_turns

@@ -7,13 +7,12 @@ import argparse
 import re
 from pathlib import Path
 
-import chart
 import msgspec
-import results
-from goals import goals
-from racing import THREADS
-from selection import all_cases
-from workloads import UNTUNED_GROUPS
+from cases.selection import all_cases
+from cases.workloads import UNTUNED_GROUPS
+from measuring.timing import THREADS
+from published import chart, results
+from published.goals import goals
 
 import tvmops
 from tvmops.cli.output import duration

@@ -19,8 +19,8 @@ from unittest import mock
 import numpy as np
 import tuning_results
 import tvm
-from racing import race, require_close
-from selection import positive
+from cases.selection import positive
+from measuring.timing import median_times, require_close
 from tvm import te, topi
 
 import tvmops
@@ -150,7 +150,7 @@ def compare(name, stock, arguments):
         output.copyfrom(np.full_like(result, np.nan))
         call()
         require_close(output.numpy(), expected, _TOLERANCE)
-    _, speeds = race(calls, threads, _ROUNDS)
+    _, speeds = median_times(calls, threads, _ROUNDS)
     best = calls[speeds.index(max(speeds))]
     reached = min(t.at for t, speed in zip(finalists, speeds) if speed * _CLOSE >= max(speeds))
 
@@ -168,7 +168,7 @@ def compare(name, stock, arguments):
             result.fill(np.nan)
             ours()
             require_close(result, expected, _TOLERANCE)
-            (theirs, _), (_, speed) = race([best, ours], threads, _ROUNDS)
+            (theirs, _), (_, speed) = median_times([best, ours], threads, _ROUNDS)
             steps.append({"seconds": round(spent, 2), "trials": tried, "speed": round(speed, 3)})
             times.append(theirs)
             print(f"  tvmops after {spent:.1f} s and {tried} trials: {speed:.2f}x", flush=True)
@@ -185,14 +185,14 @@ def compare(name, stock, arguments):
 
 
 def main():
-    from tuning_stock import Stock
+    from measuring.stock_metaschedule import Stock
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", default=[""], help="parts of kernels' names")
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--trials", type=positive, default=256, help="for MetaSchedule")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", type=Path, default=tuning_results.RIVAL)
+    parser.add_argument("--output", type=Path, default=tuning_results.METASCHEDULE)
     arguments = parser.parse_args()
     names = [n for n in KERNELS if any(part.lower() in n.lower() for part in arguments.only)]
     if not names:
@@ -205,7 +205,7 @@ def main():
             tuning_results.write_docs()
     finally:
         stock.close()
-    print(tuning_results.rival_table(tuning_results.read(arguments.output)))
+    print(tuning_results.metaschedule_table(tuning_results.read(arguments.output)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from tvmops.cli.output import duration
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/tuning.md"
-RIVAL, SEARCH = HERE / "tuning_metaschedule.json", HERE / "tuning_search.json"
+METASCHEDULE = HERE / "published/tuning_metaschedule.json"
+SEARCH = HERE / "published/tuning_search.json"
 GOAL, TIE = 10, 1.01
 
 
@@ -28,7 +29,7 @@ def save(path, name, row):
     _write(path, f"{{\n{lines}\n}}\n")
 
 
-def rival_table(rows):
+def metaschedule_table(rows):
     lines, sooner = [], []
     for name, row in rows.items():
         there = next((step for step in row["steps"] if step["speed"] >= 1), None)
@@ -72,7 +73,7 @@ def search_table(rows):
 
 def blocks():
     """The text of each generated block, by its name."""
-    tables = {"metaschedule": (rival_table, RIVAL), "search": (search_table, SEARCH)}
+    tables = {"metaschedule": (metaschedule_table, METASCHEDULE), "search": (search_table, SEARCH)}
     return {name: table(read(path)) for name, (table, path) in tables.items() if path.exists()}
 
 

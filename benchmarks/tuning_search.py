@@ -3,8 +3,8 @@
     python benchmarks/tuning_search.py [--trials 32] [--seeds 12]
 
 Each search takes its own times, so that no two share a lucky one, and both time their leaders again
-as the tuner does. The best of noisy trials is still partly luck, so at the end all winners race the
-default anew.
+as the tuner does. The best of noisy trials is still partly luck, so at the end all winners are
+timed against the default anew.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import tuning_results
-from selection import positive
+from cases.selection import positive
 
 import tvmops
 from tvmops import Spec, ops
@@ -80,7 +80,7 @@ class Space:
         return times
 
     def retime(self, task):
-        """Gives the knobs and the new time of each leader that was slower in a second race."""
+        """Gives the knobs and the new time of each leader that was slower in a second timing."""
         demoted = []
         while leaders := task.doubt():
             for leader in leaders:
@@ -90,19 +90,19 @@ class Space:
         return demoted
 
     def _time(self, knobs):
-        (time,) = self.raced([knobs], TRIAL_ROUNDS)
+        (time,) = self.timed([knobs], TRIAL_ROUNDS)
         self.measured[self.template.effect(knobs)] = knobs, time
         return time
 
-    def raced(self, contenders, rounds):
+    def timed(self, contenders, rounds):
         schedules = [Schedule(self.template, knobs) for knobs in (self.default, *contenders)]
         first, *times = (timed.seconds for timed in self._runner.timed(schedules, rounds))
         return [round(ratio(own, first), 4) for own in times]
 
     def winner(self, task):
-        """As in the tuner, the best few race again."""
+        """As in the tuner, the best few are timed again."""
         finalists = [candidate.schedule.knobs for candidate in task.finalists]
-        return finalists[np.argmin(self.raced(finalists, FINAL_ROUNDS))]
+        return finalists[np.argmin(self.timed(finalists, FINAL_ROUNDS))]
 
 
 def by_model(space, seed, trials):
@@ -150,8 +150,8 @@ def main():
             for search in (by_model, at_random):
                 winners[name].append(space.winner(search(space, seed, arguments.trials)))
         for _, (name, space) in itertools.product(range(_PASSES), spaces.items()):
-            # One by one: in a long race the first and the last find warmer caches than the rest.
-            passes[name].append([space.raced([own], _PASS_ROUNDS)[0] for own in winners[name]])
+            # One by one: in a long turn the first and the last find warmer caches than the rest.
+            passes[name].append([space.timed([own], _PASS_ROUNDS)[0] for own in winners[name]])
     for name, space in spaces.items():
         times = np.median(passes[name], axis=0).reshape(-1, 2).tolist()
         row = {

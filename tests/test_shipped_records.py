@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-import results
-from operator_cases import LARGE_GEMM
+from cases.operators import LARGE_GEMM
+from cases.selection import all_cases
 from planning import plan
-from selection import all_cases
+from published import results
 
 import tvmops
 from tvmops import Spec, ops
@@ -97,5 +97,5 @@ def test_the_gpu_benchmark_finds_its_records_and_is_what_the_docs_show(tmp_path)
     chosen = choose_schedules(kernels, machine, Lookup(tmp_path, "cuda:sm_90"))
     assert all(schedule.record for schedule in chosen.values())
     root = Path(__file__).parent.parent
-    measured = table.rows(read_results(root / "benchmarks/cuda.jsonl"))
+    measured = table.rows(read_results(root / "benchmarks/published/cuda.jsonl"))
     assert table.as_markdown(measured) in (root / "docs/cuda.md").read_text()

@@ -4,15 +4,15 @@ import re
 
 import cpu
 import make_records
-import measuring
-import operator_cases
-import operator_kinds as kinds
 import pytest
+from cases import operator_kinds as kinds
+from cases import operators
+from cases.selection import chosen_cases
+from cases.training import STEPS
 from hypothesis import given
 from hypothesis import strategies as st
+from measuring import comparison
 from planning import plan
-from selection import chosen_cases
-from training_cases import STEPS
 
 from tvmops.tune.results import KernelResult, TuneResult
 
@@ -39,7 +39,7 @@ def test_every_product_computes_the_same(case):
     pytest.importorskip("torch")
     pytest.importorskip("openvino")
     work = case.build()
-    entrants = measuring.enter(work, measuring.programs_for(work, 1, cpu.QUICK), 1, cpu.QUICK)
+    entrants = comparison.enter(work, comparison.programs_for(work, 1, cpu.QUICK), 1, cpu.QUICK)
     assert "untuned" in entrants.calls
     assert set(entrants.left_out) <= {"OpenVINO, Attention node"}
 
@@ -61,11 +61,11 @@ def test_the_roofline_counts_the_plain_algorithm(case, flops, elements):
 
 @given(st.integers())
 def test_a_seed_draws_the_same_30_new_cases_of_many_kinds(seed):
-    names = [case.name for case in operator_cases.drawn(seed)]
-    assert names == [case.name for case in operator_cases.drawn(seed)]
-    assert len(set(names) - {case.name for case in operator_cases.FIXED}) == 30
+    names = [case.name for case in operators.drawn(seed)]
+    assert names == [case.name for case in operators.drawn(seed)]
+    assert len(set(names) - {case.name for case in operators.FIXED}) == 30
     assert len({re.match(r"\D+", name)[0] for name in names}) >= 17
-    assert names != [case.name for case in operator_cases.drawn(abs(seed) + 1)]
+    assert names != [case.name for case in operators.drawn(abs(seed) + 1)]
 
 
 def chosen(*words):

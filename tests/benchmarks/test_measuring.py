@@ -4,15 +4,14 @@ import dataclasses
 import os
 
 import cpu
-import measuring
-import memory
 import numpy as np
 import onnx
 import pytest
-import results
+from cases.workloads import Case, Work
+from measuring import comparison, memory
+from measuring.peers import Peer, Refused
 from onnx_models import Model
-from peers import Peer, Refused
-from workloads import Case, Work
+from published import results
 
 import tvmops
 from tvmops.core.roofline import Peaks
@@ -31,8 +30,8 @@ def doubling(**answers):
 
 
 def entered(work):
-    programs = measuring.programs_for(work, 1, measuring.Effort(4, 2))
-    return programs, measuring.enter(work, programs, 1, cpu.QUICK)
+    programs = comparison.programs_for(work, 1, comparison.Effort(4, 2))
+    return programs, comparison.enter(work, programs, 1, cpu.QUICK)
 
 
 def test_a_peer_that_is_wrong_or_refuses_is_left_out_and_named():
@@ -43,7 +42,7 @@ def test_a_peer_that_is_wrong_or_refuses_is_left_out_and_named():
 
 
 def test_a_wrong_output_of_ours_is_never_timed():
-    with pytest.raises(measuring.WrongOutput, match=r"differ by 3\.3e-01"):
+    with pytest.raises(comparison.WrongOutput, match=r"differ by 3\.3e-01"):
         entered(doubling(reference=3 * X))
 
 
@@ -52,7 +51,7 @@ def test_the_ratio_is_to_the_fastest_peer_round_by_round():
     programs, entrants = entered(work)
     times = {"untuned": [1, 2, 4], "tuned": [1, 1, 2], "slow": [5, 9, 17], "fast": [3, 4, 4]}
     times["dropped"] = [1]
-    row = measuring.summarise(
+    row = comparison.summarise(
         "g", Case("c", None), work, programs, entrants, times, Peaks(1e3, 1e3)
     )
     assert (row.fastest, row.untuned.ratio, row.tuned.ratio) == ("fast", 2, 3)
@@ -61,9 +60,9 @@ def test_the_ratio_is_to_the_fastest_peer_round_by_round():
 
 
 def test_only_peers_that_are_far_behind_drop_out(monkeypatch):
-    monkeypatch.setattr(measuring, "in_turns", lambda calls, *_, **__: [[99, calls[0]()]])
+    monkeypatch.setattr(comparison, "in_turns", lambda calls, *_, **__: [[99, calls[0]()]])
     calls = {"untuned": lambda: 9, "best": lambda: 1, "near": lambda: 1.3, "far": lambda: 2}
-    times = measuring.take_turns(calls, {"untuned"}, measuring.Effort(rounds=5, heats=2))
+    times = comparison.take_turns(calls, {"untuned"}, comparison.Effort(rounds=5, heats=2))
     assert times == {"untuned": [9] * 5, "best": [1] * 5, "near": [1.3] * 5, "far": [2] * 2}
 
 

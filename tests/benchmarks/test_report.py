@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import report
-import results
-from racing import THREADS
-from selection import all_cases
+from cases.selection import all_cases
+from measuring.timing import THREADS
+from published import results
 
 import tvmops
 

@@ -16,7 +16,9 @@ def test_a_kernel_that_never_gets_there_misses_the_goal():
         about = {"target": "llvm:x", "threads": 1, "trials": 256, "microseconds": 5}
         return about | {"seconds": 99, "reached": 60, "steps": steps}
 
-    table = tuning_results.rival_table({"a": row(1, 2), "b": row(0.9, 1.1), "c": row(0.5, 0.9)})
+    table = tuning_results.metaschedule_table(
+        {"a": row(1, 2), "b": row(0.9, 1.1), "c": row(0.5, 0.9)}
+    )
     sooner = [line.split(" | ")[4] for line in table.splitlines()[2:5]]
     assert sooner == ["30x", "7.5x", "-"]
     assert "on 1 of 3 kernels" in table

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from comparing import assert_close, normal
-from loopback import Loopback
+from measuring.loopback import Loopback
 
 import tvmops
 from tvmops import Spec, ops

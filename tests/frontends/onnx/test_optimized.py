@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from cases.onnx_files import feed_for
 from comparing import as_tuple, normal
 from fetch_models import fetch, traced
-from onnx_cases import feed_for
 from onnx_models import Model, run_onnxruntime
 from onnxruntime import GraphOptimizationLevel as Level
 from onnxruntime import quantization

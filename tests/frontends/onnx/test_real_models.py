@@ -1,13 +1,13 @@
 """Whole models, as the benchmark has them, give what ONNX Runtime gives."""
 
-import model_zoo
 import numpy as np
 import onnx
 import pytest
+from cases import model_zoo
+from cases.onnx_files import feed_for
 from comparing import as_tuple
 from fetch_models import GPT_TOKENS, fetch
 from onnx import numpy_helper
-from onnx_cases import feed_for
 from onnx_models import run_onnxruntime
 from quantised_models import cut_at_quantisers
 

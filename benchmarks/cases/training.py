@@ -7,10 +7,10 @@ import math
 from functools import partial
 
 import numpy as np
-from peers import pytorch_peers
-from workloads import TOLERANCE, Case, Work, product_flops
+from measuring.peers import pytorch_peers
 
 import tvmops
+from cases.workloads import TOLERANCE, Case, Work, product_flops
 from tvmops import ops
 
 # So slow that the one batch is never learnt: vanishing gradients would be subnormal, and slow.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from peers import COMPILED, Refused
-from racing import untuned
-from results import Row, Speed
+from published.results import Row, Speed
 
 import tvmops
+from measuring.peers import COMPILED, Refused
+from measuring.timing import untuned
 from tvmops.core.timing import in_turns, ratio
 from tvmops.core.tolerance import relative_error
 

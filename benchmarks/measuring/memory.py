@@ -12,6 +12,7 @@ free memory back to the system, and runs the model five times. In resident bytes
 import contextlib
 import ctypes
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -30,7 +31,7 @@ _RUNS = 5
 def measured_meanwhile(model, feed, threads):
     """Gives a dict, which has each product's `Memory` once the block is left."""
     import onnx
-    from results import Memory
+    from published.results import Memory
 
     found = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -38,11 +39,11 @@ def measured_meanwhile(model, feed, threads):
         text = """<ir_version: 10, opset_import: ["": 17]>
             first (float[4, 4] x) => (float[4, 4] y) { y = MatMul(x, x) }"""
         onnx.save(onnx.parser.parse_model(text), Path(folder, "first.onnx"))
-        children = {}
+        children, env = {}, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         for product in PRODUCTS:
-            command = [sys.executable, __file__, product, model, folder, str(threads)]
+            command = [sys.executable, "-m", __name__, product, model, folder, str(threads)]
             children[product] = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE)
+                subprocess.Popen(command, stdout=subprocess.PIPE, env=env)
             )
         yield found
         for product, child in children.items():
@@ -70,7 +71,7 @@ def _reset_peak():
 
 
 def _measure(product, model, folder, threads):
-    from peers import start_onnxruntime
+    from measuring.peers import start_onnxruntime
 
     start = _start_tvmops if product == "tvmops" else start_onnxruntime
     feed = dict(np.load(Path(folder, "feed.npz")))

@@ -7,12 +7,12 @@ them ahead. The operands of `matmul` and of every gradient are inputs to all.
 from functools import partial
 
 import numpy as np
+from measuring.peers import onnx_peers, openblas, pytorch_peers
+from measuring.timing import untuned
 from onnx import TensorProto, helper, numpy_helper
-from peers import onnx_peers, openblas, pytorch_peers
-from racing import untuned
-from workloads import Case, Work, graph_bytes, graph_flops
 
 import tvmops
+from cases.workloads import Case, Work, graph_bytes, graph_flops
 from tvmops import ops
 from tvmops.core.spec import show_shape
 

@@ -4,21 +4,22 @@ import argparse
 import fnmatch
 from pathlib import Path
 
-import operator_cases
-from model_cases import models
-from onnx_cases import onnx_models
-from racing import THREADS
-from training_cases import STEPS
+from measuring.timing import THREADS
 
-MODELS_FOLDER = Path(__file__).parent.parent / "models"
+from cases import operators
+from cases.models import models
+from cases.onnx_files import onnx_models
+from cases.training import STEPS
+
+MODELS_FOLDER = Path(__file__).parents[2] / "models"
 
 
 def all_cases(folder=MODELS_FOLDER, seed=0):
     return {
-        "operators": operator_cases.FIXED,
+        "operators": operators.FIXED,
         "models": models(folder),
         "training": STEPS,
-        "random": operator_cases.drawn(seed),
+        "random": operators.drawn(seed),
         "onnx": onnx_models(folder),
     }
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from operator_cases import LARGE_GEMM
-from peers import COMPILED, EAGER
-from results import Row, geometric_mean
-from workloads import UNTUNED_GROUPS
+from cases.operators import LARGE_GEMM
+from cases.workloads import UNTUNED_GROUPS
+from measuring.peers import COMPILED, EAGER
+
+from published.results import Row, geometric_mean
 
 _MODEL_GOALS = {"ResNet-18": 1.4, "ResNet-50": 1.2, "MiniLM, 128 tokens": 1.15}
 

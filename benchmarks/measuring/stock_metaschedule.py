@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import tvm
 from tvm import te
@@ -81,7 +80,7 @@ class Stock:
 
     def __init__(self, target, threads):
         os.environ |= {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"}
-        os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
         logging.disable(logging.INFO)
         skip_gpu_intrinsics()
         own = "x86" if target.architecture == "x86_64" else "arm_cpu"

@@ -1,4 +1,4 @@
-"""What the benchmarks share: programs without records, races, and a Markdown table."""
+"""What the benchmarks share: programs without records, timing in turns, and a Markdown table."""
 
 import statistics
 import sys
@@ -11,8 +11,6 @@ import numpy as np
 import tvmops
 from tvmops.core.timing import in_turns, ratio
 from tvmops.records import log
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 THREADS = (1, 2)
 
@@ -29,7 +27,7 @@ def require_close(actual, expected, tolerance):
     return error
 
 
-def race(contenders, threads, rounds):
+def median_times(contenders, threads, rounds):
     """Each one's median seconds, and the first one's time over its own."""
     pause = 0.15 if threads > 1 else 0  # the peers' threads spin after a call
     times = in_turns(contenders, rounds, 0.02, pause)

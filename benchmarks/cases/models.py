@@ -4,13 +4,12 @@ from functools import cache, partial
 
 import numpy as np
 import onnx
-import racing  # noqa: F401  (it puts the examples on the path)
 from fetch_models import GPT_TOKENS, distilgpt2_module, fetch
+from measuring.peers import onnx_peers, pytorch_peers
 from onnx import helper, numpy_helper
-from peers import onnx_peers, pytorch_peers
-from workloads import Case, Work, graph_bytes, graph_flops
 
 import tvmops
+from cases.workloads import Case, Work, graph_bytes, graph_flops
 
 
 def models(folder):

@@ -2,14 +2,13 @@
 
 from functools import partial
 
-import model_zoo
 import numpy as np
-import racing  # noqa: F401  (it puts the examples on the path)
 from fetch_models import GPT_TOKENS, LSTM_TOKENS, fetch
-from peers import onnx_peers
-from workloads import TOLERANCE, Case, Work, graph_bytes, graph_flops
+from measuring.peers import onnx_peers
 
 import tvmops
+from cases import model_zoo
+from cases.workloads import TOLERANCE, Case, Work, graph_bytes, graph_flops
 
 INT8_TOLERANCE = 0.1
 """Activations are rounded to 8 bits at run time. Where two products differ in the last bit of a

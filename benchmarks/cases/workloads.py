@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from peers import Peer
+from measuring.peers import Peer
 
 import tvmops
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 
-import operator_kinds as kinds
+from cases import operator_kinds as kinds
 
 RANDOM_CASES = 30
 LARGE_GEMM = kinds.matmul(1024, 1024, 1024)

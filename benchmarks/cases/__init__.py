@@ -1,0 +1,6 @@
+"""What is benchmarked: operators, models and training steps."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "examples"))

@@ -14,7 +14,7 @@ import time
 
 import distributed
 from measuring.loopback import Loopback
-from timing import print_row
+from measuring.timing import print_row
 
 import tvmops
 from tvmops.tune import cluster, local, tune

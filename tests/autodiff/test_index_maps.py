@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from levels import counts
 from tvm import te
 
 import tvmops
@@ -91,17 +92,9 @@ def check(case):
         np.testing.assert_allclose(actual, wanted, rtol=1e-12, atol=1e-12)
 
 
-@settings(max_examples=40)
-@given(cases())
-def test_gradient_of_random_index_maps(case):
-    check(case)
-
-
-@pytest.mark.full
-@settings(max_examples=500)
-@given(cases())
-def test_gradient_of_many_random_index_maps(case):
-    check(case)
+@pytest.mark.parametrize("examples", counts(20, 120, 500))
+def test_gradient_of_random_index_maps(examples):
+    settings(max_examples=examples)(given(cases())(check))()
 
 
 @pytest.mark.parametrize(

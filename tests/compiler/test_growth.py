@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from levels import FULL, RELEASE
 from planning import plan
 
 from tvmops.compiler.linking.arena import plan_arena
@@ -22,7 +23,8 @@ def calls_made(function):
 
 @pytest.mark.parametrize("family", BENCHMARK["FAMILIES"], ids=lambda family: family.__name__)
 @pytest.mark.parametrize(
-    ("few", "many"), [(40, 120), pytest.param(200, 2000, marks=pytest.mark.full)]
+    ("few", "many"),
+    [(40, 120), pytest.param(200, 600, marks=FULL), pytest.param(200, 2000, marks=RELEASE)],
 )
 def test_a_node_costs_no_more_in_a_larger_graph(family, few, many):
     def cost(nodes):

@@ -11,6 +11,7 @@ import pytest
 from hosts import TARGETS
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from levels import seeds
 
 import tvmops
 from tvmops import ops
@@ -192,13 +193,12 @@ def check(seed):
         np.testing.assert_array_equal(result, recipe.expected[n], err_msg=f"seed {seed}")
 
 
-@settings(max_examples=30, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(st.integers(0, 1 << 32))
 def test_random_graphs(seed):
     check(seed)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", seeds(0, 50, 200))
 def test_more_random_graphs(seed):
     check(seed)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from comparing import as_tuple, widened
+from levels import seeds
 
 import tvmops
 from tvmops import ops
@@ -30,9 +31,7 @@ STEPS = (
 )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.full) for n in range(8, 80))]
-)
+@pytest.mark.parametrize("seed", seeds(4, 24, 80))
 def test_any_network_agrees_with_numpy(seed):
     rng = np.random.default_rng(seed)
     size = int(rng.choice([16, 20, 35, 72]))

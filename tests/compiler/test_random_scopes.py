@@ -132,10 +132,12 @@ def check_gradients(program, seed):
 @pytest.mark.parametrize(
     ("check", "examples"),
     [
-        (check_values, 20),
-        (check_gradients, 8),
-        pytest.param(check_values, 150, marks=pytest.mark.full),
-        pytest.param(check_gradients, 80, marks=pytest.mark.full),
+        (check_values, 12),
+        (check_gradients, 5),
+        pytest.param(check_values, 50, marks=pytest.mark.full),
+        pytest.param(check_gradients, 25, marks=pytest.mark.full),
+        pytest.param(check_values, 150, marks=pytest.mark.release),
+        pytest.param(check_gradients, 80, marks=pytest.mark.release),
     ],
 )
 def test_random_nested_scopes_match_plain_python(check, examples):

@@ -2,20 +2,14 @@
 
 import pytest
 from custom_operators import swish
+from levels import FULL, RELEASE
 
 from tvmops import Sample
 from tvmops.harness import check_arrays, check_leaks
 from tvmops.harness.inputs.kinds import KINDS, hold
 
-LARGE = [
-    (279936,),
-    (34848,),
-    (96, 2916),
-    (96, 363),
-    (10, 96, 54, 54),
-    (96, 3, 11, 11),
-    (96, 1, 3, 11, 11),
-]
+LARGE = [(279936,), (96, 3, 11, 11)]
+MORE_LARGE = [(34848,), (96, 2916), (96, 363), (10, 96, 54, 54), (96, 1, 3, 11, 11)]
 
 
 def calls(shape):
@@ -43,14 +37,14 @@ def test_every_kind_meets_every_request(name, sample):
     assert check_arrays(name, sample, crossed=name == "copy").passed
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("name", "sample"), [*cases([(19,), (3, 10), (2, 10, 4, 5)])])
+@pytest.mark.parametrize(
+    ("name", "sample"), [*cases([(19,), (3, 10)], FULL), *cases([(2, 10, 4, 5)], RELEASE)]
+)
 def test_every_kind_meets_every_other(name, sample):
     assert check_arrays(name, sample).passed
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("name", "sample"), [*cases(LARGE)])
+@pytest.mark.parametrize(("name", "sample"), [*cases(LARGE, FULL), *cases(MORE_LARGE, RELEASE)])
 def test_every_kind_at_large_shapes(name, sample):
     # Three million elements get a third of the kinds each, in turns.
     turn = sample.attrs.get("axis", len(name)) % 3

@@ -7,6 +7,7 @@ import pytest
 from comparing import assert_close, normal, widened
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from levels import counts
 
 import tvmops
 from tvmops import Spec, ops
@@ -46,7 +47,7 @@ def convolutions(draw, transposed):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", counts(4, 30, 100))
 def test_random_geometry_is_exact_eagerly_and_with_constant_weights(transposed, examples):
     @settings(max_examples=examples)
     @given(convolutions(transposed))

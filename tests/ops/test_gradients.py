@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from differencing import assert_gradient_matches_differences
+from levels import one_in
 
 import tvmops
 from tvmops.core.dtypes import HALVES
@@ -37,16 +38,14 @@ def test_gradient_matches_finite_differences(op):
     assert check_op(op, dtypes="float32", checks="backward", schedules="tuned", threads=1).passed
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", one_in(2, WITH_FLOATS, turn=1))
 def test_gradient_holds_in_a_half_type(op):
     half = HALVES[WITH_FLOATS.index(op) % 2]
     dtype = half if half in op.dtypes else "float64"
     assert check_op(op, dtypes=dtype, checks="backward", schedules="tuned", threads=1).passed
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("op", WITH_FLOATS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", one_in(3, WITH_FLOATS, turn=1))
 def test_second_derivative_matches_finite_differences(op, rng):
     for graph, arrays in float_cases(op, rng):
         backward = tvmops.vjp(graph)

@@ -5,6 +5,7 @@ import pytest
 from comparing import assert_close, normal, widened
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
+from levels import counts
 
 import tvmops
 from tvmops import Spec, ops
@@ -34,7 +35,7 @@ def pools(draw):
     return f"{kind}_pool{rank}d", normal(np.random.default_rng(0), *leading, *sizes), attrs
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", counts(6, 40, 150))
 def test_random_geometry_eagerly_and_after_a_convolution_with_constant_weights(examples):
     @settings(max_examples=examples)
     @given(pools())

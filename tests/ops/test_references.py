@@ -5,13 +5,13 @@ Operators take turns at the dtypes and the stand-ins. `tvmops check --target all
 
 import pytest
 from hosts import EMULATED, TARGETS
+from levels import one_in
 
 from tvmops.graph.registry import built_in
 from tvmops.harness import check_op
 from tvmops.harness.inputs.samples import dtypes_for
 
 OPERATORS = [op for _, op in sorted(built_in().items())]
-each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
 
 def in_turn(op, choices):
@@ -41,40 +41,30 @@ def test_matches_its_reference(op, dtype):
     assert check_op(op, dtypes=dtype, checks="forward", schedules="tuned", threads=1).passed
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("op", OPERATORS[::2], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", one_in(3, OPERATORS[::2]))
 def test_holds_on_the_other_architecture(op):
     check_both_ways(op, EMULATED, *in_turn(op, [("default", 1)] * 2 + [("sampled", 2)] * 2))
 
 
-@pytest.mark.parametrize(
-    "op",
-    [
-        pytest.param(op, marks=[pytest.mark.full] * bool(n % 10))
-        for n, op in enumerate(OPERATORS[1::2])
-    ],
-    ids=lambda op: op.name,
-)
+@pytest.mark.parametrize("op", one_in(3, OPERATORS[1::2]))
 def test_holds_on_the_simulated_gpu(op):
     check_both_ways(op, "cuda-sim", in_turn(op, ["default", "default", "sampled"]), 1)
 
 
 @pytest.mark.full
-@each_operator
+@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 def test_holds_on_a_gpu(op, gpu):
     check_both_ways(op, "cuda", "tuned", 1)
 
 
-@pytest.mark.full
-@each_operator
+@pytest.mark.parametrize("op", one_in(2, OPERATORS))
 def test_holds_on_other_vector_widths_and_schedules(op):
     older = [(target, "default", 1) for target in TARGETS[1:]]
     sampled = [(target, "sampled", 2) for target in TARGETS]
     check_both_ways(op, *in_turn(op, [*older, *sampled, ("llvm", "unscheduled", 1)]))
 
 
-@pytest.mark.full
-@each_operator
+@pytest.mark.parametrize("op", one_in(5, OPERATORS))
 def test_takes_every_kind_of_array_and_does_not_leak(op):
     options = {"dtypes": dtypes_for(op)[0], "schedules": "tuned", "threads": 1}
     assert check_op(op, checks=["arrays", "leaks"], **options).passed

@@ -10,6 +10,7 @@ from comparing import assert_close, normal, widened
 from hosts import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from levels import seeds
 from planning import plan
 
 import tvmops
@@ -103,9 +104,7 @@ def test_it_can_be_switched_off():
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 9))]
-)
+@pytest.mark.parametrize("seed", seeds(1, 3, 9))
 def test_sampled_knobs_are_right_on_ragged_shapes(name, seed, tmp_path):
     chance, turn = random.Random(f"{name} {seed}"), seed + list(SPELLINGS).index(name)
     sizes = [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from forcing import forced, sampled
 from hosts import EMULATED, TARGETS
+from levels import seeds
 from planning import plan
 
 import tvmops
@@ -28,9 +29,7 @@ def extreme_bytes(rng, dtype, shape):
     return wide.clip(limits.min, limits.max).astype(dtype)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.full) for n in range(12, 24))]
-)
+@pytest.mark.parametrize("seed", seeds(4, 12, 24))
 def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     m, n, k = chance.randint(2, 40), chance.randint(2, 90), chance.randint(2, 75)
@@ -51,9 +50,7 @@ def test_sampled_shapes_and_knobs_are_exact(seed, tmp_path):
     np.testing.assert_array_equal(run(*given), product(a, b))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 12))]
-)
+@pytest.mark.parametrize("seed", seeds(1, 4, 12))
 def test_sampled_convolutions_are_exact(seed):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     channels, groups = chance.choice([3, 16, 21, 40]), chance.randint(1, 2)

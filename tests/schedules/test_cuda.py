@@ -44,10 +44,8 @@ def test_the_probes_reach_every_template():
     ("schedule", "seed"),
     [
         ("sampled", 0),
-        *(
-            pytest.param(*choice, marks=pytest.mark.full)
-            for choice in (("default", 0), ("sampled", 1), ("sampled", 2))
-        ),
+        pytest.param("default", 0, marks=pytest.mark.full),
+        *(pytest.param("sampled", seed, marks=pytest.mark.release) for seed in (1, 2)),
     ],
 )
 def test_any_knobs_give_the_float64_result(name, schedule, seed):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from forcing import fits, forced, sampled
 from hosts import TARGETS
+from levels import seeds
 from tvm import te
 
 import tvmops
@@ -39,9 +40,7 @@ def pairs(reducer, term, turned=False):
     return over_pairs
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.full) for n in range(8, 32))]
-)
+@pytest.mark.parametrize("seed", seeds(4, 16, 32))
 def test_sampled_shapes_and_knobs(seed, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     reducer, term, reference = list(KINDS.values())[seed % len(KINDS)]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from forcing import fits, forced, sampled
 from hosts import TARGETS
+from levels import seeds
 
 import tvmops
 from tvmops import ops
@@ -199,9 +200,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 18))]
-)
+@pytest.mark.parametrize("seed", seeds(1, 6, 18))
 def test_sampled_knobs_are_right_also_on_values_that_are_not_finite(case, seed, tmp_path):
     chance, numbers = random.Random(f"{case.__name__} {seed}"), np.random.default_rng(seed)
     for _ in range(3):  # now and then a drawn image is too small for the template

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from forcing import fenced
 from hosts import TARGETS
+from levels import seeds
 from planning import plan, started
 from tvm import te
 
@@ -151,9 +152,7 @@ def test_a_users_own_te_finds_its_template(function):
 
 
 @each_case
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 18))]
-)
+@pytest.mark.parametrize("seed", seeds(2, 9, 18))
 def test_sampled_knobs_are_right_and_stay_inside_the_arrays(function, seed, tmp_path):
     target, threads = TARGETS[seed % len(TARGETS)], 1 + (seed + seed // 3 + 2) % 3
     check_sampled_knobs(function, target, threads, seed, tmp_path / "kernel.so")

@@ -26,8 +26,14 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("name", "dynamo"),
+    [
+        pytest.param(name, dynamo, marks=[pytest.mark.release] * (dynamo == n % 2))
+        for n, name in enumerate(ARCHITECTURES, 1)
+        for dynamo in (True, False)
+    ],
+)
 def test_an_exported_network_matches_pytorch(name, dynamo, tmp_path, rng):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     torch.manual_seed(0)

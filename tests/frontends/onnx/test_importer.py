@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from comparing import normal
+from levels import for_release
 from onnx_models import Model, run_onnxruntime
 
 import tvmops
@@ -138,7 +139,9 @@ def test_what_cannot_be_converted_is_refused(build, message):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["minilm", "resnet18", "resnet50", "mobilenetv2", "distilgpt2"])
+@pytest.mark.parametrize(
+    "name", ["minilm", "resnet18", "mobilenetv2", *for_release("resnet50", "distilgpt2")]
+)
 def test_the_benchmarked_models_match_onnxruntime(name, tmp_path, rng):
     pytest.importorskip("huggingface_hub")
     pytest.importorskip("transformers" if name == "distilgpt2" else "safetensors")

@@ -7,6 +7,7 @@ from cases import model_zoo
 from cases.onnx_files import feed_for
 from comparing import as_tuple
 from fetch_models import GPT_TOKENS, fetch
+from levels import for_release
 from onnx import numpy_helper
 from onnx_models import run_onnxruntime
 from quantised_models import cut_at_quantisers
@@ -15,6 +16,8 @@ import tvmops
 from tvmops.core.tolerance import relative_error
 
 pytestmark = pytest.mark.full
+IN_CI = ["inception_v1", "shufflenet", "squeezenet"]
+"""The zoo's other graphs are larger ones of the same kinds."""
 
 
 def compared(model, feed=None):
@@ -59,7 +62,7 @@ def test_each_layer_of_minilm_in_int8_matches(tmp_path):
     assert len(compared(model.SerializeToString(), feed)[2]) == 1 + 4 * 6
 
 
-@pytest.mark.parametrize("name", model_zoo.TITLES)
+@pytest.mark.parametrize("name", [*IN_CI, *for_release(*sorted(model_zoo.TITLES.keys() - IN_CI))])
 def test_a_zoo_graph_matches_with_random_weights_and_as_shipped(name):
     """In one test, so that the two share their kernels."""
     program, feed, (logits,) = compared(model_zoo.with_random_weights(name).SerializeToString())

@@ -172,7 +172,7 @@ def _moved(value: Any, options: Sequence[Any], rng: random.Random) -> Any:
     return options[rng.choices(others, [1 / abs(n - at) for n in others])[0]]
 
 
-class Rival(Template):
+class Alternative(Template):
     """A second way to schedule some of the kernels that another template matches."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The CPU's templates. The first that matches schedules a kernel, unless a rival is preferred."""
+"""The CPU's templates. The first that matches is used, unless an alternative is preferred."""
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.elementwise import Elementwise
@@ -21,7 +21,7 @@ from tvmops.schedules.cpu.windows.depthwise import Depthwise
 from tvmops.schedules.cpu.windows.pooling import Pooling
 from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
-from tvmops.schedules.template import Machine, Rival, Template
+from tvmops.schedules.template import Alternative, Machine, Template
 
 TEMPLATES: tuple[type[Template], ...] = (
     Attention,
@@ -39,7 +39,7 @@ TEMPLATES: tuple[type[Template], ...] = (
     Fallback,
 )
 
-RIVALS: tuple[type[Rival], ...] = (
+ALTERNATIVES: tuple[type[Alternative], ...] = (
     ByteProduct,
     Pairwise,
     Interleaving,
@@ -52,15 +52,15 @@ RIVALS: tuple[type[Rival], ...] = (
 
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:
-    preferred = (rival for rival in _rivals(kernel, machine) if rival.preferred())
+    preferred = (other for other in _other_matches(kernel, machine) if other.preferred())
     return next(preferred, None) or _first_match(kernel, machine)
 
 
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`, which comes first."""
     kernel, machine = template.kernel, template.machine
-    others: list[Template | None] = [*_rivals(kernel, machine)]
-    if isinstance(template, Rival):
+    others: list[Template | None] = [*_other_matches(kernel, machine)]
+    if isinstance(template, Alternative):
         others.append(_first_match(kernel, machine))
     if type(template) is Fallback:
         others.append(Generated.match(kernel, machine))
@@ -71,6 +71,6 @@ def _first_match(kernel: Kernel, machine: Machine) -> Template:
     return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))
 
 
-def _rivals(kernel: Kernel, machine: Machine) -> list[Rival]:
+def _other_matches(kernel: Kernel, machine: Machine) -> list[Alternative]:
     plain = len(kernel.stages) == 1 and not kernel.stages[0].shortcut
-    return list(filter(None, (rival.match(kernel, machine) for rival in RIVALS))) if plain else []
+    return list(filter(None, (other.match(kernel, machine) for other in ALTERNATIVES if plain)))

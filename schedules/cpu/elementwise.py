@@ -1,4 +1,9 @@
-"""Kernels without a reduction: vectors along the last axis, tasks over the rest."""
+"""Kernels without a reduction: vectors along the last axis, tasks over the rest.
+
+    y[i, j] = exp(x[i, j]) + b[j]    runs as    y[i, j:j+L] = exp(x[i, j:j+L]) + b[j:j+L]
+
+L is the number of lanes in a vector.
+"""
 
 from typing import Self
 

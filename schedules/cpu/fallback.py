@@ -1,5 +1,7 @@
 """Any kernel at all: vectors along the last axis, with gathers where need be, on all threads.
 
+    y[i, j] = x[i, j * j % n]    gathers a vector of j at a time
+
 A reduction runs in its written order, so a combiner need not be commutative.
 """
 

@@ -1,5 +1,7 @@
 """MetaSchedule's generated space, which the tuner searches for kernels that no template fits.
 
+    y[i, j] = x[i, j * j % n]    is tiled, vectorised and unrolled by TVM's own rules
+
 The knobs are a sketch's number and the decisions taken in it. The sketches are generated anew each
 time, so a record holds numbers only, and never instructions to replay.
 """

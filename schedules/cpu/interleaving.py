@@ -1,4 +1,9 @@
-"""Copies that interleave rows, as when the phases of a strided gradient are put together."""
+"""Copies that interleave rows, as when the phases of a strided gradient are put together.
+
+    y[2 * j] = a[j]; y[2 * j + 1] = b[j]
+
+A vector of each row is loaded, and shuffles deal their lanes out in turn.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,10 +19,10 @@ from tvmops.schedules.cpu.registers import interleave, whole_width
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
+    Alternative,
     Knobs,
     Machine,
     Phase,
-    Rival,
     Space,
     default_tasks,
     task_counts,
@@ -61,7 +66,7 @@ def as_strands(stage: Stage, period: int) -> Strands | None:
     return Strands(outer, length, steps, bodies) if {1} <= strides <= {0, 1} else None
 
 
-class Interleaving(Rival):
+class Interleaving(Alternative):
     name = "interleaving"
 
     def __init__(self, kernel: Kernel, machine: Machine, strands: Strands) -> None:

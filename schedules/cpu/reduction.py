@@ -1,4 +1,8 @@
-"""Reductions along rows, which are contiguous, and down columns, which are not."""
+"""Reductions along rows, which are contiguous, and down columns, which are not.
+
+y[i] = sum(x[i, k])    adds vectors along k, and their lanes at the end
+y[j] = sum(x[k, j])    adds whole vectors of j, one row after another
+"""
 
 import functools
 import math

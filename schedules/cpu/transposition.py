@@ -1,4 +1,9 @@
-"""Elementwise kernels that read across memory: square tiles, transposed in registers."""
+"""Elementwise kernels that read across memory: square tiles, transposed in registers.
+
+    y[i, j] = x[j, i] + 1
+
+A tile is loaded as vectors along i, shuffled, and stored as vectors along j.
+"""
 
 import math
 from typing import NamedTuple, Self

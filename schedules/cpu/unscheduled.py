@@ -1,4 +1,7 @@
-"""A kernel as it is written: one element at a time, on one thread, for checks to compare with."""
+"""A kernel as it is written: one element at a time, on one thread, for checks to compare with.
+
+y[i] = sum(x[i, k])    runs as    for i: for k: y[i] += x[i, k]
+"""
 
 from typing import Self
 

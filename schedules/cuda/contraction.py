@@ -1,4 +1,9 @@
-"""Matrix products, and convolutions and their gradients as implicit ones, in the inputs' type."""
+"""Matrix products, and convolutions and their gradients as implicit ones, in the inputs' type.
+
+    y[i, j] = sum(a[i, k] * b[k, j])
+
+With the tile "128x64/8x8", a block computes 128 by 64 outputs, and each thread 8 by 8 of them.
+"""
 
 from typing import ClassVar, Self
 

@@ -1,4 +1,7 @@
-"""Stages without a reduction, with accesses of 16 bytes where the sizes allow them."""
+"""Stages without a reduction, with accesses of 16 bytes where the sizes allow them.
+
+y[i] = exp(x[i])    in float32, gives a thread 4 neighbours to load, compute and store at once
+"""
 
 from typing import Self
 

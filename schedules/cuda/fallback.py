@@ -1,4 +1,7 @@
-"""Any reduction at all, in its written order, so that a combiner need not be commutative."""
+"""Any reduction at all, in its written order, so that a combiner need not be commutative.
+
+y[i] = combine(x[i, k])    gives each i a thread, which walks through k
+"""
 
 from typing import Self
 

@@ -1,5 +1,7 @@
 """Pooling, depthwise filters and other short reductions, written out term by term.
 
+    y[i] = max(x[i + k], k < 3)    becomes    y[i] = max(max(x[i], x[i + 1]), x[i + 2])
+
 A thread computes several neighbouring outputs, so that windows which overlap share their loads.
 """
 

@@ -1,4 +1,9 @@
-"""Reductions along or across memory, and so also products with a vector on either side."""
+"""Reductions along or across memory, and so also products with a vector on either side.
+
+    y[i] = sum(a[i, k] * x[k])
+
+`members` threads share an output's terms. With `parts`, several blocks do too.
+"""
 
 import math
 from collections.abc import Sequence

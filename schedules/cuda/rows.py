@@ -1,4 +1,9 @@
-"""Several passes over each row, as in softmax and layer norm, with the row held in registers."""
+"""Several passes over each row, as in softmax and layer norm, with the row held in registers.
+
+    m = max(x, 1); s = sum(exp(x - m), 1); y = exp(x - m) / s
+
+`members` threads hold a row between them, so x is read once for all three passes.
+"""
 
 import functools
 import math

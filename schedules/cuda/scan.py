@@ -1,4 +1,7 @@
-"""Running totals, in linear time. Several threads share a line where there are few lines."""
+"""Running totals, in linear time. Several threads share a line where there are few lines.
+
+y[i] = sum(x[k], k <= i)    runs as    total += x[i]; y[i] = total
+"""
 
 from typing import Self
 
@@ -58,7 +61,7 @@ class CudaScanning(Template):
             OUTPUTS=output.extent,
             STEPS=step.extent,
             INNER=inner.extent,
-            LEAD=scan.lead,
+            OFFSET=scan.offset,
         )
         work.combiner(kind, carried)
         with work.method("start", "Total &total") as body:

@@ -1,4 +1,7 @@
-"""Scatters, without atomics, so that every run adds the updates in the same order."""
+"""Scatters, without atomics, so that every run adds the updates in the same order.
+
+y[i, j] = sum(x[k, j] if at[k] == i else 0)    runs as    for k: y[at[k], j] += x[k, j]
+"""
 
 from typing import Self
 

@@ -1,4 +1,9 @@
-"""Products and convolutions of float16 or bfloat16, on tensor cores, with float32 totals."""
+"""Products and convolutions of float16 or bfloat16, on tensor cores, with float32 totals.
+
+    y[i, j] = sum(float32(a[i, k]) * float32(b[k, j]))
+
+With the tile "128x64/64x32", a block computes 128 by 64 outputs, and each warp 64 by 32 of them.
+"""
 
 import dataclasses
 from typing import ClassVar, Self

@@ -1,4 +1,9 @@
-"""Stages that read across memory. Their largest input is turned in shared memory."""
+"""Stages that read across memory. Their largest input is turned in shared memory.
+
+    y[i, j] = x[j, i] + 1
+
+A block reads a square tile along i, and writes it along j, so both accesses are coalesced.
+"""
 
 from typing import Self
 

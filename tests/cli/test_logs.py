@@ -161,7 +161,7 @@ def test_prune_drops_only_what_no_compile_would_use(command):
 
 
 def test_prune_keeps_the_record_for_compiles_without_winograd():
-    versions = {t.name: t.version for t in (*catalogue.TEMPLATES, *catalogue.RIVALS)}
+    versions = {t.name: t.version for t in (*catalogue.TEMPLATES, *catalogue.ALTERNATIVES)}
     records = [
         record_of(8, kernel=UNSET, template=name, template_version=versions[name], microseconds=n)
         for n, name in enumerate(("winograd", "convolution", "depthwise"), 1)

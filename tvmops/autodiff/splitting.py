@@ -80,7 +80,7 @@ def _add_scopes(
     name: str, scopes: Iterable[Opaque], values: dict[Tensor, Value], cuts: Mapping[Tensor, Tensor]
 ) -> None:
     for opaque in scopes:
-        inputs = [*[None] * (opaque.lead is None), *_as_node(name, opaque.inputs, values, cuts)]
+        inputs = [*[None] * (opaque.control is None), *_as_node(name, opaque.inputs, values, cuts)]
         values.update(zip(opaque.outputs, ScopeNode(opaque.form, inputs).outputs))
 
 

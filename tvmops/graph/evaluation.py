@@ -37,10 +37,10 @@ def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
 
 def evaluate_scope(node: ScopeNode, inputs: Sequence[Any]) -> list[Array]:
     """The outputs of a loop or a branch."""
-    form, (lead, *passed) = node.form, inputs
+    form, (control, *passed) = node.form, inputs
     if isinstance(form, Loop):
-        return _loop(form, lead, list(map(_widened, passed)))
-    return evaluate_graph(form.if_true if lead else form.if_false, passed)
+        return _loop(form, control, list(map(_widened, passed)))
+    return evaluate_graph(form.if_true if control else form.if_false, passed)
 
 
 def _widened(given: Any) -> Array:

@@ -19,13 +19,13 @@ class Opaque:
     """A loop or a branch from outside. To the network, its outputs are leaves."""
 
     form: Form
-    lead: Tensor | None
+    control: Tensor | None
     passed: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.passed if self.lead is None else (self.lead, *self.passed)
+        return self.passed if self.control is None else (self.control, *self.passed)
 
 
 @dataclass
@@ -61,9 +61,9 @@ def lower(
 
     for node in nodes_behind(results):
         if isinstance(node, ScopeNode):
-            stem, lead = f"scope{len(network.scopes)}", node.inputs[0]
+            stem, control = f"scope{len(network.scopes)}", node.inputs[0]
             made = [Tensor.leaf(f"{stem}_{v.position}", v.shape, v.dtype) for v in node.outputs]
-            steering = None if lead is None else tensor_of(lead)
+            steering = None if control is None else tensor_of(control)
             passed = tuple(map(tensor_of, node.passed))
             network.scopes.append(Opaque(node.form, steering, passed, tuple(made)))
             tensors.update(zip(node.outputs, made))

@@ -300,14 +300,16 @@ def _specs(values: Sequence[Value | None]) -> list[Spec | None]:
 
 def _fits(form: Form, inputs: Sequence[Value | None]) -> bool:
     """Compiled code relies on all of this to stay inside its buffers."""
-    lead, *passed = _specs(inputs)
+    control, *passed = _specs(inputs)
     if any(scope.updates for scope in form.scopes.values()):
         return False
     if isinstance(form, Branch):
         sides = form.scopes.values()
         takes = all(list(side.inputs.values()) == passed for side in sides)
         return (
-            takes and _is_flag([lead]) and all([*s.outputs.values()] == form.specs for s in sides)
+            takes
+            and _is_flag([control])
+            and all([*s.outputs.values()] == form.specs for s in sides)
         )
     arguments, end = list(form.body.inputs.values()), form.carried + form.sequences
     outside = [
@@ -319,9 +321,9 @@ def _fits(form: Form, inputs: Sequence[Value | None]) -> bool:
     if not counts or outside != passed or results[: form.carried] != arguments[: form.carried]:
         return False
     if (test := form.condition) is None:
-        return form.limit is not None and lead in (None, Spec((), "int64"))
+        return form.limit is not None and control in (None, Spec((), "int64"))
     bounded = form.limit is not None or len(results) == form.carried
-    plain = lead is None and not form.sequences and not form.reverse
+    plain = control is None and not form.sequences and not form.reverse
     return (
         bounded
         and plain

@@ -10,7 +10,7 @@ from tvmops.ir.scatters import guarded_term
 
 @dataclass(frozen=True)
 class Scan:
-    """The nth output along `axis` folds `value` over the first `n + lead` steps of `source`.
+    """The nth output along `axis` folds `value` over the first `n + offset` steps of `source`.
 
     Either axis may count from its far end.
     """
@@ -19,7 +19,7 @@ class Scan:
     source: Expr
     axis_backwards: bool
     source_backwards: bool
-    lead: int
+    offset: int
     value: Expr
 
     @property
@@ -47,6 +47,6 @@ def as_scan(reduced: Expr) -> Scan | None:
         term = select(others, value, reduction.identities[0])
         if axis not in term.axes:
             backwards = terms[axis] > 0, terms[source] < 0
-            lead = -constant - axis.hi * backwards[0] + source.hi * backwards[1]
-            return Scan(axis, source, *backwards, lead, term)
+            offset = -constant - axis.hi * backwards[0] + source.hi * backwards[1]
+            return Scan(axis, source, *backwards, offset, term)
     return None

@@ -150,7 +150,7 @@ class Task:
     def request(
         self, candidates: list[Schedule], rounds: int, wants_peaks: bool = False
     ) -> MeasureRequest:
-        """Of the default and `rivals`."""
+        """Of the default and `candidates`."""
         entries = (
             self._default_entry,
             *(entry_for(candidate, self.copies) for candidate in candidates),

@@ -75,11 +75,11 @@ class Scanning(Template):
 
         for _, slot, total in chains:
             b.store(total, slot, identity(kind, carried))
-        if scan.lead > 1:
-            with b.loop(min(scan.lead - 1, scan.source.extent)) as step:
+        if scan.offset > 1:
+            with b.loop(min(scan.offset - 1, scan.source.extent)) as step:
                 take(step)
         with b.loop(scan.axis.extent) as n:
-            newest = n + (scan.lead - 1)
+            newest = n + (scan.offset - 1)
             with b.when((newest >= 0) & (newest < scan.source.extent)):
                 take(b.narrow(newest, scan.source.extent))
             here = {scan.axis: scan.axis.hi - n if scan.axis_backwards else n}

@@ -132,8 +132,8 @@ class BlockedProduct:
             point = dict(zip(self.product.depth, [places[0] + start, *places[1:]]))
             return point, ix.flatten(places, [c.hi for c in counts]), turn
 
-        with b.loop(counts[0] if rest else 1) as lead, loops(b, rest[:-1]) as middle:
-            outer = [lead, *middle.values()] if rest else []
+        with b.loop(counts[0] if rest else 1) as outermost, loops(b, rest[:-1]) as middle:
+            outer = [outermost, *middle.values()] if rest else []
             with b.loop(last // unroll, rolled=last.hi <= _SHORT_AXIS) as turn:
                 for n in range(unroll):
                     yield step(outer, turn * unroll + n, 0 if n else unroll)

@@ -22,7 +22,7 @@ from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.operands import materialize_lhs, stored_as
 from tvmops.schedules.cpu.products.product import Product, as_product, is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival
+from tvmops.schedules.template import Alternative, Knobs, Machine, Phase
 
 _FEWEST_ROWS = 4
 """With fewer, packing an operand that is no constant takes longer than multiplying by it."""
@@ -30,7 +30,7 @@ _SHORTEST_RUN = 12
 """A copy of shorter ones, such as the rows of a stem's filter, would leave its vectors empty."""
 
 
-class ByteProduct(Contraction, Rival):
+class ByteProduct(Contraction, Alternative):
     name = "byte_product"
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:

@@ -13,7 +13,7 @@ from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.operands import pad_along
 from tvmops.schedules.cpu.products.product import Product, as_product, product_cycles
 from tvmops.schedules.cpu.transposition import copy_phases
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival
+from tvmops.schedules.template import Alternative, Knobs, Machine, Phase
 
 
 class Convolution(Contraction):
@@ -27,7 +27,7 @@ class Convolution(Contraction):
         )
 
 
-class PlanarConvolution(Contraction, Rival):
+class PlanarConvolution(Contraction, Alternative):
     """For NCHW outputs with few filters or a short reduction, as in a stem or in narrow groups.
 
     The filters are the rows, and vectors run along the image's rows, so nothing is transposed.

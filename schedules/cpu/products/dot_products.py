@@ -25,10 +25,10 @@ from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
+    Alternative,
     Knobs,
     Machine,
     Phase,
-    Rival,
     Space,
     default_tasks,
     task_counts,
@@ -43,7 +43,7 @@ _MARGIN = 0.8
 """It must take less than this share of a blocked product's time to be the default."""
 
 
-class DotProducts(Rival):
+class DotProducts(Alternative):
     """Knobs: the register `tile`, over two axes of the output, and `tasks` for each thread."""
 
     name = "dot_products"

@@ -10,7 +10,7 @@ from tvmops.ir.scalar import Reduction
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.product import product_of
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival, fill
+from tvmops.schedules.template import Alternative, Knobs, Machine, Phase, fill
 
 _SIMPLE = frozenset({"add", "sub", "mul", "fabs", "max", "min"})
 """These are harmless on a panel's padding, and short enough to be written out for a whole tile."""
@@ -18,7 +18,7 @@ _FEWEST_ROWS = 16
 """With fewer, packing the other operand takes longer than the tile saves."""
 
 
-class Pairwise(Contraction, Rival):
+class Pairwise(Contraction, Alternative):
     name = "pairwise"
 
     @classmethod

@@ -1,4 +1,7 @@
-"""Attention by blocks of queries, whose scores never leave the thread's scratch."""
+"""Attention by blocks of queries, whose scores never leave the thread's scratch.
+
+y = softmax(q @ k.T) @ v    runs as    for block: y[block] = softmax(q[block] @ k.T) @ v
+"""
 
 import math
 from typing import Self

@@ -1,4 +1,9 @@
-"""Several passes over each row, as in softmax and layer norm, while the row is in cache."""
+"""Several passes over each row, as in softmax and layer norm, while the row is in cache.
+
+    m = max(x, 1); s = sum(exp(x - m), 1); y = exp(x - m) / s
+
+All three passes finish a block of rows before the next block begins.
+"""
 
 from typing import Self
 

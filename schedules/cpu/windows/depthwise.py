@@ -27,10 +27,10 @@ from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, shuffle
 from tvmops.schedules.template import (
+    Alternative,
     Knobs,
     Machine,
     Phase,
-    Rival,
     Space,
     default_tasks,
     fill,
@@ -124,7 +124,7 @@ def _join_groups(sliding: SlidingLoops, channel: Expr, lanes: int) -> SlidingLoo
     )
 
 
-class Depthwise(Rival):
+class Depthwise(Alternative):
     """Knobs: `outputs` in a register tile, and `tasks` for each thread."""
 
     name = "depthwise"

@@ -13,13 +13,13 @@ from tvmops.schedules.cpu.winograd.weight_gradient import (
     GradientPlan,
     as_correlation,
 )
-from tvmops.schedules.template import Knobs, Machine, Phase, Rival, Space
+from tvmops.schedules.template import Alternative, Knobs, Machine, Phase, Space
 
 _FEWEST_CHANNELS = 4
 _BLOCKS, _RUNS = (16, 32, 48, 64, 96, 128), (12, 16, 24, 32, 48, 64)
 
 
-class WinogradWeightGradient(Rival):
+class WinogradWeightGradient(Alternative):
     """Knobs:
 
     size: a tile of the output's gradient is 4 or 2 positions square.

@@ -14,7 +14,7 @@ from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
 from tvmops.schedules.cpu.winograd.packing import as_runs
 from tvmops.schedules.cpu.winograd.tiling import SIZES, Filtering, WinogradTiling, as_filtering
-from tvmops.schedules.template import WINOGRAD, Knobs, Machine, Phase, Rival, Space, fill
+from tvmops.schedules.template import WINOGRAD, Alternative, Knobs, Machine, Phase, Space, fill
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
 _FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
@@ -24,7 +24,7 @@ _DEPTH_BYTES = 2 << 10
 """Of one tap's weights. Nine times as much stays in the first-level cache."""
 
 
-class Winograd(Rival):
+class Winograd(Alternative):
     """Knobs:
 
     method: such as "F4 ahead 6x4". The first word is an output tile's size. The weights are

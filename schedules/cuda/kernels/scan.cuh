@@ -1,5 +1,5 @@
 // Running totals. MEMBERS threads share a line: each folds its own stretch, learns the total of
-// those before it, and walks its stretch again. Output n takes the first n + LEAD steps.
+// those before it, and walks its stretch again. Output n takes the first n + OFFSET steps.
 #pragma once
 #include <scalars.cuh>
 
@@ -19,18 +19,18 @@ template <class W> __device__ __forceinline__ void scan(const W &work) {
 
   Total total;
   work.start(total);
-  for (Index step = 0; first < stop && step < W::LEAD - 1; step++) take(step, total);
+  for (Index step = 0; first < stop && step < W::OFFSET - 1; step++) take(step, total);
   if constexpr (W::MEMBERS > 1) {
     Total own, *stretches = (Total *)shared_memory();
     work.start(own);
-    for (Index n = first; n < stop; n++) take(n + W::LEAD - 1, own);
+    for (Index n = first; n < stop; n++) take(n + W::OFFSET - 1, own);
     stretches[threadIdx.x] = own;
     __syncthreads();
     for (int before = 0; before < member; before++)
       work.combine(total, stretches[before * GROUPS + threadIdx.x % GROUPS]);
   }
   for (Index n = first; n < stop; n++) {
-    take(n + W::LEAD - 1, total);
+    take(n + W::OFFSET - 1, total);
     work.finish(line, n, total);
   }
 }

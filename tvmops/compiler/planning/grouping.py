@@ -1,4 +1,9 @@
-"""Groups stages into kernels. Passes over the same rows share one, as those of a softmax do."""
+"""Groups stages into kernels. Passes over the same rows share one, as those of a softmax do.
+
+    m = max(x, 1); s = sum(exp(x - m), 1); y = exp(x - m) / s    becomes    y = kernel(x)
+
+A row is then read from memory once, and `m` and `s` never leave the kernel.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence

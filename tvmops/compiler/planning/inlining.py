@@ -1,4 +1,10 @@
-"""Decides which tensors are stored. Every other one is computed where it is used."""
+"""Decides which tensors are stored. Every other one is computed where it is used.
+
+    p = x @ w; q = p + b; y = relu(q)    becomes    y[i, j] = max(sum(x[i, k] * w[k, j]) + b[j], 0)
+
+A tensor is inlined if it has one user and no element would be computed twice. A body holds at most
+one reduction, and what follows that is its epilogue.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Chooses how each stored tensor lies in memory, and turns bodies into stages over flat buffers.
 
+    y[n, c, h, w] = conv2d(x, weights)    is stored as    y[((n * H + h) * W + w) * C + c]
+
 A layout is the axis that is stored last. A product's result keeps the axis of its weights last,
 so a convolutional network runs channels-last, and every other tensor follows its input. So does the
 result of a depthwise filter.

@@ -1,5 +1,7 @@
 """Cuts long reductions in two: partial results over chunks, then a reduction of those.
 
+    y = sum(x[k], k < 2**20)    becomes    p[c] = sum(x[c * 2**14 + k], k < 2**14); y = sum(p[c])
+
 A float32 sum stops growing at 2**24 terms and drifts well before that. The chunks also give threads
 something to share when there are few outputs.
 """

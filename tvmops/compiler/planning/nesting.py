@@ -1,4 +1,9 @@
-"""Joins the fused scopes of a graph into one tree of steps, in which each buffer has one name."""
+"""Joins the fused scopes of a graph into one tree of steps, in which each buffer has one name.
+
+    a = f(x); b = while_loop(test, body, a); y = g(b)
+
+becomes `Call(f), Repeat(the calls of test and body), Call(g)`. Each scope is fused on its own.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -62,24 +67,24 @@ class Nesting:
                 given = tuple(map(named, item.inputs))
                 steps.append(replace(item, inputs=given, output=named(item.output)))
                 continue
-            lead = item.lead and named(item.lead)
+            control = item.control and named(item.control)
             passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
             if isinstance(item.form, Loop):
                 padded = tuple(map(named, _read_in_full(item, item.form, fused)))
-                steps.append(self._repeat(item.form, lead, passed, outputs, padded))
+                steps.append(self._repeat(item.form, control, passed, outputs, padded))
             else:
-                assert lead is not None
-                steps.append(self._choose(item.form, lead, passed, outputs))
+                assert control is not None
+                steps.append(self._choose(item.form, control, passed, outputs))
         self.checks |= {names[fault]: message for fault, message in fused.checks.items()}
         return Block(tuple(steps), tuple(map(named, fused.outputs)))
 
-    def _choose(self, form: Branch, lead: Tensor, passed: Buffers, outputs: Buffers) -> Choose:
+    def _choose(self, form: Branch, control: Tensor, passed: Buffers, outputs: Buffers) -> Choose:
         fixed = [n for n, tensor in enumerate(passed) if tensor.static]
         blocks = [self.block(self._fuse(g, fixed), passed, outputs) for g in form.scopes.values()]
-        return Choose(lead, tuple(blocks), outputs)
+        return Choose(control, tuple(blocks), outputs)
 
     def _repeat(
-        self, loop: Loop, lead: Tensor | None, passed: Buffers, outputs: Buffers, padded: Buffers
+        self, loop: Loop, control: Tensor | None, passed: Buffers, outputs: Buffers, padded: Buffers
     ) -> Repeat:
         count, end = loop.carried, loop.carried + loop.sequences
         specs = list(loop.body.inputs.values())[:end]
@@ -90,7 +95,7 @@ class Nesting:
         blocks = tuple(self.block(self._fuse(g, fixed), inputs) for g in loop.scopes.values())
         starts, sequences = passed[:count], passed[count:end]
         return Repeat(
-            loop, lead, starts, sequences, own[:count], own[count:], blocks, outputs, padded
+            loop, control, starts, sequences, own[:count], own[count:], blocks, outputs, padded
         )
 
     def _fresh(self, like: Tensor, static: bool = False) -> Tensor:
@@ -112,13 +117,13 @@ def _read_in_full(maker: Opaque, loop: Loop, fused: Fused) -> list[Tensor]:
 
     So a generous `max_steps` costs a gradient address space, but no time.
     """
-    count = maker.outputs[-1] if loop.condition else maker.lead
+    count = maker.outputs[-1] if loop.condition else maker.control
     if count is None:
         return []
     read = {*fused.outputs, *(tensor for call in fused.calls for tensor in call.inputs)}
     for other in fused.scopes:
         passed = list(other.passed)
-        if isinstance(form := other.form, Loop) and other.lead is count:
+        if isinstance(form := other.form, Loop) and other.control is count:
             del passed[form.carried : form.carried + form.sequences]
         read.update(passed)
     return [stack for stack in maker.outputs[loop.carried : len(loop.body.ends)] if stack in read]

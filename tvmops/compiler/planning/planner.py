@@ -1,4 +1,10 @@
-"""From a graph to the calls of kernels that compute it."""
+"""From a graph to the calls of kernels that compute it.
+
+    y = softmax(relu(x @ w + b))    becomes    h = k0(x, w, b); y = k1(h)
+
+The passes run in this order: rewrites of the graph, views, inlining, layouts, the back end's passes
+on stages, long sums, grouping, offsets and nesting.
+"""
 
 import functools
 from collections.abc import Callable, Collection
@@ -118,9 +124,9 @@ def _kernels(stages: list[Stage], kept: set[Tensor], labels: _Labels, passes: Pa
 
 
 def _on_buffers(scope: Opaque) -> Opaque:
-    lead = scope.lead and buffer_of(_before_reshapes(scope.lead))
+    control = scope.control and buffer_of(_before_reshapes(scope.control))
     passed = tuple(buffer_of(_before_reshapes(tensor)) for tensor in scope.passed)
-    return Opaque(scope.form, lead, passed, tuple(map(buffer_of, scope.outputs)))
+    return Opaque(scope.form, control, passed, tuple(map(buffer_of, scope.outputs)))
 
 
 def _before_reshapes(tensor: Tensor) -> Tensor:

@@ -1,4 +1,9 @@
-"""A group of stages that falls into independent rows, and which stages may stand in one."""
+"""A group of stages that falls into independent rows, and which stages may stand in one.
+
+    m[i] = max(x[i, k]); y[i, j] = x[i, j] - m[i]
+
+has a row for each `i`, because row `i` of `y` reads only row `i` of `m`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""Each tensor's body, read through views and literals, before it is decided what to store."""
+"""Each tensor's body, read through views and literals, before it is decided what to store.
+
+    t = transpose(x); y = t ** 3    becomes    y[i, j] = x[j, i] * x[j, i] * x[j, i]
+
+A view only moves elements, so reading through it repeats no arithmetic, however many use it.
+"""
 
 import operator
 from collections import Counter

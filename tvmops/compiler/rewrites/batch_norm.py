@@ -1,4 +1,9 @@
-"""Folds a batch norm with constant statistics into the constant weights before it."""
+"""Folds a batch norm with constant statistics into the constant weights before it.
+
+    batch_norm(conv2d(x, w, b))    becomes    conv2d(x, w * s, (b - mean) * s + shift)
+
+where s = gain / sqrt(variance + eps). The layer may also be `linear`, and must have no other user.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Products of traced 8-bit tensors, each less its zero point, in int32, which wraps.
 
+    (a - zero) @ b    becomes    a @ b - zero * sum(b, axis=0)
+
 The bytes themselves are multiplied, so that a template can see that they are bytes. The zero points
 are taken off afterwards, by the sums of the other factor. One that is None is 0.
 """

@@ -1,5 +1,7 @@
 """Turns a product of two dequantised tensors into one of their 8-bit codes, scaled afterwards.
 
+    (float(a) * s) @ (float(b) * t)    becomes    float(int32(a) @ int32(b)) * (s * t)
+
 A model in ONNX's QDQ format spells every quantised layer so. The integer sums are exact.
 """
 

@@ -1,4 +1,9 @@
-"""Joins passes over rows with the product before them and the one after, as in attention."""
+"""Joins passes over rows with the product before them and the one after, as in attention.
+
+    s = q @ k.T; p = softmax(s); y = p @ v    becomes    y = kernel(q, k, v)
+
+The scores then exist only for one block of queries at a time.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +17,7 @@ from tvmops.ir.rewrite import find
 
 
 def join_attention(groups: Sequence[Group]) -> list[Group]:
-    """The three take the place of the last or of the middle one, whichever keeps the order."""
+    """The joined group runs where the softmax or the last product did, if that keeps the order."""
     places = {group: n for n, group in enumerate(groups)}
     makers = {stage.out: group for group in groups for stage in group.stages}
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)

@@ -42,7 +42,7 @@ class CpuBackend(TargetBackend):
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:
-        return *catalogue.TEMPLATES, *catalogue.RIVALS, Generated
+        return *catalogue.TEMPLATES, *catalogue.ALTERNATIVES, Generated
 
     def template_for(self, kernel: Kernel) -> Template:
         return catalogue.template_for(kernel, self.machine)

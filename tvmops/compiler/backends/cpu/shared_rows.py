@@ -1,5 +1,7 @@
 """Joins passes over the same rows even where other kernels need what they make on the way.
 
+    m = mean(x, 1); y = x - m; return y, m    becomes    y, m = kernel(x)
+
 Training is full of these: the backward pass reads a layer norm's statistics, and the gradient of
 its weight adds up the rows that the gradient of its input walks through.
 """

@@ -1,5 +1,7 @@
 """Stacks products of one input with constant weights, such as a layer's query, key and value.
 
+    q = x @ wq; k = x @ wk    becomes    qk = x @ stack(wq, wk); q, k = qk[0], qk[1]
+
 As one kernel they need one launch, and its threads have more blocks to share evenly.
 """
 

@@ -65,11 +65,14 @@ class Phase:
 class Template(ABC):
     """A way to schedule one kernel for one machine.
 
-    Raise `version` when a knob changes its meaning, so that older records are set aside.
+    Raise `version` when a knob changes its meaning. Older records are then set aside, unless their
+    version is among `migrates`.
     """
 
     name: ClassVar[str]
     version: ClassVar[int] = 1
+    migrates: ClassVar[tuple[int, ...]] = ()
+    """The earlier versions whose knobs `migrated` translates."""
     skips_work: ClassVar[bool] = False
     """Whether it does fewer multiplications than the kernel spells, and so may beat the peak."""
     depends_on_tvm: ClassVar[bool] = False
@@ -101,6 +104,10 @@ class Template(ABC):
             any(type(option) is type(value) and option == value for option in space[name])
             for name, value in knobs.items()
         )
+
+    def migrated(self, knobs: Knobs, version: int) -> Knobs:
+        """The knobs that give the schedule which these gave in `version`."""
+        return knobs
 
     def sample(self, rng: random.Random) -> Knobs:
         """Knobs at random. Like those of `mutate`, they may not be accepted."""

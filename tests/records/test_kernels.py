@@ -14,7 +14,7 @@ import tvmops
 from tvmops import Spec, ops
 from tvmops.records.kernels import pack, unpack
 from tvmops.records.log import Lookup, store
-from tvmops.records.record import NewerFormat, parse
+from tvmops.records.record import NewerFormat, key_version, parse
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/records-v1-kernels.jsonl"
 RECORDS = [parse(line) for line in FIXTURE.read_bytes().splitlines()]
@@ -40,7 +40,7 @@ def test_kernels_of_all_kinds_come_back_the_same():
 
 def test_a_kernel_must_be_the_one_of_its_key_and_of_a_known_version():
     with pytest.raises(tvmops.Error, match="not the one"):
-        unpack(replace(RECORDS[0], kernel=RECORDS[1].kernel))
+        unpack(replace(RECORDS[0], kernel=RECORDS[1].kernel, key_version=key_version()))
     with pytest.raises(NewerFormat, match="version 2"):
         unpack(replace(RECORDS[0], kernel="2:anything"))
 
@@ -52,7 +52,7 @@ def test_a_damaged_kernel_is_refused_or_still_the_same(record, place, byte):
     content[place % len(content)] = byte
     damaged = replace(record, kernel="1:" + base64.b64encode(zlib.compress(content)).decode())
     try:
-        assert unpack(damaged).key == record.key
+        assert unpack(replace(damaged, key_version=key_version())).key == record.key
     except tvmops.Error as error:
         assert "its kernel is" in str(error)
 

@@ -100,13 +100,13 @@ def test_experience_of_another_length_is_ignored():
 def test_hints_come_after_the_start_and_are_repaired():
     template = product(64, 64, 256)
     start = template.default()
-    fitting = start | {"unroll": 1, "order": "rows", "depth_blocks": 2}
-    foreign = fitting | {"panels": 32, "depth_blocks": 7, "pack": [], "gone": 1}
+    fitting = start | {"unroll": 1, "order": "rows", "block_depth": 128}
+    foreign = fitting | {"panels": 32, "block_depth": 37, "pack": [], "gone": 1}
     search = Search(template, 0, start, hints=[start, fitting, {}, foreign])
     assert search.propose(4) == [start]
     assert search.propose(2) == [
         fitting,
-        fitting | {"panels": 4, "depth_blocks": 4, "pack": start["pack"]},
+        fitting | {"panels": 4, "block_depth": 64, "pack": start["pack"]},
     ]
 
 

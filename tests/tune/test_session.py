@@ -219,7 +219,9 @@ def test_a_new_shape_starts_from_the_nearest_record_and_the_history(shipped, mon
     runner = SimulatedRunner(monkeypatch, scattered)
     tune(product(72), threads=1, trials=4, seed=2)
     assert given[0]["hints"] == [near.kernels[0].knobs, far.kernels[0].knobs]
-    assert near.kernels[0].knobs in [schedule.knobs for schedule in runner.timed]
+    knobs = near.kernels[0].knobs
+    hint = knobs | {"block_rows": knobs["block_rows"] * 72 // 64}
+    assert hint in [schedule.knobs for schedule in runner.timed]
     assert len(given[0]["experience"]) == 13
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tvmops.bundle.expectations import drawn, kernel_cases, sampled_case, seeded, stored_case
 from tvmops.bundle.payload import Entry, Payload
-from tvmops.bundle.results import BundleStep
+from tvmops.bundle.results import BundleStep, steps_of
 from tvmops.bundle.runner.peers import NAMES
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.pipeline import compile
@@ -103,9 +103,7 @@ def tuning(
     )
     shortlist, search = [("default", default)], Search(template, seed)
     search.learn(default.knobs, 1)
-    about = kernel.key, template.name, template.version
-    own = [s for s in past if s.kernel and s.kernel.slot == about and s.knobs is not None]
-    own = [step for step in own if template.accepts(step.knobs or {})]
+    own = steps_of(template, past)
     for step in own:
         if step.winner is None and (step.ratio or step.outcome != "passed"):
             search.learn(step.knobs or {}, step.ratio)

@@ -1,6 +1,7 @@
 """Reads the file that a bundle's script wrote, and turns its winners into records."""
 
 import codecs
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +11,7 @@ import msgspec
 from tvmops.bundle.runner import FORMAT
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.records.record import Record
+from tvmops.schedules.template import Template
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -32,10 +34,6 @@ class KernelName(msgspec.Struct, frozen=True):
     key: str
     template: str
     version: int
-
-    @property
-    def slot(self) -> tuple[str, str, int]:
-        return self.key, self.template, self.version
 
 
 class BundleStep(msgspec.Struct, frozen=True):
@@ -117,6 +115,19 @@ def read_results(path: Path) -> Results:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadValue(f"{path}, line {number}: not a bundle's result ({error})") from None
     return Results(header, list(steps.values()))
+
+
+def steps_of(template: Template, steps: Iterable[BundleStep]) -> list[BundleStep]:
+    """Those that tried this template on its kernel, with knobs of its own version."""
+    own = []
+    for step in steps:
+        name, knobs = step.kernel, step.knobs or {}
+        if name and (name.key, name.template) == (template.kernel.key, template.name):
+            if name.version in template.migrates:
+                knobs = template.migrated(knobs, name.version)
+            if name.version in (template.version, *template.migrates) and template.accepts(knobs):
+                own.append(msgspec.structs.replace(step, knobs=knobs))
+    return own
 
 
 def past_trials(paths: list[Path], target: str, threads: int) -> list[BundleStep]:

@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.ir.kernel import Kernel
 from tvmops.records.log import Logs, Lookup, RecordWarning
 from tvmops.records.record import Record
+from tvmops.records.rekeying import records_for
 from tvmops.schedules.template import WINOGRAD, Knobs, Machine, Template
 
 
@@ -56,11 +59,11 @@ def choose_schedules(
     chosen, stale = {}, []
     for kernel in dict.fromkeys(kernels):
         chosen[kernel] = default = default_schedule(kernel, machine)
-        keys = kernel.key, *kernel.stands_for
-        for record in (each for key in keys for each in records.find(key, machine.threads)):
+        for record in records_for(kernel, machine.threads, records):
             if record.template == WINOGRAD and not machine.winograd:
                 continue
             templates = {t.name: t for t in alternatives(default.template)}
+            record = migrated(record, templates.get(record.template))
             if reason := staleness(record, templates.get(record.template)):
                 stale.append(f"{record.workload}: {reason}")
             else:
@@ -71,6 +74,14 @@ def choose_schedules(
         message = f"skipped a stale tuning record ({stale[0]}){more}; tune again to replace it"
         warnings.warn(message, RecordWarning, 3)
     return chosen
+
+
+def migrated(record: Record, template: Template | None) -> Record:
+    """In the template's own version, if that can be had. The template is of the record's kernel."""
+    if template is None or record.template_version not in template.migrates:
+        return record
+    knobs = template.migrated(record.knobs, record.template_version)
+    return replace(record, template_version=template.version, knobs=knobs)
 
 
 def staleness(record: Record, template: Template | None) -> str | None:

@@ -13,7 +13,7 @@ from tvmops.graph.graph import Graph
 from tvmops.logs.entries import LogFinding, LogLine, by_slot, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import RecordRunner
-from tvmops.records.kernels import pack
+from tvmops.records.kernels import with_kernel
 from tvmops.records.record import Record
 from tvmops.tune.measurement import CallFailed
 
@@ -108,9 +108,10 @@ def _settled(
         LogFinding(entry, "won" if entry is best else "lost", f"it takes {time:.4g} us here")
         for entry, time in microseconds.items()
     ]
+    won = schedules[best]
+    assert won.record is not None
     return findings, msgspec.structs.replace(
-        dict(candidates)[best],
+        with_kernel(won.record, won.template.kernel),
         microseconds=float(f"{microseconds[best]:.4g}"),
         error=float(f"{times[best].error:.2g}"),
-        kernel=pack(schedules[best].template.kernel),
     )

@@ -11,6 +11,7 @@ from tvmops.compiler.scheduling import (
     Schedule,
     alternatives,
     default_schedule,
+    migrated,
     staleness,
     tvm_version,
 )
@@ -61,6 +62,7 @@ class Rebuilder:
         except Error as error:
             return Rebuilt(None, str(error))
         template = _templates(kernel, machine).get(record.template)
+        record = migrated(record, template)
         reason = staleness(record, template)
         if reason or template is None:
             return Rebuilt(None, reason or "", stale=True)
@@ -98,7 +100,7 @@ def _outdated(record: Record) -> str | None:
     if not named:
         return f"there is no template {record.template!r}"
     template = min(named, key=lambda each: each.version != record.template_version)
-    if record.template_version != template.version:
+    if record.template_version not in (template.version, *template.migrates):
         return f"it is for {template.name} {record.template_version}, not {template.version}"
     if template.depends_on_tvm and record.tvm != tvm_version():
         return f"it is for TVM {record.tvm}, not {tvm_version()}"

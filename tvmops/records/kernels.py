@@ -1,19 +1,27 @@
-"""A kernel as a short text for its record, so that the record can be rebuilt without its model."""
+"""A kernel as a short text for its record, which can then be rebuilt and keyed without its model.
+
+A key is the digest of a simplified kernel, so it changes with the simplifier. If a new rule turns
+`max(x, x)` into `x`, a stored kernel is simplified by it too as it is read, and gets the new key.
+"""
 
 import base64
+import dataclasses
+import functools
 import math
 import zlib
+from typing import Annotated
 
 import msgspec
 
 from tvmops.core.errors import BadValue
 from tvmops.ir.expr import Tensor
-from tvmops.ir.kernel import Kernel, Stage
+from tvmops.ir.kernel import Kernel, Stage, canonical
 from tvmops.ir.storing import Term, TermWriter, read_terms
-from tvmops.records.record import NewerFormat, Record
+from tvmops.records.record import NewerFormat, Record, key_version
 
 VERSION = 1
 _MOST_BYTES = 16 << 20
+_MALFORMED = (zlib.error, ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -22,8 +30,14 @@ class _Stored(msgspec.Struct, array_like=True):
     terms: list[Term]
     static: list[int]
     inputs: list[int]
-    stages: list[tuple[int, int]]
+    stages: Annotated[list[tuple[int, int]], msgspec.Meta(min_length=1)]
     label: str
+
+
+def with_kernel(record: Record, kernel: Kernel) -> Record:
+    return msgspec.structs.replace(
+        record, key=kernel.key, key_version=key_version(), kernel=pack(kernel)
+    )
 
 
 def pack(kernel: Kernel) -> str:
@@ -44,7 +58,32 @@ def unpack(record: Record) -> Kernel | None:
     """None if the record holds no kernel."""
     if not record.kernel:
         return None
-    version, _, text = record.kernel.partition(":")
+    kernel = _read(record.kernel)
+    if kernel.key == record.key:
+        return kernel
+    if record.key_version == key_version():
+        raise BadValue("its kernel is not the one that its key names")
+    return _canonical(kernel)
+
+
+@functools.lru_cache(maxsize=4096)
+def current_keys(packed: str) -> frozenset[str]:
+    """The keys that a stored kernel may have here: a pass can keep axes that `canonical` merges."""
+    kernel = _read(packed)
+    return frozenset([kernel.key, _canonical(kernel).key])
+
+
+def _canonical(kernel: Kernel) -> Kernel:
+    rows = int(len(kernel.stages) > 1)
+    try:
+        stages = tuple(canonical(s.out, s.axes, s.body, fixed=rows) for s in kernel.stages)
+    except _MALFORMED:
+        raise BadValue("its kernel is damaged") from None
+    return dataclasses.replace(kernel, stages=stages)
+
+
+def _read(packed: str) -> Kernel:
+    version, _, text = packed.partition(":")
     if version.isdecimal() and float(version) > VERSION:
         raise NewerFormat(f"its kernel is in version {version}, not {VERSION}; upgrade tvmops")
     try:
@@ -52,12 +91,9 @@ def unpack(record: Record) -> Kernel | None:
         stored = msgspec.msgpack.decode(content, type=_Stored)
         tensors = read_terms(stored.terms, set(stored.static))
         stages = tuple(_stage(tensors[out], tensors[filled]) for out, filled in stored.stages)
-        kernel = Kernel(tuple(tensors[n] for n in stored.inputs), stages, stored.label)
-    except (zlib.error, ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
+        return Kernel(tuple(tensors[n] for n in stored.inputs), stages, stored.label)
+    except _MALFORMED:
         raise BadValue("its kernel is damaged") from None
-    if not stages or kernel.key != record.key:
-        raise BadValue("its kernel is not the one that its key names")
-    return kernel
 
 
 def _stage(out: Tensor, filled: Tensor) -> Stage:

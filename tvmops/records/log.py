@@ -1,10 +1,12 @@
 """Folders of tuning logs: finding a record, and storing one."""
 
+import functools
+import math
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,7 +14,7 @@ import msgspec
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.core.files import absolute, has_working_folder
 from tvmops.records.files import editing, locked, read_lines
-from tvmops.records.record import Record, Slot, parse, slot_of
+from tvmops.records.record import Record, Slot, key_version, parse, parse_workload, skim
 
 SHIPPED = Path(__file__).parent.parent / "tuning_logs"
 Logs = str | os.PathLike[str] | None
@@ -52,20 +54,19 @@ class Lookup:
         for stray in _found(own, "records.jsonl"):
             message = f"{stray} is not read: logs are looked for as <folder>/<target>/*.jsonl"
             warnings.warn(f"{message}; name the folder above, or merge it", RecordWarning, 2)
-        self._target = target
-        self._files = [
+        self.target = target
+        self.folders = [
             [_indexed(file) for file in _found(log_file(folder, target).parent, "*.jsonl")]
             for folder in folders
         ]
 
     def find(self, key: str, threads: int) -> Iterator[Record]:
-        """The best first."""
-        for files in self._files:
-            records = [r for file in files for r in file.records((key, self._target, threads))]
-            yield from sorted(records, key=lambda record: record.microseconds)
+        """Those that are stored under this key, the best first."""
+        for files in self.folders:
+            yield from by_time(file.records((key, self.target, threads)) for file in files)
 
     def all(self) -> list[Record]:
-        return [record for files in self._files for file in files for record in file.all()]
+        return [record for files in self.folders for file in files for record in file.all()]
 
 
 def store(record: Record, logs: Logs) -> Path:
@@ -91,6 +92,16 @@ def require_writable(logs: Logs, target: str) -> Path:
         return file
 
 
+def by_time(groups: Iterable[Iterable[Record]]) -> list[Record]:
+    return sorted((r for group in groups for r in group), key=lambda record: record.microseconds)
+
+
+def _size_of(workload: str) -> tuple[str, int, int] | None:
+    """What simplifying leaves as it is: the dtype, the count of outputs and the terms of each."""
+    parts = parse_workload(workload)
+    return parts and (parts.dtype, math.prod(parts.shape), math.prod(parts.reduction))
+
+
 def _found(folder: Path, pattern: str) -> list[Path]:
     try:
         return sorted(folder.glob(pattern))
@@ -105,56 +116,79 @@ def _usable(line: bytes) -> Record | None:
         return None
 
 
-class _Index:
+class LogIndex:
     """Where each slot's lines are. They become records only when they are asked for.
 
     A slot's lines are chained by their numbers. A list for each would set off the garbage
     collector, whose passes over a process that has imported TVM take longer than the reading.
+    Lines whose keys were made by other rules are also chained by their workloads, so that only
+    those of a kernel's size need to be keyed again.
     """
 
     def __init__(self, file: Path, version: object) -> None:
         self.version, self._file, self._lines = version, file, read_lines(file)
         self._last: dict[Slot, int] = {}
         self._before: dict[int, int] = {}
-        problems = []
+        self._last_outdated: dict[str, int] = {}
+        self._outdated_before: dict[int, int] = {}
+        problems, current = [], key_version()
         for n, line in enumerate(self._lines):
             try:
                 if line:
-                    slot = slot_of(line)
+                    record = skim(line)
+                    slot = record.key, record.target, record.threads
                     self._before[n], self._last[slot] = self._last.get(slot, -1), n
+                    if record.key_version != current:
+                        self._outdated_before[n] = self._last_outdated.get(record.workload, -1)
+                        self._last_outdated[record.workload] = n
             except BadValue as error:
                 problems.append(f"line {n + 1}: {error}")
-        self._report(problems)
+        self.report(problems)
 
     def records(self, slot: Slot) -> Iterator[Record]:
-        places = [self._last.get(slot, -1)]
+        return (record for _, record in self._chain(self._last.get(slot, -1), self._before))
+
+    def outdated(self, workload: str) -> Iterator[tuple[int, Record]]:
+        """The lines of this workload's size whose keys were made by other rules."""
+        for each in self._outdated_workloads.get(_size_of(workload), ()):
+            yield from self._chain(self._last_outdated[each], self._outdated_before)
+
+    @functools.cached_property
+    def _outdated_workloads(self) -> dict[object, list[str]]:
+        by_size: dict[object, list[str]] = {}
+        for workload in self._last_outdated:
+            by_size.setdefault(_size_of(workload), []).append(workload)
+        return by_size
+
+    def _chain(self, last: int, before: dict[int, int]) -> Iterator[tuple[int, Record]]:
+        places = [last]
         while places[-1] >= 0:
-            places.append(self._before[places[-1]])
+            places.append(before[places[-1]])
         for n in reversed(places[:-1]):
             try:
-                yield parse(self._lines[n])
+                yield n, parse(self._lines[n])
             except BadValue as error:
-                self._report([f"line {n + 1}: {error}"])
+                self.report([f"line {n + 1}: {error}"])
 
     def all(self) -> Iterator[Record]:
         return (record for slot in self._last for record in self.records(slot))
 
-    def _report(self, problems: list[str]) -> None:
+    def report(self, problems: list[str]) -> None:
         if problems:
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             message = f"{self._file}: skipped {'; '.join(problems[:5])}{more}"
             warnings.warn(message, RecordWarning, 2)
 
 
-_indexes: dict[Path, _Index] = {}
+_indexes: dict[Path, LogIndex] = {}
 
 
-def _indexed(file: Path) -> _Index:
+def _indexed(file: Path) -> LogIndex:
     try:
         status = file.stat()
     except OSError as error:
         raise BadFile(f"cannot read {file}: {error.strerror}") from error
     version = status.st_ino, status.st_mtime_ns, status.st_size
     if file not in _indexes or _indexes[file].version != version:
-        _indexes[file] = _Index(file, version)
+        _indexes[file] = LogIndex(file, version)
     return _indexes[file]

@@ -1,14 +1,18 @@
 """One line of a tuning log."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import fields
 
+from tvmops.core.cache import source_digest
 from tvmops.core.errors import BadValue
 
 FORMAT = 1
 Slot = tuple[str, str, int]
+_AXES = r"(\d{1,18}(?:x\d{1,18})*|)"
+_WORKLOAD = re.compile(rf"(.*) (\w+)\[{_AXES}\](?: over {_AXES})?")
 
 
 class NewerFormat(BadValue):
@@ -31,7 +35,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """The largest difference from a float64 reference, as a share of the largest output."""
     tvm: str
     kernel: str | msgspec.UnsetType = msgspec.UNSET
-    """What `key` is the digest of, from `records.kernels.pack`. Only `tvmops logs` needs it."""
+    """What `key` is the digest of, from `records.kernels.pack`."""
+    key_version: str | msgspec.UnsetType = msgspec.UNSET
+    """The rules that made `key`, from `key_version()`."""
 
     @property
     def slot(self) -> Slot:
@@ -40,6 +46,27 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
     def to_line(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=0)
+
+
+def key_version() -> str:
+    """Names the rules that make keys. It follows the IR's source, so no change can be missed."""
+    return source_digest("ir")[:12]
+
+
+class WorkloadParts(NamedTuple):
+    label: str
+    dtype: str
+    shape: list[int]
+    reduction: list[int]
+
+
+def parse_workload(text: str) -> WorkloadParts | None:
+    """Reads what `Kernel.describe` writes. An empty axis counts as 1."""
+    if (found := _WORKLOAD.fullmatch(text)) is None:
+        return None
+    label, dtype, *axes = found.groups("")
+    shape, reduction = ([int(n) or 1 for n in each.split("x") if n] for each in axes)
+    return WorkloadParts(label, dtype, shape, reduction)
 
 
 class _Header(msgspec.Struct):
@@ -55,7 +82,8 @@ class _Unread(msgspec.Struct, gc=False):
 _BARE = {"format": Literal[1], "knobs": _Unread}
 _Outline = msgspec.defstruct(
     "_Outline",
-    [(f.name, _BARE.get(f.name, f.type)) for f in fields(Record) if f.name != "kernel"],
+    [(f.name, _BARE.get(f.name, f.type)) for f in fields(Record) if f.default is not msgspec.UNSET]
+    + [("key_version", str, "")],
     gc=False,
 )
 _header, _record = msgspec.json.Decoder(_Header), msgspec.json.Decoder(Record)
@@ -79,10 +107,9 @@ def parse(line: bytes) -> Record:
         raise BadValue(f"not a record ({error})") from None
 
 
-def slot_of(line: bytes) -> Slot:
-    """`parse(line).slot`, several times as fast."""
+def skim(line: bytes) -> Any:
+    """`parse(line)` without its knobs and kernel, several times as fast."""
     try:
-        outline = _outline.decode(line)
+        return _outline.decode(line)
     except _UNREADABLE:
-        return parse(line).slot
-    return outline.key, outline.target, outline.threads
+        return parse(line)

@@ -1,21 +1,22 @@
 """What a search can start from: its kernel's earlier trials, and what is known of similar ones."""
 
+import contextlib
 import itertools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvmops.compiler.scheduling import Schedule, tvm_version
+from tvmops.compiler.scheduling import Schedule, migrated, tvm_version
 from tvmops.core.cache import digest, source_digest
-from tvmops.records.record import Record
+from tvmops.core.errors import BadValue
+from tvmops.records.kernels import unpack
+from tvmops.records.record import Record, parse_workload
 from tvmops.schedules.template import Knobs, Template
 from tvmops.tune.history import Family, History, Trial
 
 _HINTS, _NEIGHBOURS, _MOST_EXPERIENCE = 4, 8, 1024
 _MOST_RECORDS = 4096
 """Of one template, the user's first. Ranking more would take longer than a trial."""
-_WORKLOAD = re.compile(r"(.*) (\w+)\[([\dx]*)\](?: over ([\dx]+))?")
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class Past:
         records = [
             record
             for record in ([] if self.fresh else self.records())
-            if (record.template, record.template_version) == (template.name, template.version)
+            if record.template == template.name
+            and record.template_version in (template.version, *template.migrates)
             and (record.key, record.threads) != (kernel.key, threads)
         ][:_MOST_RECORDS]
         records.sort(key=lambda r: distance(own, r.workload) + abs(math.log2(r.threads / threads)))
-        return list({repr(r.knobs): r.knobs for r in records[: 4 * _HINTS]}.values())[:_HINTS]
+        nearest = (_current_knobs(record, template) for record in records[: 4 * _HINTS])
+        return list({repr(knobs): knobs for knobs in nearest}.values())[:_HINTS]
 
     def experience(self, template: Template) -> list[tuple[list[float], float]]:
         """The features and ratios of the trials of the template's nearest other kernels."""
@@ -74,16 +77,23 @@ class Past:
 
 def distance(first: str, second: str) -> float:
     """Between two workloads: about how many doublings of an axis lie between them."""
-    a, b = _WORKLOAD.fullmatch(first), _WORKLOAD.fullmatch(second)
+    a, b = parse_workload(first), parse_workload(second)
     if a is None or b is None:
         return math.inf
-    total = 8.0 * (a[2] != b[2]) + (a[1] != b[1])
-    for group in (3, 4):
+    total = 8.0 * (a.dtype != b.dtype) + (a.label != b.label)
+    for axes in ((a.shape, b.shape), (a.reduction, b.reduction)):
         # The last axes decide the vectors, so they are the ones to pair.
-        axes = [[max(1, int(n)) for n in re.findall(r"\d{1,18}", m[group] or "")] for m in (a, b)]
         pairs = itertools.zip_longest(*map(reversed, axes), fillvalue=1)
         total += sum(abs(math.log2(x / y)) for x, y in pairs)
     return total
+
+
+def _current_knobs(record: Record, template: Template) -> Knobs:
+    """Older knobs are migrated for their own kernel. Without it, a hint has those that remain."""
+    with contextlib.suppress(BadValue):
+        if record.template_version != template.version and (kernel := unpack(record)):
+            return migrated(record, template.match(kernel, template.machine)).knobs
+    return record.knobs
 
 
 def _family(template: Template) -> Family:

@@ -9,7 +9,7 @@ from tvmops.core.errors import BadFile
 from tvmops.core.timing import ratio
 from tvmops.records.kernels import pack
 from tvmops.records.log import Logs, store
-from tvmops.records.record import Record
+from tvmops.records.record import Record, key_version
 from tvmops.tune.measurement import CallFailed, Outcome
 from tvmops.tune.results import KernelResult
 from tvmops.tune.tasks import Candidate, Task
@@ -72,6 +72,7 @@ class Verdicts:
             error=float(f"{winner.error:.2g}"),
             tvm=tvm_version(),
             kernel=pack(task.kernel),
+            key_version=key_version(),
         )
         try:
             store(record, self.logs)

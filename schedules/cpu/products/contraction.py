@@ -22,6 +22,8 @@ _SHALLOW = 48
 """With no more depth, the time goes into storing, which is quicker in long runs."""
 _BOUND_ROWS = 4
 """With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
+_CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
+"""Into how many blocks an axis may be cut. Equal blocks share out evenly among threads."""
 
 
 class Contraction(Template):
@@ -29,7 +31,8 @@ class Contraction(Template):
 
     tile: rows x vectors of the register tile.
     panels: how many tiles wide a cache block is.
-    row_blocks, depth_blocks: into how many blocks the rows and the reduction are cut.
+    block_rows, block_depth: its rows and its steps of the reduction, before they are rounded to
+        whole tiles and turns of the inner loop.
     order: whether consecutive blocks keep their "rows" or their "columns".
     pack: the right operand is packed "ahead" for all tasks (once, if it is constant), by each
         "task" for itself, or not at all ("none").
@@ -38,6 +41,7 @@ class Contraction(Template):
     """
 
     name = "contraction"
+    version, migrates = 2, (1,)
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
         super().__init__(kernel, machine)
@@ -54,23 +58,41 @@ class Contraction(Template):
 
     @functools.cached_property
     def _space(self) -> Space:
-        product = self.product
-        _, m, n, k = product.sizes
-        cuts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
-        shortest = 8 if self._streams else 64
-        tiles = sorted(self._tiles(), key=self._tile_cycles)
+        n, tiles = self.product.column.extent, sorted(self._tiles(), key=self._tile_cycles)
         return {
             "tile": [f"{rows}x{vectors}" for rows, vectors in tiles[:10]],
             "panels": [p for p in (1, 2, 3, 4, 6, 8, 16, 32) if p == 1 or p * self.lanes <= n],
-            "row_blocks": [c for c in cuts if c == 1 or m // c >= 12],
-            "depth_blocks": [
-                c for c in cuts if c == 1 or (c <= product.depth[0].extent and k // c >= shortest)
-            ],
+            "block_rows": list(self._counts["block_rows"]),
+            "block_depth": list(self._counts["block_depth"]),
             "order": ("rows", "columns"),
             "pack": self.packs(),
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
         }
+
+    @functools.cached_property
+    def _counts(self) -> dict[str, dict[int, int]]:
+        """The sizes that a block may have, the largest first, and how many blocks each makes."""
+        (_, m, _, k), outer = self.product.sizes, self.product.depth[0].extent
+        shortest = 8 if self._streams else 64
+        cuts = {
+            "block_rows": [c for c in _CUTS if c == 1 or m // c >= 12],
+            "block_depth": [c for c in _CUTS if c == 1 or (c <= outer and k // c >= shortest)],
+        }
+        return {knob: {self._size(knob, c): c for c in own} for knob, own in cuts.items()}
+
+    def _size(self, knob: str, count: int) -> int:
+        """Of that many blocks. The reduction is cut along its outermost axis only."""
+        (_, m, _, k), outer = self.product.sizes, self.product.depth[0].extent
+        return -(-m // count) if knob == "block_rows" else -(-outer // count) * (k // outer)
+
+    def migrated(self, knobs: Knobs, version: int) -> Knobs:
+        """Version 1 counts the blocks."""
+        knobs = dict(knobs)
+        for old, new in (("row_blocks", "block_rows"), ("depth_blocks", "block_depth")):
+            if type(knobs.get(old)) is int and knobs[old] > 0:
+                knobs[new] = self._size(new, knobs.pop(old))
+        return knobs
 
     def packs(self) -> list[str]:
         product = self.product
@@ -121,24 +143,26 @@ class Contraction(Template):
         else:
             pack = "task" if "task" in space["pack"] else "ahead"
 
-        def least(knob: str, needed: float) -> int:
-            return int(next((c for c in space[knob] if c >= needed), space[knob][-1]))
+        def cut(knob: str, blocks: float) -> int:
+            counts = self._counts[knob]
+            return next((size for size, count in counts.items() if count >= blocks), min(counts))
 
         block = max(width, 128 if m * k * size > 2 * budget else 64)
         if k <= _SHALLOW:
             block = max(block, 4 * width)
-        panels = least("panels", min(block, n) // width)
-        depth_blocks = least("depth_blocks", k * panels * width * size / budget)
+        wide = (p for p in space["panels"] if p >= min(block, n) // width)
+        panels = next(wide, space["panels"][-1])
+        depth = cut("block_depth", k * panels * width * size / budget)
         if self._streams:
             fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
-            panels, depth_blocks = fitting[-1], least("depth_blocks", k / (16 if m > 1 else 8))
+            panels, depth = fitting[-1], cut("block_depth", k / (16 if m > 1 else 8))
         column_blocks = batch * math.ceil(n / (panels * width))
         wanted = self.machine.tasks(self.product.vector_work(self.stage, self.lanes), 8)
         balanced = column_blocks >= wanted or column_blocks % threads == 0
         row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
         if self._streams:
             row_blocks = 1
-        elif depth_blocks > 1:
+        elif depth < k:
             row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
         bound = self._streams or m <= (_FEW_ROWS if pack == "none" else _BOUND_ROWS)
         keep_rows = pack != "task" and m > n
@@ -147,8 +171,8 @@ class Contraction(Template):
         return {
             "tile": space["tile"][0],
             "panels": panels,
-            "row_blocks": least("row_blocks", row_blocks),
-            "depth_blocks": depth_blocks,
+            "block_rows": cut("block_rows", row_blocks),
+            "block_depth": depth,
             "order": "rows" if keep_rows else "columns",
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
@@ -175,7 +199,7 @@ class Contraction(Template):
         """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self._blocking(knobs)
         panels = min(blocking.panels, blocking.all_panels)
-        return super().effect(knobs | {"panels": panels, "row_blocks": blocking.grid[1]})
+        return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})
 
     def features(self, knobs: Knobs) -> list[float]:
         own = self._footprints(knobs)
@@ -224,5 +248,7 @@ class Contraction(Template):
 
     def _blocking(self, knobs: Knobs) -> Blocking:
         rows, vectors = map(int, knobs["tile"].split("x"))
-        rest = {name: value for name, value in knobs.items() if name != "tile"}
-        return Blocking(self.product, rows, vectors * self.lanes, **rest)
+        down, deep = (counts[knobs[name]] for name, counts in self._counts.items())
+        rest = {name: knobs[name] for name in ("order", "pack", "unroll", "prefetch")}
+        width = vectors * self.lanes
+        return Blocking(self.product, rows, width, knobs["panels"], down, deep, **rest)

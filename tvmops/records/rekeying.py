@@ -1,0 +1,34 @@
+"""Finds a kernel's records, also those whose keys were made by other rules of the simplifier."""
+
+from collections.abc import Iterator
+
+from tvmops.core.errors import BadValue
+from tvmops.ir.kernel import Kernel
+from tvmops.records.kernels import current_keys
+from tvmops.records.log import LogIndex, Lookup, by_time
+from tvmops.records.record import Record
+
+
+def records_for(kernel: Kernel, threads: int, lookup: Lookup) -> Iterator[Record]:
+    """The best first. In a folder, records under an outdated key come after the others."""
+    for files in lookup.folders:
+        for key in (kernel.key, *kernel.stands_for):
+            yield from by_time(file.records((key, lookup.target, threads)) for file in files)
+        yield from by_time(_rekeyed(file, kernel, lookup.target, threads) for file in files)
+
+
+def _rekeyed(file: LogIndex, kernel: Kernel, target: str, threads: int) -> list[Record]:
+    keys, workload = {kernel.key, *kernel.stands_for}, kernel.describe()
+    found, problems = [], []
+    for n, record in file.outdated(workload):
+        if record.key in keys or (record.target, record.threads) != (target, threads):
+            continue
+        try:
+            if not record.kernel and record.workload == workload:
+                raise BadValue("it stores no kernel")
+            if record.kernel and keys & current_keys(record.kernel):
+                found.append(record)
+        except BadValue as error:
+            problems.append(f"line {n + 1}: it may be for {workload}, but {error}; tune again")
+    file.report(problems)
+    return found

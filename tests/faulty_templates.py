@@ -8,6 +8,7 @@ from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.emit.builder import Builder
 
 _DELAYS = {"slow": 1 << 16, "slower": 1 << 19, "hangs": 1 << 56}
+_FACTORS = {"wrong": 1.001, "8 eps off": 1 + 8 * 2**-23, "64 eps off": 1 + 64 * 2**-23}
 
 
 class Faulty(Elementwise):
@@ -33,7 +34,8 @@ class Faulty(Elementwise):
                 b.store(out, step % 2, call("sqrt", out[ix.index(0)] * out[ix.index(1)] + 1))
         if mode == "crashes":
             b.store(out, 1 << 55, out[ix.index(0)])
-        bodies = {"wrong": body * 1.001, "loses NaN": select(call("isnan", body), 0.0, body)}
+        bodies = {"loses NaN": select(call("isnan", body), 0.0, body)}
+        bodies |= {name: body * factor for name, factor in _FACTORS.items()}
         with b.loop(out.size - (mode == "skips one")) as n:
             b.store(out, n, substitute(bodies.get(mode, body), {stage.axes[0]: n}))
         return [b.finish(out)]

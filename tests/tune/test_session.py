@@ -106,9 +106,7 @@ def test_the_command_says_what_an_interrupt_kept(monkeypatch, command):
     assert status == 130 and "stored the best so far for 1 of" in err
 
 
-def test_a_record_that_another_tuner_stores_meanwhile_is_a_finalist(
-    monkeypatch, tmp_path
-):
+def test_a_record_that_another_tuner_stores_meanwhile_is_a_finalist(monkeypatch, tmp_path):
     SimulatedRunner(monkeypatch, scattered)
     theirs = tune(product(), threads=1, trials=8, logs=tmp_path / "theirs")
     record = log.parse(Path(theirs.log).read_bytes())

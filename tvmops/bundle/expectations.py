@@ -1,6 +1,7 @@
 """A job's cases: its inputs, and what must come of them, in few enough bytes to travel."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +11,12 @@ from tvmops.bundle.payload import Entry, Payload
 from tvmops.bundle.runner.values import array_of
 from tvmops.core import dtypes
 from tvmops.core.spec import Spec
+from tvmops.core.tolerance import Nudge, Tolerance, largest, overflowed, term_sizes
 from tvmops.graph.graph import Graph
 from tvmops.harness.cases import Case
-from tvmops.harness.oracle.comparison import REORDERED_SHARE, float_limits, widened
-from tvmops.ir import index as ix
-from tvmops.ir.evaluate import evaluate_over
+from tvmops.harness.oracle.comparison import Rule, widened
 from tvmops.ir.expr import Tensor
-from tvmops.ir.kernel import Kernel, remap
+from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
 from tvmops.tune import oracle
 
@@ -41,49 +41,56 @@ def stored_case(payload: Payload, graph: Graph, case: Case, reordered: bool) -> 
     """A case of the harness, held to the harness's rule."""
     outputs = []
     for end, expected, rule in zip(graph.ends, case.expected, case.rules, strict=True):
-        exact = rule.strictness in ("equal", "bits") and not reordered
-        share = 0.0 if exact else max(rule.share, REORDERED_SHARE * reordered)
         whole = [(0, expected.size, 1)]
-        outputs.append(_output(payload, end.spec, expected, whole, share, share and rule.terms()))
+        outputs.append(_output(payload, end.spec, expected, whole, rule.for_program(reordered)))
     return {"fill": case.fill, "inputs": list(map(payload.array, case.inputs)), "outputs": outputs}
 
 
-def kernel_cases(payload: Payload, kernel: Kernel) -> tuple[dict[Tensor, Entry], list[Entry]]:
+def kernel_cases(
+    payload: Payload, kernel: Kernel, reordered: bool
+) -> tuple[dict[Tensor, Entry], list[Entry]]:
     """Its weights, then ordinary values and the same with a NaN and both infinities planted."""
     positions = oracle.index_inputs(kernel)
     inputs = {t: seeded(t.size, t.dtype, n, t in positions) for n, t in enumerate(kernel.sources)}
     floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
     ordinary = _evaluated(kernel, inputs)
-    if np.isfinite(ordinary[-1].values).mean() < 0.9:
+    if np.isfinite(ordinary[kernel.output].values).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {tensor: inputs[tensor] | {"range": (0.5, 1.5)} for tensor in floats}
         ordinary = _evaluated(kernel, inputs)
     fills = [("random values", inputs, ordinary)]
     if planted := {t: inputs[t] | {"special": True} for t in floats if not t.static}:
         fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)))
-    share, sizes = oracle.tolerance(kernel), [_largest(each.values) for each in ordinary]
+    rule = oracle.rule_for(kernel).for_program(reordered)
+    sizes = term_sizes(
+        lambda nudge: {t: kept.values for t, kept in _evaluated(kernel, inputs, nudge).items()}
+    )
+
+    def output(result: Tensor, kept: _Kept) -> Entry:
+        own = replace(
+            rule, terms=lambda: max(sizes.get(result, 0), largest(ordinary[result].values))
+        )
+        return _output(payload, Spec(result.shape, result.dtype), *kept, own)
+
     return inputs, [
         {
             "fill": fill,
             "inputs": [entries[tensor] for tensor in kernel.sources if not tensor.static],
-            "outputs": [
-                _output(payload, Spec(result.shape, result.dtype), *kept, share, size)
-                for result, kept, size in zip(kernel.results, expected, sizes)
-            ],
+            "outputs": [output(*pair) for pair in expected.items()],
         }
         for fill, entries, expected in fills
     ]
 
 
 def sampled_case(
-    payload: Payload, inputs: Sequence[Entry], results: Sequence[Array], shares: Collection[float]
+    payload: Payload, inputs: Sequence[Entry], results: Sequence[Array], rules: Sequence[Rule]
 ) -> Entry:
     """Expects stretches of the results that another target gave."""
     outputs = []
-    for result, share in zip(results, shares, strict=True):
+    for result, rule in zip(results, rules, strict=True):
         stretches = [(start, stop, 1) for start, stop in _bands(result.size, 1)]
         kept = np.concatenate([result.reshape(-1)[start:stop] for start, stop, _ in stretches])
-        outputs.append(_output(payload, Spec(result.shape, result.dtype), kept, stretches, share))
+        outputs.append(_output(payload, Spec(result.shape, result.dtype), kept, stretches, rule))
     return {"fill": "random values", "inputs": list(inputs), "outputs": outputs}
 
 
@@ -100,7 +107,9 @@ class _Kept(NamedTuple):
     stretches: list[_Stretch]
 
 
-def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> list[_Kept]:
+def _evaluated(
+    kernel: Kernel, inputs: dict[Tensor, Entry], nudge: Nudge | None = None
+) -> dict[Tensor, _Kept]:
     """Each result in float64, for some rows of the first axis, as no row depends on another."""
     arrays = {tensor: drawn(entry) for tensor, entry in inputs.items()}
     rows = kernel.stages[-1].shape[0]
@@ -109,48 +118,31 @@ def _evaluated(kernel: Kernel, inputs: dict[Tensor, Entry]) -> list[_Kept]:
     for band in _bands(rows, kernel.output.size // rows) if independent else [None]:
         for stage in kernel.stages:
             (first, stop), width = band or (0, stage.shape[0]), stage.out.size // stage.shape[0]
-            row = ix.axis("band", stop - first)
-            inner = stage.reduction.axes if stage.reduction else ()
-            body = remap(stage.body, {stage.axes[0]: row + first}, inner)
-            shape = stop - first, *stage.shape[1:]
-            part = evaluate_over(body, (row, *stage.axes[1:]), arrays, shape).reshape(-1)
+            part = oracle.stage_values(kernel, stage, arrays, nudge, band)
             whole = arrays.setdefault(stage.out, np.zeros(stage.out.size, part.dtype))
             whole[first * width : stop * width] = part
             step = part.size // (3 * _KEPT) | 1
             kept[stage.out].append((part[::step], (first * width, stop * width, step)))
-    return [
-        _Kept(np.concatenate([part for part, _ in kept[t]]), [stretch for _, stretch in kept[t]])
+    return {
+        t: _Kept(np.concatenate([part for part, _ in kept[t]]), [stretch for _, stretch in kept[t]])
         for t in kernel.results
-    ]
-
-
-def _largest(values: Array) -> float:
-    return float(np.abs(values[np.isfinite(values)].astype("float64")).max(initial=0))
+    }
 
 
 def _output(
-    payload: Payload,
-    spec: Spec,
-    expected: Array,
-    stretches: Sequence[_Stretch],
-    share: float,
-    size: float = 0.0,
+    payload: Payload, spec: Spec, expected: Array, stretches: Sequence[_Stretch], rule: Rule
 ) -> Entry:
-    """An error may be `share` of the largest value, or of `size`, beyond the last rounding."""
-    relative = absolute = 0.0
+    tolerance = Tolerance()
     if spec.dtype in dtypes.FLOATS:
-        with np.errstate(all="ignore"):
-            rounded = widened(expected.astype(dtypes.NUMPY[spec.dtype]))
-        expected = np.where(np.isinf(rounded), rounded, widened(expected)) if share else rounded
-        if share:
-            limits = float_limits(dtypes.NUMPY[spec.dtype])
-            relative = float(limits.eps)
-            absolute = share * max(_largest(expected), size) + float(limits.smallest_subnormal)
+        expected = overflowed(expected, dtypes.NUMPY[spec.dtype])
+        if rule.share and rule.strictness not in ("equal", "bits"):
+            tolerance = Tolerance.of(spec.dtype, rule.share, max(largest(expected), rule.terms()))
+        else:
+            expected = widened(expected.astype(dtypes.NUMPY[spec.dtype]))
     return {
         "dtype": spec.dtype,
         "size": int(np.prod(spec.shape)),
         "stretches": stretches,
         "expected": payload.array(np.asarray(expected)),
-        "relative": relative,
-        "absolute": absolute,
+        **tolerance._asdict(),
     }

@@ -16,12 +16,13 @@ from tvmops.compiler.pipeline import compile
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
+from tvmops.core.tolerance import REORDERING_TEMPLATES
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
 from tvmops.harness.cases import Case, SampleGraphs
 from tvmops.harness.inputs.samples import dtypes_for, samples_for
-from tvmops.harness.oracle.comparison import REORDERED_SHARE, shares
+from tvmops.harness.oracle.comparison import Rule, shares
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup
@@ -69,7 +70,7 @@ def operator_checks(payload: Payload, op: Op) -> Iterator[Entry]:
 def graph_check(payload: Payload, name: str, graph: Graph, cases: Sequence[Case]) -> Entry:
     planned = plan_for(graph, payload.machine)
     schedules = _defaults(planned, payload)
-    reordered = any(schedule.template.name == "winograd" for schedule in schedules.values())
+    reordered = any(each.template.name in REORDERING_TEMPLATES for each in schedules.values())
     return {
         "kind": "check",
         "name": name,
@@ -140,7 +141,7 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
     results = [*(results if isinstance(results, tuple) else [results])]
     results += [arrays[list(graph.inputs).index(name)] for name in graph.updates]
     found = shares(graph)
-    bounds = [2 * max(found.get(end, 0.0), REORDERED_SHARE) for end in graph.ends]
+    rules = [Rule(found.get(end, 0.0)).between_programs(reordered=True) for end in graph.ends]
     peer = None
     if workload.peer in NAMES and len(graph.ends) == 1:
         specs = [(spec.shape, spec.dtype) for spec in graph.inputs.values()]
@@ -154,7 +155,7 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
         "kind": "bench",
         "name": workload.name,
         "group": workload.group,
-        "cases": [sampled_case(payload, inputs, list(map(np.asarray, results)), bounds)],
+        "cases": [sampled_case(payload, inputs, list(map(np.asarray, results)), rules)],
         "candidates": [payload.candidate("default", planned, chosen) for chosen in choices],
         "peer": peer,
         "flops": sum(call.kernel.flops for call in running),
@@ -171,7 +172,7 @@ def _defaults(planned: Plan, payload: Payload) -> dict[Kernel, Schedule]:
 def _kernel_job(payload: Payload, kind: str, shortlist: Sequence[tuple[str, Schedule]]) -> Entry:
     template = shortlist[0][1].template
     kernel = template.kernel
-    inputs, cases = kernel_cases(payload, kernel)
+    inputs, cases = kernel_cases(payload, kernel, template.name in REORDERING_TEMPLATES)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
     weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.static)))
     return {

@@ -34,7 +34,8 @@ Task = Callable[[Payload], Iterable[Entry]]
 _PACKAGE = Path(__file__).parent.parent
 _MODULES = (
     "bundle/runner/*.py", "core/errors.py", "core/cuda_driver.py", "core/timing.py",
-    "runtime/context.py", "runtime/cuda/launching.py", "runtime/cuda/timing.py",
+    "core/tolerance.py", "runtime/context.py", "runtime/cuda/launching.py",
+    "runtime/cuda/timing.py",
 )  # fmt: skip
 _tasks: list[Callable[[], Iterable[Entry]]] = []
 """Forked builders find their work here, since graphs and users' operators do not pickle."""

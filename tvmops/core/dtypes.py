@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from tvmops.core.errors import BadType
+from tvmops.core.tolerance import EPSILON
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -70,4 +71,4 @@ def of_scalar(value: bool | int | float, beside: list[str]) -> str:
 
 def epsilon(dtype: str) -> float:
     """The gap between 1 and the next float."""
-    return 2.0**-7 if dtype == "bfloat16" else float(np.finfo(dtype).eps)
+    return EPSILON[dtype]

@@ -12,6 +12,7 @@ from tvmops.autodiff.vjp import vjp
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
+from tvmops.core.tolerance import term_sizes
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample, Uniform, random_array
@@ -30,7 +31,7 @@ from tvmops.harness.oracle.comparison import (
     shares,
     widened,
 )
-from tvmops.harness.oracle.reference import evaluated, term_sizes
+from tvmops.harness.oracle.reference import all_values, evaluated
 from tvmops.harness.oracle.stability import REFUSALS
 from tvmops.harness.running.guards import observe
 from tvmops.harness.running.isolation import Fault
@@ -83,7 +84,7 @@ def rules_for(
 ) -> list[Rule]:
     """For each end of `graph`. `wide` is the same graph without half types."""
     found, wide = shares(graph), wide or graph
-    sizes = functools.cache(lambda: term_sizes(wide, inputs))
+    sizes = functools.cache(lambda: term_sizes(functools.partial(all_values, wide, inputs)))
 
     def terms(end: Value) -> Callable[[], float]:
         return lambda: sizes().get(end, 0.0)
@@ -171,7 +172,7 @@ class SampleGraphs:
             return cases
         values = *self.graph.arguments.values(), *self.graph.ends
         one_type = len({value.dtype for value in values} & set(dtypes.FLOATS)) == 1
-        if one_type and structure.only_copies(self.wide):
+        if one_type and structure.only_copies(structure.expressions(self.wide.nodes)):
             cases.append(self._copy_case(fills.random_bits(self.inputs, rng)))
         elif self._is_exact(self.wide, dtypes.arithmetic(self.dtype)):
             integers = fills.small_integers(self.inputs, rng)

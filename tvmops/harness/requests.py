@@ -9,6 +9,7 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
+from tvmops.core.tolerance import share_of
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
@@ -16,7 +17,7 @@ from tvmops.harness.cases import Case, SampleGraphs
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.kinds import KINDS, Held, hold
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
-from tvmops.harness.oracle.comparison import Rule, bits, mismatch, reorders, share_of, widened
+from tvmops.harness.oracle.comparison import Rule, bits, mismatch, reorders, widened
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.running.names import selection
 from tvmops.harness.running.runners import TargetRunner, runner_for

@@ -1,28 +1,34 @@
-"""Inputs for a kernel, what it must make of them, and how far a result is from that."""
+"""Inputs for a kernel, what it must make of them, and the rule of `check` as it applies to it."""
 
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.spec import Spec
+from tvmops.core.tolerance import Nudge, share_of, term_sizes
 from tvmops.graph.samples import random_array
+from tvmops.harness.oracle.comparison import Rule
+from tvmops.harness.oracle.structure import only_copies, reduction_length
+from tvmops.ir import index as ix
 from tvmops.ir.evaluate import evaluate_over
-from tvmops.ir.expr import INDEX, Tensor, postorder
-from tvmops.ir.kernel import Kernel
+from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
+from tvmops.ir.kernel import Kernel, Stage, remap
 from tvmops.ir.rewrite import find
 from tvmops.runtime.arrays import Array, frozen_copy
 
 _MALLOC_BYTES = 16
-_ROUNDINGS = 168
-"""2e-5 in float32, the bound of the numerical contract for a reordered sum."""
 
 
 @dataclass(frozen=True)
 class KernelCase:
     inputs: dict[Tensor, Array]
     expected: list[Array]
-    """For each of the kernel's results."""
+    rules: list[Rule]
+    """These two have an entry for each of the kernel's results."""
 
 
 def index_inputs(kernel: Kernel) -> set[Tensor]:
@@ -58,12 +64,21 @@ def cases(kernel: Kernel) -> list[KernelCase]:
 
 
 def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> KernelCase:
-    arrays = dict(inputs)
-    for stage in kernel.stages:
-        arrays[stage.out] = evaluate_over(stage.body, stage.axes, arrays, stage.shape).reshape(-1)
-    return KernelCase(
-        {t: _placed(t, array) for t, array in inputs.items()}, [arrays[t] for t in kernel.results]
-    )
+    placed = {tensor: _placed(tensor, array) for tensor, array in inputs.items()}
+
+    def values(nudge: Nudge | None = None) -> dict[Tensor, Array]:
+        arrays = dict(placed)
+        for stage in kernel.stages:
+            arrays[stage.out] = stage_values(kernel, stage, arrays, nudge)
+        return arrays
+
+    exact, sizes = values(), functools.cache(lambda: term_sizes(values))
+
+    def terms(result: Tensor) -> Callable[[], float]:
+        return lambda: sizes().get(result, 0.0)
+
+    rules = [replace(rule_for(kernel), terms=terms(result)) for result in kernel.results]
+    return KernelCase(placed, [exact[result] for result in kernel.results], rules)
 
 
 def _placed(tensor: Tensor, array: Array) -> Array:
@@ -74,11 +89,55 @@ def _placed(tensor: Tensor, array: Array) -> Array:
     return frozen_copy(np.concatenate([np.zeros(skipped, array.dtype), array]))[skipped:]
 
 
-def tolerance(kernel: Kernel) -> float:
-    """By the coarsest float type that the kernel rounds to. Integers must be equal."""
-    parts = [e for e in postorder(stage.body for stage in kernel.stages) if e.op != "load"]
-    bounds = [
-        dtypes.epsilon(dtype) * (2 if dtype in dtypes.HALVES else _ROUNDINGS)
-        for dtype in {part.dtype for part in parts} & set(dtypes.FLOATS)
-    ]
-    return max(bounds, default=0.0) if kernel.output.dtype in dtypes.FLOATS else 0.0
+def rule_for(kernel: Kernel) -> Rule:
+    """As for one operator, which is the least that `check` allows those that were fused into it."""
+    parts = list(postorder(_unrounded(kernel, stage) for stage in kernel.stages))
+    if only_copies(postorder(stage.body for stage in kernel.stages)):
+        return Rule(strictness="equal")
+    floats = {part.dtype for part in parts if part.op != "load"} | {kernel.output.dtype}
+    length = reduction_length(parts)
+    own = max((share_of(name, length) for name in floats & set(dtypes.FLOATS)), default=0.0)
+    handed_on = [dtypes.epsilon(part.dtype) for part in parts if _rounds_to_half(part)]
+    return Rule(math.hypot(own, max(handed_on, default=0.0)))
+
+
+def stage_values(
+    kernel: Kernel,
+    stage: Stage,
+    arrays: Mapping[Tensor, Array],
+    nudge: Nudge | None = None,
+    band: tuple[int, int] | None = None,
+) -> Array:
+    """In float64, for a `band` of its first axis or for all. `nudge` is that of `term_sizes`."""
+    body, axes, shape = _unrounded(kernel, stage), stage.axes, stage.shape
+    if band:
+        row = ix.axis("band", band[1] - band[0])
+        body = remap(
+            body, {axes[0]: row + band[0]}, stage.reduction.axes if stage.reduction else ()
+        )
+        axes, shape = (row, *axes[1:]), (band[1] - band[0], *shape[1:])
+    disturb = functools.partial(_nudged, nudge) if nudge else None
+    values = evaluate_over(body, axes, arrays, shape, disturb).reshape(-1)
+    return nudge(values) if nudge and stage.out in kernel.results else values
+
+
+def _nudged(nudge: Nudge, part: Expr, args: Sequence[Array], value: Array) -> Array:
+    """Where fused operators meet is not known, so what cancels in a sum stands in for that."""
+    if part.op in ("add", "sub") and part.dtype in dtypes.FLOATS:
+        a, b = map(np.abs, args)
+        cancelled = np.where(np.abs(value) < np.maximum(a, b), np.minimum(a, b), 0)
+        return np.asarray(value + (nudge(cancelled) - cancelled))
+    if _rounds_to_half(part):
+        return nudge(args[0].astype("float64"))
+    return nudge(value) if part.op == "load" else value
+
+
+def _unrounded(kernel: Kernel, stage: Stage) -> Expr:
+    """Its body, without a last rounding to a half type, which the rule allows for."""
+    read = any(load.value is stage.out for other in kernel.stages for load in other.loads)
+    last = _rounds_to_half(stage.body) and stage.body.args[0].dtype in dtypes.FLOATS
+    return stage.body.args[0] if last and not read else stage.body
+
+
+def _rounds_to_half(part: Expr) -> bool:
+    return part.op == "cast" and part.dtype in dtypes.HALVES

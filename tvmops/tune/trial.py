@@ -20,8 +20,9 @@ from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
 from tvmops.core.roofline import measure_peaks
 from tvmops.core.targets import Target
-from tvmops.core.tolerance import relative_error
+from tvmops.core.tolerance import REORDERING_TEMPLATES, relative_error
 from tvmops.core.toolchain import c_compiler
+from tvmops.harness.oracle.comparison import mismatch
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
@@ -46,6 +47,7 @@ class Built:
     copies: int
     artifact: Artifact
     path: Path
+    reordered: bool
 
 
 def entry_for(schedule: Schedule, copies: int) -> Submission:
@@ -100,7 +102,8 @@ def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
     plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
     built = build(plan, schedule.template.machine, lambda *_: {kernel: schedule}, build_object)
     built.backend.link(built.library, path)
-    return Built(kernel, copies, replace(built, schedules={}), path)
+    reordered = schedule.template.name in REORDERING_TEMPLATES
+    return Built(kernel, copies, replace(built, schedules={}), path, reordered)
 
 
 def measure(candidates: list[Built], rounds: int) -> list[Timed]:
@@ -159,6 +162,7 @@ def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
             array[:] = 0x7F  # an element that is never written must not pass
         runs[-1]()
         errors.append(max(map(relative_error, outputs, case.expected)))
-        if errors[-1] > oracle.tolerance(kernel):
-            raise WrongOutput(f"its output is off by {errors[-1]:.1e} of the largest value")
+        for output, expected, rule in zip(outputs, case.expected, case.rules):
+            if fault := mismatch(output, expected, rule.for_program(built.reordered)):
+                raise WrongOutput(f"in its output, {fault}")
     return backend.repeatable(function, runs[0].args), errors[0]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.core.errors import BadValue, Unavailable
-from tvmops.core.tolerance import relative_error, tolerance_for
+from tvmops.core.tolerance import peer_share, relative_error
 from tvmops.graph.graph import Graph
 from tvmops.harness.peers.onnx_runs import as_in_graph, onnxruntime_session
 from tvmops.runtime.arrays import Array
@@ -30,7 +30,7 @@ def agreement(graph: Graph, ours: Any, theirs: Any) -> tuple[float, float]:
         (a, as_in_graph(b, graph.labels[name]) if name in graph.labels else b)
         for name, a, b in zip(graph.outputs, *sides)
     ]
-    tolerance = tolerance_for(a.dtype.name for a, _ in pairs)
+    tolerance = peer_share(a.dtype.name for a, _ in pairs)
     return max(relative_error(a, np.asarray(b)) for a, b in pairs), tolerance
 
 

@@ -20,6 +20,7 @@ from tvmops.bundle.runner.peers import peer_call
 from tvmops.bundle.runner.values import Array, array_of, checked, departure, storage, widened
 from tvmops.core.errors import Error
 from tvmops.core.timing import ratio
+from tvmops.core.tolerance import Tolerance
 
 Line = dict[str, Any]
 FINAL = -1
@@ -178,11 +179,12 @@ class _Job:
         return {"seconds": seconds, "speedups": speedups, "torch": version, **sizes}
 
     def _require_alike(self, expected: Array, actual: Array, output: Line) -> None:
+        tolerance = Tolerance(2 * output["relative"], 2 * output["absolute"])
         for start in range(0, actual.size, _BLOCK):
             a, b = (array[start : start + _BLOCK] for array in (actual, expected))
             if not np.array_equal(a, b):
                 a, b = (widened(array, output["dtype"]) for array in (a, b))
-                if fault := departure(a, b, 2 * output["relative"], 2 * output["absolute"])[1]:
+                if fault := departure(a, b, tolerance):
                     raise _Wrong(f"in the whole result, from element {start} on: {fault}")
 
     def _placed(self, entry: Line) -> Any:

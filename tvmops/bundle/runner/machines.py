@@ -12,7 +12,7 @@ import numpy as np
 from tvmops.bundle.runner.values import Array
 from tvmops.core.cuda_driver import DeviceMemory, Driver, gpu_driver
 from tvmops.core.errors import Unavailable
-from tvmops.core.timing import in_turns
+from tvmops.core.timing import Candidates, Times, in_few_turns, in_turns
 from tvmops.runtime.context import Context
 from tvmops.runtime.cuda.launching import Launcher
 from tvmops.runtime.cuda.timing import device_turns
@@ -73,10 +73,10 @@ class CpuMachine:
 
         return run
 
-    def turns(
-        self, candidates: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
-    ) -> list[list[float]]:
-        return in_turns(candidates, rounds, pause_seconds=_SPIN_SECONDS * with_peer)
+    def turns(self, candidates: Candidates, rounds: int, with_peer: bool = False) -> Times:
+        if with_peer:
+            return in_turns(candidates, rounds, pause_seconds=_SPIN_SECONDS)
+        return in_few_turns(candidates, rounds)
 
     def copy(self, to: Any, source: Any) -> None:
         ctypes.memmove(to.address, source.address, source.nbytes)
@@ -121,9 +121,7 @@ class GpuMachine(CpuMachine):
         launcher = Launcher(self._driver, library, entry["symbol"], entry["arena_bytes"], constants)
         return lambda addresses: launcher(addresses)[0]
 
-    def turns(
-        self, candidates: Sequence[Callable[[], object]], rounds: int, with_peer: bool = False
-    ) -> list[list[float]]:
+    def turns(self, candidates: Candidates, rounds: int, with_peer: bool = False) -> Times:
         return device_turns(self._driver, candidates, rounds)
 
     def copy(self, to: Any, source: Any) -> None:

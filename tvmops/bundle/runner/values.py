@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tvmops.core.tolerance import Tolerance, relative_error
+
 Array = np.ndarray[Any, Any]
 _PERIOD = 1_000_003
 """A longer array repeats after this prime, which no row's length divides."""
@@ -36,23 +38,14 @@ def widened(array: Array, dtype: str) -> Array:
         return array.astype("float64") if "float" in dtype else array
 
 
-def departure(
-    actual: Array, expected: Array, relative: float, absolute: float
-) -> tuple[float, str]:
-    """The largest error as a share of the largest value, and what is wrong, if anything is."""
-    wrong, share = actual != expected, 0.0
-    if actual.dtype.kind == "f":
-        wrong &= ~(np.isnan(actual) & np.isnan(expected))
-        finite = np.isfinite(actual) & np.isfinite(expected)
-        sizes = np.abs(np.where(finite, expected, 0))
-        errors = np.abs(np.subtract(actual, expected, out=np.zeros_like(sizes), where=finite))
-        wrong &= ~finite | (errors > relative * sizes + absolute)
-        share = float(errors.max(initial=0) / (sizes.max(initial=0) or 1))
+def departure(actual: Array, expected: Array, tolerance: Tolerance) -> str:
+    """What is wrong, if anything is."""
+    wrong = tolerance.exceeded(actual, expected)
     if not wrong.any():
-        return share, ""
+        return ""
     first = wrong.argmax()
     values = f"{actual[first].item()!r} for {expected[first].item()!r}"
-    return share, f"{wrong.sum()} of {wrong.size} elements differ, such as {values}"
+    return f"{wrong.sum()} of {wrong.size} elements differ, such as {values}"
 
 
 def checked(
@@ -62,7 +55,8 @@ def checked(
     parts = [read(start, stop)[::step] for start, stop, step in output["stretches"]]
     actual = widened(np.concatenate(parts), output["dtype"])
     expected = array_of(output["expected"], payload)
-    return departure(actual, expected, output["relative"], output["absolute"])
+    tolerance = Tolerance(output["relative"], output["absolute"])
+    return relative_error(actual, expected), departure(actual, expected, tolerance)
 
 
 def _narrowed(values: Array, dtype: str) -> Array:

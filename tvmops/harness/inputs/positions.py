@@ -154,7 +154,7 @@ def _range_test(graph: Graph, thorough: bool = False) -> Callable[[Collection[Ar
         pairs = zip(node.definition.inputs, node.inputs)
         leaves = {t: v for t, v in pairs if t is not None and v is not None and t in read}
         behind = Graph(graph.arguments, dict(zip(map(str, range(len(leaves))), leaves.values())))
-        if thorough or not any(map(structure.reduction_length, behind.nodes)):
+        if thorough or not structure.reduction_length(structure.expressions(behind.nodes)):
             checked.append((faults, leaves))
     needed = [value for _, leaves in checked for value in leaves.values()]
     part = Graph(graph.arguments, {str(n): value for n, value in enumerate(needed)})

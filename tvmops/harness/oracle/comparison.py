@@ -1,11 +1,7 @@
-"""The rule by which a result is compared with its float64 reference.
+"""Compares a graph's result with its float64 reference, by the rule of `core/tolerance.py`.
 
-    |actual - expected| <= epsilon(dtype) * |expected| + share * scale
-
-Each operator on the way to the result has the share `epsilon * (16 + sqrt(n))`, where `epsilon` is
-that of the type it computes in and `n` is its longest sum. A half-precision value that one
-operator hands to the next adds its own epsilon. Shares add up as independent errors do, in squares.
-`scale` is the largest finite expected value, or the size of the terms where those cancel.
+Each operator on the way to the result brings its share. A half-precision value that one operator
+hands to the next adds its own epsilon. Shares add up as independent errors do, in squares.
 
 On inputs of uneven size each element has a bound of its own instead: see `allowances`.
 """
@@ -19,30 +15,29 @@ import ml_dtypes
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.tolerance import (
+    REORDERED_SHARE,
+    REORDERING_TEMPLATES,
+    Tolerance,
+    largest,
+    overflowed,
+    share_of,
+)
 from tvmops.graph.graph import Graph, Node, Value
-from tvmops.harness.oracle.structure import reduction_length
+from tvmops.harness.oracle.structure import expressions, reduction_length
 from tvmops.runtime.arrays import Array
 
 Strictness = Literal["close", "signed", "equal", "bits"]
 """Beyond being close, a "signed" zero has the right sign. "equal" allows no error but that."""
 
-ROUNDINGS = 16
-REORDERED_SHARE = 2e-5
-"""The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
 _REORDERED_SLACK = 64
-"""Such an algorithm mixes each input of a window with every weight, and with its neighbours."""
-_REORDERING_TEMPLATES = ("winograd",)
+"""Winograd's algorithm mixes each input of a window with every weight, and with its neighbours."""
 float_limits: Callable[[Any], Any] = ml_dtypes.finfo
-
-
-def share_of(dtype: str, length: int = 0) -> float:
-    """Of one operator that computes in `dtype`, and sums `length` terms."""
-    return dtypes.epsilon(dtypes.arithmetic(dtype)) * (ROUNDINGS + math.sqrt(length))
 
 
 def own_share(node: Node) -> float:
     floats = {v.dtype for v in (*node.operands, *node.outputs) if v.dtype in dtypes.FLOATS}
-    length = reduction_length(node)
+    length = reduction_length(expressions((node,)))
     return max((share_of(dtype, length) for dtype in floats), default=0.0)
 
 
@@ -61,7 +56,7 @@ def shares(graph: Graph) -> dict[Value, float]:
 
 def reorders(kernels: Iterable[Any]) -> bool:
     """Whether a program does other arithmetic than was written, and so is never exact."""
-    return any(kernel.template in _REORDERING_TEMPLATES for kernel in kernels)
+    return any(kernel.template in REORDERING_TEMPLATES for kernel in kernels)
 
 
 @dataclass(frozen=True)
@@ -107,22 +102,20 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
     if not floats or rule.strictness == "bits":
         rounded = expected.astype(actual.dtype)
         return _describe(bits(actual) != bits(rounded), actual, rounded, "must be the same bits")
-    with np.errstate(all="ignore"):
-        got, rounded = widened(actual), widened(expected.astype(actual.dtype))
-        wanted = np.where(np.isinf(rounded), rounded, widened(expected))
-        same = (got == rounded) | (np.isnan(got) & np.isnan(wanted))
-        if rule.strictness == "equal":
-            return _describe(~same, actual, wanted, "must be equal")
+    got, wanted = widened(actual), overflowed(expected, actual.dtype)
+    if rule.strictness == "equal":
+        wrong = Tolerance().exceeded(got, widened(wanted.astype(actual.dtype)))
+        return _describe(wrong, actual, wanted, "must be equal")
+    if rule.strictness == "signed":
         flipped = (got == 0) & (wanted == 0) & (np.signbit(got) != np.signbit(wanted))
-        if rule.strictness == "signed" and flipped.any():
+        if flipped.any():
             return _describe(flipped, actual, wanted, "a zero must keep its sign")
-        finite, limits = np.isfinite(wanted), float_limits(actual.dtype)
-        excess = np.abs(got - wanted) - float(limits.eps) * np.abs(wanted)
-        excess = np.where(same, 0, excess - float(limits.smallest_subnormal))
-        allowed = rule.share * np.abs(wanted[finite]).max(initial=0)
-        if np.isfinite(excess).all() and (excess > allowed).any():
-            allowed = max(allowed, rule.share * rule.terms())
-        return _describe(~(excess <= allowed), actual, wanted, f"{allowed:.3g} is allowed")
+    scale = largest(wanted)
+    wrong = Tolerance.of(actual.dtype.name, rule.share, scale).exceeded(got, wanted)
+    if wrong.any() and np.isfinite([got[wrong], wanted[wrong]]).all():
+        scale = max(scale, rule.terms())
+        wrong = Tolerance.of(actual.dtype.name, rule.share, scale).exceeded(got, wanted)
+    return _describe(wrong, actual, wanted, f"{rule.share * scale:.3g} is allowed")
 
 
 def _errors(actual: Array, expected: Array) -> Array:
@@ -130,9 +123,9 @@ def _errors(actual: Array, expected: Array) -> Array:
     if actual.dtype.name not in dtypes.FLOATS:
         return np.where(actual == expected, 0, np.inf)
     got, wanted, limits = widened(actual), widened(expected), float_limits(actual.dtype)
-    largest = float_limits(dtypes.NUMPY[dtypes.arithmetic(actual.dtype.name)]).max
-    overflowed = ~np.isfinite(got) & ~(np.abs(wanted) < math.sqrt(largest))
-    same = overflowed | (got == widened(expected.astype(actual.dtype)))
+    vast = float_limits(dtypes.NUMPY[dtypes.arithmetic(actual.dtype.name)]).max
+    excused = ~np.isfinite(got) & ~(np.abs(wanted) < math.sqrt(vast))
+    same = excused | (got == widened(expected.astype(actual.dtype)))
     if actual.dtype.name == "float16":
         got = np.clip(got, -(2.0**16), 2.0**16)  # the value that an infinity is rounded from
     rounding = float(limits.eps) * np.abs(wanted) + float(limits.smallest_subnormal)

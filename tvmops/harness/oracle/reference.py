@@ -13,10 +13,6 @@ from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import producers
 from tvmops.runtime.arrays import Array
 
-_NUDGE = 2.0**-33
-_JUMP = 1e4
-"""A response this many times larger than all values is a step or a broken tie, not a slope."""
-
 
 def all_values(
     graph: Graph, arrays: Sequence[Array], disturb: Callable[[Array], Array] = np.asarray
@@ -36,30 +32,6 @@ def evaluated(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
     """The outputs, then the new state."""
     values = all_values(graph, arrays)
     return [widened(values[end]) for end in graph.ends]
-
-
-def term_sizes(graph: Graph, arrays: Sequence[Array]) -> dict[Value, float]:
-    """How far each value moves when all before it are off by a small relative error, per unit.
-
-    That is the size of the terms behind it, which is more than its own where they cancel.
-    """
-    rng = np.random.default_rng(0)
-
-    def nudged(array: Array) -> Array:
-        if array.dtype != "float64":
-            return array
-        return np.asarray(array * (1 + _NUDGE * rng.choice((-1, 1), array.shape)))
-
-    exact = {v: a for v, a in all_values(graph, arrays).items() if a.dtype == "float64"}
-    sizes = dict.fromkeys(exact, 0.0)
-    largest = max((np.abs(a[np.isfinite(a)]).max(initial=0) for a in exact.values()), default=0)
-    for _ in range(3):
-        moved = all_values(graph, arrays, nudged)
-        for value, array in exact.items():
-            with np.errstate(invalid="ignore"):
-                slopes = np.asarray(np.abs(moved[value] - array) / _NUDGE)
-            sizes[value] = max(sizes[value], slopes[slopes < _JUMP * largest].max(initial=0))
-    return sizes
 
 
 def _outputs(

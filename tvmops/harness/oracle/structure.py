@@ -1,7 +1,7 @@
 """What the expressions of a graph say about how exact its results can be."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph, Node, Value
@@ -27,18 +27,18 @@ def derived_from(
     return found
 
 
-def reduction_length(node: Node) -> int:
-    """The most float terms that the node folds into one with rounding."""
-    folds = [e for e in expressions((node,)) if e.op == "reduce" and e.dtype in dtypes.FLOATS]
+def reduction_length(parts: Iterable[Expr]) -> int:
+    """The most float terms that any of them folds into one with rounding."""
+    folds = [e for e in parts if e.op == "reduce" and e.dtype in dtypes.FLOATS]
     rounding = [r for r in map(Reduction.of, folds) if r.kind not in ("max", "min")]
     return max((reduction.length for reduction in rounding), default=0)
 
 
-def only_copies(graph: Graph) -> bool:
+def only_copies(parts: Iterable[Expr]) -> bool:
     """Whether floats are only moved, so that every bit of them must arrive."""
     return all(
         part.op in ("load", "select", "const")
-        for part in expressions(graph.nodes)
+        for part in parts
         if any(e.dtype in dtypes.FLOATS for e in (part, *part.args))
     )
 

@@ -13,7 +13,7 @@ from onnx import helper
 from tvmops.core import dtypes
 from tvmops.core.errors import Error, Unavailable
 from tvmops.core.spec import show_shape
-from tvmops.core.tolerance import relative_error, tolerance_for
+from tvmops.core.tolerance import largest, peer_share, relative_error
 from tvmops.frontends.onnx.files.excerpts import Excerpts
 from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.ordering import names_read
@@ -62,7 +62,7 @@ class Comparison:
 def compare(model: Model, feed: Mapping[str, Array], run: Run) -> Comparison:
     """`run` gives what tvmops makes of a model."""
     ours, theirs = run(model, feed), onnxruntime_outputs(model, feed)
-    tolerance = tolerance_for([*_element_types(model), *(a.dtype.name for a in feed.values())])
+    tolerance = peer_share([*_element_types(model), *(a.dtype.name for a in feed.values())])
     outputs = [_difference(name, ours[name], theirs[name], tolerance) for name in theirs]
     if all(output.passed for output in outputs):
         return Comparison(True, tolerance, outputs)
@@ -131,9 +131,7 @@ class _Search:
         for key, array in inputs.items():
             if array.dtype.name in dtypes.FLOATS:
                 epsilon = dtypes.epsilon(array.dtype.name)
-                noise = max(
-                    noise, epsilon * float(np.abs(array[np.isfinite(array)]).max(initial=0))
-                )
+                noise = max(noise, epsilon * largest(array))
                 nudged = array * (1 + epsilon * rng.choice([-2, 2], array.shape))
                 inputs[key] = np.asarray(nudged, array.dtype)
         moved = onnxruntime_outputs(alone, inputs)[name]

@@ -23,7 +23,7 @@ from tvmops.harness.inputs.positions import reads_in_range
 from tvmops.harness.inputs.samples import as_op
 from tvmops.harness.oracle.allowances import Allowances
 from tvmops.harness.oracle.comparison import Rule, mismatch, reorders
-from tvmops.harness.oracle.structure import has_reduction, only_copies
+from tvmops.harness.oracle.structure import expressions, has_reduction, only_copies
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.running.guards import observe
 from tvmops.harness.running.names import one_of
@@ -212,7 +212,7 @@ class Golden:
             *(("new_state", n) for n in graph.updates),
         ]
         rules = rules_for(graph, executor.arguments("forward"))
-        if only_copies(graph):
+        if only_copies(expressions(graph.nodes)):
             keys, rules = [], []
         if backward is not None:
             halves = {spec.dtype for spec in backward.inputs.values()} & set(dtypes.HALVES)

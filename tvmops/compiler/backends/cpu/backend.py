@@ -18,7 +18,7 @@ from tvmops.compiler.planning.planner import Passes
 from tvmops.compiler.rewrites.dequantized import multiply_codes
 from tvmops.core.errors import BadFile
 from tvmops.core.roofline import Peaks, measure_peaks
-from tvmops.core.timing import SELF_WARMING_SECONDS, in_turns, ratio
+from tvmops.core.timing import in_few_turns
 from tvmops.core.toolchain import compiler_for, link_library
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
@@ -29,8 +29,6 @@ from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Phase, Template
 
-_HOPELESS = 1.5
-"""A candidate that is this much slower than the first needs no more rounds."""
 _HEADER_BYTES, _LARGEST_OBJECT = 4 << 10, 64 << 20
 _CLOSE_ON_EXEC = 1
 
@@ -76,12 +74,7 @@ class CpuBackend(TargetBackend):
         return functools.partial(function, *arrays)
 
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
-        times = in_turns(runs, 1, warm_up=False)
-        if warm_up := times[0][0] < SELF_WARMING_SECONDS:
-            times = in_turns(runs, 1)
-        if len(runs) != 2 or ratio(times[1], times[0]) < _HOPELESS:
-            times = [a + b for a, b in zip(times, in_turns(runs, rounds - 1, warm_up=warm_up))]
-        return times
+        return in_few_turns(runs, rounds)
 
     def peaks(self) -> Peaks:
         return measure_peaks(self.machine.threads)

@@ -59,6 +59,7 @@ def test_four_writers_at_once_lose_nothing(tmp_path):
     assert sorted(keys(log_file(tmp_path, RECORD.target))) == sorted(stored)
 
 
+@pytest.mark.full
 def test_twenty_kills_at_random_moments_lose_nothing(file, tmp_path):
     rng, stored = random.Random(0), set(keys(file))
     for n in range(20):

@@ -135,6 +135,7 @@ def test_a_record_of_either_template_applies_unless_it_is_switched_off(name, tmp
     assert chosen != "winograd" and tuned == (name != "winograd")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("winograd", [True, False])
 def test_the_tuner_tries_each_template_that_is_allowed(winograd, tmp_path, monkeypatch):
     tried, attempt = set(), Session._tried

@@ -212,6 +212,7 @@ def test_a_deadline_breaks_off_a_measurement_and_the_next_one_runs(forked_worker
     assert measured.peaks.least_seconds(1, 1) > 0
 
 
+@pytest.mark.full
 def test_four_tuners_at_once_keep_each_others_records(forked_workers, tmp_path):
     options = {"threads": 1, "trials": 40}
     graphs = [graph_of(16, 17 + n) for n in range(4)]

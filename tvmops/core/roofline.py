@@ -4,7 +4,7 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # its pool loads on first use, and cannot while Python exits
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def measure_peaks(threads: int | None = None) -> Peaks:
 def _best_rate(work: Callable[[int], int], threads: int) -> float:
     """`work` takes a thread's number, lets go of the GIL, and returns how much it did."""
     rates = []
-    with ThreadPoolExecutor(threads) as pool:
+    with futures.ThreadPoolExecutor(threads) as pool:
         for _ in range(_ROUNDS):
             start = time.perf_counter()
             done = sum(pool.map(work, range(threads)))

@@ -42,7 +42,7 @@ def bench(
     from tvmops.compiler.pipeline import compile, machine_for
     from tvmops.compiler.profiling import profile
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
-    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
     from tvmops.work.peers import agreement, start_peer
     from tvmops.work.programs import exported_program
@@ -58,7 +58,7 @@ def bench(
         if page:
             peaks = backend_for(machine).peaks()  # before any of the program's threads spin
         program = compile(work.graph, target, threads=threads, logs=logs, winograd=winograd)
-    feed = complete_inputs(program, given, seed)
+    feed = inputs_for(program.inputs, given, seed)
     arrays, peer = list(feed.values()), (vs or "").strip().lower()
     if peer and isinstance(program, DeviceProgram):
         raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")

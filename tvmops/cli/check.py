@@ -4,8 +4,7 @@ import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -16,7 +15,6 @@ from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.imports import import_without_torch
 
 if TYPE_CHECKING:
-    from tvmops.graph.op import Op
     from tvmops.harness.report import Result
     from tvmops.harness.running.runners import TargetRunner
 
@@ -80,6 +78,7 @@ def check(
     from tvmops.harness.report import Report
     from tvmops.harness.running.runners import runners_for
     from tvmops.work.loading import refuse_dims
+    from tvmops.work.operators import named_operators, samples_given
 
     runners = runners_for(target or ["llvm"], schedule, threads, seed, logs)
     results: list[Result] = []
@@ -87,19 +86,19 @@ def check(
     with contextlib.redirect_stdout(sys.stderr):
         if golden:
             results += _of_golden(golden, operator, [group[0] for group in runners])
-        elif name is not None and (operators := _operators(name)) == []:
+        elif name is not None and (operators := named_operators(name)) == []:
             if sample is not None or only:
                 raise BadValue("--sample and --only are for operators")
             results += _of_graph(name, shape, dim, dtype, attr, backward, inputs, runners, seed)
         else:
-            operators = _operators(name) if name is None else operators
+            operators = named_operators(name) if name is None else operators
             refuse_dims(dim)
             if inputs:
                 raise BadValue("--input is for models; an operator's inputs are drawn from --seed")
             if len(operators) > 1 and (shape or attr or sample is not None):
                 raise BadValue("--shape, --attr and --sample need one operator to be named")
             for n, op in enumerate(operators, 1):
-                samples, dtypes = _samples(op, shape, dtype, attr, sample)
+                samples, dtypes = samples_given(op, shape, dtype, attr, sample)
                 if len(operators) > 1:
                     print(f"[{n}/{len(operators)}] {op.name}", flush=True)
                     dtypes = dtypes and [each for each in dtypes if each in op.dtypes]
@@ -118,71 +117,12 @@ def check(
     return int(not report.passed)
 
 
-def _operators(name: str | None) -> list["Op"]:
-    """Those that `name` stands for. There are none if it names a graph."""
-    from tvmops.graph.op import Op
-    from tvmops.graph.registry import built_in, get_op
-    from tvmops.work.loading import definitions, from_file, names_operator
-
-    if name is None:
-        return [op for _, op in sorted(built_in().items())]
-    file, colon, attribute = name.rpartition(":")
-    if colon and file.lower().endswith(".py"):
-        return [found] if isinstance(found := from_file(Path(file), attribute), Op) else []
-    if not name.lower().endswith(".py"):
-        return [get_op(name)] if names_operator(name) else []
-    defined = [value for value in definitions(Path(name)).values() if isinstance(value, Op)]
-    if own := [op for op in dict.fromkeys(defined) if built_in().get(op.name) is not op]:
-        return own
-    raise BadValue(f"{name} defines no operator; decorate one with @tvmops.op")
-
-
-def _samples(
-    op: "Op",
-    shapes: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    number: int | None,
-) -> tuple[Any, list[str] | None]:
-    """The samples and the dtypes to check. None stands for the operator's own."""
-    from tvmops.core.dtypes import canonical
-    from tvmops.core.spec import Spec
-    from tvmops.graph.samples import Sample
-    from tvmops.harness.inputs.attributes import parsed
-    from tvmops.harness.inputs.inference import complete
-    from tvmops.work.loading import attributes, by_name
-
-    dtypes = [canonical(word) for text in dtypes for word in text.split(",")] if dtypes else None
-    if not shapes:
-        if number is not None and number >= len(op.samples):
-            raise BadValue(f"--sample {number}: {op.name} has {len(op.samples)} samples")
-        own = op.samples if number is None else op.samples[number : number + 1]
-        if attrs and not own:
-            raise BadValue(f"{op.name} has no samples, so --attr needs --shape")
-        changes = parsed(attributes(attrs), op)
-        return [Sample(*s.inputs, **s.attrs | changes) if attrs else s for s in own] or None, dtypes
-    if dtypes and len(dtypes) not in (1, len(shapes)):
-        raise BadValue(f"give --dtype once, or once for each of the {len(shapes)} inputs")
-    each = dtypes is not None and len(dtypes) > 1
-    given = [
-        (key.strip(), Spec(sizes, dtypes[n]) if each and dtypes else Spec(sizes).shape)
-        for n, (key, _, sizes) in enumerate(text.rpartition("=") for text in shapes)
-    ]
-    count = len(op.signature.tensors)
-    count = max(count, len(given)) if op.signature.many else count
-    names = [op.signature.tensor_name(n) for n in range(count)]
-    named = by_name(given, names)
-    last = max(map(names.index, named))
-    usual = next((name for name in dtypes or () if "float" in name), (dtypes or ["float32"])[0])
-    made = complete(op, [named.get(name) for name in names[: last + 1]], attributes(attrs), usual)
-    return [made], [usual]
-
-
 def _of_golden(
     file: str, operator: str | None, runners: list["TargetRunner"]
 ) -> Iterator["Result"]:
     from tvmops.graph.registry import list_ops
     from tvmops.harness.snapshots.goldens import Golden
+    from tvmops.work.operators import named_operators
 
     golden = Golden.load(file)
     if operator is None:
@@ -192,7 +132,7 @@ def _of_golden(
                 f"say where it is, as in --op my_ops.py:{golden.op}"
             )
         return golden.results(runners)
-    found = _operators(operator)
+    found = named_operators(operator)
     found = found if len(found) == 1 else [op for op in found if op.name == golden.op]
     if not found:
         raise BadValue(
@@ -214,12 +154,12 @@ def _of_graph(
 ) -> Iterator["Result"]:
     from tvmops.harness.commands import command
     from tvmops.harness.graphs import checked_inputs, filled_inputs, graph_results
-    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
     given = read_inputs(files)
     graph = load_work(name, shapes, dtypes, attrs, backward, given, dims).graph
-    drawn = complete_inputs(graph, given, seed)  # which refuses inputs too large for memory
+    drawn = inputs_for(graph.inputs, given, seed)  # which refuses inputs too large for memory
     arrays = checked_inputs(graph, drawn if given else None, seed)
     fills = {} if given else filled_inputs(graph, arrays, seed)
     flags = {"--shape": shapes, "--dim": dims, "--dtype": dtypes, "--attr": attrs, "--input": files}

@@ -40,7 +40,7 @@ def explain(
     from tvmops.compiler.profiling import profile
     from tvmops.core.roofline import measure_peaks
     from tvmops.core.targets import resolve_target
-    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
     if not BACKENDS[resolve_target(target).kind].on_host:
@@ -49,7 +49,7 @@ def explain(
     graph = load_work(name, shape, dtype, attr, backward, given, dim).graph
     machine = machine_for(graph, target, threads, winograd)
     peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
-    profiles = profile(graph, list(complete_inputs(graph, given, seed).values()), machine, logs)
+    profiles = profile(graph, list(inputs_for(graph.inputs, given, seed).values()), machine, logs)
     numbers = range(1, len(profiles) + 1)
     if unknown := [number for number in kernel or () if number not in numbers]:
         raise BadValue(f"there is no kernel {unknown[0]}; the {len(numbers)} here count from 1")

@@ -46,7 +46,7 @@ def export(
     """Write a library and a C header that need neither Python nor TVM."""
     from tvmops.autodiff.vjp import vjp
     from tvmops.deploy import exporting
-    from tvmops.work.inputs import complete_inputs, read_inputs
+    from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
     if backward and with_backward:
@@ -57,7 +57,7 @@ def export(
     for key, own in _entries(entry or []).items():
         graph = load_work(name, [*(shape or ()), *own], dtype, attr, backward, given, dim).graph
         key = "forward" if with_backward and not entry else key
-        graphs[key], arrays[key] = graph, complete_inputs(graph, given, seed) if given else None
+        graphs[key], arrays[key] = graph, inputs_for(graph.inputs, given, seed) if given else None
         if with_backward:
             graphs[f"{key}_backward" if entry else "backward"] = vjp(graph)
     done = exporting.export(

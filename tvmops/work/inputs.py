@@ -9,10 +9,8 @@ import numpy as np
 from tvmops.core.errors import BadFile, BadValue, TooLarge
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
-from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
-from tvmops.runtime.program import Program
 from tvmops.work.loading import Numbered, by_name
 
 
@@ -43,12 +41,6 @@ def _read(file: str) -> dict[str, Array]:
         if all(isinstance(array, np.ndarray) for array in found.values()):
             return found
     raise BadValue(f"{file}: not a whole .npy or .npz file of numbers")
-
-
-def complete_inputs(
-    graph: Graph | Program, given: list[tuple[str, Array]], seed: int
-) -> dict[str, Array]:
-    return inputs_for(graph.inputs, given, seed)
 
 
 def inputs_for(

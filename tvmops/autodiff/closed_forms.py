@@ -1,8 +1,8 @@
 """Gradients of softmax, log-softmax and standardisation in closed form, known by structure.
 
 Step by step, the chain rule would visit the maximum and the mean, whose shares cancel. That takes
-more passes, and keeps every intermediate of the forward pass alive. Tensors are interned, so each
-is recognised by building it anew from its source.
+more passes, and keeps every intermediate of the forward pass alive. Tensors are interned, so the
+last two are recognised by building them anew from their source.
 """
 
 import math
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import call, reduce, select
+from tvmops.ir.scalar import call, reduce
+from tvmops.ir.softmax import softmax_source
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class _Rows:
     def length(self) -> int:
         return math.prod(self.shape) // math.prod(self.kept)
 
+    @property
+    def along(self) -> list[Expr]:
+        return [a for a, size in zip(ix.output_axes(self.shape), self.kept) if size != a.extent]
+
     def each(self, body: Expr) -> Expr:
         """`body` as a tensor of its own, loaded."""
         return Tensor.computed(self.shape, body)[ix.output_axes(self.shape)]
@@ -33,10 +38,8 @@ class _Rows:
         return Tensor.computed(self.kept, body)[ix.output_axes(self.kept)]
 
     def fold(self, kind: str, term: Expr) -> Expr:
-        pairs = zip(ix.output_axes(self.shape), self.kept)
-        along = [axis for axis, size in pairs if size != axis.extent]
-        inner = ix.reduce_axes([axis.extent for axis in along])
-        return self.once(reduce(kind, substitute(term, dict(zip(along, inner))), inner))
+        inner = ix.reduce_axes([axis.extent for axis in self.along])
+        return self.once(reduce(kind, substitute(term, dict(zip(self.along, inner))), inner))
 
     def mean(self, term: Expr) -> Expr:
         return self.once(self.fold("add", term) / self.length)
@@ -62,7 +65,7 @@ def closed_form(tensor: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor] | Non
         if source.shape != tensor.shape or source.dtype != tensor.dtype:
             continue
         x = source[tensor.axes]
-        if body in (_softmax(x, rows, False), _softmax(x, rows, True)):
+        if x is softmax_source(body, rows.along, _own_body):
             share = y * (g - rows.fold("add", g * y))
         elif body is _log_softmax(x, rows):
             share = g - call("exp", y) * rows.fold("add", g)
@@ -75,12 +78,9 @@ def closed_form(tensor: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor] | Non
     return None
 
 
-def _softmax(x: Expr, rows: _Rows, or_zeros: bool) -> Expr:
-    def replaced(value: Expr, old: float, new: float) -> Expr:
-        return rows.once(select(value.equals(old), new, value)) if or_zeros else value
-
-    powers = rows.each(call("exp", rows.each(x - replaced(rows.fold("max", x), -math.inf, 0))))
-    return powers * rows.once(1 / replaced(rows.fold("add", powers), 0, 1))
+def _own_body(load: Expr) -> Expr | None:
+    tensor: Tensor = load.value
+    return tensor.body if load.args == tensor.axes else None
 
 
 def _log_softmax(x: Expr, rows: _Rows) -> Expr:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tvmops.ir import index as ix
+from tvmops.ir.digits import digits_among, solve_digits
 from tvmops.ir.expr import Expr, postorder
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import FALSE, TRUE
@@ -84,7 +85,7 @@ class _Solver:
             solution.scatters |= nonlinear
             return
         terms = {v: c for v, c in ix.linear_terms(equation)[0].items() if v in free}
-        digits = _digits(terms)
+        digits = digits_among(free, equation)
         if not self.step_through_multiples(equation, terms, digits):
             self.equations.remove(equation)
             self.read_digits(equation, digits)
@@ -116,12 +117,9 @@ class _Solver:
 
     def read_digits(self, equation: Expr, digits: dict[Expr, int]) -> None:
         """The unknowns in `digits` are read off what is left, as those of a number are."""
-        rest = ix.combine([*digits.items(), (equation, -1)])
-        rest -= sum(c * variable.hi for variable, c in digits.items() if c < 0)
-        values = {}
-        for variable, coefficient in sorted(digits.items(), key=lambda term: -abs(term[1])):
-            digit, rest = rest // abs(coefficient), rest % abs(coefficient)
-            values[variable] = digit if coefficient > 0 else variable.hi - digit
+        values, rest = solve_digits(digits, equation)
+        for variable, value in values.items():
+            digit = value if digits[variable] > 0 else variable.hi - value
             self.solution.guard &= (digit >= 0) & (digit < variable.extent)
         self.solution.guard &= rest.equals(0)
         self.solution.skips |= rest.op != "const"
@@ -137,17 +135,3 @@ class _Solver:
         solution.solved = {v: substitute(e, values) for v, e in solution.solved.items()} | values
         solution.guard = substitute(solution.guard, values)
         self.equations = [substitute(equation, values) for equation in self.equations]
-
-
-def _digits(terms: dict[Expr, int]) -> dict[Expr, int]:
-    """Unknowns, the longest first, whose weighted sum is different for all their values."""
-    chosen: dict[Expr, int] = {}
-    for variable in sorted(terms, key=lambda v: (-v.extent, -abs(terms[v]), v.value)):
-        trial, reach = chosen | {variable: terms[variable]}, 0
-        for each, coefficient in sorted(trial.items(), key=lambda term: abs(term[1])):
-            if abs(coefficient) <= reach:
-                break
-            reach += abs(coefficient) * each.hi
-        else:
-            chosen = trial
-    return chosen

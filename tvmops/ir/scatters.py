@@ -1,11 +1,15 @@
-"""Recognises reductions in which an equality says where each term goes, or which term counts."""
+"""Recognises reductions in which an equality says where each term goes, or which term counts.
 
-import itertools
+out[i] = sum(v[r] if at[r] == i else 0)    is the scatter    out[at[r]] += v[r]
+out[i] = sum(v[r] if at[i] == r else 0)    is the gather     out[i] = v[at[i]]
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
+from tvmops.ir.digits import digits_among, solve_digits
 from tvmops.ir.expr import INDEX, Expr
 from tvmops.ir.rewrite import find, reduction_in, substitute
 from tvmops.ir.scalar import Reduction, all_of, cast, conjuncts, select
@@ -112,30 +116,12 @@ def _solve(
     for test, gap in sorted(gaps.items(), key=lambda item: len(item[1].axes & unknowns)):
         if not find(gap, "load") and not gap.axes & (drivers | set(solved)):
             continue
-        digits = _digits(gap, unknowns)
-        if not digits:
-            continue
-        # With each digit counted from the end that makes it positive, they add up to `total`.
-        upward = {axis: axis if c > 0 else axis.hi - axis for axis, c in digits.items()}
-        total = ix.combine((upward[axis], abs(c)) for axis, c in digits.items()) - gap
-        for axis, coefficient in digits.items():
-            digit = total // abs(coefficient)
-            solved[axis] = digit if coefficient > 0 else axis.hi - digit
-            total -= upward[axis] * abs(coefficient)
-        unknowns -= gap.axes
-        if min(map(abs, digits.values())) == 1:
-            rest.remove(test)
+        atoms = ix.linear_terms(gap)[0]
+        nested = frozenset().union(*(atom.axes for atom in atoms if atom.op != "axis"))
+        if digits := digits_among(unknowns - nested, gap):
+            values, remainder = solve_digits(digits, gap)
+            solved |= values
+            unknowns -= gap.axes
+            if remainder is ix.index(0):
+                rest.remove(test)
     return solved, rest
-
-
-def _digits(gap: Expr, unknowns: frozenset[Expr]) -> dict[Expr, int]:
-    """Axes of `gap` that its value determines, with their coefficients, the greatest first."""
-    terms = ix.linear_terms(gap)[0]
-    nested = frozenset().union(*(atom.axes for atom in terms if atom.op != "axis"))
-    chosen: list[Expr] = []
-    for axis in sorted(terms.keys() & unknowns - nested, key=lambda a: (-a.extent, a.value)):
-        trial = sorted([*chosen, axis], key=lambda a: abs(terms[a]))
-        spans = itertools.accumulate(abs(terms[a]) * a.hi for a in trial)
-        if all(span < abs(terms[above]) for span, above in zip(spans, trial[1:])):
-            chosen = trial
-    return {axis: terms[axis] for axis in reversed(chosen)}

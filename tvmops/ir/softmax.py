@@ -1,13 +1,17 @@
-"""Knows a softmax among the stages of a row kernel, and makes its arithmetic cheaper."""
+"""Recognises a softmax, among tensors or stages, and makes a row kernel's arithmetic cheaper.
+
+e = exp(x - max(x)); y = e / sum(e)    becomes    e = exp_nonpositive(...); y = e * (1 / sum(e))
+"""
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from tvmops.core import dtypes
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import rewrite, substitute
-from tvmops.ir.scalar import Reduction, call, operand, select
+from tvmops.ir.scalar import Reduction, call, const, operand, select
 
 
 def cheapened(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list[Stage]:
@@ -55,7 +59,7 @@ def _private_peaks(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list
         powers, total, weights = stages[n + 1 : n + 4]
         inner = {peak.out, powers.out, total.out}
         later = {load.value for stage in stages[n + 4 :] for load in stage.loads}
-        source = _peak_of(peak) if len(powers.shape) == 2 else None
+        source = _term(peak.body, "max", powers.axes[1:]) if len(powers.shape) == 2 else None
         if source is not None and source.op == "load" and inner.isdisjoint({*exposed, *later}):
             scores = Stage(source.value, powers.shape, source)
             peaks += [peak] * is_softmax(scores, [peak, powers, total, weights])
@@ -75,24 +79,10 @@ def _below_peak(difference: Expr, stages: dict[Tensor, Stage]) -> bool:
     if difference.op != "sub" or any(side.op != "load" for side in difference.args):
         return False
     element, peak = difference.args
-    stage = stages.get(peak.value)
-    if stage is None or len(stage.shape) != 1 or (source := _peak_of(stage)) is None:
+    if (stage := stages.get(peak.value)) is None or len(stage.shape) != 1:
         return False
-    assert stage.reduction is not None
-    (along,), columns = stage.reduction.axes, element.axes - set(stage.axes)
-    return any(
-        column.extent == along.extent and substitute(source, {along: column}) is element
-        for column in columns
-    )
-
-
-def _peak_of(stage: Stage) -> Expr | None:
-    """The term of which the stage takes the maximum. It may give 0 in place of -inf."""
-    peak, reduction = stage.reduced, stage.reduction
-    if peak is None or reduction is None or reduction.kind != "max" or len(reduction.axes) != 1:
-        return None
-    plain = stage.body in (peak, select(peak.equals(-math.inf), 0, peak))
-    return reduction.sources[0] if plain else None
+    columns = element.axes - set(stage.axes)
+    return any(_term(stage.body, "max", [column]) is element for column in columns)
 
 
 def is_softmax(scores: Stage, passes: Sequence[Stage]) -> bool:
@@ -103,18 +93,56 @@ def is_softmax(scores: Stage, passes: Sequence[Stage]) -> bool:
     """
     if len(passes) not in (3, 4) or passes[1].shape != scores.shape:
         return False
-    peak, powers, total, *weights = passes
-    row, place, summed = scores.axes[0], scores.position, total.reduced
-    if peak.reduction is None or total.reduction is None or summed is None:
-        return False
-    along = substitute(place, {scores.axes[1]: peak.reduction.axes[0]})
-    power, factor = powers.out[place], total.out[row]
-    totals = (summed, select(summed.equals(0), 1, summed))
-    return (
-        _peak_of(peak) is scores.out[along]
-        and peak.reduction.length == scores.shape[1]
-        and powers.body is call("exp", scores.out[place] - peak.out[row])
-        and total.reduction[:3] == ("add", peak.reduction.axes, (powers.out[along],))
-        and total.body in (*totals, *(1 / each for each in totals))
-        and all(last.body in (power * factor, factor * power, power / factor) for last in weights)
-    )
+    bodies = {stage.out[stage.position]: stage.body for stage in passes[:3]}
+    power, factor = passes[1].out[scores.position], passes[2].out[scores.axes[0]]
+    ends = [last.body for last in passes[3:]] or [power * factor, power / factor]
+    sources = (softmax_source(end, scores.axes[1:], bodies.get) for end in ends)
+    return scores.out[scores.position] in sources
+
+
+def softmax_source(
+    weight: Expr, along: Sequence[Expr], body_of: Callable[[Expr], Expr | None]
+) -> Expr | None:
+    """The x of which `weight` is the softmax along these axes.
+
+    `body_of` gives what a load holds, if it reads a computed array at that array's own position.
+    """
+
+    def defined(expr: Expr) -> Expr:
+        return expr if expr.op != "load" or (body := body_of(expr)) is None else body
+
+    def term(statistic: Expr, kind: str) -> Expr | None:
+        return _term(defined(_unguarded(defined(statistic), kind)), kind, along)
+
+    if weight.op not in ("mul", "div"):
+        return None
+    for power, total in (weight.args, weight.args[::-1])[: 1 + (weight.op == "mul")]:
+        if weight.op == "mul":
+            inverse = defined(total)
+            if inverse.op != "div" or inverse.args[0] is not const(1, weight.dtype):
+                continue
+            total = inverse.args[1]
+        if power.op == "load" and defined(power).op == "exp" and term(total, "add") is power:
+            shifted = defined(defined(power).args[0])
+            if shifted.op == "sub" and term(shifted.args[1], "max") is shifted.args[0]:
+                return shifted.args[0]
+    return None
+
+
+def _term(statistic: Expr, kind: str, along: Sequence[Expr]) -> Expr | None:
+    """What it folds over the whole of these axes, in terms of them."""
+    reduced = _unguarded(statistic, kind)
+    if reduced.op != "reduce" or not reduced.axes.isdisjoint(along):
+        return None
+    fold = Reduction.of(reduced)
+    if fold.kind != kind or [a.extent for a in fold.axes] != [a.extent for a in along]:
+        return None
+    return substitute(fold.sources[0], dict(zip(fold.axes, along)))
+
+
+def _unguarded(statistic: Expr, kind: str) -> Expr:
+    """Without the guard that makes zeros of a row of nothing but -inf."""
+    if statistic.op != "select" or statistic.dtype not in dtypes.FLOATS:
+        return statistic
+    value, (empty, stand_in) = statistic.args[2], (-math.inf, 0) if kind == "max" else (0, 1)
+    return value if statistic is select(value.equals(empty), stand_in, value) else statistic

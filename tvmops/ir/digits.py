@@ -1,0 +1,39 @@
+"""Solves a linear equation for axes that stand in it as the digits of a number do.
+
+    8 * i + j - x == 0, where j < 8    gives    i = x // 8, j = x % 8
+
+Scatters find their targets in this way, and gradients the steps that read an element.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
+
+
+def digits_among(unknowns: Iterable[Expr], equation: Expr) -> ix.Terms:
+    """Unknowns whose weighted sum is different for all their values, the highest digit first.
+
+    Where some must be left out, the longest are kept.
+    """
+    terms = ix.linear_terms(equation)[0]
+    chosen: list[Expr] = []
+    for axis in sorted(terms.keys() & unknowns, key=lambda a: (-a.extent, -abs(terms[a]), a.value)):
+        trial = sorted([*chosen, axis], key=lambda a: abs(terms[a]))
+        spans = itertools.accumulate(abs(terms[a]) * a.hi for a in trial)
+        if all(span < abs(terms[above]) for span, above in zip(spans, trial[1:])):
+            chosen = trial
+    return {axis: terms[axis] for axis in reversed(chosen)}
+
+
+def solve_digits(digits: ix.Terms, equation: Expr) -> tuple[dict[Expr, Expr], Expr]:
+    """Their values, and a remainder. They solve it if they are in range and the remainder is 0."""
+    # With each digit counted from the end that makes it positive, they add up to `rest`.
+    rest = ix.combine([*digits.items(), (equation, -1)])
+    rest -= sum(c * axis.hi for axis, c in digits.items() if c < 0)
+    values = {}
+    for axis, coefficient in digits.items():
+        digit, rest = rest // abs(coefficient), rest % abs(coefficient)
+        values[axis] = digit if coefficient > 0 else axis.hi - digit
+    return values, rest

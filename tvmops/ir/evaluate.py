@@ -14,6 +14,7 @@ import numpy as np
 from tvmops.core import dtypes
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.rankings import as_count
 from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
 
 Array = np.ndarray[Any, Any]
@@ -41,7 +42,7 @@ def evaluate_over(
     disturb: Disturbance | None = None,
 ) -> Array:
     """`body` at every point of `axes`, whose extents are `shape`."""
-    result = np.empty(shape, _carrier(body.dtype))
+    body, result = as_count(body), np.empty(shape, _carrier(body.dtype))
     variables = [e for e in postorder([body]) if e.op == "axis" and e not in axes]
     variables = [*axes, *variables]
     ranges = [np.arange(extent) for extent in [*shape, *(v.extent for v in variables[len(axes) :])]]

@@ -12,6 +12,7 @@ vanishes as it is built, and `digest` is a key that is stable across processes.
 | inside | an index | an extent: the index where it is in range, else any index that is |
 | load | indices | the tensor |
 | reduce | axes, sources, identities, combiners | kind, count of axes, which result |
+| reduce, as a sort | an axis, the key along it, the key to place, its position | `scalar.SORT` |
 | operand | | "lhs" or "rhs", and which: an argument of a custom reduction's combiner |
 | shuffle | vectors, and the result's lane | the lanes picked from them |
 | any other | operands | None: select, cast, or a function that `scalar.call` takes |

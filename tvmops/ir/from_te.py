@@ -20,6 +20,7 @@ from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.functions import COMPOSED, FUNCTIONS, Composed
 from tvmops.ir.philox import philox
+from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import call, cast, cast_tensor, const
 
@@ -105,7 +106,7 @@ class _Reader:
         self.known.update(zip((axis.var for axis in operation.axis), ix.output_axes(shape)))
         body = operation.body[n]
         value = self.reduction(body) if isinstance(body, tirx.Reduce) else self.data(body)
-        return Tensor.computed(shape, value)
+        return Tensor.computed(shape, lift_sort(value))
 
     def reduction(self, expr: Any) -> Expr:
         extents = [max(0, _static(a.dom.extent, "a reduction's length")) for a in expr.axis]

@@ -12,8 +12,9 @@ from tvmops.core.cache import digest
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
 from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.rankings import as_count
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
-from tvmops.ir.scalar import Reduction
+from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.shortcuts import Shortcut, needs_whole_axes, shortcut_for, terms_visited
 
 
@@ -61,9 +62,14 @@ class Stage:
         return 0 if self.reduced is None else terms_visited(self.reduced, self.out.size)
 
     @functools.cached_property
+    def steps(self) -> list[Expr]:
+        """The nodes that hold data, not indices."""
+        return [e for e in postorder([as_count(self.body)]) if e.dtype != "index"]
+
+    @functools.cached_property
     def work(self) -> int:
         """About how many operations it takes."""
-        costs = [20 if e.op in _SLOW else 1 for e in postorder([self.body]) if e.dtype != "index"]
+        costs = (20 if step.op in _SLOW else 1 for step in self.steps)
         return 2 * self.terms + self.out.size * sum(costs)
 
 
@@ -116,10 +122,9 @@ class Kernel:
         """Two for each term of a sum of products, and one for each other step on data."""
         total = 0
         for stage in self.stages:
-            steps = [e for e in postorder([stage.body]) if e.args and e.dtype != "index"]
             inner = set(stage.reduction.axes) if stage.reduction else set()
-            for step in steps:
-                if step.op not in ("load", "select", "cast") and step.dtype != "bool":
+            for step in stage.steps:
+                if step.args and step.op not in ("load", "select", "cast") and step.dtype != "bool":
                     repeats = step.op == "reduce" or step.axes & inner
                     total += stage.terms if repeats else stage.out.size
         return total
@@ -147,6 +152,8 @@ def remap(body: Expr, mapping: Mapping[Expr, Expr], reduce_axes: Sequence[Expr])
     if reduced is None:
         return substitute(body, mapping)
     old = Reduction.of(reduced)
+    if reduced.value == SORT and [mapping.get(a, a) for a in old.axes] == list(reduce_axes):
+        return substitute(body, mapping)
     sources = tuple(substitute(source, mapping) for source in old.sources)
     identities = tuple(substitute(start, mapping) for start in old.identities)
     new = old._replace(axes=tuple(reduce_axes), sources=sources, identities=identities)

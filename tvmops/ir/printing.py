@@ -27,6 +27,8 @@ def show(expr: Expr, depth: int = 12) -> str:
             return f"{expr.value!r}[{', '.join(args)}]"
         case "cast":
             return f"{expr.dtype}({args[0]})"
+        case "reduce" if expr.value[2] == "sort":
+            return f"sort({args[2]} along {args[3]})"
         case "reduce":
             kind, rank, which = expr.value
             return f"reduce_{kind}({args[rank + which]} over {', '.join(args[:rank])})"

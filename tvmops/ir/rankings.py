@@ -1,11 +1,17 @@
-"""Recognises reductions that count how many keys come before each in a stable sort."""
+"""Lifts the count by which TE spells a stable sort into a node of its own.
+
+    sum(key[r] < key[i] or (key[r] == key[i] and r < i) over r)    becomes    sort(key[i] along i)
+
+The node stays a sort through any substitution. `Reduction.of` gives the count back, to whatever
+evaluates it or has no sorting algorithm.
+"""
 
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.ir.expr import Expr
-from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import Reduction, const
+from tvmops.ir.expr import Expr, node
+from tvmops.ir.rewrite import reduction_in, substitute
+from tvmops.ir.scalar import SORT, Reduction, const
 from tvmops.ir.scatters import guarded_term
 
 _LONGEST_COUNTED = 64
@@ -24,19 +30,22 @@ class Ranking:
         return self.axis.extent // (2 * dtypes.itemsize(self.key.dtype))
 
 
-def as_ranking(reduced: Expr) -> Ranking | None:
-    """The count over r of `key[r] < key[i] or (key[r] == key[i] and r < i)`.
+def as_ranking(sort: Expr) -> Ranking | None:
+    """None if only some of a row's places are asked for, such as a diagonal."""
+    other, theirs, key, axis = sort.args
+    whole = axis.op == "axis" and axis.extent == other.extent and axis not in theirs.axes
+    return Ranking(axis, key) if whole else None
 
-    The keys must be integers: with a NaN among them, floats have no order.
-    """
-    reduction = Reduction.of(reduced)
-    conditions, value = guarded_term(reduction)
-    counts = reduction.kind == "add" and value.dtype in ("int32", "int64")
-    if not counts or value is not const(1, value.dtype) or len(reduction.axes) != 1:
-        return None
-    (other,) = reduction.axes
-    if [test.op for test in conditions] != ["or"] or other.extent <= _LONGEST_COUNTED:
-        return None
+
+def lift_sort(body: Expr) -> Expr:
+    """The keys must be integers: with a NaN among them, floats have no order."""
+    reduced = reduction_in(body)
+    if reduced is None or reduced.value != ("add", 1, 0) or reduced.dtype not in ("int32", "int64"):
+        return body
+    other, (conditions, value) = reduced.args[0], guarded_term(Reduction.of(reduced))
+    counts = value is const(1, value.dtype) and [test.op for test in conditions] == ["or"]
+    if not counts or other.extent <= _LONGEST_COUNTED:
+        return body
     for less, tie in (conditions[0].args, conditions[0].args[::-1]):
         if less.op != "lt" or less.args[0].dtype not in dtypes.INTEGERS or tie.op != "and":
             continue
@@ -49,5 +58,14 @@ def as_ranking(reduced: Expr) -> Ranking | None:
                 and set(tie.args) - {theirs.equals(key), key.equals(theirs)} == {other < axis}
                 and len(set(tie.args)) == 2
             ):
-                return Ranking(axis, key)
-    return None
+                sort = node("reduce", reduced.dtype, (other, theirs, key, axis), SORT)
+                return substitute(body, {reduced: sort})
+    return body
+
+
+def as_count(body: Expr) -> Expr:
+    """The reverse of `lift_sort`."""
+    reduced = reduction_in(body)
+    if reduced is None or reduced.value != SORT:
+        return body
+    return substitute(body, {reduced: Reduction.of(reduced).build()})

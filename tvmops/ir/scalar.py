@@ -16,6 +16,8 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Operand, Tensor, node
 
 _PREDICATES = ("lt", "le", "eq", "isnan")
+SORT = ("add", 1, "sort")
+"""The value of a reduce node that is a sort: a count over one axis."""
 DATA_INDEX_LIMIT = 1 << 47
 """An index read from data saturates here: past any array, yet far from overflowing."""
 
@@ -177,6 +179,10 @@ class Reduction(NamedTuple):
 
     @staticmethod
     def of(expr: Expr) -> "Reduction":
+        if expr.value == SORT:
+            other, theirs, key, position = expr.args
+            before = (theirs < key) | (theirs.equals(key) & (other < position))
+            expr = reduce("add", select(before, const(1, expr.dtype), 0), [other])
         kind, rank, which = expr.value
         axes, rest = expr.args[:rank], expr.args[rank:]
         n = len(rest) // 3

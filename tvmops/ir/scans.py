@@ -1,4 +1,7 @@
-"""Recognises reductions in which each output takes one more term than its neighbour."""
+"""Recognises reductions in which each output takes one more term than its neighbour.
+
+out[i] = sum(v[r] if r <= i else 0)    is the scan    out[i] = out[i - 1] + v[i]
+"""
 
 from dataclasses import dataclass
 

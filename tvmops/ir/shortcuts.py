@@ -6,7 +6,7 @@ which it takes fewer steps than there are such pairs.
 
 from tvmops.ir.expr import Expr
 from tvmops.ir.rankings import Ranking, as_ranking
-from tvmops.ir.scalar import Reduction
+from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.scans import Scan, as_scan
 from tvmops.ir.scatters import Scatter, as_scatter
 
@@ -16,7 +16,7 @@ Shortcut = Scatter | Scan | Ranking
 def shortcut_for(reduced: Expr | None) -> Shortcut | None:
     if reduced is None or reduced.value[0] == "custom":
         return None
-    return as_scatter(reduced) or as_scan(reduced) or as_ranking(reduced)
+    return as_ranking(reduced) if reduced.value == SORT else as_scatter(reduced) or as_scan(reduced)
 
 
 def needs_whole_axes(reduced: Expr | None) -> bool:

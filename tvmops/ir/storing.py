@@ -2,6 +2,7 @@
 
 Reading builds each part anew through the constructors, so the ranges of indices are worked out and
 not taken on trust. It accepts only the table's functions, on the operands that they take.
+A sort is stored as its count, and lifted as it is read.
 """
 
 from collections.abc import Container, Sequence
@@ -15,6 +16,7 @@ from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.rankings import as_count, lift_sort
 from tvmops.ir.rewrite import construct
 
 _REDUCTIONS = ("add", "mul", "max", "min", "custom")
@@ -57,14 +59,19 @@ class TermWriter:
         if isinstance(part, Tensor):
             body = None if part.body is None else at[part.body]
             return StoredTensor(list(part.shape), part.dtype, part.name, body)
+        part = _stored_form(part)
         value = at[part.value] if part.op == "load" else part.value
         return StoredExpr(part.op, part.dtype, [at[arg] for arg in part.args], value)
+
+
+def _stored_form(expr: Expr) -> Expr:
+    return as_count(expr) if expr.op == "reduce" else expr
 
 
 def _parts(part: Any) -> Sequence[Any]:
     if isinstance(part, Tensor):
         return () if part.body is None else (part.body,)
-    return (*part.args, *([part.value] if part.op == "load" else []))
+    return (*_stored_form(part).args, *([part.value] if part.op == "load" else []))
 
 
 def read_terms(terms: Sequence[Term], static: Container[int] = ()) -> dict[int, Tensor]:
@@ -106,7 +113,7 @@ def _expression(term: StoredExpr, args: tuple[Expr, ...], tensors: dict[int, Ten
             return construct(op, dtype, args, size)
         case "reduce", [kind, int(rank), int(which)] if kind in _REDUCTIONS and dtype != INDEX:
             if all(arg.op == "axis" for arg in args[:rank]):
-                return construct(op, dtype, args, (kind, rank, which))
+                return lift_sort(construct(op, dtype, args, (kind, rank, which)))
         case "select" | "cast" | "reinterpret", None if op != "reinterpret" or dtype != INDEX:
             return construct(op, dtype, args, None)
         case "mod", None if dtype in dtypes.FLOATS:

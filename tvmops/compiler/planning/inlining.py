@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tvmops.compiler.planning.views import at_load, size_of, without_views
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
+from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, rebuild, reduction_in
 from tvmops.ir.shortcuts import needs_whole_axes, terms_visited
 
@@ -105,7 +106,7 @@ class _Draft:
                 done[part] = done[pending[part]]
             else:
                 done[part] = rebuild(part, tuple(done[arg] for arg in part.args))
-        return done[self.body]
+        return lift_sort(done[self.body])  # its comparisons may have been tensors of their own
 
 
 def _is_epilogue(user: Tensor, load: Expr, reduced: Expr) -> bool:

@@ -13,6 +13,7 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.products import factors, is_static
+from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import Reduction, const, select
 from tvmops.ir.scatters import with_gathers
@@ -56,7 +57,7 @@ def _read_through_views(outputs: Sequence[Tensor]) -> dict[Tensor, Expr]:
     for tensor in tensors:
         if tensor.body is None or not tensor.size:
             continue
-        body = bodies[tensor] = with_gathers(rewrite(tensor.body, through))
+        body = bodies[tensor] = lift_sort(with_gathers(rewrite(tensor.body, through)))
         passed_on = body.op == "load" and unshared.issuperset(tensor.sources)
         # The product itself will store in this order, as attention does to join its heads.
         stored = passed_on and _permutes(tensor, body, bodies[body.value])

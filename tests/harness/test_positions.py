@@ -118,6 +118,24 @@ def test_the_range_follows_from_the_use(use, rng):
     assert (drawn.min(1) == wanted[0]).all() and (drawn.max(1) == wanted[-1]).all()
 
 
+def test_an_operator_that_never_subscripts_gets_the_range_of_its_reference():
+    def two_rows(x, e):
+        return te.compute(e.shape, lambda i: te.if_then_else(e[i] == 0, x[0], x[1]))
+
+    op = Op(two_rows, "two_rows", lambda x, e: x[e], indices=["e"])
+    positions = Executor(op, [(5,), (9,)]).sample.inputs[1]
+    assert (positions.low, positions.high) == (0, 5)
+
+
+def test_a_mask_hides_no_end_of_the_range():
+    def masked(x, e, mask):
+        return te.compute(e.shape, lambda i: te.if_then_else(mask[i] != 0, x[e[i] + 3], 0.0))
+
+    sample = Sample((20,), Spec((9,), "int32"), Spec((9,), "int32"))
+    _, e, mask = with_positions(Op(masked, "masked"), sample, "float32").inputs
+    assert (e.low, e.high, mask) == (-3, 17, sample.inputs[2])
+
+
 def test_two_inputs_of_one_subscript_share_its_range():
     op = Op(lambda x, a, b: te.compute((4, 4), lambda i, j: x[a[i] + b[j]]), "windows")
     sample = Sample((21,), Spec((4,), "int32"), Spec((4,), "int32"))

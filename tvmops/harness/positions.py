@@ -5,7 +5,9 @@ The ends are found by trying values against the range checks that a program make
 """
 
 import bisect
-from collections.abc import Callable, Collection, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from tvmops.graph.samples import Positions, Sample, Uniform, random_inputs
 from tvmops.graph.scopes import has_scopes
 from tvmops.graph.tracing import trace
 from tvmops.harness import structure
+from tvmops.harness.comparison import widened
 from tvmops.harness.reference import all_values
 from tvmops.ir.bounds import NO_FAULT
 from tvmops.ir.evaluate import evaluate
@@ -46,7 +49,19 @@ def with_positions(op: Op, sample: Sample, dtype: str) -> Sample:
     drawn = sample.arrays(dtype, np.random.default_rng(0))
     arrays = {names[n]: array for n, array in enumerate(drawn) if array is not None}
     declared = [names[n] for n in open_ if op.signature.tensor_name(n) in op.indices]
-    found = ranges(graph, arrays, [names[n] for n in open_], declared)
+
+    def accepts(inputs: Sequence[Array]) -> bool:
+        each = (widened(array).copy() for array in inputs)
+        arguments = [None if array is None else next(each) for array in drawn]
+        try:
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                if op.reference:
+                    op.reference(*arguments, **sample.attrs)
+        except Exception as error:  # any other is the forward check's to report
+            return not isinstance(error, IndexError)
+        return True
+
+    found = ranges(graph, arrays, [names[n] for n in open_], declared, accepts)
     inputs = list(sample.inputs)
     for n in open_:
         if span := found.get(names[n]):
@@ -59,10 +74,13 @@ def inputs_with_positions(graph: Graph, seed: int) -> dict[str, Array]:
     """Random inputs. An integer that subscripts nothing is 0 or 1, which suits a mask."""
     arrays, rng = random_inputs(graph.inputs, seed), np.random.default_rng([seed, 2])
     integers = [name for name, spec in graph.inputs.items() if spec.dtype in dtypes.INTEGERS]
-    for name, span in ({} if has_scopes(graph) else ranges(graph, arrays, integers)).items():
+    found = ranges(graph, arrays, integers) if integers and not has_scopes(graph) else {}
+    wide = dict(arrays)
+    for name, span in found.items():
         spec = graph.inputs[name]
-        arrays[name] = Positions(spec.shape, span.start, span.stop).draw(spec.dtype, rng)
-    return arrays
+        wide[name] = Positions(spec.shape, span.start, span.stop).draw(spec.dtype, rng)
+    # Values that are valid alone may not be together, where their differences are the subscripts.
+    return wide if found and reads_in_range(graph, list(wide.values())) else arrays
 
 
 def ranges(
@@ -70,37 +88,48 @@ def ranges(
     arrays: Mapping[str, Array],
     names: Collection[str],
     declared: Collection[str] = (),
+    accepts: Callable[[Sequence[Array]], bool] = lambda inputs: True,
 ) -> dict[str, range]:
     """Of those `names` that have one, while the other inputs hold `arrays`.
 
     One that no value takes out of range covers the axis that it subscripts. If it is `declared` to
-    hold positions, an axis that it is compared with will do.
+    hold positions, an axis that it is compared with will do, and a limit to what the reference
+    `accepts` comes before both.
     """
     in_range, specs = _range_test(graph), graph.inputs
 
-    def valid(values: Mapping[str, int]) -> bool:
+    def valid(values: Mapping[str, int], test: Callable[[list[Array]], bool] = in_range) -> bool:
         filled = {
             name: np.full(specs[name].shape, n, specs[name].dtype) for name, n in values.items()
         }
-        return in_range([filled.get(name, arrays[name]) for name in specs])
+        return test([filled.get(name, arrays[name]) for name in specs])
 
     start = next((n for n in _STARTS if valid(dict.fromkeys(names, n))), None)
     if start is None:
         return {}
     found, starts = {}, dict.fromkeys(names, start)
+
+    def one(name: str, test: Callable[[list[Array]], bool], value: int) -> bool:
+        return valid(starts | {name: value}, test)
+
     for name in names:
         least, greatest = (
             int(max(-_FAR, min(n, _FAR))) for n in dtypes.extremes(specs[name].dtype)
         )
         low, high = (
-            _last_valid(lambda n, name=name: valid(starts | {name: n}), start, limit)  # type: ignore[misc]
-            for limit in (least, greatest)
+            _last_valid(partial(one, name, in_range), start, limit) for limit in (least, greatest)
         )
         if high == greatest:
             extent = _largest_extent(graph, graph.arguments[name], name in declared)
+            longest = min(high, max(max(spec.shape, default=0) for spec in specs.values()))
+            if name in declared and start < longest and not one(name, accepts, longest):
+                extent = _last_valid(partial(one, name, accepts), start, longest) + 1
             high = min(high, extent - 1)
         if high >= start:
             found[name] = range(0 if low == least else low, high + 1)
+    if 0 < len(found) < len(names):
+        # The others may be masks, whose zeros hid some reads.
+        found = ranges(graph, arrays, list(found), declared, accepts) or found
     return _jointly(found, starts, valid)
 
 

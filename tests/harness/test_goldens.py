@@ -27,6 +27,15 @@ def test_a_stored_snapshot_of_format_1_holds_on_every_target(where):
     assert report.passed
 
 
+def test_a_stored_snapshot_keeps_its_fills():
+    golden = Golden.load(FIXTURE.with_name("softmax-fills-v1.golden"))
+    assert len(golden.fills) == 4 and golden.check().passed
+    for inputs, outputs in golden.fills.values():
+        x = inputs["x"].astype("float64")
+        expected = np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True))
+        np.testing.assert_allclose(outputs["output"], expected, rtol=1e-5, atol=1e-30)
+
+
 @pytest.mark.parametrize(
     ("name", "attrs", "dtype"),
     [

@@ -1,5 +1,6 @@
 """A change in what a function reads shows in its next result, through every front door."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -7,6 +8,7 @@ import types
 
 import numpy as np
 import pytest
+import scipy.sparse
 from tvm import te
 
 import tvmops
@@ -124,9 +126,29 @@ def a_large_array():
     return lambda: float(table[7, 1]), lambda: np.add(table, 1, out=table)
 
 
+def a_function_attribute():
+    def helper():
+        return helper.scale
+
+    helper.scale = 2
+    return helper, lambda: setattr(helper, "scale", 3)
+
+
+def a_bound_lookup():
+    table = collections.UserList([{"scale": 2}])
+    get = table.copy()[0].get
+    return lambda: get("scale"), lambda: table[0].update(scale=3)
+
+
+def a_sparse_matrix():
+    matrix = scipy.sparse.csr_array(np.eye(2) * 2)
+    return lambda: float(matrix[0, 0]), lambda: matrix.data.fill(3)
+
+
 CHANGES = [
     a_closure, a_function, a_default, an_item, a_method, a_slot, a_class_attribute,
-    a_new_attribute, an_enum, a_small_array, a_large_array,
+    a_new_attribute, an_enum, a_small_array, a_large_array, a_function_attribute, a_bound_lookup,
+    a_sparse_matrix,
 ]  # fmt: skip
 
 
@@ -151,6 +173,26 @@ def test_jit_notices_a_change_in_an_object_argument(make):
     assert call(ONES, config)[0] == call(ONES, config=config)[0] == 2
     config.scale = 3
     assert call(ONES, config)[0] == call(ONES, config=config)[0] == 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_arguments_that_differ_in_a_field_that_no_code_names_are_told_apart(frozen):
+    kind = dataclasses.make_dataclass("Kind", ["scale"], frozen=frozen)
+    usual = kind(2)
+    call = tvmops.jit(lambda x, given: x * (2 if given == usual else 3))
+    assert [call(ONES, kind(scale))[0] for scale in (2, 3, 2, 3)] == [2, 3, 2, 3]
+
+
+def test_a_change_while_it_compiles_is_noticed(monkeypatch):
+    config = Config()
+
+    def compile_slowly(*args, **options):
+        config.scale = 3
+        return tvmops.compile(*args, **options)
+
+    monkeypatch.setattr("tvmops.compiler.jit.compile", compile_slowly)
+    call = tvmops.jit(lambda x: x * config.scale)
+    assert [call(ONES)[0], call(ONES)[0]] == [2, 3]
 
 
 def test_an_operator_notices_a_change_in_an_object_attribute():

@@ -43,11 +43,13 @@ def test_programs_are_bounded_by_count(monkeypatch, door):
     monkeypatch.setattr(program_cache, "MOST_PROGRAMS", 3)
     forget_programs()
     call, counts = door(ops.negative), []
-    for size in [*range(101, 109), 101]:
+    for size in range(101, 109):
         for _ in range(2):
             assert call(np.ones(size, "int16")).tolist() == [-1] * size
         counts.append(mapped_programs())
     assert max(counts[3:]) <= counts[2]
+    with pytest.warns(RuntimeWarning, match="compiled again"):
+        assert call(np.ones(104, "int16")).tolist() == [-1] * 104
 
 
 def test_programs_are_bounded_by_bytes(monkeypatch, rng):

@@ -94,6 +94,47 @@ def test_a_module_that_is_captured_is_followed(torch):
             layer[0].weight[3, 5] += 1
 
 
+def test_a_module_trains_with_an_operator_that_reads_one_of_its_attributes(torch):
+    traces = []
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.lazy = 0.5, torch.nn.LazyLinear(2)
+            self.linear, self.norm = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)
+            self.act = tvmops.to_torch(lambda x: traces.append(1) or ops.tanh(x * self.scale))
+
+        def forward(self, x):
+            return self.norm(self.act(self.linear(x)))
+
+    net, counts = Net(), []
+    optimizer = torch.optim.SGD(net.linear.parameters(), 0.1)
+    for _ in range(3):
+        net(torch.randn(8, 4)).square().sum().backward()
+        optimizer.step()
+        counts.append(len(traces))
+    assert counts[0] == counts[2]
+
+
+def test_a_module_that_is_called_is_followed_through_its_forward(torch):
+    class Scaled(torch.nn.Module):
+        scale = 2
+
+        def forward(self, x):
+            return x * self.scale
+
+    module = Scaled()
+    call = tvmops.jit(lambda x: module(x))
+    assert call(torch.ones(())) == 2
+    module.scale = 3
+    assert call(torch.ones(())) == 3
+
+
+def test_a_flat_function_has_a_gradient_of_zeros(torch):
+    x = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(tvmops.to_torch(ops.floor)(x).sum(), x)[0].tolist() == [0, 0]
+
+
 def test_forward_mode(torch):
     one = torch.ones(())
     torch.testing.assert_close(

@@ -1,5 +1,7 @@
 """Python's numbers, and integers of mixed sign, against NumPy 2."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -21,7 +23,10 @@ WEAK = [
     lambda m, x: x + m.where(MASK, 0.1, 3),
     lambda m, x: (x > 0) * 0.1 + x,
     lambda m, x: x * m.exp(m.where(x > 0, 0.1, m.where(x < 0, 0.2, 0.3)) * 0.3).reshape(1, 2),
-    lambda m, x: x * m.sqrt(2.0),
+    lambda m, x: x * m.exp(m.sqrt(2.0)),
+    lambda m, x: (
+        x * functools.reduce(lambda y, _: y * 0.5 + 0.1, range(150), m.where(x > 0, 0.1, 3))
+    ),
 ]
 
 
@@ -30,6 +35,23 @@ def test_in_a_trace_numbers_take_the_type_of_the_first_array_that_they_meet(func
     x, call = np.array([1.0, -1.0]), tvmops.jit(lambda x: function(ops, x))
     np.testing.assert_allclose(call(x), function(np, x), rtol=1e-15)
     assert call(x.astype("float32")).dtype == "float32"
+
+
+def test_a_call_on_numbers_inside_a_trace_gives_an_array():
+    call = tvmops.jit(lambda x: x * float(ops.sqrt(4.0)) * np.abs(ops.where(MASK, -0.5, 2.0)))
+    assert call(np.ones(2, "float32")).tolist() == [1, 4]
+
+
+def test_numbers_beyond_float32_stay_finite_through_a_branch():
+    def picked(x):
+        return tvmops.cond(x.sum() > 0, *[lambda: ops.where(x > 0, 1e300, 1e301)] * 2) > 1e300
+
+    assert tvmops.jit(picked)(np.array([2.0, -1.0])).tolist() == [False, True]
+
+
+def test_two_integers_beyond_int64_are_refused():
+    with pytest.raises(tvmops.Error, match="does not fit"):
+        ops.equal(2**70, 2**71)
 
 
 def test_a_cast_settles_the_type_of_numbers():

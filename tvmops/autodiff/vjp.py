@@ -77,15 +77,6 @@ def backpropagate(seeds: Sequence[tuple[Value, Value]], wrt: Sequence[Value]) ->
     return [value_of(arrival, value.spec) for arrival, value in zip(found, wrt)]
 
 
-def reached_inputs(graph: Graph, outputs: Sequence[int], inputs: Sequence[int]) -> list[int]:
-    """Those of the positions `inputs` to which a gradient of `outputs` can flow."""
-    results, arguments = list(graph.results.values()), list(graph.arguments.values())
-    seeds = [(results[n], Arrival(Value(results[n].spec))) for n in outputs]
-    with state.recording():
-        found = _arrivals(seeds, [arguments[n] for n in inputs])
-    return [n for n, arrival in zip(inputs, found) if arrival is not None]
-
-
 def _arrivals(seeds: Sequence[tuple[Value, Arrival]], wrt: Sequence[Value]) -> list[Arrival | None]:
     """None for those of `wrt` that no gradient reaches."""
     nodes = nodes_behind(output for output, _ in seeds)

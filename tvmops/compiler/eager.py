@@ -11,10 +11,11 @@ from tvmops.compiler.program_cache import Entry, ProgramCache
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.graph import numbers, state
-from tvmops.graph.captures import Captures, Snapshot, is_plain
+from tvmops.graph.captures import Captures, is_plain
 from tvmops.graph.graph import Value
 from tvmops.graph.op import COLD, Op, attribute_key
 from tvmops.graph.signature import Attrs
+from tvmops.graph.snapshots import Snapshot
 from tvmops.graph.tracing import trace
 from tvmops.runtime.arrays import Array, is_array, spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu, target_for
@@ -45,9 +46,7 @@ def run_eagerly(
     snapshot = captures.snapshot() if captures else None
     identity = op, specs, attribute_key(attrs), target, snapshot
     if (entry := _programs.find(identity)) is None:
-        entry = _compiled(identity, attrs)
-        if captures and snapshot:
-            captures.after_tracing(snapshot)
+        entry = _compiled(identity, attrs, captures)
     given = [tensor for tensor in tensors if tensor is not None]
     arrays = [array for array in typed if array is not None]
     if key is not None and req == "write" and isinstance(program := entry.call, Program):
@@ -83,15 +82,18 @@ def _captures_of(op: Op, attrs: Attrs) -> Captures | None:
     return op.captures
 
 
-def _compiled(identity: Any, attrs: Attrs) -> Entry:
-    op, specs, _, target, _ = identity
+def _compiled(identity: Any, attrs: Attrs, captures: Captures | None) -> Entry:
+    op, specs, _, target, snapshot = identity
     results = []
 
     def apply(*inputs: Any) -> Any:
         results.append(op.apply(inputs, attrs))
         return results[0]
 
-    program = compile(trace(apply, *specs), target)
+    graph = trace(apply, *specs)
+    if captures:
+        captures.after_tracing(snapshot)
+    program = compile(graph, target)
     if isinstance(results[0], tuple) and len(results[0]) == 1:  # it stays a tuple
         return _programs.add(identity, program, lambda *args, **named: (program(*args, **named),))
     return _programs.add(identity, program)

@@ -43,7 +43,9 @@ def jit(
     programs = ProgramCache()
     watched: dict[tuple[int, ...], Captures] = {}
 
-    def build(args: Any, kwargs: Any, target: object) -> tuple[Program, Callable[..., Any]]:
+    def build(
+        args: Any, kwargs: Any, target: object, traced: Callable[[], None]
+    ) -> tuple[Program, Callable[..., Any]]:
         arguments: dict[str, Value] = {}
 
         def stand_in(array: Any) -> Value:
@@ -58,6 +60,7 @@ def jit(
             return leaves(returned[0])
 
         graph = record(arguments, flat_results)
+        traced()
         program = compile(graph, target, threads=threads, logs=logs, winograd=winograd)
         (result,) = returned
         if isinstance(result, Value):
@@ -83,8 +86,8 @@ def jit(
             captures = watched[identities] = Captures(function, *objects)
         key = described, captures.snapshot()
         if (entry := programs.find(key)) is None:
-            entry = programs.add(key, *build(args, kwargs, target or target_for(arrays)))
-            captures.after_tracing(key[1])
+            traced = functools.partial(captures.after_tracing, key[1])
+            entry = programs.add(key, *build(args, kwargs, target or target_for(arrays), traced))
         return entry.call(*arrays)
 
     return call
@@ -103,5 +106,10 @@ def _describe(tree: Any, arrays: list[Any], objects: list[Any]) -> Any:
         return example_spec(tree, "an argument")
     if is_plain(tree):
         return repr(tree)  # which tells 1 from 1.0, and 0.0 from -0.0
+    options = getattr(tree, "__dataclass_params__", None)
+    fields = tuple(getattr(tree, "__dict__", {}).items())
+    if options and options.frozen and options.eq and fields and is_plain(fields):
+        objects.append(type(tree))  # so that a new, equal one needs no walk
+        return repr(fields)
     objects.append(tree)
     return None

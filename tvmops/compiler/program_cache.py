@@ -1,6 +1,8 @@
 """The programs that `jit`, eager calls and `to_torch` keep, bounded by count and by bytes."""
 
+import collections
 import itertools
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +38,7 @@ class ProgramCache:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Entry] = {}
+        self._evicted: collections.deque[int] = collections.deque(maxlen=MOST_PROGRAMS)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -46,12 +49,19 @@ class ProgramCache:
         return entry
 
     def add(self, key: Hashable, program: Program, call: Callable[..., Any] | None = None) -> Entry:
+        if hash(key) in self._evicted:
+            message = (
+                "a program is compiled again, as its cache is too small for all those in use; "
+                "to keep them all, hold what tvmops.compile gives"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         entry = self._entries[key] = Entry(call or program, held_bytes(program))
         newest_first = sorted(self._entries.copy().items(), key=lambda item: -item[1].used)
         totals = itertools.accumulate(kept.nbytes for _, kept in newest_first)
         for count, ((old, _), total) in enumerate(zip(newest_first, totals), 1):
             if not _fits(count, total):
                 self._evict(old)
+                self._evicted.append(hash(old))
         return entry
 
     def clear(self) -> None:

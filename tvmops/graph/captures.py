@@ -10,28 +10,26 @@ reached code names. Between calls only the places that the walk read are compare
 
 import argparse
 import collections
-import dis
+import dataclasses
 import enum
 import functools
-import hashlib
-import inspect
-import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
-from operator import is_
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, is_
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tvmops.core.errors import BadType
+from tvmops.graph.code_names import names_in
 from tvmops.graph.op import Op
-from tvmops.ir.expr import topological
-from tvmops.runtime.torch_tensors import is_tensor, view_of
+from tvmops.graph.snapshots import Equal, Same, Snapshot, watch_array
+from tvmops.runtime.torch_tensors import is_tensor
 
-LONGEST_CONTAINER = 10_000
+LONGEST_CONTAINER = 1000
 """Of a longer one, only the length is watched."""
-LARGEST_COMPARED, SAMPLES = 1024, 16
-"""Of an array with more elements, so many are compared. Reading all would cost as much as a run."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 _LIBRARIES = {
@@ -45,34 +43,15 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 _READ_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}
-_IMPLIED = ("__wrapped__", "forward", "_parameters", "_buffers", "_modules")
-"""What a decorator's object, or a module of PyTorch, reads for its user."""
+_OF_MODULES = ("_parameters", "_buffers", "_modules")
+_READ_ANY_PART = {"parameters", "named_parameters", "buffers", "children", "modules", "state_dict"}
+"""Where a module of PyTorch keeps attributes, and the methods that list them."""
+_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, bytearray, MappingProxyType)
 _MISSING = object()
 
 
-class Snapshot:
-    """What a walk found. Two are equal if the function must compute the same under both."""
-
-    def __init__(self, tokens: Iterable[Any]) -> None:
-        self._tokens = tuple(tokens)
-        self._hash = hash(self._tokens)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Snapshot) and self._tokens == other._tokens
-
-    def digest(self) -> str:
-        """The same in every process that runs the same code on the same values."""
-        total = hashlib.blake2b(digest_size=8)
-        for token in self._tokens:
-            total.update(token.content() if isinstance(token, _Same) else repr(token).encode())
-        return total.hexdigest()
-
-
 class Captures:
-    """Watches all that can be reached from `roots`."""
+    """Watches all that can be reached from `roots`: a function, then its object arguments."""
 
     def __init__(self, *roots: Any) -> None:
         self._roots = roots
@@ -100,37 +79,10 @@ def is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is tuple and all(map(is_plain, value)))
 
 
-class _Same:
-    """An object by its identity. It is kept alive, so that no other can take that."""
+class _Uncalled(NamedTuple):
+    """A value of which the code only takes attributes. If a module, its `forward` does not run."""
 
-    def __init__(self, value: Any, has_parts: bool = False) -> None:
-        self.value, self.has_parts = value, has_parts
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
-
-    def content(self) -> bytes:
-        value = self.value
-        if is_tensor(value) and not value.is_meta:
-            value = view_of(value.detach().cpu().to_dense(), "a captured tensor")
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return value.tobytes()
-        return b"" if self.has_parts else re.sub(r"0x[0-9a-f]+", "", repr(value)).encode()
-
-
-class _Equal(_Same):
-    """An object by its own equality."""
-
-    def __hash__(self) -> int:
-        return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Equal) and (
-            self.value is other.value or (self.value == other.value) is True
-        )
+    value: Any
 
 
 def _walk(roots: tuple[Any, ...]) -> "_Walk":
@@ -146,7 +98,7 @@ class _Walk:
         self.tokens: list[Any] = []
         self.named: set[str] = set()
         self.has_attributes = False
-        self._names = names
+        self._names, self._arguments = names, set(map(id, roots[1:]))
         self._slots: list[tuple[Callable[..., Any], Any, Any]] = []
         self._tests: list[Callable[[], bool]] = []
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -166,12 +118,12 @@ class _Walk:
             return False
         return True
 
-    def _follow(self, read: Callable[..., Any], place: Any) -> None:
+    def _follow(self, read: Callable[..., Any], place: Any, bare: bool = True) -> None:
         value = read(place, _MISSING)
         self._slots.append((read, place, value))
         if value is not _MISSING:
             self.tokens.append(place)
-            self._pending.append(value)
+            self._pending.append(value if bare else _Uncalled(value))
 
     def _fields(self, holder: Any, names: Iterable[str]) -> None:
         read = functools.partial(getattr, holder)
@@ -179,6 +131,10 @@ class _Walk:
             self._follow(read, name)
 
     def _visit(self, value: Any) -> None:
+        if type(value) is _Uncalled:
+            value = value.value
+        elif _is_module(value):
+            self._may_call(value)
         kind = type(value)
         if kind in _PLAIN or isinstance(value, np.generic):
             self.tokens.append((kind.__name__, repr(value)))  # tells 0.0 from -0.0
@@ -191,7 +147,7 @@ class _Walk:
         self.tokens.append(kind.__qualname__)
         if isinstance(value, np.ndarray) or is_tensor(value):
             self._array(value)
-        elif isinstance(value, tuple | list | dict | set | frozenset | collections.deque):
+        elif isinstance(value, _CONTAINERS):
             self._container(value)
         elif kind is types.CodeType:
             self.tokens.append((value.co_code, value.co_names, value.co_varnames))
@@ -199,7 +155,15 @@ class _Walk:
         elif kind is types.FunctionType:
             self._function(value)
         elif kind is types.MethodType:
-            self._pending += value.__func__, value.__self__
+            self._pending += value.__func__, _Uncalled(value.__self__)
+            self._note_method(value.__func__, value.__self__)
+        elif kind is types.BuiltinMethodType:
+            self._pending += value.__qualname__, value.__self__
+        elif kind is attrgetter:
+            self._pending.append(paths := value.__reduce__()[1])
+            self.named.update(".".join(paths).split("."))
+        elif kind is slice:
+            self._pending += value.start, value.stop, value.step
         elif kind is functools.partial:
             self._pending += value.func, value.args, value.keywords
         elif isinstance(value, property | staticmethod | classmethod | functools.cached_property):
@@ -209,38 +173,48 @@ class _Walk:
             self._fields(value, ["gradient_rule", "differentiable"])
             self._pending.append(None if value.is_built_in else value.function)
         elif isinstance(value, types.ModuleType | type) and _is_library(value):
-            self.tokens.append(_Same(value, has_parts=True))
+            self.tokens.append(Same(value, has_parts=True))
             self.tokens.append(value.__name__)
         else:
             self._object(value)
 
+    def _may_call(self, module: Any) -> None:
+        self.named.add(f"call {id(module)}")
+
+    def _note_method(self, method: Any, owner: Any) -> None:
+        code = getattr(method, "__code__", None)
+        if code and _is_module(owner) and names_in(code).bare.intersection(code.co_varnames[:1]):
+            self._may_call(owner)
+
     def _function(self, function: Any) -> None:
         if _is_library(function):
-            self.tokens += function.__code__.co_qualname, _Same(function, has_parts=True)
+            self.tokens += function.__code__.co_qualname, Same(function, has_parts=True)
             self._pending.append(getattr(function, "__wrapped__", None))
             return
         self._fields(function, ["__code__", "__defaults__", "__kwdefaults__"])
-        variables, imports, attributes = _names_in(function.__code__)
+        variables, imports, attributes, bare = names_in(function.__code__)
         self.named |= attributes
         for name in imports:
             self._follow(sys.modules.get, name)
         for name in variables:
             if name in function.__globals__ or name not in function.__builtins__:
-                self._follow(function.__globals__.get, name)
-        for cell in function.__closure__ or ():
+                self._follow(function.__globals__.get, name, name in bare)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if _is_empty(cell):
                 self._tests.append(functools.partial(_is_empty, cell))
             else:
-                self._fields(cell, ["cell_contents"])
+                self._follow(functools.partial(getattr, cell), "cell_contents", name in bare)
+        if vars(function):
+            self._attributes(function)
 
     def _container(self, items: Any) -> None:
         size = len(items)
         self.tokens.append(size)
         if size > LONGEST_CONTAINER:
-            self.tokens.append(_Same(items))
+            self.tokens.append(Same(items))
             self._tests.append(functools.partial(_has_size, items, size))
             return
-        views = [items, items.values()] if isinstance(items, dict) else [items]
+        views = [items, items.values()] if isinstance(items, Mapping) else [items]
         for view in views:
             held = tuple(view)
             self._pending += sorted(held, key=repr) if isinstance(view, set | frozenset) else held
@@ -250,38 +224,60 @@ class _Walk:
             self._attributes(items)
 
     def _array(self, array: Any) -> None:
-        state = _state_of(array)
-        self.tokens += _Same(array), _Equal(state, has_parts=True), tuple(array.shape)
-        self._tests.append(lambda: _state_of(array) == state)
+        state, test = watch_array(array)
+        self.tokens += Same(array), Equal(state, has_parts=True)
+        self._tests.append(test)
 
     def _object(self, value: Any) -> None:
         kind, is_open = type(value), _is_open(value)
         # On traced values and on TVM's, == makes an expression.
-        by_value = any("__eq__" in vars(k) for k in kind.__mro__[:-1]) and not hasattr(
-            kind, "astype"
-        )
+        by_value = any("__eq__" in vars(k) for k in kind.__mro__[:-1])
+        by_value &= not hasattr(kind, "astype")
+        is_argument, by_fields = id(value) in self._arguments, False
         if by_value and _is_hashable(value):
-            self.tokens.append(_Equal(value, is_open))
-        elif not (by_value and is_open):
-            self.tokens.append(_Same(value, is_open))
+            self.tokens.append(Equal(value, is_open))
+        elif by_value and is_argument and not is_open:
+            raise BadType(
+                f"an argument of type {kind.__name__} could change unnoticed; pass an array, a "
+                "container, or an object that is hashable or has attributes"
+            )
+        elif not (by_fields := by_value and is_argument):
+            self.tokens.append(Same(value, is_open))
         if is_open:
-            self._attributes(value)
+            self._attributes(value, by_fields)
         elif callable(value):
             self._pending.append(getattr(value, "__wrapped__", None))
 
-    def _attributes(self, value: Any) -> None:
-        self.has_attributes = True
-        is_class = isinstance(value, type)
+    def _attributes(self, value: Any, by_fields: bool = False) -> None:
+        """Of an argument that is known `by_fields`, all count, as they tell it from others."""
+        self.has_attributes, is_class = True, isinstance(value, type)
         own = vars(value) if type(value).__dictoffset__ and not is_class else {}
         classes = [k for k in (value if is_class else type(value)).__mro__ if not _is_library(k)]
-        wanted = {*self._names, *_IMPLIED, *(["__init__"] if is_class else [])}
-        anything = isinstance(value, Mapping) or not self._names.isdisjoint(_READ_ANY_NAME)
-        for holder in [own, *map(vars, classes)]:
+        wanted = {*self._names, "__wrapped__", *(["__init__"] if is_class else [])}
+        wanted.update(["forward"] if f"call {id(value)}" in self._names else [])
+        anything = by_fields or _is_collection(value) or bool(self._names & _READ_ANY_NAME)
+        holders = [(own, anything), *((vars(k), anything) for k in classes)]
+        if _is_module(value):
+            listed = hasattr(value, "__iter__") or bool(self._names & _READ_ANY_PART)
+            holders += [(own[name], anything or listed) for name in _OF_MODULES]
+        for holder, whole in holders:
             self._tests.append(functools.partial(_has_size, holder, len(holder)))
             for name, member in sorted(holder.items(), key=lambda item: item[0]):
-                if name in wanted or (_is_operator(name, member) if name[:2] == "__" else anything):
+                if name in wanted or (_is_operator(name, member) if name[:2] == "__" else whole):
                     in_slot = isinstance(member, types.MemberDescriptorType)
                     self._follow(functools.partial(getattr, value) if in_slot else holder.get, name)
+                    if isinstance(member, types.FunctionType):
+                        self._note_method(member, value)
+
+
+def _is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _is_collection(value: Any) -> bool:
+    """Such as a `UserList` or a sparse matrix, whose own code reads its attributes."""
+    return isinstance(value, Mapping | Sequence) or hasattr(type(value), "tocsr")
 
 
 def _is_empty(cell: types.CellType) -> bool:
@@ -291,8 +287,10 @@ def _is_empty(cell: types.CellType) -> bool:
 def _is_open(value: Any) -> bool:
     """Whether the user's values are among its attributes. A library's objects keep their own."""
     holder = isinstance(value, types.SimpleNamespace | argparse.Namespace | types.ModuleType | type)
-    if holder or isinstance(value, Mapping) or hasattr(type(value), "named_parameters"):
+    if holder or _is_collection(value) or _is_module(value):
         return True
+    if dataclasses.is_dataclass(value):
+        return not type(value).__module__.startswith("tvmops.")
     return not _is_library(type(value)) and not isinstance(value, enum.Enum)
 
 
@@ -324,27 +322,3 @@ def _is_hashable(value: Any) -> bool:
 
 def _holds(view: Any, held: tuple[Any, ...]) -> bool:
     return len(view) == len(held) and all(map(is_, view, held))
-
-
-def _state_of(array: Any) -> tuple[Any, ...]:
-    about: tuple[Any, ...] = ()
-    if not isinstance(array, np.ndarray):
-        # A write through `.data` or a NumPy view leaves the version as it is.
-        about = array.requires_grad, None if array.is_inference() else array._version
-        if not array.is_cpu or array.layout is not sys.modules["torch"].strided:
-            return about
-        array = view_of(array.detach(), "a captured tensor")
-    step = 1 if array.size <= LARGEST_COMPARED else array.size // SAMPLES | 1
-    return *about, array.shape, array.dtype, np.asarray(array.flat[::step]).tobytes()
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
-    """Of it and the code in it: the globals, the imports, and all that may name an attribute."""
-    codes = list(topological([code], lambda c: filter(inspect.iscode, c.co_consts)))
-    steps = [step for each in codes for step in dis.get_instructions(each)]
-    variables = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    imports = (step.argval for step in steps if step.opname == "IMPORT_NAME")
-    words = (word for each in codes for word in (*each.co_names, *each.co_consts))
-    attributes = frozenset(word for word in words if isinstance(word, str))
-    return tuple(dict.fromkeys(variables)), tuple(imports), attributes

@@ -6,13 +6,14 @@ As in NumPy 2 a number is weak: the arrays beside it decide. Where there are non
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.graph.graph import Value
+from tvmops.ir.expr import topological
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.program import scalar_array
 
@@ -24,6 +25,23 @@ gives what stands for the integer, or None to have it refused."""
 _SINGLE = np.finfo("float32")
 
 
+class WeakArray(np.ndarray[Any, Any]):
+    """The result of an eager call inside a trace, which is weak as a traced value would be."""
+
+    in_float64: Callable[[], Array] | None = None
+
+
+def weakened(result: Any, in_float64: Callable[[], Any]) -> Any:
+    """`result`, or each of a tuple, knowing how to make it again in float64."""
+    if isinstance(result, tuple):
+        return tuple(weakened(each, lambda n=n: in_float64()[n]) for n, each in enumerate(result))  # type: ignore[misc]
+    if not isinstance(result, Value | np.ndarray) or result.dtype != "float32":
+        return result
+    weak = result if isinstance(result, Value) else result.view(WeakArray)
+    weak.in_float64 = in_float64
+    return weak
+
+
 def dtypes_beside(data: Sequence[Any]) -> list[str]:
     beside = [dtypes.canonical(t.dtype) for t in data if hasattr(t, "dtype")]
     return [*beside, "float32"] if is_untyped(data) else beside
@@ -33,7 +51,7 @@ def as_array(
     number: float, name: str, beside: list[str], out_of_range: OutOfRange | None = None
 ) -> Array:
     dtype = dtypes.of_scalar(number, beside)
-    if out_of_range and not fits(number, dtype):
+    if out_of_range and beside and not fits(number, dtype):
         stand_in = out_of_range(name, int(number), dtype)
         if stand_in is not None:
             return stand_in
@@ -65,7 +83,16 @@ def in_float64(tensor: Any) -> Any:
     """A Python float or a weak value as float64. Anything else stays."""
     if type(tensor) is float:
         return np.array(tensor)
-    return tensor.in_float64() if _is_weak(tensor) else tensor
+    if not _is_weak(tensor):
+        return tensor
+
+    def unmade(weak: Any) -> list[Any]:
+        operands = weak.node.operands if isinstance(weak, Value) and weak.node else ()
+        return [value for value in operands if _is_weak(value)]
+
+    # Each is made once. Taken from the first, a long chain costs no stack.
+    chain: Iterable[Any] = topological([tensor], unmade) if isinstance(tensor, Value) else [tensor]
+    return [weak.in_float64() for weak in chain][-1]
 
 
 def beyond_float32(number: Any) -> bool:
@@ -76,7 +103,7 @@ def beyond_float32(number: Any) -> bool:
 
 
 def _is_weak(tensor: Any) -> bool:
-    return isinstance(tensor, Value) and tensor.in_float64 is not None
+    return isinstance(tensor, Value | WeakArray) and tensor.in_float64 is not None
 
 
 def _strong_dtypes(data: Sequence[Any], weak_too: bool = False) -> list[str]:

@@ -151,12 +151,16 @@ class Op:
             return call_with_sparse(self, tensors, out=out, req=req)
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) for t in tensors)
-        if not in_te and not traced and numbers.is_untyped(self.data_among(tensors)):
-            traced = state.is_recording() and out is None  # what follows may need float64
         if not in_te and not traced:
             if key is not None and not _repeatable(args, kwargs, tensors):
                 key = None
-            return routes.run_eagerly(self, tensors, attrs, out, req, key, len(args))
+            data = self.data_among(tensors)
+            if numbers.meets_float64(data):
+                tensors = self.in_float64(tensors)
+            result = routes.run_eagerly(self, tensors, attrs, out, req, key, len(args))
+            if state.is_recording() and out is None and _stays_weak(data, attrs):
+                return numbers.weakened(result, lambda: self(*self.in_float64(tensors), **attrs))
+            return result
         if out is not None or req != "write":
             raise BadValue(f"{self.name}: out= and req= apply to arrays, not to traced values")
         if in_te:
@@ -166,8 +170,10 @@ class Op:
     def apply(self, tensors: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Add a node, even if every tensor is a constant."""
         data = self.data_among(tensors)
-        if numbers.meets_float64(data) or attrs.get("dtype") == "float64":
-            tensors = [numbers.in_float64(t) if isinstance(t, Value) else t for t in tensors]
+        if numbers.stays_weak(data) and any(map(numbers.beyond_float32, data)):
+            tensors = self.in_float64(tensors)
+        elif numbers.meets_float64(data) or attrs.get("dtype") == "float64":
+            tensors = [t if type(t) is float else numbers.in_float64(t) for t in tensors]
         given = [
             t if t is None or isinstance(t, Value) else constant(t)
             for t in self.typed_numbers(tensors)
@@ -180,13 +186,13 @@ class Op:
         for n, new in zip(definition.updates, outputs[visible:]):
             if (old := given[n]) is not None:
                 state.write(old, new, f"{self.name}: {self.signature.tensor_name(n)!r}")
-        if numbers.stays_weak(data) and not definition.updates and not attrs.get("dtype"):
-            wide = [t if type(t) in _NUMBERS else g for t, g in zip(tensors, given)]
-            again = functools.cache(lambda: self.apply(self.in_float64(wide), attrs))
-            for n, output in enumerate(outputs):
-                if output.dtype == "float32":
-                    output.in_float64 = functools.partial(_output_of, again, n)
-        return outputs[:visible] if definition.returns_tuple else outputs[0]
+        result = outputs[:visible] if definition.returns_tuple else outputs[0]
+        if not _stays_weak(data, attrs) or definition.updates:
+            return result
+        kept = [g if type(t) is np.ndarray else t for t, g in zip(tensors, given)]
+        return numbers.weakened(
+            result, functools.cache(lambda: self.apply(self.in_float64(kept), attrs))
+        )
 
     def data_among(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """Those that do not hold positions."""
@@ -292,8 +298,8 @@ class Op:
         return te.compute((), lambda: tirx.const(tensor.item(), tensor.dtype.name), name="number")
 
 
-def _output_of(results: Callable[[], Any], n: int) -> Any:
-    return results()[n] if isinstance(results(), tuple) else results()
+def _stays_weak(data: Sequence[Any], attrs: Mapping[str, Any]) -> bool:
+    return numbers.stays_weak(data) and not attrs.get("dtype")
 
 
 def _call_key(args: tuple[Any, ...], tensors: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-/* The CPUs that this thread's work may use. `usable_cpus` of core/limits.py is its twin.
+/* The CPUs that this thread's work may use. `usable_cpus` of core/affinity.py is its twin.
  *
  * With OMP_PROC_BIND, an OpenMP runtime binds the first thread to one of its places as it loads,
  * and later threads inherit that mask. The places together are the mask that the process had.

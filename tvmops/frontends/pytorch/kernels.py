@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tvmops.autodiff.vjp import reached_inputs, vjp
+from tvmops.autodiff.vjp import vjp
 from tvmops.compiler.pipeline import compile
 from tvmops.compiler.program_cache import MOST_PROGRAMS, ProgramCache
 from tvmops.core.cache import digest
 from tvmops.core.errors import BadValue, LostGradient, Unsupported
 from tvmops.core.spec import Spec
 from tvmops.frontends.pytorch.calls import Call
-from tvmops.graph.captures import Captures, Snapshot
-from tvmops.graph.graph import Graph
+from tvmops.graph.captures import Captures
+from tvmops.graph.graph import Graph, nodes_behind
+from tvmops.graph.snapshots import Snapshot
 from tvmops.graph.tracing import trace
 from tvmops.runtime.cuda.arrays import target_for
 
@@ -24,6 +25,7 @@ differentiating = ContextVar("differentiating", default=False)
 """Whether the caller has gradients enabled. PyTorch disables them around a kernel."""
 
 _Specs = tuple[Spec, ...]
+_Positions = tuple[int, ...]
 
 
 class Kernels:
@@ -78,13 +80,13 @@ class Kernels:
         return self._reached(_specs(tensors), call, self.snapshot(), (*outputs,), (*inputs,))
 
     def _find_reached(
-        self, specs: _Specs, call: str, snapshot: Snapshot, *positions: tuple[int, ...]
+        self, specs: _Specs, call: str, snapshot: Snapshot, outputs: _Positions, inputs: _Positions
     ) -> list[int]:
         graph, _ = self._graph(specs, call, snapshot)
-        with _disable_current_modes(), torch.no_grad():
-            found = reached_inputs(graph, *positions)
-            self._captures.after_tracing(snapshot)
-        return found
+        results, arguments = list(graph.results.values()), list(graph.arguments.values())
+        ends = [results[n] for n in outputs]
+        read = {*ends, *(value for node in nodes_behind(ends) for value in node.operands)}
+        return [n for n in inputs if arguments[n] in read]
 
     def _require_no_loss(self, loses_gradient: bool) -> None:
         if loses_gradient and differentiating.get():

@@ -1,6 +1,7 @@
 """A change in what a function reads shows in its next result, through every front door."""
 
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -145,10 +146,20 @@ def a_sparse_matrix():
     return lambda: float(matrix[0, 0]), lambda: matrix.data.fill(3)
 
 
+def a_context_variable():
+    variable = contextvars.ContextVar("scale", default=2)
+    return variable.get, lambda: variable.set(3)
+
+
+def a_library_object():
+    scaler = pytest.importorskip("sklearn.preprocessing").StandardScaler().fit([[1.0], [3.0]])
+    return lambda: float(scaler.mean_[0]), lambda: scaler.fit([[2.0], [4.0]])
+
+
 CHANGES = [
     a_closure, a_function, a_default, an_item, a_method, a_slot, a_class_attribute,
     a_new_attribute, an_enum, a_small_array, a_large_array, a_function_attribute, a_bound_lookup,
-    a_sparse_matrix,
+    a_sparse_matrix, a_context_variable, a_library_object,
 ]  # fmt: skip
 
 

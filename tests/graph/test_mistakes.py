@@ -53,6 +53,14 @@ MISTAKES = [
     (each(lambda a, i, j: tirx.min(a[i, j], axis=(0, 1))), "te.reduce_axis"),
     (lambda a: te.sum(a, 1), "te.reduce_axis"),
     (lambda a: te.sum(a), "te.reduce_axis"),
+    (lambda a: tvmops.ops.where(a == a + 1, 1.0, a), "ops.equal"),
+    (each(lambda a, i, j: None), "is a return missing"),
+    (each(lambda a, i, j: a[i, j] // 2), "te.floor"),
+    (each(lambda a, i, j: te.power(i, j)), "needs floats"),
+    (each(lambda a, i, j: te.log1p(a[i, j])), "in tvm.tirx"),
+    (each(lambda a, i, j: sum(a[i, k] for k in range(a.shape[1]))), r"int\(x"),
+    (each(lambda a, i, j: te.sum(a[i, k := te.reduce_axis((0, 3))] > 0, axis=k)), "to count"),
+    (each(lambda a, i, j: te.sum(a[i, k := te.reduce_axis((0, 3))], axis=k) / 4), "whole body"),
     (each(lambda a, i, j: a[i, j * 0.5]), "subscript 1 of tensor 'a' is a float"),
     (each(lambda a, i, j: a[te.floor(a[i, j]), j]), "subscript 0 of tensor 'a' is a float"),
     (each(lambda a, i, j: a[1.0, j]), "subscript 0 of tensor 'a' is a float"),
@@ -74,7 +82,12 @@ def test_a_prim_func_is_no_operator():
 def test_what_python_can_decide_stays_allowed(rng):
     @tvmops.op
     def allowed(a):
-        assert a.shape[0] == 3 and a.shape[0] == a.shape[1] and a.dtype == "float32"
+        assert (
+            a.shape[0] == 3
+            and a.shape[0] == a.shape[1]
+            and a.dtype == "float32"
+            and a not in [a + 1]
+        )
 
         def element(i, j):
             other = {i: j, j: i}

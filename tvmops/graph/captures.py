@@ -15,8 +15,11 @@ import enum
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from operator import attrgetter, is_
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -43,6 +46,8 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 _READ_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+_IMPLIED = ("__wrapped__", "_last_lr")
+"""What a decorator's object, and a scheduler of PyTorch, read for their user."""
 _OF_MODULES = ("_parameters", "_buffers", "_modules")
 _READ_ANY_PART = {"parameters", "named_parameters", "buffers", "children", "modules", "state_dict"}
 """Where a module of PyTorch keeps attributes, and the methods that list them."""
@@ -172,7 +177,13 @@ class _Walk:
             self.tokens.append(value.name)
             self._fields(value, ["gradient_rule", "differentiable"])
             self._pending.append(None if value.is_built_in else value.function)
-        elif isinstance(value, types.ModuleType | type) and _is_library(value):
+        elif kind is ContextVar:
+            self._follow(lambda _, missing: value.get(missing), None)
+        elif kind is weakref.ref:
+            self._pending.append(value())
+        elif (isinstance(value, type) and _is_library(value)) or (
+            isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
+        ):
             self.tokens.append(Same(value, has_parts=True))
             self.tokens.append(value.__name__)
         else:
@@ -196,7 +207,7 @@ class _Walk:
         self.named |= attributes
         for name in imports:
             self._follow(sys.modules.get, name)
-        for name in variables:
+        for name in (*variables, *(sorted(attributes) if "globals" in variables else ())):
             if name in function.__globals__ or name not in function.__builtins__:
                 self._follow(function.__globals__.get, name, name in bare)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -227,6 +238,9 @@ class _Walk:
         state, test = watch_array(array)
         self.tokens += Same(array), Equal(state, has_parts=True)
         self._tests.append(test)
+        self.has_attributes = True
+        if "grad" in self._names and is_tensor(array) and array.is_leaf:
+            self._fields(array, ["grad"])
 
     def _object(self, value: Any) -> None:
         kind, is_open = type(value), _is_open(value)
@@ -235,14 +249,14 @@ class _Walk:
         by_value &= not hasattr(kind, "astype")
         is_argument, by_fields = id(value) in self._arguments, False
         if by_value and _is_hashable(value):
-            self.tokens.append(Equal(value, is_open))
+            self.tokens.append(Equal(value, _is_users(value) and is_open))
         elif by_value and is_argument and not is_open:
             raise BadType(
                 f"an argument of type {kind.__name__} could change unnoticed; pass an array, a "
                 "container, or an object that is hashable or has attributes"
             )
         elif not (by_fields := by_value and is_argument):
-            self.tokens.append(Same(value, is_open))
+            self.tokens.append(Same(value, _is_users(value) and is_open))
         if is_open:
             self._attributes(value, by_fields)
         elif callable(value):
@@ -253,9 +267,10 @@ class _Walk:
         self.has_attributes, is_class = True, isinstance(value, type)
         own = vars(value) if type(value).__dictoffset__ and not is_class else {}
         classes = [k for k in (value if is_class else type(value)).__mro__ if not _is_library(k)]
-        wanted = {*self._names, "__wrapped__", *(["__init__"] if is_class else [])}
+        wanted = {*self._names, *_IMPLIED, *(["__init__"] if is_class else [])}
         wanted.update(["forward"] if f"call {id(value)}" in self._names else [])
-        anything = by_fields or _is_collection(value) or bool(self._names & _READ_ANY_NAME)
+        by_any_name = bool(self._names & _READ_ANY_NAME) and (_is_users(value) or _is_module(value))
+        anything = by_fields or by_any_name or _is_collection(value)
         holders = [(own, anything), *((vars(k), anything) for k in classes)]
         if _is_module(value):
             listed = hasattr(value, "__iter__") or bool(self._names & _READ_ANY_PART)
@@ -285,13 +300,17 @@ def _is_empty(cell: types.CellType) -> bool:
 
 
 def _is_open(value: Any) -> bool:
-    """Whether the user's values are among its attributes. A library's objects keep their own."""
+    """Whether its attributes are followed. An enum's, and those of TVM and tvmops, never change."""
+    kind = type(value)
+    if isinstance(value, enum.Enum) or kind.__module__.startswith(("tvm.", "tvm_ffi", "tvmops.")):
+        return False
+    return bool(kind.__dictoffset__) or not _is_library(kind)
+
+
+def _is_users(value: Any) -> bool:
+    """Whether all of its attributes may be the user's, and not a library's own bookkeeping."""
     holder = isinstance(value, types.SimpleNamespace | argparse.Namespace | types.ModuleType | type)
-    if holder or _is_collection(value) or _is_module(value):
-        return True
-    if dataclasses.is_dataclass(value):
-        return not type(value).__module__.startswith("tvmops.")
-    return not _is_library(type(value)) and not isinstance(value, enum.Enum)
+    return holder or dataclasses.is_dataclass(value) or not _is_library(type(value))
 
 
 def _is_operator(name: str, member: Any) -> bool:
@@ -305,11 +324,31 @@ def _has_size(items: Any, size: int) -> bool:
 
 
 def _is_library(value: Any) -> bool:
-    if isinstance(value, types.FunctionType):
-        module = value.__globals__.get("__name__")
-    else:
-        module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
-    return str(module).partition(".")[0] in _LIBRARIES
+    """Of a function or a class: whether its code is left unread."""
+    is_function = isinstance(value, types.FunctionType)
+    module = value.__globals__.get("__name__") if is_function else value.__module__
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or _is_unrelated(package, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_unrelated(package: str, imported: int) -> bool:
+    """Whether it is an installed package in which nothing that is loaded uses TVM or tvmops."""
+    if not {"site-packages", "dist-packages"} & set(Path(_file_of(package)).parts):
+        return False
+    modules = [m for name, m in sys.modules.copy().items() if name.partition(".")[0] == package]
+    members = (member for module in modules for member in [*vars(module).values()])
+    named = (m.__name__ if type(m) is types.ModuleType else _home(m) for m in members)
+    return not any(name.partition(".")[0] in ("tvm", "tvmops") for name in named)
+
+
+def _file_of(package: str) -> str:
+    return getattr(sys.modules.get(package), "__file__", None) or ""
+
+
+def _home(member: Any) -> str:
+    plain = type(member) in (types.FunctionType, type)
+    return str((member if plain else type(member)).__module__)
 
 
 def _is_hashable(value: Any) -> bool:

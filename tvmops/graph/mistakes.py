@@ -8,12 +8,13 @@ classes and reducers are wrapped to refuse those, only while an operator's funct
 import contextlib
 import dis
 import functools
+import inspect
 import numbers
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import tvm
 from tvm import te, tirx
@@ -28,6 +29,10 @@ _NO_TRUTH = (
     "Python's if, and, or, not, min and max need the values, which are not known until it runs; "
     "write te.if_then_else(condition, a, b), te.all, te.any, tirx.Not, te.min or te.max"
 )
+_WHOLE_TENSORS = (
+    "== and != on a whole tensor do not compare its values; subscript it, as in x[i] or x(), "
+    "or write ops.equal"
+)
 _TE_TYPE = r"\b(Call|TensorSlice|Tensor|IterVar|EqualOp|NotEqualOp|{})\b".format(
     "|".join(n for n, k in vars(tirx).items() if isinstance(k, type) and issubclass(k, tvm.ir.Expr))
 )
@@ -39,8 +44,19 @@ _ADVICE = {
     r"for abs\(\)": f"Python's abs cannot take {_ELEMENT}; write te.abs(x)",
     r"define __round__": f"Python's round cannot take {_ELEMENT}; write te.round(x)",
     r"^(int|float)\(\) argument": f"int and float cannot take {_ELEMENT}; write x.astype(dtype)",
+    r"'IntImm' object cannot be interpreted": "a size is a TVM constant; write int(x.shape[0])",
     r"interpreted as an integer|list indices must|tuple indices must": (
         "a Python loop or list needs a Python number; write te.reduce_axis or te.if_then_else"
+    ),
+}
+_OF_TVM = {
+    r"MatchesCode\(.*kDLInt": "// and % need integers; for floats write te.floor(a / b) or te.fmod",
+    r"power only applies to float": "te.power needs floats; cast with astype, or write ops.power",
+    r"module 'tvm\.te' has no attribute '(log1p|hypot|atan2|exp2|exp10|copysign|ldexp)'": (
+        "that function is not in te, but in tvm.tirx"
+    ),
+    r"Reductions are only allowed at the top level": (
+        "a reduction must be the whole body of its te.compute; put the rest in a second one"
     ),
 }
 _IN_TE = {"fabs": "abs", "absolute": "abs", "pow": "power", "rint": "round"}
@@ -79,7 +95,8 @@ def advice(error: Exception) -> str | None:
             return f"{called} cannot take a TE tensor; write ops.{name}, or use te.compute"
         return f"{called} needs a Python number, but got {_ELEMENT}; write {_spelling(name)}"
     found = (words for pattern, words in _ADVICE.items() if re.search(pattern, text))
-    return next(found, None) if about_te else None
+    known = (words for pattern, words in _OF_TVM.items() if re.search(pattern, text))
+    return next(known, next(found, None) if about_te else None)
 
 
 def _spelling(name: str) -> str:
@@ -136,16 +153,49 @@ def _truth(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return truth
 
 
+class _Identity:
+    """Whether two tensors are one. Python may test it, as `in` does, but it is no operand."""
+
+    def __init__(self, holds: bool) -> None:
+        self._holds = holds
+
+    def __bool__(self) -> bool:
+        return self._holds
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        raise BadType(_WHOLE_TENSORS)
+
+    __dlpack_device__ = __dlpack__
+
+
 def _tensor_comparison(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def compare(tensor: Any, other: Any) -> Any:
         if _by_user() and isinstance(other, numbers.Number | te.TensorSlice):
-            raise BadType(
-                f"== and != on the whole tensor {tensor.name!r} do not compare its values; "
-                "subscript it, as in x[i] or x(), or write ops.equal"
-            )
-        return original(tensor, other)
+            raise BadType(_WHOLE_TENSORS)
+        result = original(tensor, other)
+        return _Identity(bool(result)) if _by_user() and isinstance(other, te.Tensor) else result
 
     return compare
+
+
+def _computing(original: Callable[..., Any]) -> Callable[..., Any]:
+    """TVM crashes on a body that is None."""
+
+    @functools.wraps(original)
+    def compute(shape: Any, fcompute: Any, *args: Any, **named: Any) -> Any:
+        def element(*indices: Any) -> Any:
+            if (body := fcompute(*indices)) is None:
+                raise BadType(
+                    "the function given to te.compute returned None; is a return missing?"
+                )
+            return body
+
+        if not _by_user():
+            return original(shape, fcompute, *args, **named)
+        vars(element)["__signature__"] = inspect.signature(fcompute)
+        return original(shape, element, *args, **named)
+
+    return compute
 
 
 def _reducer(original: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -162,7 +212,10 @@ def _reducer(original: Callable[..., Any], name: str) -> Callable[..., Any]:
                 f"the axis of te.{name} must come from te.reduce_axis, and is not a number; write "
                 f"k = te.reduce_axis((0, n)) and te.{name}(x[i, k], axis=k), or use tvmops.ops"
             )
-        return original(*args, **named)
+        result = original(*args, **named)
+        if name == "sum" and _by_user() and str(getattr(result, "ty", "")).endswith("bool"):
+            raise BadType("te.sum of bools is a bool; to count, write .astype('int32') first")
+        return result
 
     return reduce
 
@@ -193,6 +246,7 @@ def _wrap_tvm() -> None:
         setattr(te.Tensor, method, _tensor_comparison(getattr(te.Tensor, method)))
     for name in _REDUCTIONS:
         setattr(te.Tensor, name, _missing_reduction(name))
+    te.compute = _computing(te.compute)
     for module in (te, tirx):
         for name in ("sum", "min", "max"):
             setattr(module, name, _reducer(getattr(module, name), name))

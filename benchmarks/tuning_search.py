@@ -21,10 +21,9 @@ import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.scheduling import Schedule
+from tvmops.compiler.scheduling import Schedule, alternatives, default_schedule
 from tvmops.core.timing import ratio
 from tvmops.logs.running import RecordRunner
-from tvmops.schedules.cpu.catalogue import alternatives, template_for
 from tvmops.tune.measurement import BATCH, CallFailed
 from tvmops.tune.search import Search
 from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task
@@ -62,7 +61,7 @@ class Space:
             (call.kernel for call in plan_for(graph, machine).calls), key=lambda k: k.flops
         )
         (self.template,) = (
-            t for t in alternatives(template_for(kernel, machine)) if t.name == kind
+            t for t in alternatives(default_schedule(kernel, machine).template) if t.name == kind
         )
         self.default, self._runner = self.template.default(), runner
         self.measured = {}

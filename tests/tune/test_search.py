@@ -8,8 +8,8 @@ import pytest
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.build import plan_for
+from tvmops.compiler.scheduling import alternatives, default_schedule
 from tvmops.core.targets import resolve_target
-from tvmops.schedules.cpu.catalogue import alternatives, template_for
 from tvmops.schedules.template import Machine, Template
 from tvmops.tune.search import Search
 
@@ -54,7 +54,11 @@ def experience_of(template, count):
 def templates_of(function, *specs, target="llvm:skylake-avx512"):
     machine = Machine(resolve_target(target), 2)
     calls = plan_for(tvmops.trace(function, *specs), machine).calls
-    return [each for call in calls for each in alternatives(template_for(call.kernel, machine))]
+    return [
+        each
+        for call in calls
+        for each in alternatives(default_schedule(call.kernel, machine).template)
+    ]
 
 
 def product(m, n, k):

@@ -43,9 +43,8 @@ def bench(
     from tvmops.compiler.profiling import profile
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
     from tvmops.work.inputs import inputs_for, read_inputs
-    from tvmops.work.loading import load_work
+    from tvmops.work.loading import exported_program, load_work
     from tvmops.work.peers import agreement, start_peer
-    from tvmops.work.programs import exported_program
 
     page, given = planned_page(report, name, shape, backward), read_inputs(inputs)
     program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))

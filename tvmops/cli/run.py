@@ -37,9 +37,8 @@ def run(
     from tvmops.harness.peers.onnx_runs import tvmops_outputs
     from tvmops.runtime.program import Program
     from tvmops.work.inputs import inputs_for, read_inputs
-    from tvmops.work.loading import load_model, load_work, names_model
+    from tvmops.work.loading import exported_program, load_model, load_work, names_model
     from tvmops.work.outputs import flattened, require_suffix, save_outputs
-    from tvmops.work.programs import exported_program
 
     given, programs = read_inputs(inputs), []
 

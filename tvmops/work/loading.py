@@ -1,4 +1,4 @@
-"""Turns the way that a command names its work into a graph."""
+"""Turns the way that a command names its work into a graph, or into an export's program."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ from tvmops.graph.registry import get_op
 from tvmops.graph.tracing import argument_names, trace
 from tvmops.harness.inputs.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
+from tvmops.runtime.exported.loading import load
+from tvmops.runtime.program import Program
 
 _UNSEEN = "\N{ZERO WIDTH NO-BREAK SPACE} \t\r\n"
 """What clings to a name that a script took from a text file."""
@@ -235,3 +237,21 @@ def _attribute(text: str) -> tuple[str, str]:
     if not equals or not key:
         raise BadValue(f"--attr takes NAME=VALUE, as in stride=2, not {text!r}")
     return key, value
+
+
+def exported_program(name: str, target: str, threads: int | None, shaped: bool) -> Program | None:
+    """For libmodel.so or libmodel.so:entry. `shaped` tells of options that shape a graph."""
+    found = re.fullmatch(r"(.+?\.(?:so|a))(?::(.*))?", name, re.IGNORECASE)
+    if found is None:
+        return None
+    if shaped:
+        raise BadValue(
+            f"the entries of {found[1]} are fixed; --shape, --dim, --dtype, --attr and --backward "
+            "go to tvmops export"
+        )
+    named = None if target == "llvm" else target.strip().lower()
+    program = load(found[1], entry=found[2], threads=threads, target=named)
+    if not isinstance(program, Program):
+        example = f"{found[1]}:{next(iter(program))}"
+        raise BadValue(f"say which of the entries {list(program)} is meant, as in {example}")
+    return program

@@ -17,10 +17,10 @@ import numpy as np
 from tvmops.bundle.runner import FORMAT
 from tvmops.bundle.runner.machines import CpuMachine, Function, machine_for
 from tvmops.bundle.runner.peers import peer_call
-from tvmops.bundle.runner.values import Array, array_of, checked, departure, storage, widened
+from tvmops.bundle.runner.values import array_of, checked, departure, storage, widened
 from tvmops.core.errors import Error
 from tvmops.core.timing import ratio
-from tvmops.core.tolerance import Tolerance
+from tvmops.core.tolerance import Array, Tolerance
 
 Line = dict[str, Any]
 FINAL = -1

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.bundle.runner.values import Array
 from tvmops.core.cuda_driver import DeviceMemory, Driver, gpu_driver
 from tvmops.core.errors import Unavailable
 from tvmops.core.timing import Candidates, Times, in_few_turns, in_turns
+from tvmops.core.tolerance import Array
 from tvmops.runtime.context import Context
 from tvmops.runtime.cuda.launching import Launcher
 from tvmops.runtime.cuda.timing import device_turns

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvmops.bundle.runner.values import Array
+from tvmops.core.tolerance import Array
 
 _FUNCTIONAL = (
     "conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d", "gelu", "silu", "relu", "linear",

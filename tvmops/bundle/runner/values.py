@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tvmops.core.tolerance import Tolerance, relative_error
+from tvmops.core.tolerance import Array, Tolerance, relative_error
 
-Array = np.ndarray[Any, Any]
 _PERIOD = 1_000_003
 """A longer array repeats after this prime, which no row's length divides."""
 

@@ -17,6 +17,7 @@ from tvmops.core.tolerance import largest, peer_share, relative_error
 from tvmops.frontends.onnx.files.excerpts import Excerpts
 from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.ordering import names_read
+from tvmops.harness.oracle.comparison import distance
 from tvmops.harness.peers.onnx_runs import as_in_graph, is_maps, onnxruntime_outputs
 from tvmops.runtime.arrays import Array
 
@@ -218,9 +219,5 @@ def _gaps(ours: Array, theirs: Array) -> Array:
     """Infinite where only one side has a NaN; at least 1 between unequal integers or strings."""
     if ours.dtype == object:
         return np.asarray(ours != theirs, "float64")
-    with np.errstate(all="ignore"):
-        gaps = np.abs(ours.astype("float64") - theirs.astype("float64"))
-    if ours.dtype.name not in dtypes.FLOATS:
-        gaps = np.maximum(gaps, 1)
-    same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
-    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
+    gaps = distance(ours.astype("float64"), theirs.astype("float64"))
+    return gaps if ours.dtype.name in dtypes.FLOATS else np.maximum(gaps, ours != theirs)

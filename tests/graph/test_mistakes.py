@@ -9,6 +9,7 @@ from tvm import te, tirx, topi
 
 import tvmops
 from tvmops import Spec
+from tvmops.graph.captures import Captures
 
 SQUARE = Spec((3, 3))
 
@@ -104,3 +105,10 @@ def test_tvm_is_as_it_was_outside_an_operator():
     assert [i, j].index(j) == 1
     assert isinstance(te.sum(a[i], axis=1), tirx.Add)
     assert not hasattr(a, "sum")
+
+
+def test_an_assert_in_a_test_module_s_operator_does_not_capture_pytest_s_session():
+    def checked(a):
+        assert a.shape[0] == 3
+
+    assert len(Captures(checked).snapshot()._tokens) < 500

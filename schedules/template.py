@@ -31,6 +31,8 @@ class Machine:
     threads: int
     winograd: bool = True
     """Whether convolutions may trade some rounding for fewer multiplications."""
+    common_layout: bool = False
+    """Whether constant weights are packed so that any register tile can read them."""
 
     @property
     def cpu(self) -> Cpu:
@@ -60,6 +62,8 @@ class Phase:
     scratch_bytes: int
     threads: int = 1
     """Of a block, on a GPU."""
+    layout: str = ""
+    """If set, it is equal for phases of any kernels that make the same of the same `buffers`."""
 
 
 class Template(ABC):

@@ -6,11 +6,13 @@ A tile is loaded as vectors along i, shuffled, and stored as vectors along j.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple, Self
 
+from tvmops.core.cache import digest
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, Stage
+from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.elementwise import Elementwise
@@ -137,4 +139,12 @@ def copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
     """A template's own stage without a reduction, such as packing, under default knobs."""
     kernel = Kernel((), (stage,))
     template = Transposition.match(kernel, machine) or Elementwise(kernel, machine)
-    return template.phases(template.default())
+    phases = template.phases(template.default())
+    return [replace(p, layout=_layout(stage, p)) for p in phases] if stage.out.static else phases
+
+
+def _layout(stage: Stage, phase: Phase) -> str:
+    """A digest of the stage, with its buffers named by their places among the phase's."""
+    places = {t: buffer(f"p{n}", t.size, t.dtype) for n, t in enumerate(phase.buffers)}
+    body = with_loads(stage.body, lambda load: places.get(load.value, load.value)[load.args[0]])
+    return digest(stage.shape, body.digest, places[stage.out][stage.position].digest)

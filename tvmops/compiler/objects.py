@@ -15,7 +15,7 @@ def object_name(schedule: Schedule) -> str:
     template = schedule.template
     machine, knobs = template.machine, sorted(schedule.knobs.items())
     code = source_digest("ir", "schedules", "runtime/simulator"), tvm_version()
-    work = template.kernel.key, template.name, knobs, machine.threads
+    work = template.kernel.key, template.name, knobs, machine.threads, machine.common_layout
     return f"k{digest(code, work, machine.target.code_name)[:24]}"
 
 
@@ -32,9 +32,8 @@ def build_object(schedule: Schedule) -> Object:
 
 def _function(symbol: str, phase: Phase) -> CompiledPhase:
     names, sizes = zip(*((tensor.name, tensor.nbytes) for tensor in phase.buffers))
-    return CompiledPhase(
-        symbol, names, phase.writes.name, phase.tasks, phase.scratch_bytes, phase.threads, sizes
-    )
+    launch = phase.tasks, phase.scratch_bytes, phase.threads
+    return CompiledPhase(symbol, names, phase.writes.name, *launch, sizes, phase.layout)
 
 
 def cached_object(schedule: Schedule) -> Object:

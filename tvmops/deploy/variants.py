@@ -4,19 +4,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvmops.compiler.build import build
-from tvmops.compiler.linking.assembly import Library, Object
+from tvmops.compiler.build import Artifact
+from tvmops.compiler.linking.assembly import Object
+from tvmops.compiler.linking.contents import ContentKeys
 from tvmops.compiler.scheduling import from_records
 from tvmops.core.errors import Unavailable
 from tvmops.core.targets import Target
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.features import Query
+from tvmops.deploy.sharing import build_entries
 from tvmops.deploy.weights import Weights
 from tvmops.graph.graph import Graph
-from tvmops.harness.running.emulation import (
-    host_loader,
-    require_runnable,
-)
+from tvmops.harness.running.emulation import host_loader, require_runnable
 from tvmops.ir.expr import Tensor
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
@@ -92,15 +91,18 @@ def build_variant(
     graphs: Mapping[str, Graph], machine: Machine, logs: Logs, weights: Weights
 ) -> Variant:
     target = machine.target
-    export, blocks, choose = export_for(target), _Constants(weights), from_records(logs)
+    export, blocks, keys = export_for(target), _Constants(), ContentKeys()
     folds_here = not export.queues and obstacle(target) is None
     entries, objects, ptx = [], {}, {}
-    for graph in graphs.values():
-        built = build(graph, machine, choose)
-        arrays = dict(built.plan.constants)
-        if folds_here and (built.library.folded or built.library.prepare.faults):
-            arrays |= host_loader(built, zeroed=True).constants(built.plan, built.library)
-        entries.append(_compiled(built.library, arrays, blocks, folds_here, built.kernels))
+    artifacts = build_entries(graphs.values(), machine, from_records(logs), keys)
+    held = [_stored_arrays(built, folds_here) for built in artifacts]
+    # A stack of weights comes before its parts, which other entries may read on their own.
+    distinct = {id(array): array for arrays in held for array in arrays.values()}
+    largest_first = sorted(distinct.values(), key=lambda array: -array.nbytes)
+    offsets = {id(array): weights.offset_of(array) for array in largest_first}
+    for built, arrays in zip(artifacts, held):
+        stored = {tensor: offsets[id(array)] for tensor, array in arrays.items()}
+        entries.append(_compiled(built, stored, blocks, keys, folds_here))
         called = set(re.findall(r"\w+", " ".join(f.source for f in entries[-1].functions)))
         for kernel, compiled in built.objects.items():
             if called.intersection(function.symbol for function in compiled.functions):
@@ -113,38 +115,50 @@ def build_variant(
 class _Constants:
     """Numbers a variant's constants. Entries share those that are equal."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self) -> None:
         self.all: list[Constant] = []
-        self._weights = weights
-        self._numbers: dict[tuple[int, int], int] = {}
+        self._numbers: dict[object, int] = {}
 
-    def stored(self, array: Array, kept: bool) -> int:
-        key = self._weights.offset_of(array), array.nbytes
+    def stored(self, offset: int, nbytes: int, kept: bool) -> int:
+        key = offset, nbytes
         number = self._numbers.setdefault(key, len(self.all))
         if kept or number == len(self.all):
             self.all[number : number + 1] = [Constant(*key, kept)]
         return number
 
-    def pending(self, nbytes: int) -> int:
-        self.all.append(Constant(-1, nbytes, kept=True))
-        return len(self.all) - 1
+    def pending(self, key: str, nbytes: int) -> int:
+        if self._numbers.setdefault(key, len(self.all)) == len(self.all):
+            self.all.append(Constant(-1, nbytes, kept=True))
+        return self._numbers[key]
+
+
+def _stored_arrays(built: Artifact, folds_here: bool) -> dict[Tensor, Array]:
+    """What a run reads, or else what `create` needs for that. Entries hold equal ones once."""
+    library, constants = built.library, built.plan.constants
+    if folds_here and library.prepares:
+        return host_loader(built, zeroed=True).constants(built.plan, library)
+    return {t: constants[t] for t in (*library.given, *library.constants) if t in constants}
 
 
 def _compiled(
-    library: Library,
-    arrays: Mapping[Tensor, Array],
+    built: Artifact,
+    offsets: Mapping[Tensor, int],
     blocks: _Constants,
+    keys: ContentKeys,
     is_folded: bool,
-    kernels: list[KernelInfo],
 ) -> Compiled:
+    library = built.library
     first, end, second = library.source.removeprefix('#include "host.h"\n').partition("\n}\n")
+    contents = {} if is_folded else keys.read_by(built.plan, library)
     numbers = {
-        t: blocks.stored(arrays[t], kept=True) if t in arrays else blocks.pending(t.nbytes)
+        t: blocks.stored(offsets[t], t.nbytes, kept=True)
+        if t in offsets
+        else blocks.pending(contents[t], t.nbytes)
         for t in library.constants
     }
     main = HostFunction(second, library.main, list(numbers.values()))
-    if is_folded or not (library.folded or library.prepare.faults):
-        return Compiled(main, None, [], kernels)
-    given = [blocks.stored(arrays[tensor], kept=False) for tensor in library.given]
+    if is_folded or not library.prepares:
+        return Compiled(main, None, [], built.kernels)
+    given = [blocks.stored(offsets[t], t.nbytes, kept=False) for t in library.given]
     prepare = HostFunction(first + end, library.prepare, given)
-    return Compiled(main, prepare, [numbers[tensor] for tensor in library.folded], kernels)
+    return Compiled(main, prepare, [numbers[tensor] for tensor in library.folded], built.kernels)

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tvmops.compiler.backends.cpu.siblings import MOST_SIBLINGS
 from tvmops.runtime.arrays import ALIGNMENT, Array
 
 FORMAT = 1
 _HEADER = struct.Struct("<8sIIQQ32s")
 _CHUNK_WORDS = 1 << 20
+_SAMPLED_BYTES = 1 << 10
+"""A part is looked up by so many of its first bytes, and then compared whole."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,12 @@ class StoredWeights:
 
 
 class Weights:
-    """Appends arrays to `file`, so that no more than one entry's need be held in memory."""
+    """Appends arrays to `file`. One that is a part of an earlier stack of weights lies there."""
 
     def __init__(self, file: Path, embedded: bool) -> None:
         self._file, self._embedded = file, embedded
         self._offsets: dict[bytes, int] = {}
+        self._parts: dict[bytes, int] = {}
         self._nbytes, self._checksum, self._hash = 0, 0, hashlib.sha256()
         file.write_bytes(b"" if embedded else bytes(_HEADER.size))
 
@@ -41,13 +45,28 @@ class Weights:
         content[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         key = hashlib.sha256(content.data).digest()
         if key not in self._offsets:
-            self._offsets[key] = self._nbytes
-            self._checksum += _checksum(content.view("<u8"), self._nbytes // 8)
-            self._nbytes += content.size
-            self._hash.update(content.data)
-            with self._file.open("ab") as stream:
-                stream.write(content.data)
+            part = self._parts.get(content[:_SAMPLED_BYTES].tobytes())
+            if part is None or not np.array_equal(self._read(part, content.size), content):
+                part = self._append(content)
+            self._offsets[key] = part
         return self._offsets[key]
+
+    def _read(self, offset: int, nbytes: int) -> Array:
+        start = offset + (0 if self._embedded else _HEADER.size)
+        return np.fromfile(self._file, np.uint8, nbytes, offset=start)
+
+    def _append(self, content: Array) -> int:
+        offset = self._nbytes
+        for count in range(2, MOST_SIBLINGS + 1):
+            if content.size and content.size % (count * ALIGNMENT) == 0:
+                for at in range(0, content.size, content.size // count):
+                    self._parts.setdefault(content[at : at + _SAMPLED_BYTES].tobytes(), offset + at)
+        self._checksum += _checksum(content.view("<u8"), offset // 8)
+        self._nbytes += content.size
+        self._hash.update(content.data)
+        with self._file.open("ab") as stream:
+            stream.write(content.data)
+        return offset
 
     def finish(self) -> StoredWeights:
         about = self._nbytes, self._checksum % 2**64, self._hash.digest()

@@ -11,8 +11,13 @@ from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, const, select
 from tvmops.schedules.cpu.nest import Point, finish, loops, point_at, vectors
 from tvmops.schedules.cpu.products.blocking import Blocking
-from tvmops.schedules.cpu.products.operands import materialize_lhs, pack_lhs, pack_rhs
-from tvmops.schedules.cpu.products.prefetch import Fetch, PrefetchedRows, fetch_rows, fetch_run
+from tvmops.schedules.cpu.products.operands import (
+    materialize_lhs,
+    pack_lhs,
+    pack_rhs,
+    packed_width,
+)
+from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_rows, fetch_shares
 from tvmops.schedules.cpu.products.product import is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
@@ -43,6 +48,7 @@ class BlockedProduct:
         self.dtype = self.product.rhs.dtype
         self.lanes = machine.lanes(self.dtype)
         self.packed_batch: list[Expr] = []
+        self.packed_width = packed_width(self.product, blocking.width, machine)
 
     def phases(self) -> list[Phase]:
         plan, before, after = self.plan, [], []
@@ -55,7 +61,7 @@ class BlockedProduct:
             self.product = dataclasses.replace(self.product, lhs=lhs)
             before.append(packing)
         if plan.pack == "ahead":
-            packing, self.packed, self.packed_batch = pack_rhs(self.product, plan.width)
+            packing, self.packed, self.packed_batch = pack_rhs(self.product, self.packed_width)
             before.append(packing)
         if self.product.column is not self.stage.axes[-1]:
             after.append(self.defer_epilogue())
@@ -106,12 +112,12 @@ class BlockedProduct:
         with b.share(plan.row_tiles, block.row_block, plan.grid[1]) as row_tile:
             nth = b.narrow(row_tile - first_tile, plan.block_rows // plan.rows)
             with b.loop(panels) as panel:
-                fetch = self.prefetcher(b, following, nth, panel)
+                fetches = self.prefetches(b, following, nth, panel)
                 corner = nth * plan.rows * plan.block_width + panel * plan.width
                 for top, rows in b.tile(row_tile, m, plan.rows):
                     for left, width in b.tile(block.first_panel + panel, n, plan.width):
                         totals = self.multiply_tile(
-                            b, block, panel, (top, rows), (left, width), fetch
+                            b, block, panel, (top, rows), (left, width), fetches
                         )
                         self.store_tile(b, block, totals, (top, rows), (left, width), corner)
 
@@ -156,12 +162,14 @@ class BlockedProduct:
                     for slot in vectors(width, -width % self.lanes, self.lanes):
                         b.store(self.packed, row + slot, const(0, self.dtype))
 
-    def packed_offset(self, block: _Block, panel: Expr, step: Expr) -> Expr:
-        """Where a step of a panel of the block starts, in the operand that was packed ahead."""
-        plan, axes = self.plan, self.packed_batch
+    def packed_offset(self, block: _Block, panel: Expr, step: Expr, column: Expr) -> Expr:
+        """Where a step and a column of a block's panel lie in the operand that was packed ahead."""
+        plan, axes, width = self.plan, self.packed_batch, self.packed_width
+        (_, _, n, k), nth = self.product.sizes, column // width
         number = ix.flatten([block.batch[axis] for axis in axes], [axis.extent for axis in axes])
-        row = (number * plan.all_panels + block.first_panel + panel) * self.product.sizes[3]
-        return (row + block.depth * plan.block_depth + step) * plan.width
+        first = number * -(-n // width) + (block.first_panel + panel) * (plan.width // width)
+        row = (first + nth) * k + block.depth * plan.block_depth + step
+        return (row - nth) * width + column
 
     def multiply_tile(
         self,
@@ -170,7 +178,7 @@ class BlockedProduct:
         panel: Expr,
         rows: tuple[Expr, int],
         columns: tuple[Expr, int],
-        fetch: Fetch,
+        fetches: list[Fetch],
     ) -> list[Tensor]:
         """One accumulator for each row. Packed panels are padded, so their vectors are whole."""
         plan, product, (left, width) = self.plan, self.product, columns
@@ -190,7 +198,7 @@ class BlockedProduct:
             min(plan.width, product.sizes[2]),
         )
         for point, number, turn in self.depth_steps(b, block, plan.unroll if whole else 1):
-            if turn:
+            for fetch in fetches if turn else ():
                 fetch(number, turn)
             if plan.pack == "none":
                 where = block.batch | point
@@ -200,7 +208,7 @@ class BlockedProduct:
                     self.packed[(panel * plan.block_depth + number) * plan.width + s] for s in slots
                 ]
             else:
-                right = [self.packed[self.packed_offset(block, panel, number) + s] for s in slots]
+                right = [self.packed[self.packed_offset(block, panel, number, s)] for s in slots]
             for total, start in zip(totals, starts):
                 scalar = substitute(start, point)
                 for slot, vector in zip(slots, right):
@@ -261,14 +269,15 @@ class BlockedProduct:
         steps = {part.op for part in postorder([epilogue]) if part.dtype != INDEX}
         return len(self.stage.loads) <= 3 and steps <= {"const", "load", "add", "mul", "max", "min"}
 
-    def prefetcher(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> Fetch:
+    def prefetches(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> list[Fetch]:
         """Requests this panel of `block`, spread evenly over the tiles of the block before it."""
         plan, product = self.plan, self.product
         tiles = plan.row_tiles // plan.grid[1]
         if plan.prefetch and plan.pack == "ahead":
-            pace = -(-plan.width // tiles)
-            start = self.packed_offset(block, panel, ix.index(0)) + nth * (pace * plan.block_depth)
-            return fetch_run(b, self.packed, start, pace)
+            start, width = self.packed_offset(block, panel, *[ix.index(0)] * 2), self.packed_width
+            runs = plan.width // width, plan.block_depth * width, product.sizes[3] * width
+            stream = Stream(self.packed, start, *runs)
+            return fetch_shares(b, [stream], nth, tiles, plan.block_depth)
         if plan.prefetch and product.rhs_is_plain and len(product.depth) == 1:
             corner = {
                 product.depth[0]: block.depth * plan.depth_step,
@@ -276,6 +285,6 @@ class BlockedProduct:
             }
             start = substitute(product.rhs.args[0], block.batch | corner)
             pitch = ix.stride_along(product.rhs.args[0], product.depth[0]) or 0
-            rows = PrefetchedRows(product.rhs.value, start, plan.block_depth, plan.width, pitch)
-            return fetch_rows(b, rows, nth, tiles)
-        return lambda step, count: None
+            rows = Stream(product.rhs.value, start, plan.block_depth, plan.width, pitch)
+            return [fetch_rows(b, rows, nth, tiles)]
+        return []

@@ -10,6 +10,7 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import select
 from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.products.product import Product
+from tvmops.schedules.template import Machine
 
 _WIDEST_STRIDE = 4
 _STRIP_ROWS = 48
@@ -23,6 +24,12 @@ def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
     offset = ix.flatten(axes, [axis.extent for axis in axes])
     spans = {window.position: window.span for window in found}
     return canonical(held, axes, body), held[substitute(offset, spans)]
+
+
+def packed_width(product: Product, tile_width: int, machine: Machine) -> int:
+    """Of the panels that `rhs` is packed in. A tile reads several that are one vector wide."""
+    common = machine.common_layout and is_static(product.rhs)
+    return machine.lanes(product.rhs.dtype) if common else tile_width
 
 
 def pack_rhs(

@@ -8,23 +8,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.schedules.emit.builder import Builder
 
 _LINE_BYTES = 64
+_MOST_PREFETCHES = 6
+"""In one loop. Each takes the place of a load."""
 
 Fetch = Callable[[Expr, int], None]
 """Emits the requests for some steps of the loop, given the first one's number and their count."""
 
 
 @dataclass(frozen=True)
-class PrefetchedRows:
-    """`count` runs of `width` elements, `pitch` apart. The loop has as many steps."""
+class Stream:
+    """`runs` of `length` elements, `pitch` apart."""
 
     source: Tensor
     start: Expr
-    count: int
-    width: int
+    runs: int
+    length: int
     pitch: int
 
 
@@ -39,13 +42,28 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     return fetch
 
 
-def fetch_rows(b: Builder, rows: PrefetchedRows, nth: Expr, loops: int) -> Fetch:
-    """The share of the `nth` of several loops: some lines of each row, or one line of some rows."""
+def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: int) -> list[Fetch]:
+    """What falls to the `nth` of some loops, each of so many steps."""
+    fetches = []
+    for stream in found:
+        runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // loops))
+        shares = max(1, loops // stream.runs)
+        pace = -(-stream.length // (shares * steps))
+        first = ix.inside(nth // shares * runs, stream.runs)
+        start = stream.start + first * stream.pitch + nth % shares * (pace * steps)
+        fetches += [
+            fetch_run(b, stream.source, start + n * stream.pitch, pace) for n in range(runs)
+        ]
+    return fetches
+
+
+def fetch_rows(b: Builder, rows: Stream, nth: Expr, loops: int) -> Fetch:
+    """The share of the `nth` of several loops with a step for each row: some lines of some rows."""
     line = _LINE_BYTES // dtypes.itemsize(rows.source.dtype)
-    lines = -(-rows.width // line) + 1  # the caller's rows need not start on a line
+    lines = -(-rows.length // line) + 1  # the caller's rows need not start on a line
     each, shares = -(-lines // loops), 1 << max(1, loops // lines).bit_length() - 1
     groups = -(-lines // each)
-    first_row = nth // groups % shares * -(-rows.count // shares)
+    first_row = nth // groups % shares * -(-rows.runs // shares)
     start = rows.start + nth % groups * (each * line) + first_row * rows.pitch
     origin = b.narrow(start, rows.source.size)
 

@@ -3,30 +3,17 @@
 The transforms do too little arithmetic to hide the images' traffic, and the products cause none.
 """
 
-from dataclasses import dataclass
-
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, dominant_load
 from tvmops.ir.rewrite import find, substitute
 from tvmops.schedules.cpu.nest import Point, point_at
-from tvmops.schedules.cpu.products.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.products.prefetch import Stream
 from tvmops.schedules.cpu.winograd.tiling import WinogradTiling
 from tvmops.schedules.emit.builder import Builder
 
-_MOST_STREAMS, _MOST_PREFETCHES = 3, 6
-"""In one loop. Each stream takes a general register, and each prefetch the place of a load."""
-
-
-@dataclass(frozen=True)
-class Stream:
-    """`runs` of `length` elements, `pitch` apart: one for each channel in NCHW, and else one."""
-
-    source: Tensor
-    start: Expr
-    runs: int
-    length: int
-    pitch: int
+_MOST_STREAMS = 3
+"""In one loop. Each takes a general register."""
 
 
 def streams(
@@ -55,18 +42,3 @@ def streams(
         runs = 1 if pitch == 1 else channel.extent
         found.append(Stream(load.value, start, runs, plan.block_batches * plan.rows * each, pitch))
     return found
-
-
-def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: int) -> list[Fetch]:
-    """What falls to the `nth` of some loops, each of so many steps."""
-    fetches = []
-    for stream in found:
-        runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // loops))
-        shares = max(1, loops // stream.runs)
-        pace = -(-stream.length // (shares * steps))
-        first = ix.inside(nth // shares * runs, stream.runs)
-        start = stream.start + first * stream.pitch + nth % shares * (pace * steps)
-        fetches += [
-            fetch_run(b, stream.source, start + n * stream.pitch, pace) for n in range(runs)
-        ]
-    return fetches

@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
+from tvmops.core.cache import digest
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
@@ -16,13 +17,13 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, finish, point_at
-from tvmops.schedules.cpu.products.operands import pack_rhs
-from tvmops.schedules.cpu.products.prefetch import Fetch, fetch_run
+from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
+from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_run, fetch_shares
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.direct import convolve_row, copy_patch
 from tvmops.schedules.cpu.winograd.guards import ZERO, Outputs
-from tvmops.schedules.cpu.winograd.lookahead import Stream, fetch_shares, streams
+from tvmops.schedules.cpu.winograd.lookahead import streams
 from tvmops.schedules.cpu.winograd.packing import as_runs, block_stream, pack_block
 from tvmops.schedules.cpu.winograd.tiles import Image, TileRun, transform_back, transform_square
 from tvmops.schedules.cpu.winograd.tiling import WinogradTiling, odd_lines
@@ -37,7 +38,8 @@ class WinogradLoops:
         self.stage, self.plan, self.product = stage, plan, plan.filtering.product
         self.taps, self.runs = plan.taps, as_runs(self.product) if plan.packs_in_task else None
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
-        self.packing, self.packed, _ = pack_rhs(self.product, plan.width)
+        self.packed_width = packed_width(self.product, plan.width, plan.machine)
+        self.packing, self.packed, _ = pack_rhs(self.product, self.packed_width)
         self.block_tiles = plan.block_batches * plan.rows
         self.weight_pitch = odd_lines(plan.block_depth * plan.width)
         self.tile_pitch = odd_lines(plan.channels)
@@ -79,9 +81,15 @@ class WinogradLoops:
                         self.finish_tile(b, group, panel, vector, first, nth)
         return [*before, b.finish(self.stage.out)]
 
-    def raw(self, panel: Expr, channel: Expr, tap: Expr | int) -> Expr:
-        """Where the packed weights of one tap start."""
-        return ((panel * self.plan.channels + channel) * self.taps**2 + tap) * self.plan.width
+    def raw(self, panel: Expr, vector: Expr | int, channel: Expr, tap: Expr | int) -> Expr:
+        """Where a vector of the packed weights starts. A ragged panel may repeat the last one."""
+        plan = self.plan
+        if self.packed_width < plan.width:
+            count = -(-plan.filters.extent // plan.lanes)
+            nth = ix.inside(panel % plan.panels * plan.vectors + vector, count)
+            panel, vector = panel // plan.panels * count + nth, 0
+        row = (panel * plan.channels + channel) * self.taps**2 + tap
+        return row * self.packed_width + vector * plan.lanes
 
     def image_of(self, group: Point) -> Image:
         return dataclasses.replace(self.image, body=substitute(self.image.body, group))
@@ -101,18 +109,19 @@ class WinogradLoops:
         b = Builder(plan.machine, plan.machine.tasks(self.weights.size))
         with b.share(panels * plan.channels) as item:
             panel, channel = ix.unflatten(item, [panels, plan.channels])
-            self.transform_weights(
-                b, self.raw(panel, channel, 0), panel * each + channel * plan.width
-            )
-        return b.finish(self.weights)
+            self.transform_weights(b, panel, channel, panel * each + channel * plan.width)
+        sizes = plan.points, self.taps, plan.groups, plan.channels, plan.filters.extent, plan.width
+        layout = digest("winograd", sizes, self.packed_width)
+        return dataclasses.replace(b.finish(self.weights), layout=layout)
 
-    def transform_weights(self, b: Builder, raw: Expr, start: Expr) -> None:
+    def transform_weights(self, b: Builder, panel: Expr, channel: Expr, start: Expr) -> None:
         plan = self.plan
         with b.loop(plan.vectors) as vector:
             within = vector * plan.lanes + self.slot
 
             def read(row: Expr, column: int) -> Expr:
-                return self.packed[raw + (row * self.taps + column) * plan.width + within]
+                tap = row * self.taps + column
+                return self.packed[self.raw(panel, vector, channel, tap) + self.slot]
 
             def write(row: int, column: Expr, value: Expr) -> None:
                 plane = column + row * plan.points
@@ -153,21 +162,21 @@ class WinogradLoops:
             fetches += fetch_shares(b, self.streams, nth, loops, plan.channels)
             self.multiply_batch(b, plane, batch, ix.index(0), start, fetches)
 
-    def raw_block(self, b: Builder, panel: Expr, first: Expr) -> tuple[Expr, list[Stream]]:
-        """Where the packed weights of a block of channels start, and what the next block reads."""
+    def raw_block(self, b: Builder, panel: Expr, first: Expr) -> tuple[Expr, Expr, list[Stream]]:
+        """A block's panel and first channel in the packed weights, and what the next one reads."""
         plan, following = self.plan, first + self.plan.block_depth
         if self.runs is None:
-            start = self.raw(panel, following, 0)
-            length = plan.block_depth * self.taps**2 * plan.width
-            return self.raw(panel, first, 0), [
-                Stream(self.packed, start, 1, length, 0)
-            ] * plan.prefetch
+            each = self.taps**2 * self.packed_width
+            runs = plan.width // self.packed_width, plan.block_depth * each, plan.channels * each
+            stream = Stream(self.packed, self.raw(panel, 0, following, 0), *runs)
+            return panel, first, [stream] * plan.prefetch
         group = point_at(panel // plan.panels, self.product.batch)
         left = b.narrow(panel % plan.panels, plan.panels) * plan.width
         self.packed = pack_block(b, plan, self.runs, group, (first, left))
         more = following < plan.channels
         corner = select(more, following, 0), select(more, left, left + plan.width)
-        return ix.index(0), [block_stream(b, plan, self.runs, group, corner)] * plan.prefetch
+        stream = block_stream(b, plan, self.runs, group, corner)
+        return ix.index(0), ix.index(0), [stream] * plan.prefetch
 
     def multiply_staged(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """Transforms a few channels' weights into scratch, while the next ones are fetched."""
@@ -177,9 +186,9 @@ class WinogradLoops:
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
             first = block * depth
-            raw, coming = self.raw_block(b, panel, first)
+            held, channel, coming = self.raw_block(b, panel, first)
             with b.loop(call("min", plan.channels - first, depth)) as n:
-                self.transform_weights(b, raw + self.raw(ix.index(0), n, 0), n * plan.width)
+                self.transform_weights(b, held, channel + n, n * plan.width)
             with b.apart(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
                 fetches = fetch_shares(b, coming, batch * plan.planes + plane, loops, depth)
                 self.multiply_batch(b, plane, batch, first, plane * self.weight_pitch, fetches)
@@ -231,7 +240,8 @@ class WinogradLoops:
         loops = len(passes) * (plan.batches // plan.blocks)
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
-            raw, coming = self.raw_block(b, panel, block * depth)
+            held, channel, coming = self.raw_block(b, panel, block * depth)
+            raw = self.raw(held, 0, channel, 0)
             with b.apart(), b.loop(batches) as batch:
                 for n, planes in enumerate(passes):
                     fetches = fetch_shares(b, coming, batch * len(passes) + n, loops, depth)
@@ -254,7 +264,7 @@ class WinogradLoops:
         with b.loop(call("min", plan.channels - first, plan.block_depth), rolled=True) as step:
             for fetch in fetches:
                 fetch(step, 1)
-            start = raw + self.raw(ix.index(0), step, 0) + slot
+            start = raw + self.raw(ix.index(0), 0, step, 0) + slot
             taps = [self.packed[start + n * plan.width] for n in range(self.taps**2)]
             halves = [evaluate(taps[n :: self.taps], plan.points)[row] for n in range(self.taps)]
             weights = evaluate([hold(b, half, slot) for half in halves], plan.points)
@@ -316,8 +326,8 @@ class WinogradLoops:
         """A vector of filters, by channel and tap. Unless they are packed, it gathers them once."""
         plan, slot, taps = self.plan, self.slot, self.taps**2
         if self.runs is None:
-            panel, within = group * plan.panels + panel, vector * plan.lanes + slot
-            return lambda channel, tap: self.packed[self.raw(panel, channel, tap) + within]
+            panel = group * plan.panels + panel
+            return lambda channel, tap: self.packed[self.raw(panel, vector, channel, tap) + slot]
         copy = b.scratch(plan.channels * taps * plan.lanes, "float32")
         filters = {plan.filters: panel * plan.width + vector * plan.lanes + slot}
         with b.when(~self.gathered[0]), b.loop(plan.channels * taps, rolled=True) as n:

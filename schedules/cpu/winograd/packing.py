@@ -9,9 +9,9 @@ from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.nest import Point, point_at
+from tvmops.schedules.cpu.products.prefetch import Stream
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.cpu.registers import interleave
-from tvmops.schedules.cpu.winograd.lookahead import Stream
 from tvmops.schedules.cpu.winograd.tiling import WinogradTiling
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane

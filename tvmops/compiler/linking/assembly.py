@@ -33,7 +33,10 @@ class Object(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Library:
-    """Two functions. `prepare` fills the `folded` constants once, and `main` runs the graph."""
+    """Two functions. `prepare` fills the `folded` constants once, and `main` runs the graph.
+
+    `prepare` takes the steps in `folding`, from the `given` constants. `main` reads `constants`.
+    """
 
     source: str
     objects: tuple[Object, ...]
@@ -42,6 +45,11 @@ class Library:
     given: list[Tensor]
     folded: list[Tensor]
     constants: list[Tensor]
+    folding: list[Run]
+
+    @property
+    def prepares(self) -> bool:
+        return bool(self.folded or self.prepare.faults)
 
 
 def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
@@ -70,7 +78,8 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
         "tvmops_main", late, plan.inputs + plan.outputs, constants, plan.run
     )
     source = f'#include "host.h"\n{first}{second}'
-    return Library(source, tuple(objects.values()), prepare, main, given, folded, constants)
+    code, folding = tuple(objects.values()), [step for step in early if isinstance(step, Run)]
+    return Library(source, code, prepare, main, given, folded, constants, folding)
 
 
 def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
@@ -96,9 +105,9 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
                 sources = [actual[name] for name in function.buffers if name != function.writes]
                 # A kernel also takes for static what merely stays the same throughout a loop.
                 static = made.static and all(source.static for source in sources)
-                # Weights that several calls share are packed once.
+                # Weights that several calls read in one layout are packed once.
                 name = digest(
-                    function.symbol, ([s.name for s in sources], offsets) if static else n
+                    function.recipe, ([s.name for s in sources], offsets) if static else n
                 )
                 actual[function.writes] = buffer(
                     name, made.size, made.dtype, static or call.output.static

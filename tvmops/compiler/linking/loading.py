@@ -1,5 +1,6 @@
 """Starts a linked library: `prepare` folds and packs the constants, and `main` then reads them."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,10 @@ from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import Array, aligned_empty
 from tvmops.runtime.native import Entry, Runs
 from tvmops.runtime.program import Function
+
+_SAMPLED_BYTES = 256
+_folded: weakref.WeakValueDictionary[tuple[int, bytes], Array] = weakref.WeakValueDictionary()
+"""Those of this process's programs, by their size and a sample of their bytes."""
 
 
 class Loader(ABC):
@@ -34,7 +39,7 @@ class Loader(ABC):
         """Those that a run reads."""
         wanted = (t for t in (*library.given, *library.constants) if t in plan.constants)
         held = {tensor: self.hold(plan.constants[tensor]) for tensor in dict.fromkeys(wanted)}
-        if library.folded or library.prepare.faults:
+        if library.prepares:
             given = [held[tensor] for tensor in library.given]
             held.update(zip(library.folded, self.fold(library.prepare, given, library.folded)))
         return {tensor: held[tensor] for tensor in library.constants}
@@ -61,7 +66,7 @@ class HostLoader(Loader):
         for array in arrays if self._zeroed else ():
             array[...] = 0
         self._open(entry, given, self._threads)(*arrays)
-        return arrays
+        return list(map(_shared, arrays))
 
     def function(
         self, entry: Entry, constants: Sequence[Array], outputs: int, runs: Runs
@@ -73,3 +78,10 @@ class HostLoader(Loader):
         arena = max(library.prepare.arena_bytes, library.main.arena_bytes)
         require_memory(held + arena + library.main.scratch_bytes * self._threads, "the program")
         return super().start(plan, library, runs)
+
+
+def _shared(array: Array) -> Array:
+    """An equal array that another program holds, as those of one function at many shapes do."""
+    sample = array[:: array.size // _SAMPLED_BYTES | 1].tobytes()
+    known = _folded.setdefault((array.size, sample), array)
+    return known if known is array or np.array_equal(known, array) else array

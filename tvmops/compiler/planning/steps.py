@@ -26,6 +26,12 @@ class CompiledPhase(msgspec.Struct, frozen=True):
     """Of a block, on a GPU, where tasks are blocks and scratch is shared memory."""
     sizes: tuple[int, ...] = ()
     """The bytes of each buffer, to which the simulator holds it."""
+    layout: str = ""
+
+    @property
+    def recipe(self) -> str:
+        """Equal for phases that make the same of the same buffers."""
+        return self.layout or self.symbol
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tvmops.ir.kernel import Stage, buffer, canonical, with_loads
 from tvmops.ir.products import factors, is_static
 from tvmops.ir.scalar import select
 
-_MOST_SIBLINGS = 4
+MOST_SIBLINGS = 4
 """Their results are live together, so a wide fan is stacked in parts."""
 
 
@@ -30,8 +30,8 @@ def stack_siblings(
     stacks: dict[Tensor, list[Stage]] = {}
     moved: dict[Tensor, tuple[Tensor, int]] = {}
     for family in families.values():
-        for start in range(0, len(family) - 1, _MOST_SIBLINGS):
-            siblings = family[start : start + _MOST_SIBLINGS]
+        for start in range(0, len(family) - 1, MOST_SIBLINGS):
+            siblings = family[start : start + MOST_SIBLINGS]
             stacks[siblings[0].out] = stack = _stacked(siblings)
             labels[stack[-1].out] = labels.get(siblings[0].out, [])
             moved |= {s.out: (stack[-1].out, n * s.out.size) for n, s in enumerate(siblings)}

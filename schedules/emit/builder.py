@@ -15,7 +15,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import call
+from tvmops.ir.scalar import FALSE, TRUE, call
 from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.emit.legalize import legalize
 from tvmops.schedules.emit.memory import Memory, int64
@@ -35,8 +35,8 @@ class Builder:
         self._names = 0
 
     def finish(self, writes: Tensor) -> Phase:
-        body = _sequence([*self._memory.declarations, *self._blocks[0]])
-        function = tirx.PrimFunc(self._parameters, body)
+        body = _sequence([*self._memory.declarations, *self._memory.allocations, *self._blocks[0]])
+        function = tirx.PrimFunc(self._parameters, body, ir.PrimType("int32"))
         return Phase(
             function, tuple(self._memory.arguments), writes, self.tasks, self._scratch_bytes
         )
@@ -56,7 +56,10 @@ class Builder:
 
     @contextmanager
     def loop(self, count: Expr | int, rolled: bool = False) -> Iterator[Expr]:
-        """`rolled` hides the count from LLVM, which would unroll a short loop."""
+        """`rolled` hides the count from LLVM, which would unroll a short loop whole.
+
+        A microkernel does not hide it, and TVM passes no annotation of a loop on to LLVM.
+        """
         count = ix.index(count)
         extent = self._scalar(count)
         if rolled:
@@ -88,15 +91,23 @@ class Builder:
         self._blocks[-1].append(tirx.IfThenElse(test, body, None))
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        """Code that has all vector registers to itself.
+    def microkernel(self) -> Iterator[None]:
+        """A function that is not inlined, and so has all registers to itself, and its own locals.
 
-        LLVM keeps constants from outer loops alive through a register tile, and then shuffles and
-        spills the tile. No vector survives a call, so one that does nothing stands on each side.
+        Inlined, the register tile of Winograd's weight gradient is spilled on AVX-512, as LLVM
+        keeps the constants of outer loops alive through it.
         """
-        self._blocks[-1].append(tirx.Evaluate(tirx.call_extern("int32", "fegetround")))
+        # TVM marks the function `noinline` only if it takes one of the caller's locals.
+        flag = self.local(1, "bool")
+        outer, self._memory.allocations = self._memory.allocations, []
+        self._blocks.append([])
+        self.store(flag, 0, TRUE)
         yield
-        self._blocks[-1].append(tirx.Evaluate(tirx.call_extern("int32", "fegetround")))
+        body = _sequence([*self._memory.allocations, *self._blocks.pop()])
+        self._memory.allocations, name = outer, ir.StringImm(self._name("microkernel"))
+        self._blocks[-1].append(tirx.AttrStmt(0, "compute_scope", name, body))
+        # LLVM refuses the module unless a statement takes TVM's debug location back to the caller.
+        self.store(flag, 0, FALSE)
 
     def cases(self, condition: Expr) -> Iterator[bool]:
         """Yields True inside `if condition`, then False inside `else`, if each can occur."""

@@ -37,18 +37,19 @@ class Memory:
         self.arguments: list[Tensor] = []
         self._table = declare("table", 1 << 20, "int64")
         self.declarations = [tirx.DeclBuffer(self._table, data=as_pointer(table_address, "int64"))]
+        self.allocations: list[Any] = []
         self._buffers: dict[Tensor, Any] = {}
         self._addresses: dict[Tensor, Any] = {}
 
     def allocate(self, tensor: Tensor) -> None:
         dtype = STORAGE.get(tensor.dtype, tensor.dtype)
         self._buffers[tensor] = declare(tensor.name, tensor.size, dtype, "local")
-        self.declarations.append(tirx.AllocBuffer(self._buffers[tensor]))
+        self.allocations.append(tirx.AllocBuffer(self._buffers[tensor]))
 
     def cell(self, dtype: str) -> Any:
         """Room on the stack for one scalar or vector."""
         made = declare("cell", 1, dtype, "local")
-        self.declarations.append(tirx.AllocBuffer(made))
+        self.allocations.append(tirx.AllocBuffer(made))
         return made
 
     def place(self, tensor: Tensor, address: Any) -> None:

@@ -21,7 +21,7 @@ def copy_patch(
 ) -> None:
     """`put` takes a pixel's number, its channels, and their values with padding and prologue."""
     (where, top, left), lanes = image.corner(b, tile), b.machine.lanes("float32")
-    with b.loop(image.patch, rolled=True) as y, b.loop(image.patch, rolled=True) as x:
+    with b.loop(image.patch) as y, b.loop(image.patch) as x:
         for start, slot in vector_loop(b, image.channel.extent, lanes):
             put(y * image.patch + x, start + slot, image.at(where, top + y, left + x, start + slot))
 
@@ -40,12 +40,13 @@ def convolve_row(
     """
     size, taps = image.step, image.patch - image.step + 1
     slot = lane(b.machine.lanes("float32"))
-    totals = [[hold(b, ZERO, slot) for _ in range(size)] for _ in range(_ACCUMULATORS // size)]
-    with b.apart(), b.loop(image.channel.extent, rolled=True) as channel:
-        for y, x in itertools.product(range(taps), repeat=2):
-            weight = hold(b, weights(channel, y * taps + x), slot)
-            for n, total in enumerate(totals[(y * taps + x) % len(totals)]):
-                seen = patch((row + y) * image.patch + x + n, channel)
-                b.store(total.value, slot, call("fma", seen, weight, total))
-    for n, parts in enumerate(zip(*totals)):
-        b.store(outputs, (row * size + n) * slot.extent + slot, total_of(parts))
+    with b.microkernel():
+        totals = [[hold(b, ZERO, slot) for _ in range(size)] for _ in range(_ACCUMULATORS // size)]
+        with b.loop(image.channel.extent) as channel:
+            for y, x in itertools.product(range(taps), repeat=2):
+                weight = hold(b, weights(channel, y * taps + x), slot)
+                for n, total in enumerate(totals[(y * taps + x) % len(totals)]):
+                    seen = patch((row + y) * image.patch + x + n, channel)
+                    b.store(total.value, slot, call("fma", seen, weight, total))
+        for n, parts in enumerate(zip(*totals)):
+            b.store(outputs, (row * size + n) * slot.extent + slot, total_of(parts))

@@ -153,7 +153,7 @@ class WinogradLoops:
         """The next plane's weights are fetched meanwhile."""
         plan = self.plan
         pace = -(-plan.width // (plan.batches // plan.blocks))
-        with b.apart(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
+        with b.microkernel(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
             start = (panel * plan.planes + plane) * self.weight_pitch
             ahead = start + self.weight_pitch + batch * (pace * plan.channels)
             fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
@@ -189,7 +189,7 @@ class WinogradLoops:
             held, channel, coming = self.raw_block(b, panel, first)
             with b.loop(call("min", plan.channels - first, depth)) as n:
                 self.transform_weights(b, held, channel + n, n * plan.width)
-            with b.apart(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
+            with b.microkernel(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
                 fetches = fetch_shares(b, coming, batch * plan.planes + plane, loops, depth)
                 self.multiply_batch(b, plane, batch, first, plane * self.weight_pitch, fetches)
 
@@ -208,13 +208,13 @@ class WinogradLoops:
                 b.store(total.value, slot, call("fma", tile, weight, total))
 
         count = call("min", plan.channels - first, plan.block_depth)
-        with b.loop(count // plan.unroll, rolled=True) as turn:
+        with b.loop(count // plan.unroll) as turn:
             for fetch in fetches:
                 fetch(turn * plan.unroll, plan.unroll)
             for n in range(plan.unroll):
                 step(turn * plan.unroll + n)
         if plan.channels % plan.unroll:
-            with b.loop(count % plan.unroll, rolled=True) as extra:
+            with b.loop(count % plan.unroll) as extra:
                 step(count // plan.unroll * plan.unroll + extra)
         for (nth, vector), total in totals.items():
             place = self.product_at(plane, nth, vector)
@@ -242,7 +242,7 @@ class WinogradLoops:
         with b.loop(-(-plan.channels // depth)) as block:
             held, channel, coming = self.raw_block(b, panel, block * depth)
             raw = self.raw(held, 0, channel, 0)
-            with b.apart(), b.loop(batches) as batch:
+            with b.microkernel(), b.loop(batches) as batch:
                 for n, planes in enumerate(passes):
                     fetches = fetch_shares(b, coming, batch * len(passes) + n, loops, depth)
                     self.multiply_pass(b, planes, batch, block * depth, raw, fetches)
@@ -261,7 +261,7 @@ class WinogradLoops:
         cells = itertools.product(columns, (batch * plan.rows + n for n in range(plan.rows)))
         places = {cell: self.product_at(row * plan.points + cell[0], cell[1], 0) for cell in cells}
         totals = {cell: hold(b, self.products[place], slot) for cell, place in places.items()}
-        with b.loop(call("min", plan.channels - first, plan.block_depth), rolled=True) as step:
+        with b.loop(call("min", plan.channels - first, plan.block_depth)) as step:
             for fetch in fetches:
                 fetch(step, 1)
             start = raw + self.raw(ix.index(0), 0, step, 0) + slot
@@ -297,7 +297,7 @@ class WinogradLoops:
         with b.when(self.uneven[nth] | judged.doubtful):
             weights = self.plain_weights(b, group, panel, vector)
             patch = self.plain_patch(b, group, first, nth)
-            with b.loop(shape[0], rolled=True) as row:  # noqa: SIM117
+            with b.loop(shape[0]) as row:  # noqa: SIM117
                 with b.when(self.uneven[nth] | judged.doubtful_row(row)):
                     convolve_row(b, image, patch, weights, outputs, row)
         number = b.narrow(panel * plan.vectors + vector, -(-plan.filters.extent // plan.lanes))
@@ -330,7 +330,7 @@ class WinogradLoops:
             return lambda channel, tap: self.packed[self.raw(panel, vector, channel, tap) + slot]
         copy = b.scratch(plan.channels * taps * plan.lanes, "float32")
         filters = {plan.filters: panel * plan.width + vector * plan.lanes + slot}
-        with b.when(~self.gathered[0]), b.loop(plan.channels * taps, rolled=True) as n:
+        with b.when(~self.gathered[0]), b.loop(plan.channels * taps) as n:
             where = point_at(group, self.product.batch) | point_at(n, self.product.depth)
             b.store(copy, n * plan.lanes + slot, overshooting(self.product.rhs, where, filters))
         b.store(self.gathered, 0, TRUE)

@@ -43,8 +43,8 @@ class Taps:
     def add_tiles(self, run: Run, marked: Tensor) -> None:
         """Adds the terms of the marked tiles directly. The first call clears the results."""
         b = self.b
-        with b.loop(self.vectors, rolled=True) as vector:
-            with b.when(~self.begun), b.loop(self.channels, rolled=True) as channel:
+        with b.loop(self.vectors) as vector:
+            with b.when(~self.begun), b.loop(self.channels) as channel:
                 self._clear(vector, channel)
             self.add_directly(vector, run, marked)
         b.store(self.begun.value, 0, TRUE)
@@ -80,8 +80,8 @@ class Taps:
         with b.when(any_lane_fails(b, size <= 0, self.lanes)):
             b.store(self.doubts.value, 0, FALSE)
             with (
-                b.apart(),
-                b.loop(self.channels, rolled=True) as channel,
+                b.microkernel(),
+                b.loop(self.channels) as channel,
                 b.when(self.doubtful[channel]),
             ):
                 totals = [hold(b, ZERO, self.slot) for _ in range(self.count)]
@@ -91,7 +91,7 @@ class Taps:
 
     def clear_doubtful(self, vector: Expr) -> None:
         b = self.b
-        with b.loop(self.channels, rolled=True) as channel, b.when(self.doubtful[channel]):
+        with b.loop(self.channels) as channel, b.when(self.doubtful[channel]):
             self._clear(vector, channel)
 
     def _clear(self, vector: Expr, channel: Expr) -> None:
@@ -102,12 +102,12 @@ class Taps:
         """The terms of the marked `tiles` to all channels, or else of all to the doubtful ones."""
         b, (first, count), each = self.b, run, self.image.step**2 * self.lanes
         copy = b.scratch(count.hi * each, "float32")
-        with b.loop(count, rolled=True) as nth, b.when(TRUE if tiles is None else tiles[nth]):
+        with b.loop(count) as nth, b.when(TRUE if tiles is None else tiles[nth]):
             self._copy_gradient(vector, first + nth, copy, nth * each, _itself)
-        with b.apart(), b.loop(self.channels, rolled=True) as channel:  # noqa: SIM117
+        with b.microkernel(), b.loop(self.channels) as channel:  # noqa: SIM117
             with b.when(self.doubtful[channel] if tiles is None else TRUE):
                 totals = [hold(b, ZERO, self.slot) for _ in range(self.count)]
-                with b.loop(count, rolled=True) as n, b.when(TRUE if tiles is None else tiles[n]):
+                with b.loop(count) as n, b.when(TRUE if tiles is None else tiles[n]):
                     self._correlate(first + n, channel, copy, n * each, totals, _itself)
                 for tap, total in enumerate(totals):
                     place = self.place(vector, channel, tap)
@@ -118,7 +118,7 @@ class Taps:
     ) -> None:
         b, size = self.b, self.image.step
         where, top, left = self.gradient.corner(b, tile)
-        with b.loop(size, rolled=True) as y, b.loop(size, rolled=True) as x:
+        with b.loop(size) as y, b.loop(size) as x:
             value = self.gradient.at(where, top + y, left + x, vector * self.lanes + self.slot)
             b.store(copy, start + (y * size + x) * self.lanes + self.slot, take(value))
 
@@ -134,11 +134,12 @@ class Taps:
         """Only within the output: a zero past its edge must not meet an infinity."""
         b, image, size = self.b, self.image, self.image.step
         (where, top, left), patch = image.corner(b, tile), b.scratch(image.patch * ROW, "float32")
-        with b.loop(image.patch, rolled=True) as y:
+        with b.loop(image.patch) as y:
             for x in vectors(0, whole_width(image.patch, ROW), self.lanes):
                 b.store(patch, y * ROW + x, take(image.at(where, top + y, left + x, channel)))
         with b.loop(size * size, rolled=True) as n:
-            # Along diagonals, or LLVM would keep the pixels that neighbours share, and spill.
+            # Rolled and along diagonals, or LLVM would keep the pixels that neighbours share, and
+            # spill: unrolled, a gradient with many spikes takes a quarter longer on AVX2.
             y, x = n % size, (n + n // size) % size
             with b.when((top + y < self.shape[0]) & (left + x < self.shape[1])):
                 weight = hold(b, copy[start + (y * size + x) * self.lanes + self.slot], self.slot)

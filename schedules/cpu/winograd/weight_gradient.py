@@ -168,7 +168,7 @@ class GradientLoops:
             b.store(uneven, nth, (differ[0] | differ[1]) & (largest[0] > 0) & (largest[1] > 0))
             with b.when(uneven[nth]):
                 b.store(some.value, 0, TRUE)
-                with b.loop(self.planes, rolled=True) as plane:
+                with b.loop(self.planes) as plane:
                     for filters in vectors(0, plan.filters, plan.lanes):
                         gradients.put(nth, plane, filters, ZERO)
         self.multiply(b, (left, right), count)
@@ -211,7 +211,7 @@ class GradientLoops:
     def multiply(self, b: Builder, operands: tuple[Tensor, Tensor], count: Expr) -> None:
         plan, width = self.plan, self.plan.vectors * self.plan.lanes
         whole, rest = divmod(plan.channels, plan.rows)
-        with b.apart(), b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
+        with b.microkernel(), b.loop(self.planes) as plane, b.loop(plan.filters // width) as panel:
             columns = vectors(panel * width, width, plan.lanes)
             with b.loop(whole) as tile:
                 rows = [tile * plan.rows + n for n in range(plan.rows)]
@@ -231,7 +231,7 @@ class GradientLoops:
     ) -> None:
         plan, slot, (left, right) = self.plan, self.slot, operands
         totals = {cell: hold(b, ZERO, slot) for cell in itertools.product(rows, columns)}
-        with b.loop(count, rolled=True) as nth:
+        with b.loop(count) as nth:
             x = plane * (left.size // self.planes) + nth * plan.channels
             y = plane * (right.size // self.planes) + nth * plan.filters
             for (row, column), total in totals.items():
@@ -252,7 +252,7 @@ class GradientLoops:
             transformed = transform_back(b, read, plan.points, TAPS, self.slot)
             taps.add_transformed(vector, channel, *transformed)
         with self.runs(b, chunk) as (first, count), b.when(taps.doubts):  # noqa: SIM117
-            with b.loop(count, rolled=True) as nth, b.when(taps.doubts):
+            with b.loop(count) as nth, b.when(taps.doubts):
                 taps.weigh_terms(vector, first + nth)
         with b.when(taps.doubts):
             taps.clear_doubtful(vector)

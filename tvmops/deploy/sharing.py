@@ -4,7 +4,7 @@ Alone, `x @ w` packs `w` in panels as wide as its register tile, which differs w
 
     1 row: [n / 64, k, 64]    16 rows: [n / 24, k, 24]    together: [n / 8, k, 8]
 
-Any tile can read panels that are one vector wide. So does a kernel that would read the matrix as it
+Any tile can read panels that are one vector wide. So can a kernel that would read the matrix as it
 lies, such as the lookup in an embedding table that is also multiplied by.
 """
 
@@ -19,7 +19,6 @@ from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import Step, expanded, walk
 from tvmops.compiler.scheduling import Chooser, Schedule, alternatives
 from tvmops.graph.graph import Graph
-from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 from tvmops.ir.rewrite import find
@@ -65,10 +64,8 @@ def _with_one_algorithm(
     chosen = dict(choose(list(weights), machine))
     direct = [kernel for kernel in weights if chosen[kernel].template.name != WINOGRAD]
     transformed = {key for kernel in weights.keys() - direct for key in weights[kernel]}
-    for kernel in direct:
-        for template in (
-            alternatives(chosen[kernel].template) if weights[kernel] & transformed else ()
-        ):
+    for kernel in (kernel for kernel in direct if weights[kernel] & transformed):
+        for template in alternatives(chosen[kernel].template):
             if template.name == WINOGRAD:
                 chosen[kernel] = Schedule(template, template.default())
 
@@ -115,9 +112,7 @@ def _with_panels(planned: Plan, matrix: Tensor, product: Product, entry: Artifac
     by_columns = product.rhs.args[0] is product.column * k + product.depth[0]
 
     def position(offset: Expr) -> Expr:
-        column, depth = (
-            ix.unflatten(offset, [n, k]) if by_columns else ix.unflatten(offset, [k, n])[::-1]
-        )
+        column, depth = (offset // k, offset % k) if by_columns else (offset % n, offset // n)
         return (column // lanes * k + depth) * lanes + column % lanes
 
     def redirected(call: Step) -> Iterator[Step]:
@@ -151,9 +146,7 @@ def _reading(call: Call, old: Tensor, actual: Tensor, position: Callable[[Expr],
         return new[position(load.args[0])] if load.value is old else load
 
     stages = tuple(Stage(s.out, s.shape, with_loads(s.body, redirect)) for s in kernel.stages)
-    own, given = zip(
-        *((new, actual) if p is old else (p, t) for p, t in zip(kernel.inputs, call.inputs))
-    )
-    return replace(
-        call, kernel=replace(kernel, inputs=own, stages=stages, stands_for=()), inputs=given
-    )
+    own = tuple(new if parameter is old else parameter for parameter in kernel.inputs)
+    given = tuple(actual if p is old else tensor for p, tensor in zip(kernel.inputs, call.inputs))
+    kernel = replace(kernel, inputs=own, stages=stages, stands_for=())
+    return replace(call, kernel=kernel, inputs=given)

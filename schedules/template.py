@@ -52,7 +52,7 @@ class Machine:
 class Phase:
     """A TIR function `(args, scratch, task)`, to be run for each task, that fills `writes`.
 
-    `args` holds the addresses of `buffers`. If `writes` is static, it runs once, when compiling.
+    `args` holds the addresses of `buffers`. An invariant `writes` is filled only once.
     """
 
     function: Any
@@ -162,7 +162,7 @@ class Template(ABC):
             stage.reduction.length if stage.reduction else 0,
             work / nbytes,
             nbytes / target.l2_bytes,
-            sum(tensor.nbytes for tensor in buffers if tensor.static) / nbytes,
+            sum(tensor.nbytes for tensor in buffers if tensor.invariant) / nbytes,
             len(stages),
             lanes,
             self.machine.threads,

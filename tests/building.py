@@ -11,7 +11,7 @@ from tvmops.schedules.template import Machine
 
 def templates(graph, **options):
     machine = Machine(resolve_target("llvm"), 1)
-    calls = [call for call in plan(graph, **options).calls if not call.output.static]
+    calls = [call for call in plan(graph, **options).calls if not call.output.invariant]
     return [default_schedule(call.kernel, machine).template.name for call in calls]
 
 

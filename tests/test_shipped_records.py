@@ -27,7 +27,7 @@ CPUS = sorted(folder.name.replace("-", ":", 1) for folder in SHIPPED.glob("llvm-
 
 def tuned_share(graph, target, threads, logs):
     """Of the graph's arithmetic, how much is in kernels that have a record."""
-    kernels = [call.kernel for call in plan(graph).calls if not call.output.static]
+    kernels = [call.kernel for call in plan(graph).calls if not call.output.invariant]
     chosen = choose_schedules(
         kernels, Machine(resolve_target(target), threads), Lookup(logs, target)
     )

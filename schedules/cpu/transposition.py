@@ -140,7 +140,7 @@ def copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
     kernel = Kernel((), (stage,))
     template = Transposition.match(kernel, machine) or Elementwise(kernel, machine)
     phases = template.phases(template.default())
-    return [replace(p, layout=_layout(stage, p)) for p in phases] if stage.out.static else phases
+    return [replace(p, layout=_layout(stage, p)) for p in phases] if stage.out.invariant else phases
 
 
 def _layout(stage: Stage, phase: Phase) -> str:

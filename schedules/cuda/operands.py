@@ -11,7 +11,7 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
-from tvmops.ir.products import Factors, factors, is_static
+from tvmops.ir.products import Factors, factors, is_invariant
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
 from tvmops.schedules.cuda.printing import starts_a_vector, variable, widest_run
@@ -61,11 +61,11 @@ class Operand:
         """Weights that no vector can read are laid out anew, once, when compiling."""
         lanes = widest_run(self.value.dtype)
         whole = [axis for axis in (self.side, self.depth) if axis.extent % lanes == 0]
-        if self.lanes == lanes or not whole or not is_static(self.value):
+        if self.lanes == lanes or not whole or not is_invariant(self.value):
             return self, None
         axes = [self.batch, self.depth, self.side]
         axes = sorted((a for a in axes if a in self.value.axes), key=lambda a: a is whole[0])
-        copy = buffer(name, ix.extent_of(axes), self.value.dtype, static=True)
+        copy = buffer(name, ix.extent_of(axes), self.value.dtype, invariant=True)
         read = copy[ix.flatten(axes, [axis.extent for axis in axes])]
         return dataclasses.replace(self, value=read), canonical(copy, axes, self.value)
 

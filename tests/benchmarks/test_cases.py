@@ -96,7 +96,7 @@ def test_the_random_shapes_cannot_be_tuned():
 
 def test_operators_that_share_a_tuning_job_keep_their_own_kernels():
     def keys(graph):
-        return {call.kernel.key for call in plan(graph).calls if not call.output.static}
+        return {call.kernel.key for call in plan(graph).calls if not call.output.invariant}
 
     jobs = make_records.jobs_for({"operators": SMALL})
     assert len(jobs) < len(SMALL)

@@ -25,7 +25,7 @@ def softmax(x):
 
 
 def kernels_of(graph):
-    return {call.kernel for call in plan(graph).calls if not call.output.static}
+    return {call.kernel for call in plan(graph).calls if not call.output.invariant}
 
 
 def each_slice(function, *specs, count=COUNT):

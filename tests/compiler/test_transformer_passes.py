@@ -19,7 +19,7 @@ def traced(function, *shapes, **attrs):
 
 
 def kernels(graph):
-    return [call.kernel for call in plan(graph).calls if not call.output.static]
+    return [call.kernel for call in plan(graph).calls if not call.output.invariant]
 
 
 def uses(graph, op):

@@ -80,7 +80,7 @@ def test_no_hot_loop_of_a_default_schedule_spills_a_vector(case, cpu):
     kernel = max((call.kernel for call in plan(graph()).calls), key=lambda kernel: kernel.flops)
     schedule = default_schedule(kernel, machine)
     assert schedule.template.name == name
-    phases = [p for p in schedule.template.phases(schedule.knobs) if not p.writes.static]
+    phases = [p for p in schedule.template.phases(schedule.knobs) if not p.writes.invariant]
     module = generate({f"phase{n}": p.function for n, p in enumerate(phases)}, machine.target)
     # Half a transform is a straight run too, and keeps its 36 vectors on the stack by design.
     blocks = multiplying_blocks(module.inspect_source("asm"), whole_loops=name == "winograd")

@@ -90,7 +90,7 @@ def test_the_default_is_in_its_own_space_and_holds_little_memory(channels, filte
     (call,) = plan(graph).calls
     schedule = default_schedule(call.kernel, Machine(resolve_target("llvm:haswell"), threads))
     assert all(t.accepts(t.default()) for t in alternatives(schedule.template))
-    held = [p.writes.nbytes for p in schedule.template.phases(schedule.knobs) if p.writes.static]
+    held = [p.writes.nbytes for p in schedule.template.phases(schedule.knobs) if p.writes.invariant]
     assert sum(held) <= 4 * 9 * channels * (filters + 64) + (5 << 20)
 
 

@@ -40,7 +40,7 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
 
     computed = list(topological(outputs, sources))
     early = {makers[tensor] for tensor in computed if tensor in makers}
-    kept = {t for t in computed if not t.static and not _only_moves(t)}
+    kept = {t for t in computed if not t.invariant and not _only_moves(t)}
     kept |= {tensor for opaque in early for tensor in opaque.outputs}
     kept.update(network.inputs[len(whole.arguments) :])
     saved = [t for t in topological(grads, lambda t: () if t in kept else sources(t)) if t in kept]

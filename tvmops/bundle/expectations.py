@@ -59,7 +59,7 @@ def kernel_cases(
         inputs |= {tensor: inputs[tensor] | {"range": (0.5, 1.5)} for tensor in floats}
         ordinary = _evaluated(kernel, inputs)
     fills = [("random values", inputs, ordinary)]
-    if planted := {t: inputs[t] | {"special": True} for t in floats if not t.static}:
+    if planted := {t: inputs[t] | {"special": True} for t in floats if not t.invariant}:
         fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)))
     rule = oracle.rule_for(kernel).for_program(reordered)
     sizes = term_sizes(
@@ -75,7 +75,7 @@ def kernel_cases(
     return inputs, [
         {
             "fill": fill,
-            "inputs": [entries[tensor] for tensor in kernel.sources if not tensor.static],
+            "inputs": [entries[tensor] for tensor in kernel.sources if not tensor.invariant],
             "outputs": [output(*pair) for pair in expected.items()],
         }
         for fill, entries, expected in fills

@@ -147,7 +147,7 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
         specs = [(spec.shape, spec.dtype) for spec in graph.inputs.values()]
         peer = {"name": workload.peer, "attrs": dict(workload.attrs), "inputs": specs}
     choices = _defaults(planned, payload), choose_schedules(kernels, payload.machine, records)
-    running = [call for call in planned.calls if not call.output.static]
+    running = [call for call in planned.calls if not call.output.invariant]
     read = {tensor for call in running for tensor in call.inputs} & set(planned.inputs)
     # A graph that is one kernel can take that kernel's winner from the same run.
     alone = len(planned.calls) == len(planned.outputs) == 1 and not planned.constants
@@ -174,7 +174,7 @@ def _kernel_job(payload: Payload, kind: str, shortlist: Sequence[tuple[str, Sche
     kernel = template.kernel
     inputs, cases = kernel_cases(payload, kernel, template.name in REORDERING_TEMPLATES)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
-    weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.static)))
+    weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.invariant)))
     return {
         "kind": kind,
         "name": kernel.describe(),

@@ -64,7 +64,7 @@ def workload_tasks(
     tasks: list[Task] = []
     for workload in workloads:
         for call in plan_for(workload.graph, machine).calls if trials else ():
-            if not call.output.static and call.kernel.key not in seen:
+            if not call.output.invariant and call.kernel.key not in seen:
                 seen.add(call.kernel.key)
                 search = records, trials, 1000 * seed + len(seen) + len(past), past
                 tasks.append(one_job(planning.tuning, call.kernel, *search))

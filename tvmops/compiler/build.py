@@ -41,7 +41,7 @@ class Artifact:
     @property
     def kernels(self) -> list[KernelInfo]:
         """Those of a run, without those that only fold constants."""
-        calls = Counter(call.kernel for call in self.plan.calls if not call.output.static)
+        calls = Counter(call.kernel for call in self.plan.calls if not call.output.invariant)
         chosen = self.schedules
         return [
             KernelInfo(k.describe(), chosen[k].template.name, chosen[k].record is not None, count)

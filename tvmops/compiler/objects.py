@@ -26,7 +26,7 @@ def build_object(schedule: Schedule) -> Object:
     code = backend_for(template.machine).machine_code(phases)
     functions = tuple(_function(symbol, phase) for symbol, phase in phases.items())
     own = [p.writes for p in phases.values() if p.writes not in template.kernel.results]
-    temporaries = {t.name: Temporary(t.size, t.dtype, t.static) for t in own}
+    temporaries = {t.name: Temporary(t.size, t.dtype, t.invariant) for t in own}
     return Object(code, functions, temporaries, template.depends_on_tvm)
 
 

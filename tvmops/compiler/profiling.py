@@ -44,7 +44,9 @@ def profile(
     )
     program, path = built.program(graph, function, lambda _: function), built.linked()
 
-    kernels = list(dict.fromkeys(call.kernel for call in planned.calls if not call.output.static))
+    kernels = list(
+        dict.fromkeys(call.kernel for call in planned.calls if not call.output.invariant)
+    )
     symbols = [f.symbol for kernel in kernels for f in objects[kernel].functions]
     loaded = ctypes.CDLL(str(path))
     clocks = {symbol: (ctypes.c_int64 * 2).in_dll(loaded, f"{symbol}_clock") for symbol in symbols}

@@ -57,7 +57,7 @@ def _with_one_algorithm(
         for call in each.calls:
             if known := [tensor for tensor in call.inputs if tensor in origins]:
                 origin = origins[max(known, key=lambda tensor: tensor.size)]
-                if call.output.static:
+                if call.output.invariant:
                     origins[call.output] = origin
                 else:
                     weights[call.kernel].add(origin)
@@ -80,7 +80,7 @@ def _packings(entry: Artifact, keys: ContentKeys) -> Iterator[tuple[str, Product
     """The key of each large matrix that a product packs whole, and that product."""
     for call in entry.plan.calls:
         template = entry.schedules[call.kernel].template
-        if not isinstance(template, Contraction) or call.output.static:
+        if not isinstance(template, Contraction) or call.output.invariant:
             continue
         product, (_, _, n, k) = template.product, template.product.sizes
         if product.rhs.op != "load" or product.rhs.value not in call.kernel.inputs:
@@ -108,7 +108,7 @@ def _reading_packed(
 def _with_panels(planned: Plan, matrix: Tensor, product: Product, entry: Artifact) -> Plan:
     (_, _, n, k), lanes = product.sizes, entry.machine.lanes(matrix.dtype)
     stage, packed, _ = pack_rhs(product, lanes)
-    panels = buffer(f"{matrix.name}_panels", packed.size, packed.dtype, static=True)
+    panels = buffer(f"{matrix.name}_panels", packed.size, packed.dtype, invariant=True)
     by_columns = product.rhs.args[0] is product.column * k + product.depth[0]
 
     def position(offset: Expr) -> Expr:
@@ -116,7 +116,7 @@ def _with_panels(planned: Plan, matrix: Tensor, product: Product, entry: Artifac
         return (column // lanes * k + depth) * lanes + column % lanes
 
     def redirected(call: Step) -> Iterator[Step]:
-        if isinstance(call, Call) and not call.output.static and not any(call.starts):
+        if isinstance(call, Call) and not call.output.invariant and not any(call.starts):
             for own, actual in zip(call.kernel.inputs, call.inputs):
                 if actual is matrix and _can_read_panels(entry, call.kernel, own):
                     call = _reading(call, own, panels, position)
@@ -140,7 +140,7 @@ def _can_read_panels(entry: Artifact, kernel: Kernel, matrix: Tensor) -> bool:
 
 def _reading(call: Call, old: Tensor, actual: Tensor, position: Callable[[Expr], Expr]) -> Call:
     """The call, with `actual` for its parameter `old`, whose elements lie there at `position`."""
-    kernel, new = call.kernel, buffer(old.name, actual.size, old.dtype, old.static)
+    kernel, new = call.kernel, buffer(old.name, actual.size, old.dtype, old.invariant)
 
     def redirect(load: Expr) -> Expr:
         return new[position(load.args[0])] if load.value is old else load

@@ -45,7 +45,7 @@ def lower(
 ) -> Network:
     """Tensors are interned, so nodes that do the same work on the same values become one.
 
-    The arguments at the positions `fixed` become static leaves.
+    The arguments at the positions `fixed` become invariant leaves.
     """
     tensors = {
         v: Tensor.leaf(f"in{n}", v.shape, v.dtype, n in fixed) for n, v in enumerate(arguments)
@@ -95,7 +95,7 @@ def _constant(
     for leaf in candidates:
         if np.array_equal(constants[leaf].reshape(-1).view(np.uint8), content):
             return leaf
-    leaf = Tensor.leaf(f"c{len(constants)}", array.shape, array.dtype.name, static=True)
+    leaf = Tensor.leaf(f"c{len(constants)}", array.shape, array.dtype.name, invariant=True)
     constants[leaf] = array
     candidates.append(leaf)
     return leaf

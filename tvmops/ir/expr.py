@@ -157,20 +157,20 @@ def node(
 class Tensor:
     """An array: computed from `body` over the axes `i0`, `i1`, ..., or else a named leaf.
 
-    A static tensor is known when the program is compiled.
+    An invariant tensor is a constant, or while a loop's scope is planned, the same in each round.
     """
 
     shape: tuple[int, ...]
     dtype: str
     body: Expr | None
     name: str
-    static: bool
+    invariant: bool
     sources: tuple[Tensor, ...]
     digest: bytes
 
     @staticmethod
-    def leaf(name: str, shape: tuple[int, ...], dtype: str, static: bool = False) -> Tensor:
-        return _tensor(shape, dtype, None, name, static)
+    def leaf(name: str, shape: tuple[int, ...], dtype: str, invariant: bool = False) -> Tensor:
+        return _tensor(shape, dtype, None, name, invariant)
 
     @staticmethod
     def computed(shape: tuple[int, ...], body: Expr) -> Tensor:
@@ -196,16 +196,16 @@ class Tensor:
         return Builders.load(self, indices if isinstance(indices, tuple) else (indices,))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _tensor, (self.shape, self.dtype, self.body, self.name, self.static)
+        return _tensor, (self.shape, self.dtype, self.body, self.name, self.invariant)
 
     def __repr__(self) -> str:
         return self.name or f"t{self.digest.hex()[:4]}"
 
 
 def _tensor(
-    shape: tuple[int, ...], dtype: str, body: Expr | None, name: str, static: bool
+    shape: tuple[int, ...], dtype: str, body: Expr | None, name: str, invariant: bool
 ) -> Tensor:
-    content = (name, static) if body is None else body.digest
+    content = (name, invariant) if body is None else body.digest
     digest = hashlib.blake2b(repr((shape, dtype, content)).encode(), digest_size=16).digest()
     if (known := _tensors.get(digest)) is not None:
         return known
@@ -213,7 +213,7 @@ def _tensor(
     new.shape, new.dtype, new.body, new.name, new.digest = shape, dtype, body, name, digest
     nodes = () if body is None else postorder([body])
     new.sources = tuple(dict.fromkeys(e.value for e in nodes if e.op == "load"))
-    new.static = static if body is None else all(source.static for source in new.sources)
+    new.invariant = invariant if body is None else all(source.invariant for source in new.sources)
     return _tensors.setdefault(digest, new)
 
 

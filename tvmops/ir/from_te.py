@@ -87,7 +87,7 @@ def _scalable(index: Expr, factor: Expr) -> Expr:
     return call("max", call("min", index, limit), -limit)
 
 
-def _static(value: Any, what: str) -> int:
+def _fixed(value: Any, what: str) -> int:
     if not isinstance(value, tirx.IntImm):
         raise Unsupported(f"{what} is not a constant; sizes must be known when compiling")
     return int(value)
@@ -102,14 +102,14 @@ class _Reader:
 
     def stage(self, operation: Any, n: int) -> Tensor:
         what = f"a size of tensor {operation.name!r}"
-        shape = as_shape(_static(axis.dom.extent, what) for axis in operation.axis)
+        shape = as_shape(_fixed(axis.dom.extent, what) for axis in operation.axis)
         self.known.update(zip((axis.var for axis in operation.axis), ix.output_axes(shape)))
         body = operation.body[n]
         value = self.reduction(body) if isinstance(body, tirx.Reduce) else self.data(body)
         return Tensor.computed(shape, lift_sort(value))
 
     def reduction(self, expr: Any) -> Expr:
-        extents = [max(0, _static(a.dom.extent, "a reduction's length")) for a in expr.axis]
+        extents = [max(0, _fixed(a.dom.extent, "a reduction's length")) for a in expr.axis]
         axes = ix.reduce_axes(extents)
         for given, axis in zip(expr.axis, axes):
             self.known[given.var] = axis + self.index(given.dom.min)
@@ -252,7 +252,7 @@ class _Reader:
                 return _widen(scalar.reinterpret(cast(self.read(args[0]), source), dtype))
             case "extern.philox":  # four counter words, two key words, and which result
                 words = [cast(self.data(arg), "uint32") for arg in args[:6]]
-                return philox(words[:4], words[4:])[_static(args[6], "philox's word")]
+                return philox(words[:4], words[4:])[_fixed(args[6], "philox's word")]
         return cast(self.function(name, args), dtypes.arithmetic(dtype))
 
 

@@ -142,8 +142,8 @@ def _unpickle(_nodes: list[Expr], *fields: Any) -> Kernel:
     return Kernel(*fields)
 
 
-def buffer(name: str, size: int, dtype: str, static: bool = False) -> Tensor:
-    return Tensor.leaf(name, (size,), dtype, static)
+def buffer(name: str, size: int, dtype: str, invariant: bool = False) -> Tensor:
+    return Tensor.leaf(name, (size,), dtype, invariant)
 
 
 def remap(body: Expr, mapping: Mapping[Expr, Expr], reduce_axes: Sequence[Expr]) -> Expr:
@@ -182,7 +182,7 @@ def dominant_load(expr: Expr) -> Expr | None:
     """The load that brings in the most data, as far as it is not known when compiling."""
 
     def weight(load: Expr) -> tuple[bool, int]:
-        return not load.value.static, min(load.value.size, ix.extent_of(load.axes))
+        return not load.value.invariant, min(load.value.size, ix.extent_of(load.axes))
 
     return max(find(expr, "load"), key=weight, default=None)
 

@@ -59,8 +59,8 @@ def _multiplicands(expr: Expr) -> list[Expr]:
     return [expr]
 
 
-def is_static(expr: Expr) -> bool:
-    return all(load.value.static for load in find(expr, "load"))
+def is_invariant(expr: Expr) -> bool:
+    return all(load.value.invariant for load in find(expr, "load"))
 
 
 @dataclass(frozen=True)

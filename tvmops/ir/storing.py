@@ -74,10 +74,10 @@ def _parts(part: Any) -> Sequence[Any]:
     return (*_stored_form(part).args, *([part.value] if part.op == "load" else []))
 
 
-def read_terms(terms: Sequence[Term], static: Container[int] = ()) -> dict[int, Tensor]:
+def read_terms(terms: Sequence[Term], invariant: Container[int] = ()) -> dict[int, Tensor]:
     """The tensors by their positions. Malformed terms raise a built-in error.
 
-    The leaves at the positions in `static` are known when compiling.
+    The leaves at the positions in `invariant` are known when compiling.
     """
     expressions: dict[int, Expr] = {}
     tensors: dict[int, Tensor] = {}
@@ -87,7 +87,7 @@ def read_terms(terms: Sequence[Term], static: Container[int] = ()) -> dict[int, 
             continue
         spec = Spec(term.shape, term.dtype)
         if term.body is None:
-            tensors[n] = Tensor.leaf(term.name, spec.shape, spec.dtype, n in static)
+            tensors[n] = Tensor.leaf(term.name, spec.shape, spec.dtype, n in invariant)
         else:
             tensors[n] = Tensor.computed(spec.shape, body := expressions[term.body])
             if body.dtype != spec.dtype or not body.axes <= set(tensors[n].axes):

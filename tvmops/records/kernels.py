@@ -28,7 +28,7 @@ class _Stored(msgspec.Struct, array_like=True):
     """The numbers are positions among the terms. A stage is its buffer and what fills it."""
 
     terms: list[Term]
-    static: list[int]
+    invariant: list[int]
     inputs: list[int]
     stages: Annotated[list[tuple[int, int]], msgspec.Meta(min_length=1)]
     label: str
@@ -49,8 +49,8 @@ def pack(kernel: Kernel) -> str:
         for stage in kernel.stages
     ]
     buffers = (*kernel.inputs, *(stage.out for stage in kernel.stages))
-    static = [writer.add(tensor) for tensor in buffers if tensor.static]
-    content = msgspec.msgpack.encode(_Stored(writer.terms, static, inputs, stages, kernel.label))
+    invariant = [writer.add(tensor) for tensor in buffers if tensor.invariant]
+    content = msgspec.msgpack.encode(_Stored(writer.terms, invariant, inputs, stages, kernel.label))
     return f"{VERSION}:{base64.b64encode(zlib.compress(content, 9)).decode()}"
 
 
@@ -89,7 +89,7 @@ def _read(packed: str) -> Kernel:
     try:
         content = zlib.decompressobj().decompress(base64.b64decode(text), _MOST_BYTES)
         stored = msgspec.msgpack.decode(content, type=_Stored)
-        tensors = read_terms(stored.terms, set(stored.static))
+        tensors = read_terms(stored.terms, set(stored.invariant))
         stages = tuple(_stage(tensors[out], tensors[filled]) for out, filled in stored.stages)
         return Kernel(tuple(tensors[n] for n in stored.inputs), stages, stored.label)
     except _MALFORMED:

@@ -128,7 +128,7 @@ def tune(
 
 
 def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]:
-    weights = {kernel: sum(t.nbytes for t in kernel.inputs if t.static) for kernel in calls}
+    weights = {kernel: sum(t.nbytes for t in kernel.inputs if t.invariant) for kernel in calls}
     total = sum(weights[kernel] * count for kernel, count in calls.items())
     tasks = []
     for n, (kernel, count) in enumerate(calls.items()):

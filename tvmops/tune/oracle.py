@@ -57,7 +57,7 @@ def cases(kernel: Kernel) -> list[KernelCase]:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
         plain = _case(kernel, inputs)
-    planted = {t: inputs[t].copy() for t in floats if not t.static}
+    planted = {t: inputs[t].copy() for t in floats if not t.invariant}
     for array in planted.values():
         array[rng.integers(array.size, size=3)] = np.nan, np.inf, -np.inf
     return [plain, _case(kernel, inputs | planted)] if planted else [plain]
@@ -83,7 +83,7 @@ def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> KernelCase:
 
 def _placed(tensor: Tensor, array: Array) -> Array:
     """A caller's array need not start on a line, and a winner must be quick on that too."""
-    if tensor.static:
+    if tensor.invariant:
         return frozen_copy(array)
     skipped = _MALLOC_BYTES // array.itemsize
     return frozen_copy(np.concatenate([np.zeros(skipped, array.dtype), array]))[skipped:]

@@ -179,7 +179,7 @@ def calls_per_run(plan: Plan) -> Counter[Kernel]:
             times = entries * rounds
             if isinstance(step, Once):
                 step, times = step.step, entries
-            if isinstance(step, Call) and not step.output.static:
+            if isinstance(step, Call) and not step.output.invariant:
                 calls[step.kernel] += times
             elif isinstance(step, Choose | Repeat):
                 for block in step.blocks:

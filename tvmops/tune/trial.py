@@ -119,11 +119,13 @@ def measure(candidates: list[Built], rounds: int) -> list[Timed]:
 def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
     calls, constants = [], dict[Tensor, Array]()
     for n in range(copies):
-        own = {t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.static}
+        own = {
+            t: buffer(f"{t.name}_{n}", t.size, t.dtype, True) for t in kernel.inputs if t.invariant
+        }
         constants |= {copy: arrays[tensor] for tensor, copy in own.items()}
         own |= {t: buffer(f"{t.name}_{n}", t.size, t.dtype) for t in kernel.results}
         calls.append(Call(kernel, tuple(own.get(t, t) for t in kernel.inputs), own[kernel.output]))
-    inputs = [tensor for tensor in kernel.sources if not tensor.static]
+    inputs = [tensor for tensor in kernel.sources if not tensor.invariant]
     return Plan(inputs, [own[tensor] for tensor in kernel.results], constants, calls, {})
 
 

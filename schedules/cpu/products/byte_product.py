@@ -13,7 +13,7 @@ from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
 from tvmops.ir.kernel import Kernel, Stage
-from tvmops.ir.products import is_static
+from tvmops.ir.products import is_invariant
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, cast, reduce, select
 from tvmops.schedules.cpu.fallback import Fallback
@@ -62,7 +62,7 @@ class ByteProduct(Contraction, Alternative):
         return cls(kernel, machine, product)
 
     def preferred(self) -> bool:
-        return is_static(self.product.rhs) or self.product.sizes[1] >= _FEWEST_ROWS
+        return is_invariant(self.product.rhs) or self.product.sizes[1] >= _FEWEST_ROWS
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         stage = self.stage

@@ -8,7 +8,7 @@ from typing import Self
 
 from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
-from tvmops.ir.products import is_static
+from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
 from tvmops.schedules.cpu.products.product import Product, as_product
@@ -96,7 +96,7 @@ class Contraction(Template):
 
     def packs(self) -> list[str]:
         product = self.product
-        if is_static(product.rhs):
+        if is_invariant(product.rhs):
             return ["ahead"]
         return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
 
@@ -107,7 +107,7 @@ class Contraction(Template):
         # More rows make partial sums dear, which pays only if `rhs` is wide and not in cache.
         large = n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.cpu.l2_bytes
         few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
-        return few and product.rhs_is_plain and not is_static(product.rhs)
+        return few and product.rhs_is_plain and not is_invariant(product.rhs)
 
     def _tiles(self) -> list[tuple[int, int]]:
         target, (_, m, n, _) = self.machine.cpu, self.product.sizes
@@ -223,7 +223,9 @@ class Contraction(Template):
         rows, width, depth = blocking.block_rows, blocking.block_width, blocking.block_depth
         # For each multiplication: both operands, read once a block, and the partial sums.
         moved = across / n + down / m + 2 * blocking.depth_steps / k
-        packed = {"ahead": not is_static(self.product.rhs), "task": down, "none": 0}[blocking.pack]
+        packed = {"ahead": not is_invariant(self.product.rhs), "task": down, "none": 0}[
+            blocking.pack
+        ]
         return [
             blocking.rows,
             vectors,

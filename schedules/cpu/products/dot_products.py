@@ -13,7 +13,7 @@ from typing import Self
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
-from tvmops.ir.products import factors, is_static
+from tvmops.ir.products import factors, is_invariant
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import reduce, select
 from tvmops.schedules.cpu.borders import overshooting
@@ -93,7 +93,7 @@ class DotProducts(Alternative):
             return product is None
         *rows, last = self.depth
         steps = ix.extent_of(rows) * math.ceil(last.extent / self.lanes)
-        copying = not _runs(self.small, last, 1) and not is_static(self.small)
+        copying = not _runs(self.small, last, 1) and not is_invariant(self.small)
         cycles = self.stage.out.size * (steps * (_MASKED_STEP if rows else _STEP) + _SUM_OF_LANES)
         cycles += copying * ix.extent_of(self.small.axes)
         return cycles < _MARGIN * product_cycles(product, self.stage, self.machine)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, by_stride, canonical
-from tvmops.ir.products import is_static, windows
+from tvmops.ir.products import is_invariant, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import select
 from tvmops.schedules.cpu.borders import overshooting
@@ -20,7 +20,7 @@ def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
     """A stage that computes each element of `lhs` once, such as a padded image, and its load."""
     body, found = windows(product.lhs, product.depth)
     axes = by_stride(sorted(body.axes, key=lambda axis: axis.value), body)
-    held = buffer("lhs", ix.extent_of(axes), body.dtype, is_static(body))
+    held = buffer("lhs", ix.extent_of(axes), body.dtype, is_invariant(body))
     offset = ix.flatten(axes, [axis.extent for axis in axes])
     spans = {window.position: window.span for window in found}
     return canonical(held, axes, body), held[substitute(offset, spans)]
@@ -28,7 +28,7 @@ def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
 
 def packed_width(product: Product, tile_width: int, machine: Machine) -> int:
     """Of the panels that `rhs` is packed in. A tile reads several that are one vector wide."""
-    common = machine.common_layout and is_static(product.rhs)
+    common = machine.common_layout and is_invariant(product.rhs)
     return machine.lanes(product.rhs.dtype) if common else tile_width
 
 
@@ -45,7 +45,7 @@ def pack_rhs(
     position = panel * width + within
     value = substitute(rhs, {column: ix.inside(position, column.extent)})
     axes = [*batch, panel, *product.depth, within]
-    packed = buffer(name, ix.extent_of(axes), rhs.dtype, is_static(rhs))
+    packed = buffer(name, ix.extent_of(axes), rhs.dtype, is_invariant(rhs))
     return canonical(packed, axes, select(position < column.extent, value, 0)), packed, batch
 
 
@@ -66,7 +66,7 @@ def stored_as(name: str, value: Expr, order: Sequence[Expr], slack: int = 0) -> 
     The buffer has `slack` more elements, which hold junk.
     """
     axes = [axis for axis in order if axis in value.axes]
-    held = buffer(name, ix.extent_of(axes) + slack, value.dtype, is_static(value))
+    held = buffer(name, ix.extent_of(axes) + slack, value.dtype, is_invariant(value))
     return canonical(held, axes, value), held[ix.flatten(axes, [axis.extent for axis in axes])]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, dominant_load
-from tvmops.ir.products import Factors, factors, is_static, slides
+from tvmops.ir.products import Factors, factors, is_invariant, slides
 from tvmops.ir.rewrite import find
 from tvmops.schedules.template import Machine
 
@@ -76,7 +76,7 @@ def product_of(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> Produ
         if columns:
             batch = tuple(a for a in stage.axes if a not in rows and a is not columns[-1])
             product = Product(lhs, rhs, batch, rows, columns[-1], stage.reduction.axes)
-            alone = (is_static(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)
+            alone = (is_invariant(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)
             if rows or alone:
                 options.append(product)
     return min(options, key=lambda product: product_cycles(product, stage, machine), default=None)
@@ -87,7 +87,7 @@ def product_cycles(product: Product, stage: Stage, machine: Machine) -> float:
     batch, m, n, k = product.sizes
     vectors = -(-n // machine.lanes(product.rhs.dtype))
     load = dominant_load(product.rhs)
-    if is_static(product.rhs):
+    if is_invariant(product.rhs):
         packing = 0.0
     elif load is None or product.rhs_in_runs:
         packing = 0.3

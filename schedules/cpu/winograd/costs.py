@@ -47,7 +47,7 @@ def overlapped(multiplying: float, streamed_bytes: float) -> float:
 def packing_cycles(filtering: Filtering, machine: Machine) -> float:
     """Of a pass that packs the weights. Large ones are read from memory, and written to it."""
     groups, _, n, k = filtering.product.sizes
-    share = 0 if filtering.static else 4 * groups * n * k / machine.threads
+    share = 0 if filtering.invariant else 4 * groups * n * k / machine.threads
     moved = 2 * share * (share > machine.cpu.l2_bytes / 2)
     return share / machine.cpu.vector_bytes * TURN + moved / STREAM_BYTES
 
@@ -106,7 +106,7 @@ def winograd_cycles(plan: WinogradTiling, stage: Stage) -> float:
     total = rounds * (multiplying + tiles * (inputs + outputs))
     if not plan.packs_in_task:
         total += packing_cycles(plan.filtering, plan.machine)
-    if plan.ahead and not plan.filtering.static:
+    if plan.ahead and not plan.filtering.invariant:
         writing = plan.weight_bytes / STREAM_BYTES * (plan.weight_bytes > cache * threads)
         total += (plan.weight_bytes / 4 / plan.lanes * PLANE_WEIGHTS + writing) / threads
     return total

@@ -105,7 +105,7 @@ class WinogradLoops:
         """All the weights, to [panel, plane, channel, filter]: the order in which they are read."""
         plan = self.plan
         panels, each = plan.groups * plan.panels, plan.planes * self.weight_pitch
-        self.weights = buffer("transformed", panels * each, "float32", self.packed.static)
+        self.weights = buffer("transformed", panels * each, "float32", self.packed.invariant)
         b = Builder(plan.machine, plan.machine.tasks(self.weights.size))
         with b.share(panels * plan.channels) as item:
             panel, channel = ix.unflatten(item, [panels, plan.channels])

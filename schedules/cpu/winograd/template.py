@@ -82,7 +82,7 @@ class Winograd(Alternative):
         """Whether it keeps more transformed weights than their use repays."""
         plan = self._plan(knobs)
         most = costs.MOST_HELD_BYTES[plan.tiles >= costs.MANY_TILES]
-        return plan.ahead and self.filtering.static and plan.weight_bytes > most
+        return plan.ahead and self.filtering.invariant and plan.weight_bytes > most
 
     def _completed(self, knobs: Knobs) -> Knobs:
         """Weights that stay in the cache for many blocks leave the prefetches to large images."""
@@ -133,7 +133,7 @@ class Winograd(Alternative):
 
     @functools.cached_property
     def _packs(self) -> list[str]:
-        fresh = not self.filtering.static and as_runs(self.filtering.product) is not None
+        fresh = not self.filtering.invariant and as_runs(self.filtering.product) is not None
         return ["ahead", *["task"] * fresh]
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage
-from tvmops.ir.products import Window, factors, is_static, windows
+from tvmops.ir.products import Window, factors, is_invariant, windows
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.cpu.winograd.tiles import Image
@@ -44,8 +44,8 @@ class Filtering:
         return self.image(2).planar
 
     @functools.cached_property
-    def static(self) -> bool:
-        return is_static(self.product.rhs)
+    def invariant(self) -> bool:
+        return is_invariant(self.product.rhs)
 
     @functools.cached_property
     def tiles(self) -> dict[int, int]:

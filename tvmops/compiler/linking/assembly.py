@@ -21,7 +21,7 @@ from tvmops.runtime.native import Entry
 class Temporary(msgspec.Struct, frozen=True):
     size: int
     dtype: str
-    static: bool
+    invariant: bool
 
 
 class Object(msgspec.Struct, frozen=True):
@@ -55,11 +55,11 @@ class Library:
 def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     steps = _steps(plan, objects)
     # A check inside a scope waits until that runs, even if its index is a constant.
-    checked = {step for step in steps if isinstance(step, Verify) and step.fault.static}
+    checked = {step for step in steps if isinstance(step, Verify) and step.fault.invariant}
 
     def is_early(step: Step) -> bool:
         return (
-            step.results[-1].static
+            step.results[-1].invariant
             if isinstance(step, Run)
             else isinstance(step, Verify) and step in checked
         )
@@ -67,11 +67,11 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     early = [step for step in walk(steps) if is_early(step)]
     late = expanded(steps, lambda step: () if is_early(step) else hoist(step))
 
-    def static_reads(steps: Sequence[Step]) -> list[Tensor]:
-        return list(dict.fromkeys(t for step in steps for t in reads(step) if t.static))
+    def invariant_reads(steps: Sequence[Step]) -> list[Tensor]:
+        return list(dict.fromkeys(t for step in steps for t in reads(step) if t.invariant))
 
-    given = [tensor for tensor in static_reads(early) if tensor in plan.constants]
-    constants = static_reads(late)
+    given = [tensor for tensor in invariant_reads(early) if tensor in plan.constants]
+    constants = invariant_reads(late)
     folded = [tensor for tensor in constants if tensor not in plan.constants]
     first, prepare = host_function("tvmops_prepare", early, folded, given)
     second, main = host_function(
@@ -103,20 +103,20 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
             offsets = tuple(starts.get(name, 0) for name in function.buffers)
             if made := compiled.temporaries.get(function.writes):
                 sources = [actual[name] for name in function.buffers if name != function.writes]
-                # A kernel also takes for static what merely stays the same throughout a loop.
-                static = made.static and all(source.static for source in sources)
+                # To a kernel, what stays the same throughout a loop is invariant too.
+                invariant = made.invariant and all(source.invariant for source in sources)
                 # Weights that several calls read in one layout are packed once.
                 name = digest(
-                    function.recipe, ([s.name for s in sources], offsets) if static else n
+                    function.recipe, ([s.name for s in sources], offsets) if invariant else n
                 )
                 actual[function.writes] = buffer(
-                    name, made.size, made.dtype, static or call.output.static
+                    name, made.size, made.dtype, invariant or call.output.invariant
                 )
             if (writes := actual[function.writes]) not in packed:
                 buffers = tuple(actual[name] for name in function.buffers)
                 others = [tensor for tensor in call.results[:-1] if tensor in buffers]
                 yield Run(function, buffers, (*others, writes), work, offsets)
-                packed.update([writes] if writes.static else [])
+                packed.update([writes] if writes.invariant else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 
     return expanded(plan.steps or plan.calls, phases)

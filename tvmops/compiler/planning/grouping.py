@@ -84,7 +84,11 @@ def _common_rows(stage: Stage, group: Group) -> int:
     rows = group.rows or stage.out.size
     if not is_row_pass(stage) or len(group.stages) == _MOST_STAGES:
         return 0
-    if stage.out.static != last.out.static or last.out.size % rows or not fits_rows(stage, rows):
+    if (
+        stage.out.invariant != last.out.invariant
+        or last.out.size % rows
+        or not fits_rows(stage, rows)
+    ):
         return 0
     if not group.rows and last.out.size == rows and last.reduction is None:
         return 0
@@ -100,13 +104,13 @@ def _call(group: Group, needed: Collection[Tensor], labels: Mapping[Tensor, Sequ
     }
     inputs: list[Tensor] = []
     # In a kernel that runs only when compiling, nothing is gained by telling constants apart.
-    folded = stages[-1].out.static
+    folded = stages[-1].out.invariant
 
     def rename(load: Expr) -> Expr:
         source = load.value
         if source not in names:
-            static = source.static and not folded
-            names[source] = buffer(f"p{len(inputs)}", source.size, source.dtype, static)
+            invariant = source.invariant and not folded
+            names[source] = buffer(f"p{len(inputs)}", source.size, source.dtype, invariant)
             inputs.append(source)
         return names[source][load.args[0]]
 

@@ -80,7 +80,7 @@ class _Draft:
 
     def absorb(self, tensor: Tensor, body: Expr) -> bool:
         """Compute `tensor` in this body, unless that would repeat work."""
-        if len(self.loads[tensor]) != 1 or tensor.static != self.tensor.static:
+        if len(self.loads[tensor]) != 1 or tensor.invariant != self.tensor.invariant:
             return False
         (load,), outer, visits = self.loads[tensor], self.reduced, self.tensor.size
         in_reduction = outer is not None and load in find(outer, "load")

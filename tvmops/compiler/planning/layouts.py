@@ -13,7 +13,7 @@ from tvmops.compiler.planning.inlining import Stored
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load, with_loads
-from tvmops.ir.products import factors, is_static, slides, windows
+from tvmops.ir.products import factors, is_invariant, slides, windows
 from tvmops.ir.rewrite import reduction_in
 from tvmops.ir.scalar import Reduction
 
@@ -23,7 +23,7 @@ _FEWEST_FILTERS = 4
 
 def buffer_of(tensor: Tensor) -> Tensor:
     return buffer(
-        tensor.name or f"t{tensor.digest.hex()}", tensor.size, tensor.dtype, tensor.static
+        tensor.name or f"t{tensor.digest.hex()}", tensor.size, tensor.dtype, tensor.invariant
     )
 
 
@@ -58,7 +58,9 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
             # A 1x1 convolution: one axis of filters, before all those of an image.
             own, positions = weights.axes - data.axes, data.axes - weights.axes
             pointwise = len(own) == 1 and len(axes) > 2 and set(axes[-2:]) <= positions
-            if not is_static(data) and (is_static(weights) or pointwise or slides(data, taps)):
+            if not is_invariant(data) and (
+                is_invariant(weights) or pointwise or slides(data, taps)
+            ):
                 filters = next((axis for axis in reversed(axes) if axis in weights.axes), None)
                 few = filters is not None and filters.extent < _FEWEST_FILTERS <= axes[-1].extent
                 return None if few else filters

@@ -40,7 +40,7 @@ def split_long_reductions(stage: Stage) -> Iterator[Stage]:
     term = select(position < first.extent, term, reduction.identities[0])
     out = stage.out
     partials = buffer(
-        f"{out.name}_{chunk.extent}_{len(rest)}", out.size * chunk.extent, term.dtype, out.static
+        f"{out.name}_{chunk.extent}_{len(rest)}", out.size * chunk.extent, term.dtype, out.invariant
     )
     body = reduce(reduction.kind, term, [within, *rest])
     yield from split_long_reductions(canonical(partials, [chunk, *stage.axes], body))

@@ -32,10 +32,10 @@ class Fused:
 
 
 class Nesting:
-    """`fuse(graph, fixed)` fuses a scope, and treats the arguments at `fixed` as constants.
+    """`fuse(graph, fixed)` fuses a scope, and treats the arguments at `fixed` as invariant.
 
     What a loop does not change is passed as fixed. Work on that alone then gets kernels of its
-    own and products pack it apart, all of which can be hoisted. Here `static` regains its meaning.
+    own and products pack it apart, all of which can be hoisted. Then it is invariant no more.
     """
 
     def __init__(self, fuse: Callable[[Graph, Collection[int]], Fused]) -> None:
@@ -52,18 +52,18 @@ class Nesting:
             self.constants[names[leaf]] = array
         homes = dict(zip(fused.outputs, into))
 
-        def named(tensor: Tensor, static: bool = False) -> Tensor:
+        def named(tensor: Tensor, invariant: bool = False) -> Tensor:
             if tensor not in names:
-                at_home = tensor in homes and not static
-                names[tensor] = homes[tensor] if at_home else self._fresh(tensor, static)
+                at_home = tensor in homes and not invariant
+                names[tensor] = homes[tensor] if at_home else self._fresh(tensor, invariant)
             return names[tensor]
 
         steps: list[Step] = []
         for item in _in_order(fused):
             if isinstance(item, Call):
-                known = all(named(source).static for source in reads(item))
+                known = all(named(source).invariant for source in reads(item))
                 for result in item.results:
-                    named(result, result.static and known)
+                    named(result, result.invariant and known)
                 given = tuple(map(named, item.inputs))
                 steps.append(replace(item, inputs=given, output=named(item.output)))
                 continue
@@ -79,7 +79,7 @@ class Nesting:
         return Block(tuple(steps), tuple(map(named, fused.outputs)))
 
     def _choose(self, form: Branch, control: Tensor, passed: Buffers, outputs: Buffers) -> Choose:
-        fixed = [n for n, tensor in enumerate(passed) if tensor.static]
+        fixed = [n for n, tensor in enumerate(passed) if tensor.invariant]
         blocks = [self.block(self._fuse(g, fixed), passed, outputs) for g in form.scopes.values()]
         return Choose(control, tuple(blocks), outputs)
 
@@ -98,8 +98,8 @@ class Nesting:
             loop, control, starts, sequences, own[:count], own[count:], blocks, outputs, padded
         )
 
-    def _fresh(self, like: Tensor, static: bool = False) -> Tensor:
-        return buffer(f"b{next(self._numbers)}", like.size, like.dtype, static)
+    def _fresh(self, like: Tensor, invariant: bool = False) -> Tensor:
+        return buffer(f"b{next(self._numbers)}", like.size, like.dtype, invariant)
 
 
 def between_scopes(stages: Sequence[Stage], scopes: Sequence[Opaque]) -> list[list[Stage]]:

@@ -60,7 +60,7 @@ def _over_spans(kernel: Kernel, alignment: int) -> tuple[Kernel, list[_Span]] | 
         if load.value not in sources:
             return load
         span = _span(load, alignment)
-        new = buffer(f"p{len(inputs)}", span.size, load.dtype, load.value.static)
+        new = buffer(f"p{len(inputs)}", span.size, load.dtype, load.value.invariant)
         return inputs.setdefault(span, new)[load.args[0] - span.start]
 
     stages = tuple(Stage(s.out, s.shape, with_loads(s.body, shifted)) for s in kernel.stages)

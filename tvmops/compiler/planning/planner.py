@@ -50,7 +50,7 @@ class Passes:
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything is a flat buffer. Calls with a static output run once, when compiling.
+    """Everything is a flat buffer. Calls with an invariant output run once, when compiling.
 
     `calls` lists those inside scopes too. `steps` arranges them, unless they just run in order.
     A graph that draws random numbers has `run`, which the host function fills for its key.
@@ -96,7 +96,7 @@ def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool 
     for n, tensor in enumerate(results):
         flat = buffer_of(tensor)
         # An input, a constant or an earlier output has its own place, and must be copied.
-        placed = tensor not in computed or tensor.static or flat in outputs
+        placed = tensor not in computed or tensor.invariant or flat in outputs
         if (outermost and placed) or tensor in faults:
             source, flat = flat, buffer(f"out{n}", flat.size, flat.dtype)
             if flat.size:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
-from tvmops.ir.products import factors, is_static
+from tvmops.ir.products import factors, is_invariant
 from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import Reduction, const, select
@@ -96,7 +96,7 @@ def _masks(tensor: Tensor, body: Expr, source: Tensor) -> bool:
 def _multiplies_inputs(body: Expr) -> bool:
     """Whether it is a batch of matrix products without weights."""
     pair = factors(Reduction.of(body)) if body.op == "reduce" else None
-    if pair is None or any(map(is_static, pair)):
+    if pair is None or any(map(is_invariant, pair)):
         return False
     return all(a.axes - b.axes for a, b in (pair, pair[::-1])) and any(
         axis in pair[0].axes and axis in pair[1].axes for axis in body.axes

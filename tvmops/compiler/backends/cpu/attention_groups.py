@@ -54,7 +54,9 @@ def join_attention(groups: Sequence[Group]) -> list[Group]:
 
 def _is_product(group: Group) -> bool:
     return (
-        not group.rows and not group.stages[0].out.static and multiplies_matrices(group.stages[0])
+        not group.rows
+        and not group.stages[0].out.invariant
+        and multiplies_matrices(group.stages[0])
     )
 
 

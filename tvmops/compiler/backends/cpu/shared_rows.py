@@ -67,7 +67,7 @@ def _common_rows(first: Group, second: Group) -> int:
     rows = first.rows or second.rows or next((s.out.size for s in passes if s.reduction), 0)
     if rows < 2 or second.rows not in (0, rows) or len(passes) > _MOST_STAGES:
         return 0
-    if any(s.out.static or not is_row_pass(s) or not fits_rows(s, rows) for s in passes):
+    if any(s.out.invariant or not is_row_pass(s) or not fits_rows(s, rows) for s in passes):
         return 0
     lone = [group.stages[0] for group in (first, second) if not group.rows]
     if any(1 < stage.out.size // rows < _SHORTEST_ROW for stage in lone):
@@ -85,7 +85,7 @@ def _column_sums(stage: Stage, host: Group) -> list[Stage]:
     reduction, rows = stage.reduction, host.rows
     if not rows or reduction is None or reduction.kind != "add" or len(reduction.axes) != 1:
         return []
-    if stage.out.static or stage.shortcut or multiplies_matrices(stage) or stage.reduced is None:
+    if stage.out.invariant or stage.shortcut or multiplies_matrices(stage) or stage.reduced is None:
         return []
     if len(host.stages) >= _MOST_STAGES or stage.shape[-1] < _SHORTEST_ROW:
         return []

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical, with_loads
-from tvmops.ir.products import factors, is_static
+from tvmops.ir.products import factors, is_invariant
 from tvmops.ir.scalar import select
 
 MOST_SIBLINGS = 4
@@ -47,8 +47,8 @@ def stack_siblings(
         for old in stages
         for stage in stacks.get(old.out, [] if old.out in moved else [old])
     ]
-    first = {stage.out for stage in stages if stage.out.static}
-    return sorted(result, key=lambda stage: (stage.out not in first, not stage.out.static))
+    first = {stage.out for stage in stages if stage.out.invariant}
+    return sorted(result, key=lambda stage: (stage.out not in first, not stage.out.invariant))
 
 
 def _has_constant_weights(stage: Stage) -> bool:
@@ -56,11 +56,11 @@ def _has_constant_weights(stage: Stage) -> bool:
     if pair is None or stage.reduction is None or len(stage.reduction.axes) != 1:
         return False
     plain = len(stage.shape) <= 2 and all(side.op == "load" for side in pair)
-    return plain and sorted(map(is_static, pair)) == [False, True] and not stage.shortcut
+    return plain and sorted(map(is_invariant, pair)) == [False, True] and not stage.shortcut
 
 
 def _constants(stage: Stage) -> list[Tensor]:
-    return list(dict.fromkeys(load.value for load in stage.loads if load.value.static))
+    return list(dict.fromkeys(load.value for load in stage.loads if load.value.invariant))
 
 
 def _stand_ins(stage: Stage) -> list[tuple[Tensor, Expr]]:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tvmops
 from tvmops import Spec
 from tvmops.core.toolchain import c_compiler
-from tvmops.deploy import exporting, names
+from tvmops.deploy import names
 from tvmops.graph.graph import Graph
 from tvmops.graph.samples import random_inputs
 
@@ -162,7 +162,8 @@ def test_a_program_built_for_version_1_runs_with_a_new_library_and_the_old_weigh
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_the_runtime_is_clean_under_sanitizers(sanitizer, tmp_path, monkeypatch):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g"]
-    monkeypatch.setattr(exporting, "compiler_for", lambda _: [*c_compiler(), *flags])
+    for module in ("tvmops.deploy.exporting", "exported"):
+        monkeypatch.setattr(f"{module}.compiler_for", lambda _: [*c_compiler(), *flags])
     graphs, options = {"run": dense(64), "pick": pick()}, {"weights": "file", "check": False}
     done = tvmops.export(graphs, tmp_path / "libmodel.a", threads=4, **options)
     symbols = output_of("nm", done.library)

@@ -167,3 +167,17 @@ def test_programs_share_equal_packed_weights_and_no_others(rng):
     other[-1, -1] += 1
     first, second, third = packed(w, 8), packed(w, 9), packed(other, 8)
     assert first is second and third is not first
+
+
+def test_an_equal_bias_does_not_change_a_convolutions_algorithm(tmp_path):
+    def entry(size):
+        bias, specs = (
+            np.ones((64, 1, 1), "float32"),
+            (Spec((1, 64, size, size)), Spec((64, 64, 3, 3))),
+        )
+        return tvmops.trace(lambda x, w: ops.conv2d(x, w, padding=1) + bias, *specs)
+
+    graphs = {"large": entry(28), "small": entry(2)}
+    loaded = tvmops.load(tvmops.export(graphs, tmp_path / "libboth.so", threads=1, check=False))
+    for name, graph in graphs.items():
+        assert loaded[name].kernels == tvmops.compile(graph, threads=1).kernels

@@ -18,8 +18,9 @@ from tvmops.compiler.scheduling import Schedule, alternatives, default_schedule
 from tvmops.core import dtypes, tolerance
 from tvmops.graph.samples import Sample
 from tvmops.harness import check_op
+from tvmops.harness.oracle.comparison import mismatch
 from tvmops.schedules.cpu import catalogue
-from tvmops.tune import trial
+from tvmops.tune import oracle, trial
 
 VERDICTS = [(8, True), (64, False)]
 """Of a result that is so many epsilons off."""
@@ -78,6 +79,15 @@ def test_a_bundle_passes_just_what_check_passes(epsilons, passes, tmp_path):
 def test_right_candidates_pass(function, specs, tmp_path):
     for n, schedule in enumerate(defaults(function, *specs)):
         assert measured(schedule, tmp_path / f"{n}.so").error < 2e-3
+
+
+def test_a_pole_excuses_only_the_elements_beside_it(tmp_path):
+    (schedule,) = defaults(lambda x, y: 1 / (x @ y), Spec((64, 256)), Spec((256, 128)))
+    assert measured(schedule, tmp_path / "trial.so").error < 1
+    case, _ = oracle.cases(schedule.template.kernel)
+    (expected,), (rule,) = case.expected, case.rules
+    emptied = np.where(np.abs(expected) < np.percentile(np.abs(expected), 90), 0, expected)
+    assert mismatch(emptied.astype("float32"), expected, rule)
 
 
 def test_winograd_passes_by_its_own_share(tmp_path):

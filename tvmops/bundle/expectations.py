@@ -63,13 +63,13 @@ def kernel_cases(
         fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)))
     rule = oracle.rule_for(kernel).for_program(reordered)
     sizes = term_sizes(
-        lambda nudge: {t: kept.values for t, kept in _evaluated(kernel, inputs, nudge).items()}
+        lambda nudge: {t: kept.values for t, kept in _evaluated(kernel, inputs, nudge).items()},
+        each=True,
     )
 
     def output(result: Tensor, kept: _Kept) -> Entry:
-        own = replace(
-            rule, terms=lambda: max(sizes.get(result, 0), largest(ordinary[result].values))
-        )
+        terms = np.maximum(sizes.get(result, 0), largest(ordinary[result].values))
+        own = replace(rule, terms=lambda: terms)
         return _output(payload, Spec(result.shape, result.dtype), *kept, own)
 
     return inputs, [
@@ -136,13 +136,17 @@ def _output(
     if spec.dtype in dtypes.FLOATS:
         expected = overflowed(expected, dtypes.NUMPY[spec.dtype])
         if rule.share and rule.strictness not in ("equal", "bits"):
-            tolerance = Tolerance.of(spec.dtype, rule.share, max(largest(expected), rule.terms()))
+            scales = np.maximum(largest(expected), rule.terms())
+            tolerance = Tolerance.of(spec.dtype, rule.share, scales)
         else:
             expected = widened(expected.astype(dtypes.NUMPY[spec.dtype]))
+    bounds = np.ravel(tolerance.absolute)
     return {
         "dtype": spec.dtype,
         "size": int(np.prod(spec.shape)),
         "stretches": stretches,
         "expected": payload.array(np.asarray(expected)),
-        **tolerance._asdict(),
+        "relative": tolerance.relative,
+        "absolute": float(bounds.max()),
+        "each": payload.array(bounds) if np.ptp(bounds) else None,
     }

@@ -33,10 +33,10 @@ class Tolerance(NamedTuple):
     """An error may be `relative * |expected| + absolute`."""
 
     relative: float = 0.0
-    absolute: float = 0.0
+    absolute: float | Array = 0.0
 
     @staticmethod
-    def of(dtype: str, share: float, scale: float) -> "Tolerance":
+    def of(dtype: str, share: float, scale: float | Array) -> "Tolerance":
         return Tolerance(EPSILON[dtype], share * scale + _TINIEST[dtype])
 
     def exceeded(self, actual: Array, expected: Array) -> Array:
@@ -44,7 +44,7 @@ class Tolerance(NamedTuple):
         if actual.dtype.kind != "f":
             return np.asarray(actual != expected)
         with np.errstate(all="ignore"):
-            return np.asarray(~np.isclose(actual, expected, *self, equal_nan=True))
+            return np.asarray(~np.isclose(actual, expected, self.relative, self.absolute, True))
 
 
 def share_of(dtype: str, length: int = 0) -> float:
@@ -70,11 +70,14 @@ def overflowed(expected: Array, dtype: np.dtype[Any]) -> Array:
         return np.where(np.isinf(rounded), np.copysign(np.inf, wide), wide)
 
 
-def term_sizes(values: Callable[[Nudge], Mapping[_Key, Array]]) -> dict[_Key, float]:
+def term_sizes(
+    values: Callable[[Nudge], Mapping[_Key, Array]], each: bool = False
+) -> dict[_Key, float | Array]:
     """How far each value moves when all before it are off by a small relative error, per unit.
 
     That is the size of the terms behind it, which is more than its own where they cancel. `values`
-    evaluates them in float64, and passes each intermediate through its argument.
+    evaluates them in float64, and passes each intermediate through its argument. With `each`, every
+    element has its own size, so that one beside a pole does not excuse all others.
     """
     rng = np.random.default_rng(0)
 
@@ -84,17 +87,19 @@ def term_sizes(values: Callable[[Nudge], Mapping[_Key, Array]]) -> dict[_Key, fl
         return np.asarray(array * (1 + _NUDGE * rng.choice((-1, 1), array.shape)))
 
     exact = {key: array for key, array in values(np.asarray).items() if array.dtype == "float64"}
-    sizes, steepest = (
-        dict.fromkeys(exact, 0.0),
-        _JUMP * max(map(largest, exact.values()), default=0),
-    )
+    sizes = {key: np.zeros(array.shape) for key, array in exact.items()}
+    steepest = _JUMP * max(map(largest, exact.values()), default=0)
     for _ in range(3):
         moved = values(nudged)
         for key, array in exact.items():
             with np.errstate(invalid="ignore"):
                 slopes = np.asarray(np.abs(moved[key] - array) / _NUDGE)
-            sizes[key] = max(sizes[key], slopes[slopes < steepest].max(initial=0))
-    return sizes
+            sizes[key] = np.fmax(sizes[key], np.where(each | (slopes < steepest), slopes, 0))
+    # A nudge may miss an element by chance, so none gets less than the usual size.
+    return {
+        key: np.maximum(size, np.median(size)) if each else float(size.max(initial=0))
+        for key, size in sizes.items()
+    }
 
 
 def relative_error(actual: Array, expected: Array) -> float:

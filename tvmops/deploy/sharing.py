@@ -55,7 +55,7 @@ def _with_one_algorithm(
     for each in plans:
         origins = {tensor: keys.of(array) for tensor, array in each.constants.items()}
         for call in each.calls:
-            if known := [tensor for tensor in call.inputs if tensor in origins]:
+            if known := [tensor for tensor in _main_inputs(call) if tensor in origins]:
                 origin = origins[max(known, key=lambda tensor: tensor.size)]
                 if call.output.invariant:
                     origins[call.output] = origin
@@ -74,6 +74,15 @@ def _with_one_algorithm(
         return {kernel: chosen[kernel] for kernel in kernels}
 
     return choose_rest
+
+
+def _main_inputs(call: Call) -> list[Tensor]:
+    """Without those of an epilogue, such as a bias."""
+    stage = call.kernel.stages[-1]
+    read = {
+        load.value for load in find(stage.body if stage.reduced is None else stage.reduced, "load")
+    }
+    return [actual for own, actual in zip(call.kernel.inputs, call.inputs) if own in read]
 
 
 def _packings(entry: Artifact, keys: ContentKeys) -> Iterator[tuple[str, Product]]:

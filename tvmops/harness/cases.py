@@ -86,7 +86,7 @@ def rules_for(
     found, wide = shares(graph), wide or graph
     sizes = functools.cache(lambda: term_sizes(functools.partial(all_values, wide, inputs)))
 
-    def terms(end: Value) -> Callable[[], float]:
+    def terms(end: Value) -> Callable[[], float | Array]:
         return lambda: sizes().get(end, 0.0)
 
     return [

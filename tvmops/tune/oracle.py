@@ -72,9 +72,9 @@ def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> KernelCase:
             arrays[stage.out] = stage_values(kernel, stage, arrays, nudge)
         return arrays
 
-    exact, sizes = values(), functools.cache(lambda: term_sizes(values))
+    exact, sizes = values(), functools.cache(lambda: term_sizes(values, each=True))
 
-    def terms(result: Tensor) -> Callable[[], float]:
+    def terms(result: Tensor) -> Callable[[], float | Array]:
         return lambda: sizes().get(result, 0.0)
 
     rules = [replace(rule_for(kernel), terms=terms(result)) for result in kernel.results]

@@ -169,7 +169,10 @@ class _Job:
             theirs = call().contiguous().cpu().flatten()
             theirs = theirs.view(importlib.import_module("torch").uint8).numpy()
             largest = np.abs(array_of(output["expected"], self.payload)).max(initial=0)
-            loose = output | {"absolute": max(output["absolute"], _PEER_SHARE * largest)}
+            loose = output | {
+                "each": None,
+                "absolute": max(output["absolute"], _PEER_SHARE * largest),
+            }
             self._require_alike(theirs.view(storage(output["dtype"])), self._whole(tuned), loose)
             candidates.append(call)
         times = self.machine.turns(candidates, _FINAL_ROUNDS, with_peer=True)

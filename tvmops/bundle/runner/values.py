@@ -50,11 +50,15 @@ def departure(actual: Array, expected: Array, tolerance: Tolerance) -> str:
 def checked(
     output: dict[str, Any], read: Callable[[int, int], Array], payload: Path
 ) -> tuple[float, str]:
-    """`read` gives a stretch of the result. Of a large one, only some stretches are expected."""
+    """`read` gives a stretch of the result. Of a large one, only some stretches are expected.
+
+    `absolute` is the loosest bound of any element, and `each` has their own, if they differ.
+    """
     parts = [read(start, stop)[::step] for start, stop, step in output["stretches"]]
     actual = widened(np.concatenate(parts), output["dtype"])
     expected = array_of(output["expected"], payload)
-    tolerance = Tolerance(output["relative"], output["absolute"])
+    own = array_of(output["each"], payload) if output["each"] else output["absolute"]
+    tolerance = Tolerance(output["relative"], own)
     return relative_error(actual, expected), departure(actual, expected, tolerance)
 
 

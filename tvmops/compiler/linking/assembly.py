@@ -106,9 +106,8 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
                 # To a kernel, what stays the same throughout a loop is invariant too.
                 invariant = made.invariant and all(source.invariant for source in sources)
                 # Weights that several calls read in one layout are packed once.
-                name = digest(
-                    function.recipe, ([s.name for s in sources], offsets) if invariant else n
-                )
+                shared = function.recipe, [source.name for source in sources], offsets
+                name = digest(shared if invariant else (function.symbol, n))
                 actual[function.writes] = buffer(
                     name, made.size, made.dtype, invariant or call.output.invariant
                 )

@@ -69,7 +69,7 @@ class Rule:
 
     share: float = 0.0
     strictness: Strictness = "close"
-    terms: Callable[[], float] = lambda: 0.0
+    terms: Callable[[], float | Array] = lambda: 0.0
     allowed: Callable[[Array, Array], Array] | None = None
     slack: float = 1.0
 
@@ -113,8 +113,9 @@ def mismatch(actual: Array, expected: Array, rule: Rule) -> str | None:
     scale = largest(wanted)
     wrong = Tolerance.of(actual.dtype.name, rule.share, scale).exceeded(got, wanted)
     if wrong.any() and np.isfinite([got[wrong], wanted[wrong]]).all():
-        scale = max(scale, rule.terms())
-        wrong = Tolerance.of(actual.dtype.name, rule.share, scale).exceeded(got, wanted)
+        scales = np.maximum(scale, rule.terms())
+        wrong = Tolerance.of(actual.dtype.name, rule.share, scales).exceeded(got, wanted)
+        scale = float(np.broadcast_to(scales, wrong.shape).flat[wrong.argmax()])
     return _describe(wrong, actual, wanted, f"{rule.share * scale:.3g} is allowed")
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from planning import plan
 
 import tvmops
@@ -133,6 +132,7 @@ def test_batch_sizes_share_the_filters_of_a_grouped_convolution(tmp_path, rng):
     manifest, results = exported(tmp_path, layer, inputs, logs=tmp_path)
     assert manifest["weights"]["bytes"] <= 1.1 * w.nbytes + transformed_ahead(layer, inputs[0])
     for x, result in zip(inputs, results):
+        torch = pytest.importorskip("torch")
         images, filters = (torch.from_numpy(a).double() for a in (x.transpose(0, 3, 1, 2), w))
         expected = torch.conv2d(images, filters, padding=1, groups=2)
         assert_close(result, expected.permute(0, 2, 3, 1).numpy())

@@ -4,16 +4,17 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from forcing import forced, sampled
 from hosts import TARGETS
-from torch.nn.functional import conv2d
 
 import tvmops
 from tvmops import ops
 from tvmops.autodiff.vjp import backpropagate
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine
+
+torch = pytest.importorskip("torch")
+conv2d = torch.nn.functional.conv2d
 
 BOUND = 2e-5
 """Of the sum of an output's terms' magnitudes."""

@@ -124,6 +124,7 @@ def test_a_run_that_was_cut_short_carries_on(make, python):
     assert results.read_bytes() == (FIXTURES / "results-v1.jsonl").read_bytes()
 
 
+@pytest.mark.full
 def test_peers_are_timed_where_pytorch_is_installed(make, command):
     pytest.importorskip("torch")
     folder = make("softmax --shape 64x100 --target llvm --threads 1 --trials 0")

@@ -153,6 +153,42 @@ def test_forward_mode(torch):
     torch.testing.assert_close(*pushed)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_under_torch_compile(torch, backend):
+    square, x = tvmops.to_torch(lambda x: x * x), torch.tensor([1.0, 2.0, 3.0])
+
+    def pushed(x):
+        return torch.func.jvp(lambda x: square(x) + x, (x,), (torch.ones(3),))[1]
+
+    assert torch.compile(pushed, backend=backend)(x).tolist() == [3, 5, 7]
+
+
+def test_a_deep_copy_of_a_module_reads_its_own_attributes(torch):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.custom = 2, tvmops.to_torch(self.kernel)
+
+        def kernel(self, x):
+            return x * self.scale
+
+    first = Scaled()
+    second = copy.deepcopy(first)
+    second.scale = 5
+    assert [each.custom(torch.ones(())) for each in (first, second)] == [2, 5]
+
+
+def test_a_step_of_a_fused_optimizer_is_noticed(torch):
+    table, row = torch.nn.Embedding(1000, 8), torch.tensor([3])
+    lookup = tvmops.to_torch(lambda row: ops.take(table.weight, row, axis=0))
+    optimizer = torch.optim.Adam(table.parameters(), 0.1, fused=True)
+    for _ in range(3):
+        with torch.no_grad():
+            torch.testing.assert_close(lookup(row), table(row))
+        table(row).sum().backward()
+        optimizer.step()
+
+
 def test_an_eager_call_refuses_a_tangent(torch):
     ad, x = torch.autograd.forward_ad, torch.ones(3)
     ops.exp(x)

@@ -39,6 +39,7 @@ def graph():
     return tvmops.trace(lambda x: x * 3, X)
 
 
+@pytest.mark.full
 def test_bad_candidates_cost_a_trial_each_and_no_worker(loopback, graph, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "TEMPLATES", (faulty_templates.Faulty,))
     loopback.client.run(exec, "import tvmops.tune.local as m; m.RUN_SECONDS = 3")

@@ -125,6 +125,7 @@ def trials():
     return [tuple(trial) for *trial, is_correction in rows() if not is_correction]
 
 
+@pytest.mark.full
 def test_twenty_kills_lose_no_record_and_no_trial(forked_workers, scratch, tmp_path):
     rng, logs = random.Random(0), tmp_path / "logs"
     tune(graph_of(99), threads=1, trials=1)

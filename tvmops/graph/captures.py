@@ -9,6 +9,7 @@ reached code names. Between calls only the places that the walk read are compare
 """
 
 import argparse
+import array
 import collections
 import dataclasses
 import enum
@@ -52,7 +53,17 @@ _IMPLIED = ("__wrapped__", "_last_lr")
 _OF_MODULES = ("_parameters", "_buffers", "_modules")
 _READ_ANY_PART = {"parameters", "named_parameters", "buffers", "children", "modules", "state_dict"}
 """Where a module of PyTorch keeps attributes, and the methods that list them."""
-_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, bytearray, MappingProxyType)
+_CONTAINERS = (
+    tuple,
+    list,
+    dict,
+    set,
+    frozenset,
+    collections.deque,
+    bytearray,
+    array.array,
+    MappingProxyType,
+)
 _MISSING = object()
 
 
@@ -235,13 +246,13 @@ class _Walk:
         if not _is_library(type(items)):
             self._attributes(items)
 
-    def _array(self, array: Any) -> None:
-        state, test = watch_array(array)
-        self.tokens += Same(array), Equal(state, has_parts=True)
+    def _array(self, value: Any) -> None:
+        state, test = watch_array(value)
+        self.tokens += Same(value), Equal(state, has_parts=True)
         self._tests.append(test)
         self.has_attributes = True
-        if "grad" in self._names and is_tensor(array) and array.is_leaf:
-            self._fields(array, ["grad"])
+        if "grad" in self._names and is_tensor(value) and value.is_leaf:
+            self._fields(value, ["grad"])
 
     def _object(self, value: Any) -> None:
         kind, is_open = type(value), _is_open(value)
@@ -275,7 +286,7 @@ class _Walk:
         holders = [(own, anything), *((vars(k), anything) for k in classes)]
         if _is_module(value):
             listed = hasattr(value, "__iter__") or bool(self._names & _READ_ANY_PART)
-            holders += [(own[name], anything or listed) for name in _OF_MODULES]
+            holders += [(own.get(name, {}), anything or listed) for name in _OF_MODULES]
         for holder, whole in holders:
             self._tests.append(functools.partial(_has_size, holder, len(holder)))
             for name, member in sorted(holder.items(), key=lambda item: item[0]):

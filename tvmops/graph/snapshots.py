@@ -1,6 +1,9 @@
 """What a function captured at one moment, as a value that can be compared and digested."""
 
+import collections
+import functools
 import hashlib
+import importlib
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -76,11 +79,12 @@ def watch_array(array: Any) -> tuple[Any, Callable[[], bool]]:
     if is_tensor(array):
         # A write through `.data` or a NumPy view leaves the version as it is.
         readable, counts = _is_dense(array) and array.is_cpu, not array.is_inference()
+        steps = _fused_steps() if array.requires_grad else {}
         view = view_of(array.detach(), "a captured tensor") if readable else np.empty(0)
 
         def describe() -> Any:
             place = (array.data_ptr(), array.shape) if readable else None
-            return array.requires_grad, counts and array._version, place
+            return array.requires_grad, counts and array._version, steps.get(id(array)), place
 
     step = 1 if view.size <= LARGEST_COMPARED else view.size // SAMPLES | 1
     picked = view.reshape(-1)[::step] if view.flags.c_contiguous else None
@@ -88,6 +92,20 @@ def watch_array(array: Any) -> tuple[Any, Callable[[], bool]]:
     about, values = describe(), sample()
     # The view of a tensor is read only while its memory is where it was.
     return (about, values), lambda: describe() == about and sample() == values
+
+
+@functools.cache
+def _fused_steps() -> dict[int, int]:
+    """Counts each parameter's steps by fused optimizers, which leave its version as it is."""
+    steps: dict[int, int] = collections.Counter()
+
+    def count(optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"] if group.get("fused") else ():
+                steps[id(parameter)] += 1
+
+    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(count)
+    return steps
 
 
 def _is_dense(tensor: Any) -> bool:

@@ -49,8 +49,8 @@ def view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
         )
     if not _has_memory(tensor) and tensor.numel():
         raise BadType(
-            f"{what} has no dense memory of its own, as under torch.func or if it is sparse; "
-            "use to_torch, or convert it"
+            f"{what} has no dense memory of its own, as under torch.func and torch.export, "
+            "or if it is sparse; make it an argument of what to_torch gives, or convert it"
         )
     if tensor.is_neg():  # DLPack ignores the bit by which PyTorch marks a view as negated
         tensor = tensor.resolve_neg()

@@ -31,6 +31,7 @@ def compiled_and_compared(m, *outputs):
     joined=st.booleans(),
     shared=st.sampled_from([1, 2]),
 )
+@pytest.mark.full
 def test_every_form_runs_in_the_fused_kernel(seed, cache, mask, causal, window, joined, shared):
     rng, m = np.random.default_rng(seed), Model(25)
     queries, keys = (int(n) for n in rng.integers(9, 30, 2))

@@ -190,6 +190,7 @@ def test_wild_regions_end_quickly_and_a_missing_image_is_an_index_error():
         m.run(y)
 
 
+@pytest.mark.full
 def test_resampling_has_gradients():
     m = Model(20)
     x, grid = image(m, 1, 2, 4, 5, dtype="float64"), image(m, 1, 2, 3, 2, dtype="float64")

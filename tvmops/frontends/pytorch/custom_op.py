@@ -1,5 +1,6 @@
 """Registers a function with `torch.library`, under a name that follows from what it computes."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -84,7 +85,13 @@ def _define(name: str, signature: Signature, single: bool, kernels: Kernels) -> 
     custom.register_fake(through(kernels.fake))
     Derivatives(kernels, name).attach(custom, describe)
     fixed = len(signature.tensors) if signature.many else None
-    custom.__class__ = _adapted(type(custom), encoded, fixed)
+
+    def duplicate(self: Any, memo: dict[int, Any]) -> Any:
+        """As for the function itself: a bound method follows the copy of its object."""
+        function = copy.deepcopy(kernels.function, memo)
+        return self if function is kernels.function else custom_op(function, 1 if single else 2)
+
+    custom.__class__ = _adapted(type(custom), encoded, fixed, duplicate)
     return custom
 
 
@@ -97,7 +104,7 @@ def _schema_type(parameter: inspect.Parameter) -> str | None:
     return name if name in _SCHEMA_TYPES and "inf" not in repr(parameter.default) else None
 
 
-def _adapted(base: type, encoded: tuple[str, ...], fixed: int | None) -> type:
+def _adapted(base: type, encoded: tuple[str, ...], fixed: int | None, duplicate: Any) -> type:
     """The operator's class, taking calls as tvmops does where a schema cannot say them."""
 
     def call(self: Any, *args: Any, **attrs: Any) -> Any:
@@ -115,7 +122,7 @@ def _adapted(base: type, encoded: tuple[str, ...], fixed: int | None) -> type:
             "what to_torch gives cannot be pickled; pickle the function, and convert it again"
         )
 
-    methods: dict[str, Any] = {"__deepcopy__": lambda self, memo: self, "__reduce__": refuse}
+    methods: dict[str, Any] = {"__deepcopy__": duplicate, "__reduce__": refuse}
     if encoded or fixed is not None:
         methods["__call__"] = call
     return type(base.__name__, (base,), methods)

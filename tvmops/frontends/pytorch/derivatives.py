@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tvmops.core.errors import BadValue
 from tvmops.frontends.pytorch.calls import CustomCall
 from tvmops.frontends.pytorch.kernels import Kernels, differentiating
-from tvmops.runtime.torch_tensors import in_forward_mode
 
 Describe = Callable[[Sequence[Any], dict[str, Any]], tuple[list[Any], str]]
 """From an operator's arguments to its tensors and the text of its `CustomCall`."""
 
+_LEVEL = 0
+"""Forward mode's only one. Compiled code enters it without telling `forward_ad`."""
 _library = torch.library.Library("tvmops", "FRAGMENT")
 
 
@@ -56,8 +57,12 @@ class Derivatives:
 
         # PyTorch's own kernel for a custom operator drops tangents. One for a device precedes it.
         def autograd(keys: Any, *args: Any, **attrs: Any) -> Any:
-            if in_forward_mode() and any(_tangent(x) is not None for x in tree_leaves(args)):
-                primals = tree_map_only(torch.Tensor, lambda x: forward_ad.unpack_dual(x)[0], args)
+            if torch._C._is_fwd_grad_enabled() and any(
+                _tangent(x) is not None for x in tree_leaves(args)
+            ):
+                primals = tree_map_only(
+                    torch.Tensor, lambda x: forward_ad.unpack_dual(x, level=_LEVEL)[0], args
+                )
                 tangents = [_tangent(tensor) for tensor in describe(args, attrs)[0]]
                 with forward_ad._set_fwd_grad_enabled(False):  # what it saves keeps its tangent
                     result = autograd(keys, *args, **attrs)
@@ -100,7 +105,8 @@ class Derivatives:
         given = (tangents[n].to(tensors[n].dtype) for n in moving)
         found = dict(zip(floats, self.op([*tensors, *seeds, *given], call.text())))
         return [
-            forward_ad.make_dual(y, found[n]) if n in found else y for n, y in enumerate(results)
+            forward_ad.make_dual(y, found[n], level=_LEVEL) if n in found else y
+            for n, y in enumerate(results)
         ]
 
     def _batched(self, info: Any, dims: Any, tensors: list[Any], call: str) -> tuple[Any, Any]:
@@ -113,4 +119,4 @@ class Derivatives:
 
 
 def _tangent(value: Any) -> Any:
-    return forward_ad.unpack_dual(value).tangent if torch.is_tensor(value) else None
+    return forward_ad.unpack_dual(value, level=_LEVEL).tangent if torch.is_tensor(value) else None

@@ -12,7 +12,7 @@ from tvmops.deploy.features import Query, required_features, without_hidden_feat
 from tvmops.runtime.simulator import driver_path
 
 
-class CpuExport:
+class ExportBackend:
     """
     Attributes:
         device, header: its name in the manifest, and the macros of its host functions.
@@ -21,22 +21,20 @@ class CpuExport:
         sources: of the runtime, beyond those of every library.
     """
 
-    device: ClassVar = "cpu"
-    header: ClassVar = "host.h"
-    queues: ClassVar = False
-    sources: ClassVar[tuple[str, ...]] = ("exported/cpu.c", "exported/cores.c", "pool.c")
-    object_suffix: ClassVar = ".o"
+    device: ClassVar[str]
+    header: ClassVar[str]
+    queues: ClassVar[bool]
+    sources: ClassVar[tuple[str, ...]]
+    object_suffix: ClassVar[str]
 
     def __init__(self, target: Target) -> None:
         self.target = target
 
     def usable(self) -> Target:
-        assert isinstance(self.target, Cpu)
-        return without_hidden_features(self.target)
+        return self.target
 
     def features(self) -> dict[str, Query]:
-        assert isinstance(self.target, Cpu)
-        return required_features(self.target)
+        return {}
 
     def capability(self) -> int:
         """The least compute capability of a GPU."""
@@ -57,19 +55,28 @@ class CpuExport:
         return iter(())
 
 
-class CudaExport(CpuExport):
-    device: ClassVar = "cuda"
-    header: ClassVar = "cuda/host.h"
-    queues: ClassVar = True
-    sources = ("exported/cuda.c",)
-    object_suffix: ClassVar = ".cubin"
-    target: Gpu
+class CpuExport(ExportBackend):
+    device = "cpu"
+    header = "host.h"
+    queues = False
+    sources = ("exported/cpu.c", "exported/cores.c", "pool.c")
+    object_suffix = ".o"
+    target: Cpu
 
     def usable(self) -> Target:
-        return self.target
+        return without_hidden_features(self.target)
 
     def features(self) -> dict[str, Query]:
-        return {}
+        return required_features(self.target)
+
+
+class CudaExport(ExportBackend):
+    device = "cuda"
+    header = "cuda/host.h"
+    queues = True
+    sources = ("exported/cuda.c",)
+    object_suffix = ".cubin"
+    target: Gpu
 
     def capability(self) -> int:
         return int(self.target.arch.removeprefix("sm_"))
@@ -81,8 +88,9 @@ class CudaExport(CpuExport):
         return driver_path() if self.target.simulated else None
 
     def portable_code(self, schedule: Schedule) -> bytes | None:
-        phases = schedule.template.phases(schedule.knobs)
-        return None if self.target.simulated else portable_code(phases, self.target)
+        if self.target.simulated:
+            return None
+        return portable_code(schedule.template.phases(schedule.knobs), self.target)
 
     def definitions(self, name: str, built: Object, is_portable: bool) -> Iterator[str]:
         yield f'TVMOPS_MODULE({name}_module, "{name}.cubin");'
@@ -91,5 +99,5 @@ class CudaExport(CpuExport):
         yield from launch_definitions(built, f"{name}_module")
 
 
-def export_for(target: Target) -> CpuExport:
+def export_for(target: Target) -> ExportBackend:
     return {"llvm": CpuExport, "cuda": CudaExport}[target.kind](target)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.core.spec import Spec
-from tvmops.deploy.backends import CpuExport
+from tvmops.deploy.backends import ExportBackend
 from tvmops.deploy.names import KEYWORDS, identifiers, quoted
 from tvmops.graph.graph import Graph
 from tvmops.runtime.exported.binding import STATUSES
@@ -57,7 +57,7 @@ class EntrySignature:
 class Interface:
     name: str
     entries: list[EntrySignature]
-    backend: CpuExport
+    backend: ExportBackend
 
     @property
     def symbols(self) -> list[str]:
@@ -75,7 +75,7 @@ class Interface:
         return line if len(line) < 100 else broken
 
 
-def interface_of(name: str, graphs: Mapping[str, Graph], backend: CpuExport) -> Interface:
+def interface_of(name: str, graphs: Mapping[str, Graph], backend: ExportBackend) -> Interface:
     words = identifiers(graphs, [*FUNCTIONS, *_MACROS, "context"], "entry")
     entries = []
     for (entry, graph), word in zip(graphs.items(), words):

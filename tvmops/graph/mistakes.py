@@ -60,12 +60,12 @@ _OF_TVM = {
     ),
 }
 _IN_TE = {"fabs": "abs", "absolute": "abs", "pow": "power", "rint": "round"}
+_IN_TE |= {"where": "if_then_else", "maximum": "max", "minimum": "min"}
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod", "var", "std", "argmax", "argmin", "cumsum")
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-
     token = _watched.set(True)
     try:
         yield
@@ -100,8 +100,7 @@ def advice(error: Exception) -> str | None:
 
 
 def _spelling(name: str) -> str:
-    other = {"where": "if_then_else", "maximum": "max", "minimum": "min", **_IN_TE}
-    name = other.get(name, name.replace("arc", "a"))
+    name = _IN_TE.get(name, name.replace("arc", "a"))
     homes = [home for home, module in (("te", te), ("tirx", tirx)) if hasattr(module, name)]
     return f"{homes[0]}.{name}" if homes else "it with the functions of te"
 

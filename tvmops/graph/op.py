@@ -216,9 +216,9 @@ class Op(Operator):
         if known is None or not self.is_built_in:
             new = self._define_or_explain(specs, attrs)
             known = known if known is not None and vars(known) == vars(new) else new
+            for oldest in list(self._definitions)[: 1 - _MOST_DEFINITIONS]:
+                self._definitions.pop(oldest, None)
         self._definitions[key] = known
-        for oldest in list(self._definitions)[:-_MOST_DEFINITIONS]:
-            self._definitions.pop(oldest, None)
         return known
 
     def _define_or_explain(self, specs: Specs, attrs: Attrs) -> Definition:

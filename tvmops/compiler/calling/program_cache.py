@@ -45,7 +45,7 @@ class ProgramCache:
 
     def find(self, key: Hashable) -> CachedProgram | None:
         if (entry := self._entries.get(key)) is not None:
-            entry.used = _now()
+            entry.touch()
         return entry
 
     def add(

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tvmops.core.errors import BadValue
 from tvmops.frontends.pytorch.calls import CustomCall
-from tvmops.frontends.pytorch.kernels import Kernels, differentiating
+from tvmops.frontends.pytorch.kernels import Kernels, differentiating, specs_of
 
 Describe = Callable[[Sequence[Any], dict[str, Any]], tuple[list[Any], str]]
 """From an operator's arguments to its tensors and the text of its `CustomCall`."""
@@ -85,7 +85,8 @@ class Derivatives:
             )
         tensors, found = list(ctx.saved_tensors), {}
         seeded = [n for n, g in enumerate(grads) if g is not None and g.is_floating_point()]
-        if wanted := self.kernels.reached(tensors, ctx.call, seeded, ctx.wanted):
+        asked = specs_of(tensors), ctx.call, ctx.snapshot, tuple(seeded), tuple(ctx.wanted)
+        if wanted := self.kernels.reached(*asked):
             call = CustomCall.parse(ctx.call).derivative(wanted, seeded)
             results = self.op([*tensors, *(grads[n] for n in seeded)], call.text())
             found = dict(zip(wanted, results))

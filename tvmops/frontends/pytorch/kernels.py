@@ -33,7 +33,7 @@ class Kernels:
         self.function, self.name = function, name
         self._captures, self._programs = Captures(function), ProgramCache()
         self.first = self.snapshot()
-        self._reached = functools.lru_cache(MOST_PROGRAMS)(self._find_reached)
+        self.reached = functools.lru_cache(MOST_PROGRAMS)(self._reached)
         self._promised: dict[tuple[_Specs, str], _Specs] = {}
 
     def snapshot(self) -> Snapshot:
@@ -41,7 +41,7 @@ class Kernels:
             return self._captures.snapshot()
 
     def run(self, tensors: Sequence[Any], call: str) -> list[Any]:
-        specs, target, snapshot = _specs(tensors), target_for(tensors), self.snapshot()
+        specs, target, snapshot = specs_of(tensors), target_for(tensors), self.snapshot()
         key = specs, call, target, snapshot
         if (entry := self._programs.find(key)) is None:
             graph, loses_gradient = self._graph(specs, call, snapshot)
@@ -62,7 +62,7 @@ class Kernels:
         return list(result) if isinstance(result, tuple) else [result]
 
     def fake(self, tensors: Sequence[Any], call: str) -> list[Any]:
-        specs, snapshot = _specs(tensors), self.snapshot()
+        specs, snapshot = specs_of(tensors), self.snapshot()
         graph, loses_gradient = self._graph(specs, call, snapshot)
         self._require_no_loss(loses_gradient)
         outputs = self._promised[specs, call] = tuple(graph.outputs.values())
@@ -73,15 +73,10 @@ class Kernels:
                 config.cache_key_tag += tag
         return [tensors[0].new_empty(s.shape, dtype=getattr(torch, s.dtype)) for s in outputs]
 
-    def reached(
-        self, tensors: Sequence[Any], call: str, outputs: Sequence[int], inputs: Sequence[int]
-    ) -> list[int]:
-        """The others get no gradient. Zeros could meet an infinite slope further on."""
-        return self._reached(_specs(tensors), call, self.snapshot(), (*outputs,), (*inputs,))
-
-    def _find_reached(
+    def _reached(
         self, specs: _Specs, call: str, snapshot: Snapshot, outputs: _Positions, inputs: _Positions
     ) -> list[int]:
+        """The others get no gradient. Zeros could meet an infinite slope further on."""
         graph, _ = self._graph(specs, call, snapshot)
         results, arguments = list(graph.results.values()), list(graph.arguments.values())
         ends = [results[n] for n in outputs]
@@ -123,5 +118,5 @@ class Kernels:
         return graph
 
 
-def _specs(tensors: Sequence[Any]) -> _Specs:
+def specs_of(tensors: Sequence[Any]) -> _Specs:
     return tuple(Spec(map(int, tensor.shape), tensor.dtype) for tensor in tensors)

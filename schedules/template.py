@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import Size, greatest, is_open, maximum, minimum, typical
 from tvmops.core.targets import Cpu, Target
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
@@ -45,14 +46,19 @@ class Machine:
     def tasks(self, work: int, per_thread: int = 4) -> int:
         """Into how many tasks to cut `work` operations. Spare tasks even out unequal cores."""
         wanted = self.threads * per_thread if self.threads > 1 else 1
-        return max(1, min(wanted, work // _OPERATIONS_PER_TASK))
+        return _limited(wanted, work)
+
+
+def _limited(tasks: int, work: int) -> int:
+    return minimum(tasks, maximum(1, work // _OPERATIONS_PER_TASK))
 
 
 @dataclass(frozen=True)
 class Phase:
     """A TIR function `(args, scratch, task)`, to be run for each task, that fills `writes`.
 
-    `args` holds the addresses of `buffers`. An invariant `writes` is filled only once.
+    `args` holds the addresses of `buffers`, then the values of `parameters`.
+    An invariant `writes` is filled only once.
     """
 
     function: Any
@@ -64,6 +70,8 @@ class Phase:
     """Of a block, on a GPU."""
     layout: str = ""
     """If set, it is equal for phases of any kernels that make the same of the same `buffers`."""
+    parameters: tuple[Size, ...] = ()
+    """The atoms of its open sizes."""
 
 
 class Template(ABC):
@@ -79,6 +87,8 @@ class Template(ABC):
     """The earlier versions whose knobs `migrated` translates."""
     skips_work: ClassVar[bool] = False
     """Whether it does fewer multiplications than the kernel spells, and so may beat the peak."""
+    takes_open_sizes: ClassVar[bool] = False
+    """Whether `match` is asked about kernels with open sizes. It may still decline some."""
     depends_on_tvm: ClassVar[bool] = False
     """Whether TVM makes the schedule, so that its knobs hold for one version of TVM only."""
 
@@ -148,10 +158,11 @@ class Template(ABC):
     @functools.cached_property
     def _surroundings(self) -> tuple[Space, dict[str, int], list[float]]:
         """The space, the default's place in it, and the kernel's sizes against the machine's."""
-        space, default, stages = self.space(), self.default(), self.kernel.stages
-        target, stage = self.machine.target, self.stage
+        kernel = self.kernel.at({dim.name: dim.typical for dim in self.kernel.dims})
+        space, default, stages = self.space(), self.default(), kernel.stages
+        target, stage = self.machine.target, stages[-1]
         work = sum(each.work for each in stages)
-        buffers = (*self.kernel.inputs, self.kernel.output)
+        buffers = (*kernel.inputs, kernel.output)
         nbytes = max(1, sum(tensor.nbytes for tensor in buffers))
         lanes = max(1, self.machine.lanes(stage.out.dtype))
         sizes = [
@@ -173,6 +184,7 @@ class Template(ABC):
 
 def fill(extent: float, tile: float) -> float:
     """How much of the tiles that cover `extent` is used."""
+    extent = typical(extent)  # type: ignore[arg-type]
     return extent / (math.ceil(extent / tile) * tile) if extent and tile else 1.0
 
 
@@ -197,9 +209,12 @@ def task_counts(machine: Machine) -> Sequence[int]:
 
 
 def default_tasks(machine: Machine, work: int) -> int:
+    """Open work gets enough for its largest size, since `total_tasks` takes fewer at run time."""
+    work = greatest(work)
     wanted = math.ceil(machine.tasks(work) / machine.threads) if machine.tasks(work) > 1 else 0
     return max(count for count in task_counts(machine) if count <= wanted)
 
 
-def total_tasks(machine: Machine, knobs: Knobs) -> int:
-    return int(max(1, knobs["tasks"] * machine.threads))
+def total_tasks(machine: Machine, knobs: Knobs, work: int = 0) -> int:
+    tasks = int(max(1, knobs["tasks"] * machine.threads))
+    return _limited(tasks, work) if is_open(work) else tasks

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tvmops.compiler.calling.jit import jit
     from tvmops.compiler.calling.training import value_and_grad
     from tvmops.compiler.pipeline import compile
+    from tvmops.core.dims.size import Dim
     from tvmops.core.spec import Spec
     from tvmops.deploy.exporting import export
     from tvmops.frontends.graph_state import GraphState
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "BlockedArray",
+    "Dim",
     "Error",
     "Graph",
     "GraphState",
@@ -67,6 +69,7 @@ __all__ = [
 # Importing TVM takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "BlockedArray": "runtime.blocked",
+    "Dim": "core.dims.size",
     "Graph": "graph.graph",
     "GraphState": "frontends.graph_state",
     "Op": "graph.op",

@@ -1,5 +1,7 @@
 """The CPU's templates. The first that matches is used, unless an alternative is preferred."""
 
+from typing import TypeVar
+
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
@@ -22,6 +24,8 @@ from tvmops.schedules.cpu.windows.pooling import Pooling
 from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
 from tvmops.schedules.template import Alternative, Machine, Template
+
+_Kind = TypeVar("_Kind", bound=Template)
 
 TEMPLATES: tuple[type[Template], ...] = (
     Attention,
@@ -63,14 +67,18 @@ def alternatives(template: Template) -> list[Template]:
     if isinstance(template, Alternative):
         others.append(_first_match(kernel, machine))
     if type(template) is Fallback:
-        others.append(Generated.match(kernel, machine))
+        others.append(_match(Generated, kernel, machine))
     return [template, *(other for other in others if other and other.name != template.name)]
 
 
 def _first_match(kernel: Kernel, machine: Machine) -> Template:
-    return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))
+    return next(filter(None, (_match(template, kernel, machine) for template in TEMPLATES)))
 
 
 def _other_matches(kernel: Kernel, machine: Machine) -> list[Alternative]:
     plain = len(kernel.stages) == 1 and not kernel.stages[0].shortcut
-    return list(filter(None, (other.match(kernel, machine) for other in ALTERNATIVES if plain)))
+    return list(filter(None, (_match(other, kernel, machine) for other in ALTERNATIVES if plain)))
+
+
+def _match(template: type[_Kind], kernel: Kernel, machine: Machine) -> _Kind | None:
+    return template.match(kernel, machine) if template.takes_open_sizes or not kernel.dims else None

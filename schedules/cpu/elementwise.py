@@ -7,6 +7,7 @@ L is the number of lanes in a vector.
 
 from typing import Self
 
+from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import postorder
 from tvmops.ir.kernel import Kernel, Stage
@@ -36,13 +37,16 @@ def interleaves(stage: Stage) -> bool:
 
     The gradient of a strided window is made so, and so is an image that is scaled up.
     """
-    if stage.reduction or len(stage.shape) < 2 or not stage.shape[-1] <= 4 < stage.shape[-2]:
+    if stage.reduction or len(stage.shape) < 2 or any(map(is_open, stage.shape[-2:])):
+        return False
+    if not stage.shape[-1] <= 4 < stage.shape[-2]:
         return False
     return all(ix.stride_along(load.args[0], stage.axes[-2]) in (0, 1) for load in stage.loads)
 
 
 class Elementwise(Template):
     name = "elementwise"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -60,7 +64,7 @@ class Elementwise(Template):
         return {"vectors": 2 if short and loads_in_runs(self.stage) else 1, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
         if interleaves(self.stage) and self.stage.placement is None:
             _interleave(b, self.stage)
         else:

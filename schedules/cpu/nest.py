@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+from tvmops.core.dims.size import at_most, greatest, is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, remap
 from tvmops.ir.rewrite import combined, find, substitute
-from tvmops.ir.scalar import call
+from tvmops.ir.scalar import Reduction, call
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, lane_of, shuffle
 from tvmops.schedules.template import Machine
@@ -19,6 +20,8 @@ Point = dict[Expr, Expr]
 """Where a stage's axes stand. At most one of them holds a lane."""
 
 _MOST_PIECES = 64
+_LONGEST_SUM = 1 << 12
+"""A float32 sum drifts after about so many terms. An open one is added up in parts."""
 
 
 def lanes_for(machine: Machine, stage: Stage) -> int:
@@ -34,18 +37,69 @@ def vectors(start: Expr | int, width: int, lanes: int) -> list[Expr]:
 
 def vector_loop(b: Builder, extent: int, lanes: int) -> Iterator[tuple[Expr, Expr]]:
     """The start and the lane of a vector: inside a loop over whole ones, then for the rest."""
-    whole, rest = divmod(extent, lanes)
+    whole, rest = extent // lanes, extent % lanes
     if whole:
         with b.loop(whole) as n:
             yield n * lanes, lane(lanes)
-    if rest:
+    if is_open(rest):
+        with b.when(ix.index(rest) > 0), b.masked(ix.index(rest), lanes):
+            yield ix.index(extent - rest), lane(lanes)
+    elif rest:
         yield ix.index(extent - rest), lane(rest)
+
+
+def vector_tile(b: Builder, number: Expr, extent: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """The start and the lanes of one of the vectors that cover `extent`."""
+    if not is_open(extent % lanes):
+        yield from b.tile(number, extent, lanes)
+        return
+    with b.masked(extent - number * lanes, lanes):
+        yield number * lanes, lanes
+
+
+def masked_vectors(b: Builder, width: Expr | int, lanes: int) -> Iterator[Expr]:
+    """A loop over the vectors that cover an open `width`. It gives the start of each."""
+    width = ix.index(width)
+    with b.loop((width + lanes - 1) // lanes) as n, b.masked(width - n * lanes, lanes):
+        yield n * lanes
+
+
+@contextmanager
+def in_parts(
+    b: Builder, reduction: Reduction, totals: Sequence[Tensor], count: int, terms: int, lanes: int
+) -> Iterator[Expr]:
+    """A loop of `count` turns, each of which adds `terms` to each lane of the locals `totals`."""
+    drifts = reduction.kind == "add" and totals[0].dtype == "float32"
+    if not drifts or not is_open(count * terms) or at_most(count * terms, _LONGEST_SUM):
+        with b.loop(count) as turn:
+            yield turn
+        return
+    turns = max(1, _LONGEST_SUM // max(1, typical(terms)))
+    earlier = [b.local(total.size, total.dtype) for total in totals]
+    places = [(t, e, slot) for t, e in zip(totals, earlier) for slot in vectors(0, t.size, lanes)]
+    for total, sums, slot in places:
+        b.store(sums, slot, total[slot])
+    with b.loop(-(-count // turns)) as part:
+        for total, _, slot in places:
+            b.store(total, slot, reduction.identities[0])
+        with b.loop(call("min", count - part * turns, turns)) as turn:
+            yield b.narrow(part * turns + turn, count)
+        for total, sums, slot in places:
+            b.store(sums, slot, sums[slot] + total[slot])
+    for total, sums, slot in places:
+        b.store(total, slot, sums[slot])
 
 
 @contextmanager
 def loops(b: Builder, axes: Sequence[Expr]) -> Iterator[Point]:
     with ExitStack() as stack:
         yield {axis: stack.enter_context(b.loop(axis.extent)) for axis in axes}
+
+
+def held_once(b: Builder, place: Expr) -> Expr:
+    """An index that divides by an open size, worked out here. Such a division takes long."""
+    slow = any(is_open(part.value) for part in find(place, "quotient", "residue"))
+    return b.narrow(place, place.hi + 1) if slow and at_most(0, place.lo) else place
 
 
 def point_at(position: Expr, axes: Sequence[Expr]) -> Point:
@@ -74,7 +128,7 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
     for point, slot, accumulators in zip(points, slots, totals):
         for accumulator, start in zip(accumulators, reduction.identities):
             b.store(accumulator, slot, substitute(start, point))
-    for step in reduction_steps(b, reduction.axes, unroll):
+    for step in _steps_in_parts(b, reduction, [each[0] for each in totals], unroll):
         for point, slot, accumulators in zip(points, slots, totals):
             terms = [substitute(source, point | step) for source in reduction.sources]
             _update(
@@ -84,9 +138,21 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
         finish(b, stage, point, accumulators[reduction.which][slot])
 
 
+def _steps_in_parts(
+    b: Builder, reduction: Reduction, totals: Sequence[Tensor], unroll: int
+) -> Iterator[Point]:
+    axes, widest = reduction.axes, max(total.size for total in totals)
+    if not is_open(reduction.length):
+        yield from reduction_steps(b, axes, unroll)
+        return
+    with in_parts(b, reduction, totals, axes[0].extent, ix.extent_of(axes[1:]), widest) as first:
+        for step in _steps_in_parts(b, reduction._replace(axes=axes[1:]), totals, unroll):
+            yield step | {axes[0]: first}
+
+
 def reduction_steps(b: Builder, axes: Sequence[Expr], unroll: int) -> Iterator[Point]:
     rolled = len(axes)
-    while rolled and ix.extent_of(axes[rolled - 1 :]) <= unroll:
+    while rolled and not axes[rolled - 1].dims and ix.extent_of(axes[rolled - 1 :]) <= unroll:
         rolled -= 1
     with loops(b, axes[:rolled]) as outer:
         for steps in itertools.product(*(range(axis.extent) for axis in axes[rolled:])):
@@ -109,8 +175,7 @@ def reduce_rows(b: Builder, stage: Stage, points: Sequence[Point], lanes: int, c
     reduction = stage.reduction
     assert reduction is not None
     *outer, last = reduction.axes
-    lanes = min(lanes, 1 << last.extent.bit_length() - 1)
-    count = min(count, last.extent // lanes)
+    lanes, count = fitted_vectors(last.extent, lanes, count)
     step, source = count * lanes, reduction.sources[0]
     partials = [b.local(step, source.dtype) for _ in points]
     for partial in partials:
@@ -121,14 +186,39 @@ def reduce_rows(b: Builder, stage: Stage, points: Sequence[Point], lanes: int, c
         for point, partial in zip(points, partials):
             for slot in vectors(0, width, lanes):
                 term = substitute(source, {**point, **where, last: slot + start})
-                b.store(partial, slot, combined(reduction, [partial[slot]], [term])[0])
+                (total,) = combined(reduction, [partial[slot]], [term])
+                b.store(partial, slot, b.where_active(total, partial[slot]))
 
-    with loops(b, outer) as where:
-        with b.loop(last.extent // step) as block:
+    whole, rest = last.extent // step, last.extent % step
+    with (
+        in_parts(
+            b,
+            reduction,
+            partials,
+            ix.extent_of(outer[:1]),
+            ix.extent_of(outer[1:]) * (whole + 1),
+            lanes,
+        ) as first,
+        loops(b, outer[1:]) as where,
+    ):
+        where |= dict.fromkeys(outer[:1], first)
+        with in_parts(b, reduction, partials, whole, 1, lanes) as block:
             accumulate(where, block * step, step)
-        accumulate(where, last.extent // step * step, last.extent % step)
+        if not is_open(rest):
+            accumulate(where, whole * step, rest)
+        for start in (
+            masked_vectors(b, b.narrow(ix.index(rest), step), lanes) if is_open(rest) else ()
+        ):
+            accumulate(where, whole * step + start, lanes)
     for point, partial in zip(points, partials):
         finish(b, stage, point, across_lanes(b, reduction.kind, partial, lanes))
+
+
+def fitted_vectors(length: int, lanes: int, count: int) -> tuple[int, int]:
+    """As many of these lanes and vectors as a row of that length fills, or typically does."""
+    if not is_open(length):
+        lanes = min(lanes, 1 << length.bit_length() - 1)
+    return lanes, max(1, min(count, typical(length) // lanes))
 
 
 def across_lanes(b: Builder, kind: str, partial: Tensor, lanes: int) -> Expr:
@@ -148,8 +238,9 @@ def sweep(b: Builder, stage: Stage, count: int, unroll: int = 1) -> None:
     """This task's share of the stage, `count` vectors of the last axis at a time."""
     rows, step = math.prod(stage.shape[:-1]), count * lanes_for(b.machine, stage)
     # Rows are cut into segments only where whole rows would leave the tasks uneven.
-    even = rows % b.tasks == 0 or rows >= 8 * b.tasks
-    segments = 1 if even else min(b.tasks // math.gcd(rows, b.tasks), stage.shape[-1] // step + 1)
+    tasks, usual, most = greatest(b.tasks), max(1, typical(rows)), greatest(stage.shape[-1])
+    even = rows % tasks == 0 or usual >= 8 * tasks
+    segments = 1 if even else min(tasks // math.gcd(usual, tasks), most // step + 1)
     with b.share(rows * segments) as item:
         point = point_at(item // segments, stage.axes[:-1])
         sweep_row(b, stage, point, count, unroll, item % segments, segments)
@@ -171,14 +262,21 @@ def sweep_row(
         within = ix.axis("piece", stop - start)
         inner = stage.reduction.axes if stage.reduction else ()
         body = substitute(remap(stage.body, {last: within + start}, inner), {within: last - start})
-        for chosen in _branches(b, body if stop - start < last.extent else stage.body, point, last):
+        for chosen in _branches(
+            b, stage.body if stop - start == last.extent else body, point, last
+        ):
             part = dataclasses.replace(stage, body=chosen)
-            full, rest = divmod(stop - start, step)
+            full, rest = (stop - start) // step, (stop - start) % step
             if full:
                 with b.share(full, segment, segments) as n:
                     columns = vectors(start + n * step, step, lanes)
                     compute_points(b, part, [point | {last: c} for c in columns], unroll)
-            if rest:
+            if is_open(rest):
+                with b.when(segment.equals(segments - 1)):
+                    for left in masked_vectors(b, b.narrow(ix.index(rest), step), lanes):
+                        column = stop - rest + left + lane(lanes)
+                        compute_points(b, part, [point | {last: column}], unroll)
+            elif rest:
                 with b.when(segment.equals(segments - 1)):
                     columns = vectors(stop - rest, rest, lanes)
                     compute_points(b, part, [point | {last: c} for c in columns], unroll)
@@ -187,9 +285,11 @@ def sweep_row(
 def _pieces(stage: Stage) -> list[tuple[int, int]]:
     """Ranges of the last axis within which no test on that axis alone changes, as in a concat."""
     last, cuts = stage.axes[-1], {0, stage.shape[-1]}
+    if last.dims:
+        return [(0, last.extent)]
     for test in find(stage.body, "lt"):
         terms, constant = ix.linear_terms(test.args[0])
-        if test.args[0].dtype == INDEX and terms.keys() == {last}:
+        if test.args[0].dtype == INDEX and terms.keys() == {last} and not test.dims:
             slope = terms[last]
             cuts.add(-(constant // slope) if slope > 0 else constant // -slope + 1)
     return list(itertools.pairwise(sorted(cuts))) if len(cuts) <= _MOST_PIECES else [(0, max(cuts))]

@@ -8,6 +8,7 @@ import functools
 import math
 from typing import Self
 
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel, Stage, buffer, reduces_along_rows
 from tvmops.ir.rewrite import combined, substitute
@@ -42,6 +43,7 @@ class RowReduction(Template):
     """Each lane keeps a partial result. Several rows go together and share what they both read."""
 
     name = "row_reduction"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -51,7 +53,7 @@ class RowReduction(Template):
         return {"rows": (1, 2, 4, 8), "vectors": (1, 2, 4, 8), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
-        rows = 4 if self.stage.out.size >= 4 * self.machine.threads else 1
+        rows = 4 if typical(self.stage.out.size) >= 4 * self.machine.threads else 1
         tasks = default_tasks(self.machine, self.stage.work)
         return {"rows": rows, "vectors": 8 // rows if rows > 1 else 4, "tasks": tasks}
 
@@ -59,9 +61,10 @@ class RowReduction(Template):
         return super().accepts(knobs) and knobs["rows"] * knobs["vectors"] <= 16
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, b = self.stage, Builder(self.machine, total_tasks(self.machine, knobs))
+        stage = self.stage
+        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work))
         with b.share(-(-stage.out.size // knobs["rows"])) as item:
-            for first, count in b.tile(item, stage.out.size, knobs["rows"]):
+            for first, count in b.pieces(item, stage.out.size, knobs["rows"]):
                 points = [point_at(first + n, stage.axes) for n in range(count)]
                 reduce_rows(b, stage, points, lanes_for(self.machine, stage), knobs["vectors"])
         return [b.finish(stage.out)]
@@ -75,6 +78,7 @@ class ColumnReduction(Template):
     """
 
     name = "column_reduction"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -92,14 +96,16 @@ class ColumnReduction(Template):
 
     def _strips(self) -> list[int]:
         stage, reduction = self.stage, self.stage.reduction
-        tall = reduction is not None and len(reduction.axes) == 1 and reduction.length >= 8 * _BAND
+        if reduction is None or is_open(stage.shape[-1]):
+            return [0]
+        tall = len(reduction.axes) == 1 and typical(reduction.length) >= 8 * _BAND
         count = stage.shape[-1] // lanes_for(self.machine, stage) if tall else 0
         return [0, *(n for n in (16, 32, 64, 128, 256) if n < 2 * count and count >= 16)]
 
     def default(self) -> Knobs:
         stage = self.stage
         dense = all(ix.stride_along(load.args[0], stage.axes[-1]) in (0, 1) for load in stage.loads)
-        each = stage.out.size // lanes_for(self.machine, stage) // self.machine.threads
+        each = typical(stage.out.size) // lanes_for(self.machine, stage) // self.machine.threads
         count = max(n for n in (1, 2, 4, 8) if n <= max(1, each if dense else 1))
         knobs = {"vectors": count, "tasks": default_tasks(self.machine, stage.work)}
         strips = self._strips()
@@ -110,8 +116,8 @@ class ColumnReduction(Template):
         return knobs
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
-        if knobs.get("strip") and b.tasks > 1 and self._shares_pages:
+        b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
+        if knobs.get("strip") and not self.kernel.dims and b.tasks > 1 and self._shares_pages:
             return self._by_rows(b, max(self._strips()))
         if knobs.get("strip"):
             _in_strips(b, self.stage, knobs["strip"])
@@ -159,7 +165,7 @@ def _in_strips(b: Builder, stage: Stage, count: int) -> None:
             for start, slot in vector_loop(b, width, lanes):
                 b.store(totals, start + slot, reduction.identities[0])
             with b.loop(-(-down.extent // _BAND)) as band:
-                for top, rows in b.tile(band, down.extent, _BAND):
+                for top, rows in b.pieces(band, down.extent, _BAND):
                     for start, slot in vector_loop(b, width, lanes):
                         here = point | {across: left + start + slot}
                         total, *terms = (

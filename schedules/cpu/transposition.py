@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from tvmops.core.cache import digest
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.elementwise import Elementwise
-from tvmops.schedules.cpu.nest import Point, lanes_for, point_at
+from tvmops.schedules.cpu.nest import Point, lanes_for, point_at, vector_tile
 from tvmops.schedules.cpu.registers import interleave
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -50,22 +51,23 @@ def crosswise(stage: Stage) -> Crosswise | None:
     for n, axis in reversed(list(enumerate(stage.axes[:-1]))):
         strides = {load: ix.stride_along(load.args[0], axis) for load in stage.loads}
         row = math.prod(stage.shape[n + 1 :])
-        if axis.extent < 4 or row < 4:
+        if typical(axis.extent) < 4 or typical(row) < 4:
             continue
-        if last.extent < 4 and {1} <= set(strides.values()) <= {0, 1}:
+        if not last.dims and last.extent < 4 and {1} <= set(strides.values()) <= {0, 1}:
             # Too short to fill a vector, as when phases are interleaved: take all axes after this.
             shape = (*stage.shape[: n + 1], row)
             joined = point_at(ix.output_axes(shape)[-1], stage.axes[n + 1 :])
             whole = Stage(stage.out, shape, substitute(stage.body, joined))
             return Crosswise(whole, axis, [whole.body])
         loads = [load for load in strided if strides[load] == 1]
-        if last.extent >= 4 and 0 < len(loads) <= _MOST_TRANSPOSED_LOADS:
+        if (last.dims or last.extent >= 4) and 0 < len(loads) <= _MOST_TRANSPOSED_LOADS:
             return Crosswise(stage, axis, loads)
     return None
 
 
 class Transposition(Template):
     name = "transposition"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -83,7 +85,7 @@ class Transposition(Template):
         found = crosswise(self.stage)
         assert found is not None
         # Short rows are read whole anyway, so the writes can have long runs. Else the reads do.
-        short = found.down.extent <= min(_SHORT_ROW, found.stage.shape[-1])
+        short = typical(found.down.extent) <= min(_SHORT_ROW, typical(found.stage.shape[-1]))
         return {"tile": self.space()["tile"][-1], "block": 32 if short else 2, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
@@ -95,7 +97,7 @@ class Transposition(Template):
         # A block of tiles side by side writes whole runs of lines while its reads stay in cache.
         blocks = -(-column_tiles // knobs["block"])
         items = [ix.extent_of(others), blocks, row_tiles]
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work))
         with b.share(math.prod(items)) as item:
             outer, block, row_tile = ix.unflatten(item, items)
             point, top = point_at(outer, others), b.narrow(row_tile, row_tiles) * size
@@ -106,7 +108,7 @@ class Transposition(Template):
                     )
                     for load in loads
                 }
-                for left, width in b.tile(column_tile, across.extent, size):
+                for left, width in vector_tile(b, column_tile, across.extent, size):
                     with b.loop(call("min", down.extent - top, size)) as row:
                         here = point | {down: top + row, across: left + lane(width)}
                         held = {

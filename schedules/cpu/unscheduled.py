@@ -13,6 +13,7 @@ from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
 class Unscheduled(Template):
     name = "unscheduled"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self:

@@ -1,21 +1,24 @@
 """Writes one phase of a kernel as TIR, statement by statement.
 
 An expression that depends on `lane(n)` is a vector of n lanes. So a template vectorises an axis by
-substituting `start + lane(n)` for it, and a ragged edge is only a narrower vector.
+substituting `start + lane(n)` for it, and a ragged edge is only a narrower vector. The edge of an
+open extent is a whole vector whose last lanes are `masked` off.
 """
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tvm import ir, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most, is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import buffer
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import FALSE, TRUE, call
+from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.emit.legalize import legalize
 from tvmops.schedules.emit.memory import Memory, int64
@@ -33,24 +36,28 @@ class Builder:
         self._blocks: list[list[Any]] = [[]]
         self._scratch_bytes = 0
         self._names = 0
+        self._active: Expr | None = None
 
     def finish(self, writes: Tensor) -> Phase:
-        body = _sequence([*self._memory.declarations, *self._memory.allocations, *self._blocks[0]])
+        body = _sequence([*self._memory.prologue(), *self._blocks[0]])
         function = tirx.PrimFunc(self._parameters, body, ir.PrimType("int32"))
+        buffers, parameters = tuple(self._memory.arguments), tuple(self._memory.parameters)
         return Phase(
-            function, tuple(self._memory.arguments), writes, self.tasks, self._scratch_bytes
+            function, buffers, writes, self.tasks, self._scratch_bytes, parameters=parameters
         )
 
     def local(self, size: int, dtype: str) -> Tensor:
         """A small array on the stack. If every index of it is constant, it lives in registers."""
-        made = buffer(self._name("local"), size, dtype)
+        made = buffer(self._name("local"), operator.index(size), dtype)
         self._memory.allocate(made)
         return made
 
     def scratch(self, size: int, dtype: str) -> Tensor:
         """An array in the thread's part of the arena. It lasts for one task."""
         made = buffer(self._name("scratch"), size, dtype)
-        self._memory.place(made, tirx.Add(self._parameters[1], int64(self._scratch_bytes)))
+        self._memory.place(
+            made, tirx.Add(self._parameters[1], self._memory.size(self._scratch_bytes))
+        )
         self._scratch_bytes += -(-size * dtypes.itemsize(dtype) // ALIGNMENT) * ALIGNMENT
         return made
 
@@ -68,9 +75,9 @@ class Builder:
         self._blocks.append([])
         yield counter
         body = _sequence(self._blocks.pop())
-        if count.hi > 1:
+        if is_open(count.hi) or count.hi > 1:
             body = tirx.For(variable, int64(0), extent, tirx.ForKind.SERIAL, body)
-        elif count.lo < 1:
+        elif not at_most(1, count.lo):
             body = tirx.IfThenElse(tirx.LT(int64(0), extent), body, None)
         self._blocks[-1].append(body)
 
@@ -79,8 +86,30 @@ class Builder:
         """A loop over one of `parts` even shares of `total` items; by default this task's."""
         part, parts = (self.task, self.tasks) if part is None else (part, parts)
         first, last = part * total // parts, (part + 1) * total // parts
-        with self.loop(call("min", last - first, -(-total // parts))) as step:
+        count = call("min", last - first, -(-total // parts))
+        if is_open(parts) or (is_open(total) and parts > 1):
+            first = self.narrow(first, total + 1)
+            count = self.narrow(last - first, -(-total // parts) + 1)
+        with self.loop(count) as step:
             yield self.narrow(first + step, total)
+
+    @contextmanager
+    def masked(self, count: Expr, lanes: int) -> Iterator[None]:
+        """Vectors in here touch memory in only their first `count` lanes, of which there is one.
+
+        Locals are read and written whole, and the other lanes hold junk.
+        """
+        assert self._active is None
+        self._active = self.narrow(call("min", count, lanes) - 1, lanes) + 1
+        yield
+        self._active = None
+
+    def where_active(self, value: Expr, otherwise: Expr) -> Expr:
+        """For what must not take in the junk of lanes that are masked off."""
+        found = lane_of(otherwise)
+        if self._active is None or found is None:
+            return value
+        return select(found < self._active, value, otherwise)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -128,11 +157,28 @@ class Builder:
             if whole:
                 yield self.narrow(number, full) * step, step
             else:
-                yield ix.index(full * step), extent % step
+                yield ix.index(full * step), operator.index(extent % step)
+
+    def pieces(
+        self, number: Expr, extent: int, step: int, sizes: Sequence[int] = (1,)
+    ) -> Iterator[tuple[Expr, int]]:
+        """Like `tile`, but an open ragged end is cut into pieces of `sizes`, the last being 1."""
+        if not is_open(extent % step):
+            yield from self.tile(number, extent, step)
+            return
+        for whole in self.cases(number < extent // step):
+            if whole:
+                yield self.narrow(number, extent // step) * step, step
+                continue
+            left = self.narrow(ix.index(extent % step), step)
+            for size in sizes:
+                with self.loop(left // size) as n:
+                    yield self.narrow(extent - left + n * size, extent - size + 1), size
+                left = self.narrow(left % size, size)
 
     def narrow(self, value: Expr, extent: int) -> Expr:
         """`value`, which is known here to lie from 0 up to `extent`."""
-        if value.lo >= 0 and value.hi < extent and value.op in ("axis", "const"):
+        if value.op in ("axis", "const") and ix.lies_within(value, extent):
             return value
         computed = self._scalar(value)
         narrowed, variable = self._axis(extent)
@@ -147,7 +193,10 @@ class Builder:
             staged = self.local(lane.extent, value.dtype)
             self.store(staged, lane, value)
             for n in range(lane.extent):
-                self.store(target, substitute(offset, {lane: ix.index(n)}), staged[n])
+                for _ in filter(
+                    None, self.cases(TRUE if self._active is None else n < self._active)
+                ):
+                    self.store(target, substitute(offset, {lane: ix.index(n)}), staged[n])
             return
         value = legalize(value, self.machine.cpu)
         translator = self._translator(value, offset)
@@ -164,7 +213,7 @@ class Builder:
         return self._translator(expr).value(expr)
 
     def _translator(self, *roots: Expr) -> Translator:
-        return Translator(roots, self._variables, self._memory, self._blocks[-1])
+        return Translator(roots, self._variables, self._memory, self._blocks[-1], self._active)
 
     def _name(self, stem: str) -> str:
         self._names += 1

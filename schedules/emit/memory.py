@@ -6,6 +6,8 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import Size, is_open
+from tvmops.core.limits import MAX_ELEMENTS
 from tvmops.ir.expr import Tensor
 
 STORAGE = {"bool": "int8", "float16": "uint16", "bfloat16": "uint16"}
@@ -21,7 +23,12 @@ def declare(name: str, size: int, dtype: str, scope: str = "global") -> Any:
     """By default TVM would assume 64-byte alignment, which callers' arrays do not have."""
     alignment = 64 if scope == "local" else dtypes.itemsize(dtype)
     return tirx.decl_buffer(
-        [int64(size)], dtype, name, scope=scope, data_alignment=alignment, layout=None
+        [int64(MAX_ELEMENTS if is_open(size) else size)],
+        dtype,
+        name,
+        scope=scope,
+        data_alignment=alignment,
+        layout=None,
     )
 
 
@@ -36,10 +43,37 @@ class Memory:
     def __init__(self, table_address: Any) -> None:
         self.arguments: list[Tensor] = []
         self._table = declare("table", 1 << 20, "int64")
-        self.declarations = [tirx.DeclBuffer(self._table, data=as_pointer(table_address, "int64"))]
+        self._opening = tirx.DeclBuffer(self._table, data=as_pointer(table_address, "int64"))
+        self.declarations: list[Any] = []
+        self.parameters: dict[Size, Any] = {}
         self.allocations: list[Any] = []
         self._buffers: dict[Tensor, Any] = {}
         self._addresses: dict[Tensor, Any] = {}
+
+    def prologue(self) -> list[Any]:
+        """Once all is written: the parameters follow the arguments in the table."""
+        parameters = [
+            tirx.Bind(variable, tirx.BufferLoad(self._table, [int64(n)]))
+            for n, variable in enumerate(self.parameters.values(), len(self.arguments))
+        ]
+        return [self._opening, *parameters, *self.declarations, *self.allocations]
+
+    def size(self, size: int) -> Any:
+        """The host function has worked out an open size's atoms."""
+        if not isinstance(size, Size):
+            return int64(size)
+        if size.op != "sum":
+            return self.parameters.setdefault(size, ir.Var(f"size{len(self.parameters)}", "int64"))
+        terms = (
+            functools.reduce(
+                tirx.Mul, map(self.size, (*monomial, c) if c != 1 else monomial or (1,))
+            )
+            for monomial, c in size.terms.items()
+        )
+        return functools.reduce(tirx.Add, terms)
+
+    def is_local(self, tensor: Tensor) -> bool:
+        return tensor in self._buffers and tensor not in self._addresses
 
     def allocate(self, tensor: Tensor) -> None:
         dtype = STORAGE.get(tensor.dtype, tensor.dtype)

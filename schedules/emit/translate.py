@@ -13,11 +13,12 @@ import numpy as np
 from tvm import tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, least, maximum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import TRUE
+from tvmops.ir.scalar import TRUE, call
 from tvmops.schedules.emit.memory import STORAGE, Memory, int64
 
 _WIDEST_STRIDE = 4
@@ -73,12 +74,20 @@ def _literal(expr: Expr) -> Any:
 
 
 class Translator:
-    """A node that is used twice is computed once, in `block`, before the statement."""
+    """A node that is used twice is computed once, in `block`, before the statement.
+
+    If only so many lanes are `active`, the others touch no memory but locals.
+    """
 
     def __init__(
-        self, roots: Sequence[Expr], variables: Mapping[Expr, Any], memory: Memory, block: list[Any]
+        self,
+        roots: Sequence[Expr],
+        variables: Mapping[Expr, Any],
+        memory: Memory,
+        block: list[Any],
+        active: Expr | None = None,
     ) -> None:
-        self.variables, self.memory, self.block = variables, memory, block
+        self.variables, self.memory, self.block, self.active = variables, memory, block, active
         self.uses: Counter[Expr] = Counter()
         self.counted: set[Expr] = set()
         self.done: dict[Expr, Any] = {}
@@ -94,7 +103,18 @@ class Translator:
         lanes = _lanes(offset)
         stored = self.vector(value, lanes)
         stored = to_bytes(stored) if value.dtype == "bool" else stored
+        if (valid := self.touching(target, lanes)) is not TRUE:
+            pointer = self.memory.pointer(target, self.value(_at_lane(offset, 0)))
+            mask = self.vector(valid, lanes)
+            return tirx.Evaluate(
+                tirx.call_llvm_intrin("void", "llvm.masked.store", stored, pointer, mask)
+            )
         return tirx.BufferStore(self.memory.buffer(target), stored, [self.run(offset, 1, lanes)])
+
+    def touching(self, tensor: Tensor, lanes: int) -> Expr:
+        """Which lanes may."""
+        whole = self.active is None or self.memory.is_local(tensor)
+        return TRUE if whole or self.active is None else lane(lanes) < self.active
 
     def vector(self, expr: Expr, lanes: int) -> Any:
         return self.value(expr) if _lanes(expr) == lanes else _spread(self.value(expr), lanes)
@@ -131,6 +151,8 @@ class Translator:
         match op:
             case "const":
                 return _literal(expr)
+            case "size":
+                return self.memory.size(expr.value)
             case "axis":
                 return self.variables[expr] if lanes == 1 else tirx.Ramp(int64(0), int64(1), lanes)
             case "linear":
@@ -151,12 +173,12 @@ class Translator:
         match op:
             case "quotient" | "residue":  # never of a negative number
                 unsigned = _type("uint64", lanes)
-                divisor = _spread(tirx.IntImm("uint64", expr.value), lanes)
+                divisor = _spread(self.divisor(expr.value), lanes)
                 divide = tirx.Div if op == "quotient" else tirx.Mod
                 # Of a cast, TVM works out the range, and fails if it cannot rule out negatives.
                 return tirx.Cast(dtype, divide(tirx.reinterpret(unsigned, args[0]), divisor))
             case "inside":
-                last = _spread(int64(expr.value - 1), lanes)
+                last = _spread(self.memory.size(expr.value - 1), lanes)
                 return tirx.Max(tirx.Min(args[0], last), _spread(int64(0), lanes))
             case "select":
                 return tirx.Select(*args)
@@ -189,6 +211,11 @@ class Translator:
         # LLVM would put other functions, which round otherwise, in place of a call on a literal.
         return self.libm(code.name, expr.dtype, [self.bind(_fenced(arg)) for arg in args], lanes)
 
+    def divisor(self, size: int) -> Any:
+        if not is_open(size):
+            return tirx.IntImm("uint64", size)
+        return tirx.reinterpret("uint64", self.memory.size(maximum(size, 1)))
+
     def linear(self, expr: Expr, lanes: int) -> Any:
         terms, constant = ix.linear_terms(expr)
         varying = {atom: c for atom, c in terms.items() if lane_of(atom) is not None}
@@ -199,27 +226,34 @@ class Translator:
             total = None
         for atom, coefficient in terms.items():
             term = self.value(atom)
-            term = term if coefficient == 1 else tirx.Mul(term, _spread(int64(coefficient), lanes))
+            if coefficient != 1:
+                term = tirx.Mul(term, _spread(self.memory.size(coefficient), lanes))
             total = term if total is None else tirx.Add(total, term)
-        return tirx.Add(total, int64(constant)) if constant and lanes == 1 else total
+        return tirx.Add(total, self.memory.size(constant)) if constant and lanes == 1 else total
 
     def short_ramp(self, expr: Expr) -> Any:
         """An index that is linear in the lane as 32-bit integers, of which a vector holds more."""
         found = lane_of(expr)
-        if expr.dtype != INDEX or found is None or max(-expr.lo, expr.hi) >= 1 << 31:
+        if expr.dtype != INDEX or found is None:
             return None
-        terms = ix.linear_terms(expr)[0]
-        if any(found in atom.axes and atom is not found for atom in terms):
+        terms, first = ix.linear_terms(expr)[0], _at_lane(expr, 0)
+        if any(found in atom.axes and atom is not found for atom in terms) or is_open(terms[found]):
             return None
-        first = tirx.Cast("int32", self.value(_at_lane(expr, 0)))
-        return tirx.Ramp(first, tirx.IntImm("int32", terms[found]), found.extent)
+        if max(-least(expr.lo), greatest(expr.hi)) >= 1 << 31:
+            if abs(terms[found]) * found.extent >= 1 << 30:
+                return None
+            first = call("max", call("min", first, 1 << 30), -(1 << 30))  # no lane changes its sign
+        return tirx.Ramp(
+            tirx.Cast("int32", self.value(first)), tirx.IntImm("int32", terms[found]), found.extent
+        )
 
     def load(self, expr: Expr, lanes: int) -> Any:
         tensor, offset = expr.value, expr.args[0]
         found = lane_of(offset)
         stride = 1 if found is None else ix.stride_along(offset, found)
-        if not stride or not -1 <= stride <= _WIDEST_STRIDE:
-            offsets = [self.value(_at_lane(offset, n)) for n in range(lanes)]
+        if not stride or is_open(stride) or not -1 <= stride <= _WIDEST_STRIDE:
+            last = lanes - 1 if self.active is None else self.active - 1
+            offsets = [self.value(_at_lane(offset, call("min", n, last))) for n in range(lanes)]
             parts = [tirx.BufferLoad(self.memory.buffer(tensor), [at]) for at in offsets]
             loaded = tirx.Shuffle(parts, list(range(lanes)))
         else:
@@ -228,7 +262,7 @@ class Translator:
 
     def load_run(self, tensor: Tensor, offset: Expr, stride: int, lanes: int) -> Any:
         """Loads all from the first lane to the last. Lanes that are out of range are masked off."""
-        valid = TRUE
+        valid = self.touching(tensor, lanes)
         while clamps := [
             a for a in ix.linear_terms(offset)[0] if a.op == "inside" and _lanes(a) > 1
         ]:
@@ -292,7 +326,7 @@ def from_bytes(stored: Any) -> Any:
     return tirx.NE(stored, _spread(tirx.IntImm("int8", 0), stored.ty.dtype.lanes))
 
 
-def _at_lane(expr: Expr, n: int) -> Expr:
+def _at_lane(expr: Expr, n: Expr | int) -> Expr:
     found = lane_of(expr)
     return expr if found is None else substitute(expr, {found: ix.index(n)})
 

@@ -19,6 +19,7 @@ from tvmops.core.cache import cached, digest, source_digest
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.native import Runs
+from tvmops.runtime.open_program import OpenProgram
 from tvmops.runtime.program import Function, KernelInfo, Program
 from tvmops.schedules.template import Machine
 
@@ -63,9 +64,11 @@ class Artifact:
         self, graph: Graph, function: Function, variant: Callable[..., Function], held: int = 0
     ) -> Program:
         machine, sides = self.machine, (graph.inputs, graph.outputs, list(graph.updates))
-        return self.backend.program(
-            function, variant, *sides, machine.target.name, machine.threads, self.kernels, held
-        )
+        given = function, variant, *sides, machine.target.name, machine.threads, self.kernels, held
+        if not self.library.main.is_open:
+            return self.backend.program(*given)
+        plan = self.plan
+        return OpenProgram(self.backend.program, plan.dims, plan.decided, plan.conditions, *given)
 
 
 def plan_for(graph: Graph, machine: Machine) -> Plan:

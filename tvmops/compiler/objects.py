@@ -7,6 +7,7 @@ from tvmops.compiler.linking.assembly import Object, Temporary
 from tvmops.compiler.planning.steps import CompiledPhase
 from tvmops.compiler.scheduling import Schedule, tvm_version
 from tvmops.core.cache import cached_bytes, digest, source_digest
+from tvmops.core.dims.storing import from_data, to_data
 from tvmops.core.exiting import inside_tvm
 from tvmops.schedules.template import Phase
 
@@ -14,7 +15,7 @@ from tvmops.schedules.template import Phase
 def object_name(schedule: Schedule) -> str:
     template = schedule.template
     machine, knobs = template.machine, sorted(schedule.knobs.items())
-    code = source_digest("ir", "schedules", "runtime/simulator"), tvm_version()
+    code = source_digest("core/dims", "ir", "schedules", "runtime/simulator"), tvm_version()
     work = template.kernel.key, template.name, knobs, machine.threads, machine.common_layout
     return f"k{digest(code, work, machine.target.code_name)[:24]}"
 
@@ -33,10 +34,20 @@ def build_object(schedule: Schedule) -> Object:
 def _function(symbol: str, phase: Phase) -> CompiledPhase:
     names, sizes = zip(*((tensor.name, tensor.nbytes) for tensor in phase.buffers))
     launch = phase.tasks, phase.scratch_bytes, phase.threads
-    return CompiledPhase(symbol, names, phase.writes.name, *launch, sizes, phase.layout)
+    return CompiledPhase(
+        symbol, names, phase.writes.name, *launch, sizes, phase.layout, phase.parameters
+    )
 
 
 def cached_object(schedule: Schedule) -> Object:
     name = f"kernels/{object_name(schedule)}.msgpack"
-    content = cached_bytes(name, lambda: msgspec.msgpack.encode(build_object(schedule)))
-    return msgspec.msgpack.decode(content, type=Object)
+    content = cached_bytes(name, lambda: _encode(build_object(schedule)))
+    return _decode(content)
+
+
+_encode = msgspec.msgpack.Encoder(
+    enc_hook=lambda size: msgspec.msgpack.Ext(0, msgspec.msgpack.encode(to_data(size)))
+).encode
+_decode = msgspec.msgpack.Decoder(
+    Object, ext_hook=lambda _, data: from_data(msgspec.msgpack.decode(data))
+).decode

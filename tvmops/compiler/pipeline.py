@@ -7,6 +7,7 @@ from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.build import build
 from tvmops.compiler.requests import in_two_steps, recompiled
 from tvmops.compiler.scheduling import from_records
+from tvmops.core.dims.size import least, typical
 from tvmops.core.errors import BadType
 from tvmops.core.limits import require_memory, resolve_threads
 from tvmops.core.targets import resolve_target
@@ -51,11 +52,12 @@ def compile(
         return build(graph, machine, choose).start(runs)
 
     held = sum(tensor.nbytes for tensor in artifact.library.constants)
-    held += 0 if on_host else artifact.library.main.arena_bytes
+    held += 0 if on_host else typical(artifact.library.main.arena_bytes)
     given = sum(array.nbytes for array in artifact.plan.constants.values())
     if on_host and given > _FEW_WEIGHT_BYTES:
         outputs = list(graph.outputs.values())
-        variant = functools.partial(in_two_steps, function, len(graph.inputs), outputs, rebuild)
+        sides = len(graph.inputs), outputs, [dim.name for dim in artifact.plan.dims]
+        variant = functools.partial(in_two_steps, function, *sides, rebuild)
     else:
         variant, held = functools.partial(recompiled, graph, rebuild), held + given
     return artifact.program(graph, function, functools.cache(variant), held)
@@ -76,5 +78,5 @@ def machine_for(
     if here and backend_for(machine).on_host:
         resolved.require_runnable()
         specs = [*graph.inputs.values(), *graph.outputs.values()]
-        require_memory(sum(spec.nbytes for spec in specs), "holding the inputs and outputs")
+        require_memory(sum(least(spec.nbytes) for spec in specs), "holding the inputs and outputs")
     return machine

@@ -7,7 +7,8 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.core import dtypes
-from tvmops.core.spec import Spec
+from tvmops.core.dims.size import Dim
+from tvmops.core.spec import Spec, spec_at
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.tracing import trace
 from tvmops.runtime.arrays import Array
@@ -30,20 +31,35 @@ def recompiled(graph: Graph, build: Build, requests: Requests) -> Function:
 
 
 def in_two_steps(
-    function: Function, inputs: int, outputs: Sequence[Spec], build: Build, requests: Requests
+    function: Function,
+    inputs: int,
+    outputs: Sequence[Spec],
+    names: Sequence[str],
+    build: Build,
+    requests: Requests,
 ) -> Function:
-    """Takes the same arrays, but runs `function` whole and then adds. So it needs no graph."""
-    adder = functools.cache(lambda spec: build(trace(ops.add, spec, spec)))
+    """Takes the same arrays, but runs `function` whole and then adds. So it needs no graph.
 
-    def run(*arrays: Array) -> None:
+    `names` are those of the `Dim`s.
+    """
+    flat = Dim("elements")
+    closed = functools.cache(lambda spec: build(trace(ops.add, spec, spec)))
+
+    def adder(spec: Spec) -> Function:
+        if not names:
+            return closed(spec)
+        return functools.partial(closed(Spec([flat], spec.dtype)), sizes=np.array([spec.size]))
+
+    def run(*arrays: Array, **sizes: Array) -> None:
+        values = dict(zip(names, sizes["sizes"].tolist())) if sizes else {}
         olds, targets = iter(arrays[inputs:]), iter(arrays[inputs + requests.count("add") :])
         results, sums = [], []
-        for spec, request in zip(outputs, requests):
+        for spec, request in zip((spec_at(spec, values) for spec in outputs), requests):
             own = request == "write"
             results.append(next(targets) if own else np.empty(spec.shape, dtypes.NUMPY[spec.dtype]))
             if request == "add":
                 sums.append((adder(spec), next(olds), results[-1], next(targets)))
-        function(*arrays[:inputs], *results, *targets)
+        function(*arrays[:inputs], *results, *targets, **sizes)
         for add, *operands in sums:
             add(*operands)
 

@@ -24,6 +24,14 @@ class Unsupported(BadValue, NotImplementedError):
     """The input is valid, but tvmops cannot compile it."""
 
 
+class NeedsSize(Unsupported, TypeError):
+    """Python, or an operator, needs the value of a size that is chosen at run time."""
+
+
+class BadSize(BadValue):
+    """The sizes of a call are out of range, or break what the graph assumes of them."""
+
+
 class LostGradient(BadValue):
     """A tensor of PyTorch is being differentiated, and its derivative would be dropped."""
 

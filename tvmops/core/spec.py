@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import Values, at, dims_in, greatest, is_open, least
 from tvmops.core.errors import BadType, BadValue, TooLarge
 from tvmops.core.limits import MAX_ELEMENTS, MAX_RANK
 
 Shape = tuple[int, ...]
+"""Any of its sizes may be open."""
 
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """The shape and dtype of an array, without its data: `Spec((8, 64), "float32")`."""
+    """The shape and dtype of an array, without its data: `Spec((8, 64), "float32")`.
+
+    A size may be a `Dim`, or arithmetic on `Dim`s.
+    """
 
     shape: Shape
     dtype: str
@@ -42,20 +47,29 @@ def as_shape(sizes: Any) -> Shape:
     if isinstance(sizes, str):
         sizes = _parse_shape(sizes)
     try:
-        shape = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else [sizes]))
+        given = sizes if isinstance(sizes, Iterable) else [sizes]
+        shape = tuple(size if is_open(size) else operator.index(size) for size in given)
     except TypeError:
         raise BadType(f"a shape is a sequence of integers, not {sizes!r}") from None
-    if any(size < 0 for size in shape):
+    if any(greatest(size) < 0 for size in shape):
         raise BadValue(f"shape {shape} has a negative size")
     if len(shape) > MAX_RANK:
         raise BadValue(f"a shape has at most {MAX_RANK} axes, not {len(shape)}")
-    if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+    if math.prod(max(least(size), 1) for size in shape) > MAX_ELEMENTS:
         raise TooLarge(f"shape {show_shape(shape)} is too large for any machine's memory")
     return shape
 
 
 def show_shape(shape: Iterable[object]) -> str:
-    return "x".join(map(str, shape)) or "()"
+    sizes = list(shape)
+    if not any(map(is_open, sizes)):
+        return "x".join(map(str, sizes)) or "()"
+    return " x ".join(f"({size})" if " " in str(size) else str(size) for size in sizes)
+
+
+def spec_at(spec: Spec, values: Values) -> Spec:
+    """With these values of its `Dim`s."""
+    return Spec(at(spec.shape, values), spec.dtype) if dims_in(spec.shape) else spec
 
 
 def _parse_shape(text: str) -> list[int]:

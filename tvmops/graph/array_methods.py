@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import is_open
+from tvmops.core.dims.spans import Span, counts_from_the_end, span_of
 from tvmops.core.errors import BadIndex, BadType, BadValue, Unsupported
 from tvmops.core.spec import Shape
 from tvmops.graph import routes
@@ -72,7 +75,7 @@ class ArrayMethods:
     def __len__(self) -> int:
         if not self.shape:
             raise BadType("a traced value of rank 0 has no length")
-        return self.shape[0]
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[n] for n in range(len(self)))
@@ -96,39 +99,47 @@ class ArrayMethods:
         at = dots[0] if dots else len(entries)
         entries[at : at + 1] = [slice(None)] * spare
 
-        spans: list[range] = []
+        cuts: list[slice] = []
         shape: list[int] = []
         picks = []
         for entry in entries:
             if entry is None:
                 shape.append(1)
                 continue
-            whole = range(self.shape[len(spans)])
+            extent = self.shape[len(cuts)]
             if isinstance(entry, slice):
-                spans.append(_span(entry, whole))
-                shape.append(len(spans[-1]))
+                cuts.append(entry)
+                shape.append(_span(entry, extent).length)
             elif isinstance(entry, list | ArrayMethods) or getattr(entry, "ndim", 0) > 0:
                 picks.append((entry, len(shape)))
-                spans.append(whole)
-                shape.append(len(whole))
+                cuts.append(slice(None))
+                shape.append(extent)
             else:
-                position = _position(entry, len(whole))
-                spans.append(range(position, position + 1))
+                position = _position(entry, extent)
+                cuts.append(slice(position, position + 1))
         if len(picks) > 1 or (picks and len(shape) != len(entries)):
             raise Unsupported("an array index combines only with slices; use ops.take")
-        spans = [span or range(0) for span in spans]
+        cuts = list(map(_plain, cuts, self.shape))
         result = routes.built_in()["slice"](
             self,
-            starts=[span.start for span in spans],
-            stops=[span.stop if span.stop >= 0 else None for span in spans],
-            steps=[span.step for span in spans],
+            starts=[cut.start for cut in cuts],
+            stops=[cut.stop for cut in cuts],
+            steps=[cut.step for cut in cuts],
         ).reshape(shape)
         return routes.built_in()["take"](result, picks[0][0], axis=picks[0][1]) if picks else result
 
 
-def _span(entry: slice, whole: range) -> range:
+def _plain(cut: slice, extent: int) -> slice:
+    """With a start and a step, and counted from the front, unless something in it is open."""
+    if any(map(is_open, (extent, cut.start, cut.stop))):
+        return slice(cut.start, cut.stop, 1 if cut.step is None else cut.step)
+    span = range(extent)[cut] or range(0)
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
+
+
+def _span(entry: slice, extent: int) -> Span:
     try:
-        return whole[entry]
+        return span_of(entry, extent)
     except TypeError:
         raise BadType(
             f"{entry} must hold whole numbers that are known when tracing; "
@@ -141,6 +152,8 @@ def _span(entry: slice, whole: range) -> range:
 def _position(entry: Any, size: int) -> int:
     if isinstance(entry, bool) or not hasattr(entry, "__index__"):
         raise BadType(f"{entry!r} is not an index")
-    if not -size <= operator.index(entry) < size:
+    given: int = entry if is_open(entry) else operator.index(entry)
+    position = given + size if counts_from_the_end(given) else given
+    if not (assume(0, "<=", position) and assume(position + 1, "<=", size)):
         raise BadIndex(f"index {entry} is out of range for an axis of size {size}")
-    return operator.index(entry) % size
+    return position

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tvmops.core.dims.conditions import Condition
+from tvmops.core.dims.size import Dim
 from tvmops.graph.signature import Signature
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor
@@ -16,6 +18,8 @@ class Definition:
 
     The last outputs are the new values of the inputs at the positions `updates`. `overridden` names
     the operators that it calls whose gradients are not to be derived.
+
+    A run checks its `conditions`, and gives the `Dim` that it `decides` the value of its input.
     """
 
     inputs: tuple[Tensor | None, ...]
@@ -24,6 +28,8 @@ class Definition:
     returns_tuple: bool
     updates: tuple[int, ...] = ()
     overridden: tuple[str, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    decides: Dim | None = None
 
 
 class Operator:

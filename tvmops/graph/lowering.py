@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tvmops.core.dims.size import Dim
 from tvmops.graph.graph import Value, nodes_behind
 from tvmops.graph.scopes import Form, ScopeNode
 from tvmops.ir.bounds import Check
@@ -16,9 +17,12 @@ from tvmops.runtime.arrays import Array
 
 @dataclass(frozen=True)
 class Opaque:
-    """A loop or a branch from outside. To the network, its outputs are leaves."""
+    """A loop or a branch from outside. To the network, its outputs are leaves.
 
-    form: Form
+    A `Dim` in place of the form is one that takes the value of `control`.
+    """
+
+    form: Form | Dim
     control: Tensor | None
     passed: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -74,6 +78,8 @@ def lower(
             for leaf, value in zip(definition.inputs, node.inputs)
             if leaf is not None and value is not None
         }
+        if definition.decides is not None:
+            network.scopes.append(Opaque(definition.decides, tensor_of(node.operands[0]), (), ()))
         moved = rebase([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
         tensors.update(zip(node.outputs, (moved[out] for out in definition.outputs)))
         network.checks += [Check(moved[c.fault], c.message) for c in definition.checks]

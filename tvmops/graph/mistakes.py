@@ -50,6 +50,10 @@ _ADVICE = {
     ),
 }
 _OF_TVM = {
+    r"(not|^) ?'Var'": (
+        "Python needs a number, but this is an axis or a size that is chosen at run time; keep it "
+        "in TE, as in te.reduce_axis((0, n)) and n.astype(dtype), or trace with a fixed size"
+    ),
     r"MatchesCode\(.*kDLInt": "// and % need integers; for floats write te.floor(a / b) or te.fmod",
     r"power only applies to float": "te.power needs floats; cast with astype, or write ops.power",
     r"module 'tvm\.te' has no attribute '(log1p|hypot|atan2|exp2|exp10|copysign|ldexp)'": (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import marshal
 import sys
@@ -13,12 +14,15 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import collecting, undecided
+from tvmops.core.dims.size import is_open, sizes_in
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Node, Value, constant
+from tvmops.graph.open_sizes import size_as_value
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs
 from tvmops.graph.sparse import call_with_sparse, is_sparse
@@ -123,7 +127,8 @@ class Op(Operator):
         if any(map(is_sparse, tensors)):
             return call_with_sparse(self, tensors, out=out, req=req)
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
-        traced = any(isinstance(t, Value) for t in tensors)
+        traced = any(isinstance(t, Value) or is_open(t) for t in tensors)
+        traced = traced or bool(sizes_in(list(attrs.values())))
         if not in_te and not traced:
             if key is not None and not _repeatable(args, kwargs, tensors):
                 key = None
@@ -142,6 +147,7 @@ class Op(Operator):
 
     def apply(self, tensors: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Add a node, even if every tensor is a constant."""
+        tensors = self._with_sizes_as_values(tensors)
         data = self.data_among(tensors)
         if numbers.stays_weak(data) and any(map(numbers.beyond_float32, data)):
             tensors = self.in_float64(tensors)
@@ -166,6 +172,13 @@ class Op(Operator):
         return numbers.weakened(
             result, functools.cache(lambda: self.apply(self.in_float64(kept), attrs))
         )
+
+    def _with_sizes_as_values(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """An open size takes the type that a Python integer would."""
+        if not any(map(is_open, tensors)):
+            return tensors
+        typed = self.typed_numbers([0 if is_open(t) else t for t in tensors])
+        return [size_as_value(t, z.dtype.name) if is_open(t) else t for t, z in zip(tensors, typed)]
 
     def data_among(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """Those that do not hold positions."""
@@ -211,7 +224,9 @@ class Op(Operator):
 
     def define(self, specs: Specs, attrs: Attrs) -> Definition:
         """A user's function runs anew each time, since what it reads may have changed."""
-        key = (specs, attribute_key(attrs))
+        shapes = [spec.shape for spec in specs if spec]
+        bounds = tuple(size.key for size in sizes_in([*shapes, *attrs.values()]))
+        key = (specs, attribute_key(attrs), bounds)
         known = self._definitions.pop(key, None)
         if known is None or not self.is_built_in:
             new = self._define_or_explain(specs, attrs)
@@ -223,7 +238,9 @@ class Op(Operator):
 
     def _define_or_explain(self, specs: Specs, attrs: Attrs) -> Definition:
         try:
-            return self._define(specs, attrs)
+            with collecting(self.name) as conditions:
+                definition = self._define(specs, attrs)
+            return dataclasses.replace(definition, conditions=undecided(conditions))
         except Error as error:
             raise type(error)(f"{self.name}: {error}") from error.__cause__
         except RecursionError:
@@ -313,8 +330,9 @@ def _listed(given: Any) -> tuple[Any, ...]:
 
 def _placeholder(leaf: Tensor) -> Any:
     """Past 2**31 elements, arithmetic on 32-bit sizes would overflow."""
-    width = "int64" if leaf.size >= 1 << 31 else "int32"
-    return te.placeholder([tirx.IntImm(width, n) for n in leaf.shape], leaf.dtype, leaf.name)
+    width = "int64" if not leaf.dims and leaf.size >= 1 << 31 else "int32"
+    shape = [n if is_open(n) else tirx.IntImm(width, n) for n in leaf.shape]
+    return te.placeholder(shape, leaf.dtype, leaf.name)
 
 
 def attribute_key(attrs: Attrs) -> Any:

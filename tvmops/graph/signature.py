@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open, sizes_in, typical
 from tvmops.core.errors import BadType, suggestion
 
 Attrs = dict[str, Any]
@@ -98,11 +99,19 @@ class Signature:
                 annotation = eval(annotation, self._globals)
             if isinstance(msgspec.inspect.type_info(annotation), msgspec.inspect.CustomType):
                 return value
-            return _plain(msgspec.convert(value, annotation, strict=False))
+            typed = _plain(msgspec.convert(_closed(value), annotation, strict=False))
+            return value if sizes_in(value) else typed
         except msgspec.ValidationError as error:
             raise BadType(f"{self.name}: attribute {key}={value!r} is not valid: {error}") from None
         except (NameError, TypeError):
             return value
+
+
+def _closed(value: Any) -> Any:
+    """An open size passes for an integer."""
+    if isinstance(value, tuple):
+        return tuple(map(_closed, value))
+    return typical(value) if is_open(value) else value
 
 
 def _plain(value: Any) -> Any:

@@ -4,11 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tvmops.core.dims.conditions import collecting
+from tvmops.core.dims.size import is_open, strict_equality
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
 from tvmops.graph import state
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
+from tvmops.graph.open_sizes import size_as_value
+from tvmops.graph.resizing import settled
 from tvmops.runtime.arrays import spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu
 from tvmops.runtime.program import array_or_number
@@ -27,7 +31,9 @@ def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Grap
         for name, example in zip(names, examples)
     ]
     arguments = {name: value for name, value in zip(names, values) if value is not None}
-    return record(arguments, lambda: function(*values, **attrs))
+    with collecting("the traced function") as assumed, strict_equality():
+        graph = record(arguments, lambda: function(*values, **attrs))
+    return settled(graph, assumed)
 
 
 def record(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:
@@ -69,6 +75,8 @@ def named_results(result: Any) -> dict[str, Value]:
     return {
         str(name): value
         if isinstance(value, Value)
+        else size_as_value(value)
+        if is_open(value)
         else constant(array_or_number(value, "what a traced function returns"))
         for name, value in result.items()
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvmops.core.dims.size import gcd, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage
@@ -81,16 +82,16 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
     values = substitute(values, {**point, channel: channels, along: key})
     length = _period([keys, values], row, "quotient")
     causal = _period(find(first.body, "lt"), row, "residue")
-    for count in (math.gcd(length, causal), length):
+    for count in (gcd(length, causal), length):
         head, query = ix.axis("head", row.extent // count), ix.axis("query", count)
         split = {row: head * count + query}
         visible = _visible(first, split, query) if is_softmax(first, passes) else None
-        if visible is not None and count >= _FEWEST_QUERIES:
+        if visible is not None and typical(count) >= _FEWEST_QUERIES:
             break
     queries, keys, values = (substitute(side, split) for side in (queries, keys, values))
-    if count < _FEWEST_QUERIES or query in keys.axes | values.axes:
+    if typical(count) < _FEWEST_QUERIES or query in keys.axes | values.axes:
         return None
-    if max(feature.extent, channel.extent) > _MOST_FEATURES:
+    if feature.dims or channel.dims or max(feature.extent, channel.extent) > _MOST_FEATURES:
         return None
     point = {axis: substitute(digit, split) for axis, digit in point.items()} | {channel: channels}
     sides = queries, keys, values
@@ -105,7 +106,7 @@ def _axes_by_row(
     others = [axis for axis in last.axes if axis not in terms]
     if len(others) != 1 or ix.extent_of(terms) != row.extent or not set(terms) <= set(last.axes):
         return None
-    order = sorted(terms, key=terms.__getitem__, reverse=True)
+    order = sorted(terms, key=lambda axis: typical(terms[axis]), reverse=True)
     shape = [axis.extent for axis in order]
     if ix.flatten(order, shape) * width is not start or others[0].op != "axis":
         return None
@@ -114,9 +115,7 @@ def _axes_by_row(
 
 def _period(exprs: Sequence[Expr], row: Expr, op: str) -> int:
     """The greatest count of rows that divides all that `op` divides the row's number by."""
-    return math.gcd(
-        row.extent, *(e.value for e in postorder(exprs) if e.op == op and row in e.args)
-    )
+    return gcd(row.extent, *(e.value for e in postorder(exprs) if e.op == op and row in e.args))
 
 
 def _visible(scores: Stage, split: dict[Expr, Expr], query: Expr) -> Expr | None:

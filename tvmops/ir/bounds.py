@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tvmops.core.dims.size import at_most
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, producers
@@ -44,11 +45,11 @@ def _excludes(guard: Expr, violation: Expr) -> bool:
     # known < 0 holds. If gap + known >= -1 everywhere, then gap >= 0.
     for gap, known in pending:
         if known.op == "lt" and known.args[0].dtype == INDEX:
-            if (gap + known.args[0]).lo >= -1:
+            if at_most(-1, (gap + known.args[0]).lo):
                 return True
             terms, constant = ix.linear_terms(gap)
             for atom, sign in terms.items() if len(terms) == 1 else ():
-                if atom.op == "quotient" and abs(sign) == 1:
+                if atom.op == "quotient" and sign in (1, -1):
                     # x // d >= -c is x >= -c * d, and x // d <= c is x <= c * d + d - 1.
                     slack = constant * atom.value + (atom.value - 1 if sign < 0 else 0)
                     pending.append((atom.args[0] * sign + slack, known))
@@ -57,6 +58,6 @@ def _excludes(guard: Expr, violation: Expr) -> bool:
 
 def _fault(violated: Expr, index: Expr) -> Tensor:
     value = scalar.select(violated, scalar.cast(index, "int64"), NO_FAULT)
-    free = sorted(value.axes, key=lambda axis: axis.value)
+    free = sorted(value.axes, key=ix.by_name)
     axes = ix.reduce_axes([axis.extent for axis in free])
     return Tensor.computed((), scalar.reduce("max", substitute(value, dict(zip(free, axes))), axes))

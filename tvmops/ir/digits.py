@@ -8,6 +8,7 @@ Scatters find their targets in this way, and gradients the steps that read an el
 import itertools
 from collections.abc import Iterable
 
+from tvmops.core.dims.size import at_most, below, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 
@@ -19,10 +20,12 @@ def digits_among(unknowns: Iterable[Expr], equation: Expr) -> ix.Terms:
     """
     terms = ix.linear_terms(equation)[0]
     chosen: list[Expr] = []
-    for axis in sorted(terms.keys() & unknowns, key=lambda a: (-a.extent, -abs(terms[a]), a.value)):
-        trial = sorted([*chosen, axis], key=lambda a: abs(terms[a]))
+    signed = [a for a in terms.keys() & unknowns if at_most(0, terms[a]) or at_most(terms[a], 0)]
+    weight = {axis: abs(typical(terms[axis])) for axis in signed}
+    for axis in sorted(signed, key=lambda a: (-typical(a.extent), -weight[a], ix.by_name(a))):
+        trial = sorted([*chosen, axis], key=weight.__getitem__)
         spans = itertools.accumulate(abs(terms[a]) * a.hi for a in trial)
-        if all(span < abs(terms[above]) for span, above in zip(spans, trial[1:])):
+        if all(below(span, abs(terms[above])) for span, above in zip(spans, trial[1:])):
             chosen = trial
     return {axis: terms[axis] for axis in reversed(chosen)}
 
@@ -31,9 +34,9 @@ def solve_digits(digits: ix.Terms, equation: Expr) -> tuple[dict[Expr, Expr], Ex
     """Their values, and a remainder. They solve it if they are in range and the remainder is 0."""
     # With each digit counted from the end that makes it positive, they add up to `rest`.
     rest = ix.combine([*digits.items(), (equation, -1)])
-    rest -= sum(c * axis.hi for axis, c in digits.items() if c < 0)
+    rest -= sum(c * axis.hi for axis, c in digits.items() if not at_most(0, c))
     values = {}
     for axis, coefficient in digits.items():
         digit, rest = rest // abs(coefficient), rest % abs(coefficient)
-        values[axis] = digit if coefficient > 0 else axis.hi - digit
+        values[axis] = digit if at_most(0, coefficient) else axis.hi - digit
     return values, rest

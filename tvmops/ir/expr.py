@@ -1,11 +1,13 @@
 """Scalar expressions and the tensors that they define.
 
 Both are interned: equal structure means the same object, so `is` compares them, duplicate work
-vanishes as it is built, and `digest` is a key that is stable across processes.
+vanishes as it is built, and `digest` is a key that is stable across processes. Extents,
+coefficients, divisors and bounds may all be open sizes.
 
 | op | args | value |
 |---|---|---|
 | const | | the number |
+| size | | an open size, as an index |
 | axis | | name, extent |
 | linear | index atoms | coefficients, constant |
 | quotient, residue | an index | the positive divisor; both round down |
@@ -28,6 +30,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import Dim, dims_in, sizes_in
 
 INDEX = "index"
 """The type of exact integer arithmetic on positions. It never wraps."""
@@ -35,6 +38,8 @@ INDEX = "index"
 _expressions: weakref.WeakValueDictionary[bytes, Expr] = weakref.WeakValueDictionary()
 _tensors: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
 _Node = TypeVar("_Node")
+_HOLD_SIZES = frozenset({"size", "axis", "linear", "quotient", "residue", "inside"})
+_NO_DIMS = frozenset[Dim]()
 
 
 class Builders:
@@ -47,9 +52,14 @@ class Builders:
 
 
 class Expr:
-    """One node. `axes` are its free axes; an index lies within `lo` and `hi`, both included."""
+    """One node. `axes` are its free axes; an index lies within `lo` and `hi`, both included.
 
-    __slots__ = ("__weakref__", "args", "axes", "digest", "dtype", "hi", "lo", "op", "value")
+    `dims` are those on which it, or the extent of an axis in it, depends.
+    """
+
+    __slots__ = (
+        "__weakref__", "args", "axes", "digest", "dims", "dtype", "hi", "lo", "op", "value"
+    )  # fmt: skip
 
     op: str
     dtype: str
@@ -57,6 +67,7 @@ class Expr:
     value: Any
     digest: bytes
     axes: frozenset[Expr]
+    dims: frozenset[Dim]
     lo: int
     hi: int
 
@@ -139,13 +150,17 @@ def node(
     op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None, lo: int = 0, hi: int = 0
 ) -> Expr:
     """The interned node, as given. `scalar` and `index` have the constructors that simplify."""
-    head = f"{op} {dtype} {value.digest.hex() if op == 'load' else value!r}".encode()
+    sizes = sizes_in(value) if op in _HOLD_SIZES else ()
+    bounds = "".join([size.key for size in sizes])
+    head = f"{op} {dtype} {value.digest.hex() if op == 'load' else value!r}{bounds}".encode()
     digest = hashlib.blake2b(b"".join([head, *(a.digest for a in args)]), digest_size=16).digest()
     if (known := _expressions.get(digest)) is not None:
         return known
     new = Expr()
     new.op, new.dtype, new.args, new.value, new.digest = op, dtype, args, value, digest
     new.lo, new.hi = lo, hi
+    parts = [part.dims for part in (*args, *sizes) if part.dims]
+    new.dims = _NO_DIMS.union(*parts) if parts else _NO_DIMS
     new.axes = frozenset([new]) if op == "axis" else frozenset().union(*(a.axes for a in args))
     if op == "reduce":
         new.axes -= frozenset(args[: value[1]])
@@ -158,6 +173,7 @@ class Tensor:
     """An array: computed from `body` over the axes `i0`, `i1`, ..., or else a named leaf.
 
     An invariant tensor is a constant, or while a loop's scope is planned, the same in each round.
+    None is that depends on a `Dim`.
     """
 
     shape: tuple[int, ...]
@@ -166,6 +182,7 @@ class Tensor:
     name: str
     invariant: bool
     sources: tuple[Tensor, ...]
+    dims: frozenset[Dim]
     digest: bytes
 
     @staticmethod
@@ -180,7 +197,7 @@ class Tensor:
     def compute(shape: tuple[int, ...], element: Callable[..., Expr]) -> Tensor:
         return Tensor.computed(shape, element(*Builders.output_axes(shape)))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -206,14 +223,17 @@ def _tensor(
     shape: tuple[int, ...], dtype: str, body: Expr | None, name: str, invariant: bool
 ) -> Tensor:
     content = (name, invariant) if body is None else body.digest
-    digest = hashlib.blake2b(repr((shape, dtype, content)).encode(), digest_size=16).digest()
+    text = repr((shape, dtype, content)) + "".join([size.key for size in sizes_in(shape)])
+    digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
     if (known := _tensors.get(digest)) is not None:
         return known
     new = Tensor()
     new.shape, new.dtype, new.body, new.name, new.digest = shape, dtype, body, name, digest
     nodes = () if body is None else postorder([body])
     new.sources = tuple(dict.fromkeys(e.value for e in nodes if e.op == "load"))
-    new.invariant = invariant if body is None else all(source.invariant for source in new.sources)
+    new.dims = dims_in(shape) | (_NO_DIMS if body is None else body.dims)
+    fixed = invariant if body is None else all(source.invariant for source in new.sources)
+    new.invariant = fixed and not new.dims
     return _tensors.setdefault(digest, new)
 
 

@@ -6,6 +6,7 @@ few forms that `_Reader.convert` lists, is refused by name.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import tvm
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import divides, greatest, is_open, maximum, minimum, typical
 from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.spec import as_shape
 from tvmops.ir import index as ix
@@ -23,8 +26,10 @@ from tvmops.ir.philox import philox
 from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import call, cast, cast_tensor, const
+from tvmops.ir.te_sizes import size_of_variable
 
 _LINEAR = {"Add": "add", "Sub": "sub", "Mul": "mul"}
+_DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 _ON_BITS = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "LShift", "RShift")
 
 
@@ -81,10 +86,31 @@ def _widen(value: Expr) -> Expr:
 
 def _scalable(index: Expr, factor: Expr) -> Expr:
     """`index`, saturated so that a constant `factor` cannot make it overflow back into range."""
-    if factor.op != "const" or max(-index.lo, index.hi) * abs(factor.value) < 1 << 62:
+    if not ix.is_fixed(factor):
         return index
-    limit = (1 << 61) // abs(factor.value) + 1
+    scale = abs(greatest(factor.value) if find(index, "load") else typical(factor.value))
+    if _magnitude(index) * scale < 1 << 62:
+        return index
+    limit = (1 << 61) // maximum(abs(factor.value), 1) + 1
     return call("max", call("min", index, limit), -limit)
+
+
+def _magnitude(index: Expr) -> int:
+    return max(-typical(index.lo), typical(index.hi))
+
+
+def extent_in_te(extent: Any, what: str = "a size") -> int:
+    """The number or the open size that a TE expression spells."""
+    if isinstance(extent, tirx.IntImm):
+        return int(extent)
+    try:
+        found = _Reader({}).read(extent)
+    except (Unsupported, KeyError):
+        found = scalar.FALSE
+    if found.dtype != INDEX or not ix.is_fixed(found):
+        raise Unsupported(f"{what} is not a constant, nor arithmetic on the sizes of the inputs")
+    size: int = found.value
+    return size
 
 
 def _fixed(value: Any, what: str) -> int:
@@ -99,17 +125,24 @@ class _Reader:
     def __init__(self, tensors: Mapping[tuple[Any, int], Tensor]) -> None:
         self.tensors = tensors
         self.known: dict[Any, Expr] = {}
+        self.steps = 0
+        """How many times the stage's body is evaluated."""
 
     def stage(self, operation: Any, n: int) -> Tensor:
         what = f"a size of tensor {operation.name!r}"
-        shape = as_shape(_fixed(axis.dom.extent, what) for axis in operation.axis)
+        shape = as_shape(extent_in_te(axis.dom.extent, what) for axis in operation.axis)
+        for extent in shape:
+            assume(0, "<=", extent)
+        self.steps = math.prod(shape)
         self.known.update(zip((axis.var for axis in operation.axis), ix.output_axes(shape)))
         body = operation.body[n]
         value = self.reduction(body) if isinstance(body, tirx.Reduce) else self.data(body)
         return Tensor.computed(shape, lift_sort(value))
 
     def reduction(self, expr: Any) -> Expr:
-        extents = [max(0, _fixed(a.dom.extent, "a reduction's length")) for a in expr.axis]
+        lengths = (extent_in_te(a.dom.extent, "a reduction's length") for a in expr.axis)
+        extents = [maximum(length, 0) for length in lengths]
+        self.steps *= math.prod(extents)
         axes = ix.reduce_axes(extents)
         for given, axis in zip(expr.axis, axes):
             self.known[given.var] = axis + self.index(given.dom.min)
@@ -160,9 +193,7 @@ class _Reader:
             value = self.convert(expr)
             if value.dtype == INDEX:
                 dtype = dtypes.canonical(expr.ty.dtype)
-                lo, hi = dtypes.extremes(dtype)
-                if value.lo < lo or value.hi > hi:
-                    value = cast(value, dtype)
+                value = value if scalar.fits(value, dtype) else cast(value, dtype)
             self.known[expr] = value
         return self.known[expr]
 
@@ -199,6 +230,8 @@ class _Reader:
                 return self.read(expr.body)
             case "Call" if isinstance(expr.op, tvm.ir.Op):
                 return self.intrinsic(expr.op.name, list(expr.args), dtype)
+            case "Var" if (size := size_of_variable(expr)) is not None:
+                return ix.index(size)
             case "Var":
                 raise Unsupported(f"variable {expr.name!r} is not an axis of its te.compute")
         raise Unsupported(f"TE expressions of kind {kind} are not supported")
@@ -212,8 +245,11 @@ class _Reader:
         meaning, (a, b) = _meaning(kind, 2, dtype).meaning, self.alike(left, right)
         if a.dtype == INDEX and kind in _ON_BITS:
             a, b = cast(a, dtype), cast(b, dtype)
+        if kind in _DIVISIONS and b.op == "size" and not divides(b.value, self.steps):
+            assume(minimum(self.steps, 1), "<=", abs(b.value))
         value = meaning(a, b)
-        if value.dtype == INDEX and max(-value.lo, value.hi) >= scalar.DATA_INDEX_LIMIT:
+        exact = value.dtype != INDEX or (ix.is_fixed(value) and is_open(value.value))
+        if not exact and _magnitude(value) >= scalar.DATA_INDEX_LIMIT:
             # Indices neither wrap nor divide exactly out here, as in a hash of the position.
             return meaning(cast(a, dtype), cast(b, dtype))
         return value

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvmops.core.cache import digest
+from tvmops.core.dims.size import Dim, Values, at, dims_in, divides, gcd, typical
+from tvmops.core.spec import show_shape
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rankings import as_count
+from tvmops.ir.resizing import Resizing
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
 from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.shortcuts import Shortcut, needs_whole_axes, shortcut_for, terms_visited
@@ -115,7 +118,25 @@ class Kernel:
     def key(self) -> str:
         """Equal for kernels that compute the same thing on buffers of the same sizes."""
         stages = [(stage.shape, stage.body.digest) for stage in self.stages]
-        return digest([buffer.digest for buffer in self.inputs], stages)[:20]
+        bounds = [sorted(dim.key for dim in self.dims)] if self.dims else []
+        return digest([buffer.digest for buffer in self.inputs], stages, *bounds)[:20]
+
+    @functools.cached_property
+    def dims(self) -> frozenset[Dim]:
+        buffers = [buffer.size for buffer in (*self.inputs, *(s.out for s in self.stages))]
+        shapes = dims_in([*buffers, *(stage.shape for stage in self.stages)])
+        return shapes.union(*(stage.body.dims for stage in self.stages))
+
+    def at(self, values: Values) -> Kernel:
+        """With these values of its `Dim`s."""
+        if not self.dims:
+            return self
+        new = Resizing(values)
+        stages = tuple(
+            Stage(new.tensor(stage.out), at(stage.shape, values), new.expression(stage.body))
+            for stage in self.stages
+        )
+        return Kernel(tuple(map(new.tensor, self.inputs)), stages, self.label, self.operators)
 
     @property
     def flops(self) -> int:
@@ -132,9 +153,9 @@ class Kernel:
     def describe(self) -> str:
         """Such as `matmul+add float32[128x384] over 1536`."""
         last = self.stages[-1]
-        text = f"{self.label or 'copy'} {last.out.dtype}[{'x'.join(map(str, last.shape))}]"
+        text = f"{self.label or 'copy'} {last.out.dtype}[{show_shape(last.shape)}]"
         if last.reduction:
-            text += f" over {'x'.join(str(axis.extent) for axis in last.reduction.axes)}"
+            text += f" over {show_shape(axis.extent for axis in last.reduction.axes)}"
         return text
 
 
@@ -182,7 +203,7 @@ def dominant_load(expr: Expr) -> Expr | None:
     """The load that brings in the most data, as far as it is not known when compiling."""
 
     def weight(load: Expr) -> tuple[bool, int]:
-        return not load.value.invariant, min(load.value.size, ix.extent_of(load.axes))
+        return not load.value.invariant, min(typical(load.value.size), ix.typical_extent(load.axes))
 
     return max(find(expr, "load"), key=weight, default=None)
 
@@ -195,8 +216,8 @@ def reduces_along_rows(stage: Stage) -> bool:
     load = dominant_load(reduction.sources[0])
     if load is None or ix.stride_along(load.args[0], reduction.axes[-1]) not in (1, -1):
         return False
-    across = ix.stride_along(load.args[0], stage.axes[-1]) if stage.shape[-1] > 1 else None
-    return reduction.axes[-1].extent >= 8 and across != 1 if across else True
+    across = ix.stride_along(load.args[0], stage.axes[-1]) if stage.shape[-1] != 1 else None
+    return typical(reduction.axes[-1].extent) >= 8 and across != 1 if across else True
 
 
 def by_stride(axes: Sequence[Expr], expr: Expr) -> list[Expr]:
@@ -207,7 +228,7 @@ def by_stride(axes: Sequence[Expr], expr: Expr) -> list[Expr]:
 
     def distance(axis: Expr) -> float:
         stride = ix.stride_along(load.args[0], axis)
-        return abs(stride) if stride else math.inf
+        return abs(typical(stride)) if stride else math.inf
 
     return sorted(axes, key=distance, reverse=True)
 
@@ -250,10 +271,10 @@ class _Nest:
     def split_one(self) -> bool:
         for division in _divisions(self.body):
             for axis, coefficient in ix.linear_terms(division.args[0])[0].items():
-                factor = division.value // math.gcd(division.value, coefficient)
+                factor = division.value // gcd(division.value, coefficient)
                 if axis.op != "axis" or axis in self.fixed:
                     continue
-                if not 1 < factor < axis.extent or axis.extent % factor:
+                if factor in (1, axis.extent) or not divides(factor, axis.extent):
                     continue
                 axes = self.inner if axis in self.inner else self.outer
                 n, new = axes.index(axis), [self.fresh(axis.extent // factor), self.fresh(factor)]

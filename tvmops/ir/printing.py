@@ -12,6 +12,8 @@ def show(expr: Expr, depth: int = 12) -> str:
     match expr.op:
         case "const":
             return f"{expr.value:g}" if isinstance(expr.value, float) else str(expr.value)
+        case "size":
+            return f"({expr.value})"
         case "axis":
             return str(expr.value[0])
         case "operand":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tvmops.core.dims.size import gcd, is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, postorder
 from tvmops.ir.rewrite import find, substitute
@@ -60,7 +61,7 @@ def _multiplicands(expr: Expr) -> list[Expr]:
 
 
 def is_invariant(expr: Expr) -> bool:
-    return all(load.value.invariant for load in find(expr, "load"))
+    return not expr.dims and all(load.value.invariant for load in find(expr, "load"))
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,9 @@ def windows(expr: Expr, taps: Sequence[Expr]) -> tuple[Expr, list[Window]]:
             if output.op == "axis" and output not in taps
             if all(output is not window.position for window in found)
         }
-        for window in sorted(candidates, key=lambda w: (w.span.hi, w.output.value)):
-            overlaps = window.span.hi + 1 <= window.output.extent * tap.extent * 2
+        steady = [w for w in candidates if not is_open(w.stride) and not is_open(w.dilation)]
+        for window in sorted(steady, key=lambda w: (typical(w.span.hi), ix.by_name(w.output))):
+            overlaps = typical(window.span.hi) + 1 <= ix.typical_extent([window.output, tap]) * 2
             if overlaps and (moved := _over_position(expr, window)) is not None:
                 expr = moved
                 found.append(window)
@@ -107,11 +109,12 @@ def windows(expr: Expr, taps: Sequence[Expr]) -> tuple[Expr, list[Window]]:
 
 def slides(expr: Expr, taps: Sequence[Expr]) -> bool:
     """Whether windows read some element of `expr` more than once."""
-    return any(w.span.hi + 1 < w.output.extent * w.tap.extent for w in windows(expr, taps)[1])
+    found = windows(expr, taps)[1]
+    return any(typical(w.span.hi) + 1 < ix.typical_extent([w.output, w.tap]) for w in found)
 
 
 def _window(output: Expr, tap: Expr, stride: int, dilation: int) -> Window:
-    unit = math.gcd(stride, dilation) * (1 if stride > 0 else -1)
+    unit = gcd(stride, dilation) * (1 if typical(stride) > 0 else -1)
     return Window(output, tap, stride // unit, dilation // unit)
 
 

@@ -9,6 +9,7 @@ evaluates it or has no sorting algorithm.
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most, maximum
 from tvmops.ir.expr import Expr, node
 from tvmops.ir.rewrite import reduction_in, substitute
 from tvmops.ir.scalar import SORT, Reduction, const
@@ -27,7 +28,7 @@ class Ranking:
 
     @property
     def saving(self) -> int:
-        return self.axis.extent // (2 * dtypes.itemsize(self.key.dtype))
+        return maximum(self.axis.extent // (2 * dtypes.itemsize(self.key.dtype)), 1)
 
 
 def as_ranking(sort: Expr) -> Ranking | None:
@@ -44,7 +45,7 @@ def lift_sort(body: Expr) -> Expr:
         return body
     other, (conditions, value) = reduced.args[0], guarded_term(Reduction.of(reduced))
     counts = value is const(1, value.dtype) and [test.op for test in conditions] == ["or"]
-    if not counts or other.extent <= _LONGEST_COUNTED:
+    if not counts or at_most(other.extent, _LONGEST_COUNTED):
         return body
     for less, tie in (conditions[0].args, conditions[0].args[::-1]):
         if less.op != "lt" or less.args[0].dtype not in dtypes.INTEGERS or tie.op != "and":

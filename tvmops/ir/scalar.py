@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most, below, is_open, maximum, minimum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Operand, Tensor, node
 
@@ -23,6 +24,8 @@ DATA_INDEX_LIMIT = 1 << 47
 
 
 def const(value: float, dtype: str) -> Expr:
+    if is_open(value):
+        return cast(ix.index(value), dtype)  # type: ignore[arg-type]
     if dtype == INDEX:
         return ix.index(int(value))
     if dtype in dtypes.FLOATS:
@@ -58,10 +61,19 @@ def cast(value: Expr, dtype: str) -> Expr:
         return node("cast", dtype, (value,))
     lo, hi = dtypes.extremes(value.dtype)
     if value.op == "cast" and (inner := value.args[0]).dtype == INDEX:  # noqa: SIM102
-        if integral and lo <= inner.lo and inner.hi <= hi:
+        if integral and fits(inner, value.dtype):
             return inner
     bounds = int(max(lo, -DATA_INDEX_LIMIT)), int(min(hi, DATA_INDEX_LIMIT))
     return node("cast", INDEX, (value,), None, *bounds)
+
+
+def fits(index: Expr, dtype: str) -> bool:
+    """Whether an integer type holds all its values. Open bounds are those of arrays in memory."""
+    lo, hi = map(int, dtypes.extremes(dtype))
+    roomy = dtype == "int64"
+    return (at_most(lo, index.lo) or (roomy and is_open(index.lo))) and (
+        at_most(index.hi, hi) or (roomy and is_open(index.hi))
+    )
 
 
 def cast_tensor(tensor: Tensor, dtype: str) -> Tensor:
@@ -79,7 +91,9 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     a, b = _operands(if_true, if_false)
     if condition.op == "const" or a is b:
         return a if a is b or condition.value else b
-    return node("select", a.dtype, (condition, a, b), None, min(a.lo, b.lo), max(a.hi, b.hi))
+    return node(
+        "select", a.dtype, (condition, a, b), None, minimum(a.lo, b.lo), maximum(a.hi, b.hi)
+    )
 
 
 def call(op: str, *operands: Operand) -> Expr:
@@ -118,18 +132,18 @@ def _call_on_indices(op: str, args: tuple[Expr, ...]) -> Expr:
         return ix.extremum(op, a, b)
     if op in ("lt", "le"):
         gap = ix.combine([(a, 1), (b, -1)], -1 if op == "le" else 0)
-        if gap.hi < 0 or gap.lo >= 0:
-            return const(gap.hi < 0, "bool")
+        if (holds := below(gap.hi, 0)) or at_most(0, gap.lo):
+            return const(holds, "bool")
         return node("lt", "bool", (gap, ix.index(0)))
     if op == "eq":
         gap = a - b
-        if gap.op == "const" or gap.lo > 0 or gap.hi < 0:
-            return const(gap.lo == 0, "bool")
+        if gap.op == "const" or below(0, gap.lo) or below(gap.hi, 0):
+            return const(gap is ix.index(0), "bool")
         return node("eq", "bool", (gap, ix.index(0)))
-    if b.op == "const" and b.value > 0:
-        if op == "floordiv" or (op == "div" and a.lo >= 0):
+    if ix.is_fixed(b) and b.value != 0 and at_most(0, b.value):
+        if op == "floordiv" or (op == "div" and at_most(0, a.lo)):
             return ix.floordiv(a, b.value)
-        if op == "floormod" or (op == "mod" and a.lo >= 0):
+        if op == "floormod" or (op == "mod" and at_most(0, a.lo)):
             return ix.floormod(a, b.value)
     return cast(call(op, *(cast(arg, "int64") for arg in args)), INDEX)
 

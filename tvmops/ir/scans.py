@@ -43,7 +43,7 @@ def as_scan(reduced: Expr) -> Scan | None:
             continue
         terms, constant = ix.linear_terms(test.args[0])
         outer, inner = terms.keys() & reduced.axes, terms.keys() & set(reduction.axes)
-        if len(outer) != 1 or len(inner) != 1 or [abs(c) for c in terms.values()] != [1, 1]:
+        if len(outer) != 1 or len(inner) != 1 or [c * c for c in terms.values()] != [1, 1]:
             continue
         (axis,), (source,) = outer, inner
         others = all_of([other for other in conditions if other is not test])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most
 from tvmops.ir import index as ix
 from tvmops.ir.digits import digits_among, solve_digits
 from tvmops.ir.expr import INDEX, Expr
@@ -34,7 +35,7 @@ class Scatter:
         return ix.extent_of(self.targets)
 
     def total_type(self, reduction: Reduction) -> str:
-        crowded = reduction.length > _MOST_FLOAT32_TERMS * self.saving
+        crowded = not at_most(reduction.length, _MOST_FLOAT32_TERMS * self.saving)
         drifts = crowded and self.value.dtype == "float32" and reduction.kind == "add"
         return "float64" if drifts else self.value.dtype
 

@@ -7,15 +7,18 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import same_shape
+from tvmops.core.dims.size import Size
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
+from tvmops.ir.from_te import extent_in_te
 
 Axes = int | tuple[int, ...] | None
 Sizes = int | tuple[int, ...]
 
 
 def shape_of(x: te.Tensor) -> Shape:
-    return tuple(map(int, x.shape))
+    return tuple(map(extent_in_te, x.shape))
 
 
 def dtype_of(x: Any) -> str:
@@ -57,7 +60,7 @@ def require_rank(name: str, x: te.Tensor, rank: int, layout: str) -> None:
 
 
 def require_shape(name: str, x: te.Tensor | None, shape: Sequence[int]) -> None:
-    if x is not None and shape_of(x) != tuple(shape):
+    if x is not None and not same_shape(shape_of(x), shape):
         raise BadValue(f"{name} must have shape {show_shape(shape)}, not {shown(x)}")
 
 
@@ -76,6 +79,8 @@ def common_float(*tensors: te.Tensor | None) -> str:
 
 def literal(name: str, value: float, dtype: str) -> Any:
     """An attribute as a TE constant, converted as NumPy does when storing it into an array."""
+    if isinstance(value, Size):
+        return Size.as_te(value).astype(dtype)
     try:
         with np.errstate(over="ignore"):
             stored = np.array(

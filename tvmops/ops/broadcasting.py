@@ -1,5 +1,6 @@
 """Elementwise TE with NumPy's broadcasting and type promotion."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import Size
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
 from tvmops.graph.numbers import OutOfRange
@@ -19,11 +22,20 @@ BINARY_SAMPLES = (Sample((3, 37), (3, 37)), Sample((2, 1, 19), (4, 1)), Sample((
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(show_shape, shapes))
-        raise BadValue(f"shapes {listed} cannot be broadcast together") from None
+    """An open size never broadcasts: it is assumed to equal any size but 1 that it meets."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = sorted((n for n in sizes if n != 1), key=simplicity) or [1]
+        if not all(assume(first, "==", other) for other in others):
+            listed = " and ".join(map(show_shape, shapes))
+            raise BadValue(f"shapes {listed} cannot be broadcast together")
+        result.append(first)
+    return tuple(reversed(result))
+
+
+def simplicity(size: int) -> int:
+    """Of sizes that are assumed equal, the one for which this is least stands for all."""
+    return 0 if not isinstance(size, Size) else 1 if size.op == "dim" else len(size.text) + 1
 
 
 def broadcast_indices(shape: Shape, indices: Sequence[Any]) -> list[Any]:
@@ -70,6 +82,8 @@ def inexact(*tensors: te.Tensor) -> str:
 
 def like(value: Any, number: float) -> Any:
     """`number` in the type of `value`. A bare Python float would make TVM switch to float32."""
+    if isinstance(number, Size):
+        return Size.as_te(number).astype(dtype_of(value))
     return tirx.const(number, dtype_of(value))
 
 

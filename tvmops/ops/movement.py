@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import greatest
+from tvmops.core.dims.spans import span_of
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape, show_shape
@@ -33,18 +36,19 @@ _MOST_PARTS, _GROUP = 128, 32
 )
 def reshape(x: te.Tensor, *, shape: Sizes) -> te.Tensor:
     """The same elements in another shape. One size may be -1, to be worked out."""
-    old, given = shape_of(x), (shape,) if isinstance(shape, int) else shape
+    old, given = shape_of(x), shape if isinstance(shape, tuple | list) else (shape,)
     size, known = math.prod(old), math.prod(n for n in given if n != -1)
     new = tuple(size // known if n == -1 and known else n for n in given)
-    if given.count(-1) > 1 or min(new, default=0) < 0 or math.prod(new) != size:
+    negative = any(greatest(n) < 0 for n in new)
+    if given.count(-1) > 1 or negative or not assume(math.prod(new), "==", size):
         raise BadValue(f"shape {shown(x)} has {size} elements, which do not fill {given}")
 
     def element(*indices: Any) -> Any:
         position = tirx.const(0, "int64")
         for index, extent in zip(indices, new):
             position = position * extent + index
-        steps = [max(1, math.prod(old[n + 1 :])) for n in range(len(old))]
-        return x(*(position // step % max(1, extent) for step, extent in zip(steps, old)))
+        steps = [math.prod(old[n + 1 :]) or 1 for n in range(len(old))]
+        return x(*(position // step % (extent or 1) for step, extent in zip(steps, old)))
 
     return te.compute(new, element)
 
@@ -87,10 +91,10 @@ def slice(
 ) -> te.Tensor:
     """x[start:stop:step] along each of `axes`, by default the first ones, by Python's rules."""
     cuts = _slices(x.ndim, starts, stops, steps, axes)
-    spans = [range(extent)[cut] for extent, cut in zip(shape_of(x), cuts)]
-    steps = tuple(span.step if len(span) > 1 else 1 for span in spans)
+    spans = list(map(span_of, cuts, shape_of(x)))
+    steps = tuple(1 if span.length in (0, 1) else span.step for span in spans)
     return te.compute(
-        [len(span) for span in spans],
+        [span.length for span in spans],
         lambda *indices: x(*(i * step + s.start for i, s, step in zip(indices, spans, steps))),
     )
 
@@ -107,7 +111,7 @@ def flip(x: te.Tensor, *, axis: Axes = None) -> te.Tensor:
 def broadcast_to(x: te.Tensor, *, shape: Sizes) -> te.Tensor:
     """x repeated along new leading axes and along its axes of size 1."""
     new = as_shape(shape)
-    if broadcast_shape(shape_of(x), new) != new:
+    if not same_shape(broadcast_shape(new, shape_of(x)), new):
         raise BadValue(f"shape {shown(x)} cannot be broadcast to {show_shape(new)}")
     return te.compute(new, lambda *indices: x(*broadcast_indices(shape_of(x), indices)))
 
@@ -122,7 +126,8 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
     if not xs:
         raise BadValue("it needs at least one input")
     along, dtype = one_axis(axis, xs[0].ndim), promoted(*xs)
-    if len({(x.ndim, shape_of(x)[:along], shape_of(x)[along + 1 :]) for x in xs}) > 1:
+    others = [(*shape_of(x)[:along], x.ndim, *shape_of(x)[along + 1 :]) for x in xs]
+    if not all(same_shape(others[0], other) for other in others):
         raise BadValue(f"shapes {', '.join(map(shown, xs))} differ outside axis {axis}")
     parts = [x for x in xs if shape_of(x)[along]] or xs[:1]
     if len(parts) > _MOST_PARTS:
@@ -168,7 +173,7 @@ def stack(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
     """The inputs, which have one shape, side by side along a new axis."""
     if not xs:
         raise BadValue("it needs at least one input")
-    if len(set(map(shape_of, xs))) > 1:
+    if not all(same_shape(shape_of(xs[0]), shape_of(x)) for x in xs):
         raise BadValue(f"the inputs must have one shape, not {', '.join(map(shown, xs))}")
     shape, along = shape_of(xs[0]), one_axis(axis, xs[0].ndim + 1)
     return concat(*(reshape(x, shape=(*shape[:along], 1, *shape[along:])) for x in xs), axis=along)
@@ -186,7 +191,7 @@ def split(x: te.Tensor, *, indices_or_sections: Sizes, axis: int = 0) -> tuple[t
     """A tuple of the pieces of x: so many equal ones, or those between the given positions."""
     size, cuts = shape_of(x)[one_axis(axis, x.ndim)], indices_or_sections
     if isinstance(cuts, int):
-        if cuts < 1 or size % cuts:
+        if cuts < 1 or not assume(size % cuts, "==", 0):
             raise BadValue(f"axis {axis} of shape {shown(x)} has no {cuts} equal sections")
         cuts = tuple(size // cuts * n for n in range(1, cuts))
     return tuple(

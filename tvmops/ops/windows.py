@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import maximum, minimum
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, show_shape
 from tvmops.ops.arguments import Sizes, per_axis, shape_of
@@ -68,8 +70,9 @@ def sliding(
     for size, span, step, (before, after) in zip(sizes, spans, strides, pads):
         count = (size + before + after - span + (step - 1) * ceil_mode) // step + 1
         # The last window must start inside the input or its leading padding.
-        outputs.append(count - (ceil_mode and (count - 1) * step >= size + before))
-    if min(outputs) < 1:
+        starts = maximum((size + before - 1) // step + 1, count - 1)
+        outputs.append(minimum(count, starts) if ceil_mode else count)
+    if not all(assume(1, "<=", count) for count in outputs):
         raise BadValue(
             f"a window of {show_shape(spans)} does not fit into {show_shape(sizes)} "
             f"with padding {padding}"
@@ -83,7 +86,7 @@ def padding_pairs(
     if isinstance(padding, str):
         if padding.lower() not in ("same", "valid"):
             raise BadValue(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
-        totals = [max(0, (n - 1) // s * s + span - n) for n, span, s in zip(sizes, spans, strides)]
+        totals = [maximum(0, (n - 1) // s * s + w - n) for n, w, s in zip(sizes, spans, strides)]
         return tuple((t // 2, t - t // 2) if padding.lower() == "same" else (0, 0) for t in totals)
     given = (padding,) if isinstance(padding, int) else padding
     given = given * len(sizes) if len(given) == 1 else given

@@ -9,4 +9,5 @@ class Context(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("scratch_bytes", "threads", "fault")),
         *((name, ctypes.c_void_p) for name in ("launch", "interrupted")),
         *((name, ctypes.c_int64) for name in ("salt", "run")),
+        ("sizes", ctypes.c_void_p),
     )

@@ -6,10 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tvmops.core.cache import cached, source_digest
-from tvmops.core.errors import BadIndex, Error, TooManySteps, Unavailable
+from tvmops.core.dims.size import Dim, at
+from tvmops.core.errors import BadIndex, BadSize, Error, TooManySteps, Unavailable
 from tvmops.core.imports import import_without_torch
+from tvmops.core.limits import require_memory
 from tvmops.core.toolchain import link_library
 from tvmops.runtime import workspace
 from tvmops.runtime.arrays import Array, exportable
@@ -19,15 +22,23 @@ Runs = Iterator[int] | None
 """Numbers the runs of a program that draws random numbers. Without it, each is the first."""
 
 SOURCES = Path(__file__).parent
-_NOT_CONTIGUOUS = -1
+_NOT_CONTIGUOUS, NEEDS_ROOM = -1, -3
+_MOST_SIZES = 256
+_Item = TypeVar("_Item")
 _dlclose = ctypes.CDLL(None).dlclose
+
+
+class NeedsRoom(Error):
+    """The data decided a size above its capacity. The run's `sizes` now hold it."""
 
 
 @dataclass(frozen=True)
 class Entry:
     """A function of a library. Check number n reports `faults[n - 1]`.
 
-    The checks in `overruns` are of a loop's steps, and the others of an index.
+    The checks in `overruns` are of a loop's steps, those in `misfits` of a size, and the others of
+    an index. Its context's `sizes` are those of `dims`, and then of the `decided` ones, on all of
+    which the bytes may depend.
     """
 
     symbol: str
@@ -35,10 +46,25 @@ class Entry:
     scratch_bytes: int
     faults: tuple[str, ...]
     overruns: tuple[int, ...] = ()
+    misfits: tuple[int, ...] = ()
+    dims: tuple[Dim, ...] = ()
+    decided: tuple[Dim, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.dims or self.decided)
+
+    def bytes_at(self, sizes: Sequence[int]) -> tuple[int, int]:
+        """Of the arena, and of one thread's scratch."""
+        values = {dim.name: size for dim, size in zip((*self.dims, *self.decided), sizes)}
+        return at(self.arena_bytes, values), at(self.scratch_bytes, values)
 
     def error(self, status: int, fault: int) -> Error:
         """What a run that returned `status`, and left `fault` in its context, should raise."""
-        kind = TooManySteps if status in self.overruns else BadIndex
+        if status == NEEDS_ROOM:
+            return NeedsRoom()
+        kind: type[Error] = BadSize if status in self.misfits else BadIndex
+        kind = TooManySteps if status in self.overruns else kind
         return kind(self.faults[status - 1].replace("{index}", str(fault)))
 
 
@@ -86,7 +112,10 @@ class NativeFunction:
         self._constants, self._runs = list(constants), runs
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
         self._idle: list[_Run] = []
-        self._working_bytes = entry.arena_bytes + entry.scratch_bytes * threads
+        self._reserve()
+
+    def _reserve(self) -> None:
+        self._working_bytes = self._entry.arena_bytes + self._entry.scratch_bytes * self._threads
         weakref.finalize(self, workspace.release, self._working_bytes).atexit = False
 
     def __call__(self, *arrays: Array) -> None:
@@ -117,7 +146,53 @@ class NativeFunction:
         context = Context(
             entry=ctypes.cast(self._library[self._entry.symbol], ctypes.c_void_p),
             constants=ctypes.addressof(self._table),
-            scratch_bytes=self._entry.scratch_bytes,
+            scratch_bytes=0 if self._entry.is_open else self._entry.scratch_bytes,
             threads=self._threads,
         )
         return _Run(ctypes.addressof(context), context)
+
+
+class OpenFunction(NativeFunction):
+    """Takes `sizes=`, an int64 array, which its caller has checked."""
+
+    def _reserve(self) -> None:
+        self._bytes_at = functools.lru_cache(_MOST_SIZES)(self._entry.bytes_at)
+        self._largest = largest = [0]
+        self._cut_short: list[int] = []  # runs to make again, with the same random numbers
+        weakref.finalize(self, lambda: workspace.release(largest[0])).atexit = False
+
+    def __call__(self, *arrays: Array, sizes: Any = None) -> None:
+        arena, scratch = self._bytes_at(tuple(sizes.tolist()))
+        if (needed := arena + scratch * self._threads) > self._largest[0]:
+            require_memory(needed, "a run at these sizes")
+            self._largest[0] = needed
+        run, block = _last(self._idle) or self._new_run(), workspace.borrow(needed)
+        context = run.context
+        if self._runs:
+            context.run = next(self._runs) if (again := _last(self._cut_short)) is None else again
+        context.arena, context.scratch = block.address, block.address + arena
+        context.scratch_bytes, context.sizes = scratch, sizes.ctypes.data
+        try:
+            status = self._run(run.address, *arrays)
+        except BufferError:
+            status = _NOT_CONTIGUOUS
+        if status == _NOT_CONTIGUOUS:
+            status = self._run(run.address, *map(exportable, arrays))
+        workspace.give_back(block)
+        if status == NEEDS_ROOM and self._runs:
+            self._cut_short.append(context.run)
+        if status:
+            raise self._entry.error(status, context.fault)
+        self._idle.append(run)
+
+
+def _last(shared: list[_Item]) -> _Item | None:
+    """Another thread may empty the list at any moment."""
+    try:
+        return shared.pop()
+    except IndexError:
+        return None
+
+
+def native_function(library: Path, entry: Entry, *rest: Any) -> NativeFunction:
+    return (OpenFunction if entry.is_open else NativeFunction)(library, entry, *rest)

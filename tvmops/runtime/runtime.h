@@ -10,7 +10,7 @@ typedef void (*tvmops_kernel)(void *const *args, void *scratch, int64_t task);
 typedef struct tvmops_context tvmops_context;
 
 /* Runs a whole graph on its inputs, then outputs. Returns 0, the number of a failed check, or
- * TVMOPS_INTERRUPTED. */
+ * TVMOPS_INTERRUPTED or TVMOPS_NEEDS_ROOM. */
 typedef int32_t (*tvmops_entry)(tvmops_context *, void *const *io);
 
 /* What one run needs. Runs that overlap in time need a context each. */
@@ -25,9 +25,19 @@ struct tvmops_context {
   void (*launch)(const tvmops_context *, tvmops_kernel, void *const *args, int64_t tasks);
   int (*interrupted)(void); /* a run asks it now and then whether to stop; it may be null */
   int64_t salt, run;        /* what random nodes draw from: see graph/run_keys.py */
+  int64_t *sizes; /* of each Dim. Where the data decides it: its capacity, and then its value */
 };
 
-enum { TVMOPS_INTERRUPTED = -2 };
+/* With the second, a size in `sizes` has become its true value, which is more than its capacity. */
+enum { TVMOPS_INTERRUPTED = -2, TVMOPS_NEEDS_ROOM = -3 };
+
+/* The atoms of open sizes. Division rounds down, and takes a divisor below 1 for 1. */
+static inline int64_t tvmops_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t tvmops_max(int64_t a, int64_t b) { return a < b ? b : a; }
+static inline int64_t tvmops_divide(int64_t a, int64_t b) {
+  b = tvmops_max(b, 1);
+  return a / b - (a % b < 0);
+}
 
 /* Follows about `operations`, of kernels or of a loop's round. `tally` counts them between questions. */
 #define TVMOPS_POLL(tally, operations)                                                 \

@@ -4,12 +4,21 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tvmops.core.dims.size import at_most, greatest, is_open, maximum, minimum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, const, select
-from tvmops.schedules.cpu.nest import Point, finish, loops, point_at, vectors
+from tvmops.schedules.cpu.nest import (
+    Point,
+    finish,
+    held_once,
+    loops,
+    masked_vectors,
+    point_at,
+    vectors,
+)
 from tvmops.schedules.cpu.products.blocking import Blocking
 from tvmops.schedules.cpu.products.operands import (
     materialize_lhs,
@@ -21,6 +30,7 @@ from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_rows, fe
 from tvmops.schedules.cpu.products.product import is_plain
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Machine, Phase
 
 _SHORT_AXIS = 7
@@ -67,14 +77,14 @@ class BlockedProduct:
         if self.product.column is not self.stage.axes[-1]:
             after.append(self.defer_epilogue())
         work = self.product.vector_work(self.stage, self.lanes)
-        b = Builder(self.machine, min(plan.items, self.machine.tasks(work, 32)))
+        b = Builder(self.machine, minimum(plan.items, self.machine.tasks(work, 32)))
         if plan.pack == "task":
             self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)
-        if plan.depth_steps > 1:
+        if plan.depth_steps != 1:
             self.partial = b.scratch(plan.block_rows * plan.block_width, self.dtype)
         with b.share(plan.items) as item, b.loop(plan.depth_steps) as depth:
-            following = self.block_at(item * plan.depth_steps + depth + 1)
-            self.multiply_block(b, self.block_at(item * plan.depth_steps + depth), following)
+            steps = (item * plan.depth_steps + depth + n for n in (0, 1))
+            self.multiply_block(b, *(self.block_at(b, step) for step in steps))
         copies = [
             [p for s in side for p in copy_phases(s, self.machine)] for side in (before, after)
         ]
@@ -92,35 +102,47 @@ class BlockedProduct:
             stage.out, stage.axes, substitute(stage.body, {stage.reduced: sums[position]})
         )
 
-    def block_at(self, step: Expr) -> _Block:
+    def block_at(self, b: Builder, step: Expr) -> _Block:
         plan, (batch, rows, columns) = self.plan, self.plan.grid
-        if plan.order == "rows":
-            number, row, column, depth = ix.unflatten(
-                step, [batch, rows, columns, plan.depth_steps]
-            )
-        else:
-            number, column, row, depth = ix.unflatten(
-                step, [batch, columns, rows, plan.depth_steps]
-            )
+        by_rows = plan.order == "rows"
+        shape = [batch, *((rows, columns) if by_rows else (columns, rows)), plan.depth_steps]
+        number, *middle, depth = (held_once(b, place) for place in ix.unflatten(step, shape))
+        row, column = middle if by_rows else middle[::-1]
         return _Block(point_at(number, self.product.batch), row, column * plan.panels, depth)
 
     def multiply_block(self, b: Builder, block: _Block, following: _Block) -> None:
-        plan, (_, m, n, _) = self.plan, self.product.sizes
+        plan = self.plan
         panels = call("min", plan.all_panels - block.first_panel, plan.panels)
         if plan.pack == "task":
             self.pack_block(b, block, panels)
-        first_tile = block.row_block * plan.row_tiles // plan.grid[1]
+        first_tile = held_once(b, block.row_block * plan.row_tiles // plan.grid[1])
         with b.share(plan.row_tiles, block.row_block, plan.grid[1]) as row_tile:
             nth = b.narrow(row_tile - first_tile, plan.block_rows // plan.rows)
             with b.loop(panels) as panel:
                 fetches = self.prefetches(b, following, nth, panel)
                 corner = nth * plan.rows * plan.block_width + panel * plan.width
-                for top, rows in b.tile(row_tile, m, plan.rows):
-                    for left, width in b.tile(block.first_panel + panel, n, plan.width):
-                        totals = self.multiply_tile(
-                            b, block, panel, (top, rows), (left, width), fetches
-                        )
-                        self.store_tile(b, block, totals, (top, rows), (left, width), corner)
+                for rows in self.row_tile(b, row_tile):
+                    for columns in self.column_tile(b, block.first_panel + panel):
+                        totals = self.multiply_tile(b, block, panel, rows, columns, fetches)
+                        self.store_tile(b, block, totals, rows, columns, corner)
+
+    def row_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
+        """The first row and the height. A few open rows that are left over take a lower tile.
+
+        More take a whole one. Either repeats the last row where it has too many.
+        """
+        m, rows = self.product.extents[1], self.plan.rows
+        if not is_open(m % rows):
+            yield from b.tile(number, m, rows)
+            return
+        low = max(1, rows // 3)
+        for few in b.cases(m - number * rows <= low):
+            yield number * rows, low if few else rows
+
+    def column_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
+        """Open columns are packed with zeros to whole tiles."""
+        n, width = self.product.extents[2], self.plan.width
+        yield from [(number * width, width)] if is_open(n % width) else b.tile(number, n, width)
 
     def depth_steps(
         self, b: Builder, block: _Block, unroll: int
@@ -131,17 +153,18 @@ class BlockedProduct:
         count = call("min", first.extent - start, self.plan.depth_step)
         counts = [count, *(ix.index(axis.extent) for axis in rest)]
         last = counts[-1]
-        unroll = 1 if last.hi <= _SHORT_AXIS else unroll
+        short = at_most(last.hi, _SHORT_AXIS)
+        unroll = 1 if short else unroll
         even = self.product.depth[-1].extent % unroll == 0 and last.hi % unroll == 0
 
         def step(outer: list[Expr], position: Expr, turn: int) -> tuple[Point, Expr, int]:
             places = [*outer, position]
             point = dict(zip(self.product.depth, [places[0] + start, *places[1:]]))
-            return point, ix.flatten(places, [c.hi for c in counts]), turn
+            return point, ix.flatten(places, [1, *(axis.extent for axis in rest)]), turn
 
         with b.loop(counts[0] if rest else 1) as outermost, loops(b, rest[:-1]) as middle:
             outer = [outermost, *middle.values()] if rest else []
-            with b.loop(last // unroll, rolled=last.hi <= _SHORT_AXIS) as turn:
+            with b.loop(last // unroll, rolled=short) as turn:
                 for n in range(unroll):
                     yield step(outer, turn * unroll + n, 0 if n else unroll)
             if not even:
@@ -153,9 +176,7 @@ class BlockedProduct:
         plan = self.plan
         for point, number, _ in self.depth_steps(b, block, 1):
             with b.loop(panels) as panel:
-                for left, width in b.tile(
-                    block.first_panel + panel, self.product.sizes[2], plan.width
-                ):
+                for left, width in self.column_tile(b, block.first_panel + panel):
                     row = (panel * plan.block_depth + number) * plan.width
                     for slot in vectors(0, width, self.lanes):
                         where = {**block.batch, **point, self.product.column: left + slot}
@@ -166,7 +187,7 @@ class BlockedProduct:
     def packed_offset(self, block: _Block, panel: Expr, step: Expr, column: Expr) -> Expr:
         """Where a step and a column of a block's panel lie in the operand that was packed ahead."""
         plan, axes, width = self.plan, self.packed_batch, self.packed_width
-        (_, _, n, k), nth = self.product.sizes, column // width
+        (_, _, n, k), nth = self.product.extents, column // width
         number = ix.flatten([block.batch[axis] for axis in axes], [axis.extent for axis in axes])
         first = number * -(-n // width) + (block.first_panel + panel) * (plan.width // width)
         row = (first + nth) * k + block.depth * plan.block_depth + step
@@ -190,14 +211,9 @@ class BlockedProduct:
         for total in totals:
             for slot in slots:
                 b.store(total, slot, self.reduction.identities[0])
-        starts = [
-            self.row_load(b, block.batch | point_at(rows[0] + n, product.rows))
-            for n in range(rows[1])
-        ]
-        whole = (rows[1], width) == (
-            min(plan.rows, product.sizes[1]),
-            min(plan.width, product.sizes[2]),
-        )
+        starts = [self.row_load(b, block.batch | point) for point in self.row_points(b, *rows)]
+        _, m, n, _ = map(greatest, product.extents)
+        whole = (rows[1], width) == (min(plan.rows, m), min(plan.width, n))
         for point, number, turn in self.depth_steps(b, block, plan.unroll if whole else 1):
             for fetch in fetches if turn else ():
                 fetch(number, turn)
@@ -216,6 +232,12 @@ class BlockedProduct:
                     b.store(total, slot, self.accumulate(total[slot], scalar, vector))
         return totals
 
+    def row_points(self, b: Builder, top: Expr, count: int) -> list[Point]:
+        rows, m = self.product.rows, self.product.extents[1]
+        if not is_open(m):
+            return [point_at(top + n, rows) for n in range(count)]
+        return [point_at(b.narrow(call("min", top + n, m - 1), m), rows) for n in range(count)]
+
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
         return combined(self.reduction, [total], [scalar * vector])[0]
 
@@ -224,7 +246,7 @@ class BlockedProduct:
         load = substitute(self.product.lhs, point)
         source: Tensor = load.value
         terms = ix.linear_terms(load.args[0])[0]
-        if all(atom.op == "axis" for atom in terms):
+        if all(atom.op == "axis" for atom in terms) and not load.dims:
             return load
         moving = ix.combine((a, c) for a, c in terms.items() if a in self.product.depth)
         fixed = b.narrow(load.args[0] - moving + moving.lo, source.size)
@@ -241,27 +263,40 @@ class BlockedProduct:
     ) -> None:
         """Add to the earlier blocks of the reduction, and after the last one apply the epilogue."""
         plan, (top, count), (left, width) = self.plan, rows, columns
+        _, m, n, _ = self.product.extents
+        ragged = is_open(n % plan.width)
+        stored = call("min", m - top, count) if is_open(m) else ix.index(count)
+
+        def slots() -> Iterator[Expr]:
+            if not ragged:
+                yield from vectors(0, width, self.lanes)
+                return
+            for start in masked_vectors(b, call("min", n - left, width), self.lanes):
+                yield start + lane(self.lanes)
 
         def finish_row(row: Expr | int, total: Callable[[Expr], Expr]) -> None:
-            point = block.batch | point_at(top + row, self.product.rows)
-            for slot in vectors(0, width, self.lanes):
+            position = b.narrow(top + row, m) if is_open(m) else top + row
+            point = block.batch | point_at(position, self.product.rows)
+            point = {axis: held_once(b, place) for axis, place in point.items()}
+            for slot in slots():
                 finish(b, self.stage, point | {self.product.column: left + slot}, total(slot))
 
-        if plan.depth_steps == 1 and self.epilogue_is_short():
-            for n, total in enumerate(totals):
-                finish_row(n, total.__getitem__)
+        if plan.depth_steps == 1 and self.epilogue_is_short() and not ragged:
+            for row, total in enumerate(totals):
+                for _ in filter(None, b.cases(row < stored)):
+                    finish_row(row, total.__getitem__)
             return
         if plan.depth_steps == 1:
             held, start, pitch = b.local(count * plan.width, self.dtype), ix.index(0), plan.width
         else:
             held, start, pitch = self.partial, corner, plan.block_width
-        for n, total in enumerate(totals):
+        for row, total in enumerate(totals):
             for slot in vectors(0, total.size, self.lanes):
-                place = start + n * pitch + slot
+                place = start + row * pitch + slot
                 (both,) = combined(self.reduction, [held[place]], [total[slot]])
                 b.store(held, place, select(block.depth > 0, both, total[slot]))
-        with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(count) as row:
-            finish_row(row, lambda slot: held[start + row * pitch + slot])
+        with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(stored) as nth:
+            finish_row(nth, lambda slot: held[start + nth * pitch + slot])
 
     def epilogue_is_short(self) -> bool:
         """A long one is not worth a copy for each row of the tile, and would spill it."""
@@ -273,13 +308,15 @@ class BlockedProduct:
     def prefetches(self, b: Builder, block: _Block, nth: Expr, panel: Expr) -> list[Fetch]:
         """Requests this panel of `block`, spread evenly over the tiles of the block before it."""
         plan, product = self.plan, self.product
-        tiles = plan.row_tiles // plan.grid[1]
-        if plan.prefetch and plan.pack == "ahead":
+        if not plan.prefetch or is_open(plan.block_depth):
+            return []
+        tiles = maximum(plan.row_tiles // plan.grid[1], 1)
+        if plan.pack == "ahead":
             start, width = self.packed_offset(block, panel, *[ix.index(0)] * 2), self.packed_width
-            runs = plan.width // width, plan.block_depth * width, product.sizes[3] * width
+            runs = plan.width // width, plan.block_depth * width, product.extents[3] * width
             stream = Stream(self.packed, start, *runs)
             return fetch_shares(b, [stream], nth, tiles, plan.block_depth)
-        if plan.prefetch and product.rhs_is_plain and len(product.depth) == 1:
+        if product.rhs_is_plain and len(product.depth) == 1:
             corner = {
                 product.depth[0]: block.depth * plan.depth_step,
                 product.column: (block.first_panel + panel) * plan.width,
@@ -287,5 +324,5 @@ class BlockedProduct:
             start = substitute(product.rhs.args[0], block.batch | corner)
             pitch = ix.stride_along(product.rhs.args[0], product.depth[0]) or 0
             rows = Stream(product.rhs.value, start, plan.block_depth, plan.width, pitch)
-            return [fetch_rows(b, rows, nth, tiles)]
+            return [fetch_rows(b, rows, nth, typical(tiles))]
         return []

@@ -1,14 +1,18 @@
 """How a matrix product is cut into blocks and tiles."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, maximum, minimum, typical
 from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.schedules.cpu.products.product import Product, is_plain
 
 _CLASHING_BYTES, _WORTH_PACKING = 2048, 128
+_FEWEST_OPEN_ROWS, _FEWEST_OPEN_STEPS = 256, 128
+"""Blocks along an open axis are no smaller, however small the typical size is."""
 
 
 def register_tiles(
@@ -37,7 +41,11 @@ def unroll_for(rows: int, vectors: int) -> int:
 
 @dataclass(frozen=True)
 class Blocking:
-    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width`."""
+    """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width`.
+
+    The counts of blocks are those at the typical sizes. Along an open axis it is the blocks' size
+    that stays.
+    """
 
     product: Product
     rows: int
@@ -49,12 +57,17 @@ class Blocking:
     pack: str
     unroll: int
     prefetch: bool
+    threads: int = 1
 
     @property
     def strips(self) -> bool:
         """Whether `lhs` is packed first: its steps would all fall in the same sets of the cache."""
         product, (_, _, n, k) = self.product, self.product.sizes
-        if len(product.rows) != 1 or not is_plain(product.lhs, (*product.rows, *product.depth)):
+        if (
+            product.lhs.dims
+            or len(product.rows) != 1
+            or not is_plain(product.lhs, (*product.rows, *product.depth))
+        ):
             return False
         offset = product.lhs.args[0]
         pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(
@@ -71,11 +84,21 @@ class Blocking:
     def all_panels(self) -> int:
         return -(-self.product.column.extent // self.width)
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, int, int]:
         """How many blocks there are along the batch, the rows and the columns."""
-        rows, columns = min(self.row_blocks, self.row_tiles), -(-self.all_panels // self.panels)
-        return ix.extent_of(self.product.batch), rows, columns
+        rows, columns = self.row_blocks, -(-self.all_panels // self.panels)
+        if is_open(self.row_tiles):
+            # The threads need blocks to share at any size, and the cache sets their limit.
+            fewest = rows if typical(columns) < self.threads else 1
+            rows = maximum(min(fewest, self.threads), -(-self.row_tiles // self._block_tiles))
+        return ix.extent_of(self.product.batch), minimum(rows, self.row_tiles), columns
+
+    @property
+    def _block_tiles(self) -> int:
+        """Of open rows. If all the typical ones are one block, so are up to twice as many."""
+        tiles = -(-self.product.sizes[1] // self.rows // self.row_blocks)
+        return max(tiles * 2, _FEWEST_OPEN_ROWS // self.rows) if self.row_blocks == 1 else tiles
 
     @property
     def items(self) -> int:
@@ -83,22 +106,28 @@ class Blocking:
 
     @property
     def block_rows(self) -> int:
+        if is_open(self.row_tiles):
+            return self._block_tiles * self.rows
         return -(-self.row_tiles // self.grid[1]) * self.rows
 
     @property
     def block_width(self) -> int:
-        return min(self.panels, self.all_panels) * self.width
+        return min(self.panels, greatest(self.all_panels)) * self.width
 
     @property
     def depth_step(self) -> int:
         """How far a block reaches along the outermost axis of the reduction."""
         extent = self.product.depth[0].extent
         unit = self.unroll if len(self.product.depth) == 1 else 1
+        if is_open(extent):
+            fewest = max(1, _FEWEST_OPEN_STEPS // ix.typical_extent(self.product.depth[1:]))
+            return -(-max(fewest, typical(extent) // self.depth_blocks) // unit) * unit
         return min(extent, -(-extent // (self.depth_blocks * unit)) * unit)
 
     @property
     def depth_steps(self) -> int:
-        return -(-self.product.depth[0].extent // self.depth_step)
+        """An empty sum has one too, which stores its zeros."""
+        return maximum(-(-self.product.depth[0].extent // self.depth_step), 1)
 
     @property
     def block_depth(self) -> int:
@@ -106,5 +135,5 @@ class Blocking:
 
     @property
     def scratch_bytes(self) -> int:
-        rows = (self.pack == "task") * self.block_depth + (self.depth_steps > 1) * self.block_rows
-        return rows * self.block_width * dtypes.itemsize(self.product.rhs.dtype)
+        rows = (self.pack == "task") * self.block_depth + (self.depth_steps != 1) * self.block_rows
+        return typical(rows) * self.block_width * dtypes.itemsize(self.product.rhs.dtype)

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, typical
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
@@ -22,6 +23,8 @@ _SHALLOW = 48
 """With no more depth, the time goes into storing, which is quicker in long runs."""
 _BOUND_ROWS = 4
 """With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
+_ANY_ROWS = 5040
+"""Stands for an open count of rows, which suits no tile more than another."""
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
 """Into how many blocks an axis may be cut. Equal blocks share out evenly among threads."""
 
@@ -42,6 +45,7 @@ class Contraction(Template):
 
     name = "contraction"
     version, migrates = 2, (1,)
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
         super().__init__(kernel, machine)
@@ -58,7 +62,7 @@ class Contraction(Template):
 
     @functools.cached_property
     def _space(self) -> Space:
-        n, tiles = self.product.column.extent, sorted(self._tiles(), key=self._tile_cycles)
+        n, tiles = self.product.sizes[2], sorted(self._tiles(), key=self._tile_cycles)
         return {
             "tile": [f"{rows}x{vectors}" for rows, vectors in tiles[:10]],
             "panels": [p for p in (1, 2, 3, 4, 6, 8, 16, 32) if p == 1 or p * self.lanes <= n],
@@ -73,7 +77,7 @@ class Contraction(Template):
     @functools.cached_property
     def _counts(self) -> dict[str, dict[int, int]]:
         """The sizes that a block may have, the largest first, and how many blocks each makes."""
-        (_, m, _, k), outer = self.product.sizes, self.product.depth[0].extent
+        (_, m, _, k), outer = self.product.sizes, self._outer_depth
         shortest = 8 if self._streams else 64
         cuts = {
             "block_rows": [c for c in _CUTS if c == 1 or m // c >= 12],
@@ -81,9 +85,13 @@ class Contraction(Template):
         }
         return {knob: {self._size(knob, c): c for c in own} for knob, own in cuts.items()}
 
+    @property
+    def _outer_depth(self) -> int:
+        return max(1, typical(self.product.depth[0].extent))
+
     def _size(self, knob: str, count: int) -> int:
         """Of that many blocks. The reduction is cut along its outermost axis only."""
-        (_, m, _, k), outer = self.product.sizes, self.product.depth[0].extent
+        (_, m, _, k), outer = self.product.sizes, self._outer_depth
         return -(-m // count) if knob == "block_rows" else -(-outer // count) * (k // outer)
 
     def migrated(self, knobs: Knobs, version: int) -> Knobs:
@@ -96,7 +104,7 @@ class Contraction(Template):
 
     def packs(self) -> list[str]:
         product = self.product
-        if is_invariant(product.rhs):
+        if is_invariant(product.rhs) or product.column.dims:
             return ["ahead"]
         return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
 
@@ -114,11 +122,14 @@ class Contraction(Template):
         # Rows that are not evenly spaced take a general register each, and x86 has few.
         most_rows = 14 if len(self.product.rows) == 1 or target.architecture != "x86_64" else 9
         dtype = self.product.rhs.dtype
+        m = greatest(self.product.extents[1])
         return register_tiles(target, dtype, min(m, most_rows), -(-n // self.lanes))
 
     def _tile_cycles(self, tile: tuple[int, int]) -> float:
         """Cycles for one step of the reduction over the whole output, ragged edges included."""
         _, m, n, _ = self.product.sizes
+        if is_open(self.product.extents[1]):
+            m = _ANY_ROWS
         total = 0.0
         for rows, row_tiles in ((tile[0], m // tile[0]), (m % tile[0], 1)):
             whole, rest = divmod(-(-n // self.lanes), tile[1])
@@ -157,7 +168,7 @@ class Contraction(Template):
             fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
             panels, depth = fitting[-1], cut("block_depth", k / (16 if m > 1 else 8))
         column_blocks = batch * math.ceil(n / (panels * width))
-        wanted = self.machine.tasks(self.product.vector_work(self.stage, self.lanes), 8)
+        wanted = typical(self.machine.tasks(self.product.vector_work(self.stage, self.lanes), 8))
         balanced = column_blocks >= wanted or column_blocks % threads == 0
         row_blocks = 1 if balanced else threads if pack == "task" else wanted / column_blocks
         if self._streams:
@@ -198,7 +209,7 @@ class Contraction(Template):
     def effect(self, knobs: Knobs) -> Hashable:
         """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self._blocking(knobs)
-        panels = min(blocking.panels, blocking.all_panels)
+        panels = min(blocking.panels, greatest(blocking.all_panels))
         return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})
 
     def features(self, knobs: Knobs) -> list[float]:
@@ -218,11 +229,15 @@ class Contraction(Template):
     def _footprints(self, knobs: Knobs) -> list[float]:
         """How well the tile fits, what must stay in the caches, and what moves between them."""
         blocking, (_, m, n, k) = self._blocking(knobs), self.product.sizes
-        vectors, (_, down, across) = blocking.width // self.lanes, blocking.grid
+        vectors, (_, down, across) = blocking.width // self.lanes, map(typical, blocking.grid)
         share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.cpu.l2_bytes
-        rows, width, depth = blocking.block_rows, blocking.block_width, blocking.block_depth
+        rows, width, depth = (
+            blocking.block_rows,
+            blocking.block_width,
+            typical(blocking.block_depth),
+        )
         # For each multiplication: both operands, read once a block, and the partial sums.
-        moved = across / n + down / m + 2 * blocking.depth_steps / k
+        moved = across / n + down / m + 2 * typical(blocking.depth_steps) / k
         packed = {"ahead": not is_invariant(self.product.rhs), "task": down, "none": 0}[
             blocking.pack
         ]
@@ -241,7 +256,7 @@ class Contraction(Template):
             moved,
             (1 + packed) / m,
             rows / blocking.rows,
-            blocking.items / self.machine.threads,
+            typical(blocking.items) / self.machine.threads,
             fill(blocking.items, self.machine.threads),
         ]
 
@@ -253,4 +268,5 @@ class Contraction(Template):
         down, deep = (counts[knobs[name]] for name, counts in self._counts.items())
         rest = {name: knobs[name] for name in ("order", "pack", "unroll", "prefetch")}
         width = vectors * self.lanes
+        rest["threads"] = self.machine.threads
         return Blocking(self.product, rows, width, knobs["panels"], down, deep, **rest)

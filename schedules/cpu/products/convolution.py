@@ -34,6 +34,7 @@ class PlanarConvolution(Contraction, Alternative):
     """
 
     name = "planar_convolution"
+    takes_open_sizes = False
 
     padding: Stage
 

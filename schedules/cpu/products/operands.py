@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, by_stride, canonical
@@ -19,7 +20,7 @@ _STRIP_ROWS = 48
 def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
     """A stage that computes each element of `lhs` once, such as a padded image, and its load."""
     body, found = windows(product.lhs, product.depth)
-    axes = by_stride(sorted(body.axes, key=lambda axis: axis.value), body)
+    axes = by_stride(sorted(body.axes, key=ix.by_name), body)
     held = buffer("lhs", ix.extent_of(axes), body.dtype, is_invariant(body))
     offset = ix.flatten(axes, [axis.extent for axis in axes])
     spans = {window.position: window.span for window in found}
@@ -81,11 +82,11 @@ def pad_along(
     across = next((window for window in found if window.output is column), None)
     if across is None or across.stride > _WIDEST_STRIDE:
         return None
-    if across.position.extent >= column.extent * across.tap.extent:  # no two windows overlap
+    if typical(across.position.extent) >= ix.typical_extent([column, across.tap]):  # no overlap
         return None
     position, stride = across.position, across.stride
     phase, place = ix.axis("phase", stride), ix.axis("place", -(-position.extent // stride))
-    others = by_stride(sorted(body.axes - {position}, key=lambda axis: axis.value), body)
+    others = by_stride(sorted(body.axes - {position}, key=ix.by_name), body)
     split = overshooting(body, {}, {position: place * stride + phase})
     stage, load = stored_as("padded", split, [*others, phase, place], slack)
     spans = {window.position: window.span for window in found}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.schedules.emit.builder import Builder
@@ -15,6 +16,8 @@ from tvmops.schedules.emit.builder import Builder
 _LINE_BYTES = 64
 _MOST_PREFETCHES = 6
 """In one loop. Each takes the place of a load."""
+
+_FEWEST_LOOPS = 3
 
 Fetch = Callable[[Expr, int], None]
 """Emits the requests for some steps of the loop, given the first one's number and their count."""
@@ -33,7 +36,7 @@ class Stream:
 
 def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     """`pace` more elements for each step."""
-    origin, line = b.narrow(start, source.size), _LINE_BYTES // dtypes.itemsize(source.dtype)
+    origin, line = b.narrow(start, source.size), _line(source)
 
     def fetch(step: Expr, count: int) -> None:
         for offset in range(0, pace * count, line):
@@ -42,10 +45,32 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     return fetch
 
 
+def _fetch_open_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> Fetch:
+    """The pace follows the count of loops, but the requests in each are as many as for three."""
+    pace, line = -(-stream.length // (loops * steps)), _line(stream.source)
+    most = -(-stream.length // (_FEWEST_LOOPS * steps))
+    origin = b.narrow(stream.start + nth * (pace * steps), stream.source.size)
+
+    def fetch(step: Expr, count: int) -> None:
+        requests = -(-most * count // line)
+        for n in range(requests):
+            b.prefetch(stream.source, origin + step * pace + n * (pace * count // requests))
+
+    return fetch
+
+
+def _line(source: Tensor) -> int:
+    return _LINE_BYTES // dtypes.itemsize(source.dtype)
+
+
 def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: int) -> list[Fetch]:
     """What falls to the `nth` of some loops, each of so many steps."""
     fetches = []
     for stream in found:
+        if is_open(loops) and stream.runs == 1:
+            fetches.append(_fetch_open_share(b, stream, nth, loops, steps))
+            continue
+        loops = max(1, typical(loops))
         runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // loops))
         shares = max(1, loops // stream.runs)
         pace = -(-stream.length // (shares * steps))
@@ -59,7 +84,7 @@ def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: 
 
 def fetch_rows(b: Builder, rows: Stream, nth: Expr, loops: int) -> Fetch:
     """The share of the `nth` of several loops with a step for each row: some lines of some rows."""
-    line = _LINE_BYTES // dtypes.itemsize(rows.source.dtype)
+    line = _line(rows.source)
     lines = -(-rows.length // line) + 1  # the caller's rows need not start on a line
     each, shares = -(-lines // loops), 1 << max(1, loops // lines).bit_length() - 1
     groups = -(-lines // each)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvmops.core.dims.size import maximum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, dominant_load
@@ -34,14 +35,20 @@ class Product:
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """The batch, then M, N and K."""
+        """The batch, then M, N and K, as they typically are."""
+        batch, m, n, k = (max(1, typical(extent)) for extent in self.extents)
+        return batch, m, n, k
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The same, but perhaps open."""
         m, k = ix.extent_of(self.rows), ix.extent_of(self.depth)
         return ix.extent_of(self.batch), m, self.column.extent, k
 
     def vector_work(self, stage: Stage, lanes: int) -> int:
         """In operations on vectors, counting the wait for `rhs` if there are few rows."""
         rows = ix.extent_of(self.rows)
-        return stage.work // lanes * max(rows, _ROWS_A_LOAD) // rows
+        return stage.work // lanes * maximum(rows, _ROWS_A_LOAD) // rows
 
     @property
     def rhs_in_runs(self) -> bool:

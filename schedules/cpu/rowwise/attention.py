@@ -7,6 +7,7 @@ import math
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, typical
 from tvmops.ir.attention import AttentionForm, as_attention
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.products.blocking import step_cycles
@@ -34,11 +35,12 @@ class Attention(Template):
     """
 
     name = "attention"
-    skips_work = True
+    skips_work = takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, form: AttentionForm) -> None:
         super().__init__(kernel, machine)
         self.form, self.lanes = form, machine.lanes(form.keys.dtype)
+        self._queries, self._keys = (max(1, typical(a.extent)) for a in (form.query, form.key))
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -48,10 +50,12 @@ class Attention(Template):
     def space(self) -> Space:
         form, blocks = self.form, [TILE_ROWS * n for n in (1, 2, 3, 4, 6, 8)]
         return {
-            "queries": [n for n in blocks if n - TILE_ROWS < form.query.extent],
-            "key_vectors": self._widths(form.key.extent),
+            "queries": [n for n in blocks if n - TILE_ROWS < self._queries],
+            "key_vectors": self._widths(self._keys),
             "value_vectors": self._widths(form.channel.extent),
-            "keys": [n for n in (64, 128, 256, 512) if n == 64 or n < 2 * form.key.extent],
+            "keys": [
+                n for n in (64, 128, 256, 512) if n == 64 or n < 2 * greatest(form.key.extent)
+            ],
             "prefetch": (False, True),
             "tasks": task_counts(self.machine),
         }
@@ -72,19 +76,19 @@ class Attention(Template):
 
     def default(self) -> Knobs:
         form, space, cache = self.form, self.space(), self.machine.cpu.l2_bytes
-        row_bytes = form.key.extent * dtypes.itemsize(form.keys.dtype)
+        row_bytes = self._keys * dtypes.itemsize(form.keys.dtype)
         packed_bytes = row_bytes * (form.feature.extent + form.channel.extent)
         # Once the keys and values outgrow the cache, each block reads them anew from further out.
         streamed = packed_bytes > cache // 2
         queries = 2 * TILE_ROWS if not streamed or 4 * TILE_ROWS * row_bytes > cache // 2 else 96
-        blocks = math.ceil(self.machine.threads / form.head.extent)
-        queries = min(queries, max(TILE_ROWS, form.query.extent // blocks + TILE_ROWS - 1))
+        blocks = math.ceil(self.machine.threads / max(1, typical(form.head.extent)))
+        queries = min(queries, max(TILE_ROWS, self._queries // blocks + TILE_ROWS - 1))
         width = self._best_width(form.channel.extent)
         fitting = max(64, _FIRST_LEVEL_BYTES // (width * self.machine.cpu.vector_bytes))
         tasks = default_tasks(self.machine, sum(s.work for s in self.kernel.stages) // self.lanes)
         return {
             "queries": max(n for n in space["queries"] if n <= queries),
-            "key_vectors": self._best_width(form.key.extent),
+            "key_vectors": self._best_width(self._keys),
             "value_vectors": width,
             "keys": max(n for n in space["keys"] if n <= fitting),
             "prefetch": streamed,

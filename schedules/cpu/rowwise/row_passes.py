@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.kernel import Stage, reduces_along_rows, remap, with_loads
@@ -13,8 +14,11 @@ from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.cpu.nest import (
     across_lanes,
     finish,
+    fitted_vectors,
+    in_parts,
     lanes_for,
     loops,
+    masked_vectors,
     reduce_rows,
     sweep_row,
     vectors,
@@ -84,7 +88,7 @@ def write_passes(
 def _along(stage: Stage) -> Expr | None:
     """The one axis along which the stage runs through its row, if it is that simple."""
     if stage.reduction is None:
-        return stage.axes[1] if len(stage.shape) == 2 and stage.shape[1] > 1 else None
+        return stage.axes[1] if len(stage.shape) == 2 and stage.shape[1] != 1 else None
     simple = stage.shape[1:] in ((), (1,)) and len(stage.reduction.axes) == 1
     return stage.reduction.axes[0] if simple else None
 
@@ -167,8 +171,8 @@ def _sweep(
     stages = [each[0] for each in copies]
     axes = [axis for stage in stages if (axis := _along(stage)) is not None]
     length, column = axes[0].extent, ix.axis("column", axes[0].extent)
-    lanes = min(1 << length.bit_length() - 1, *(lanes_for(b.machine, stage) for stage in stages))
-    step = min(count, length // lanes) * lanes
+    lanes, count = fitted_vectors(length, min(lanes_for(b.machine, s) for s in stages), count)
+    step = count * lanes
     terms = [substitute(_term(stage), {axis: column}) for stage, axis in zip(stages, axes)]
     terms = _hoisted(b, terms, column)
     registers = [b.local(step, term.dtype) for term in terms]
@@ -183,7 +187,8 @@ def _sweep(
             for n, (stage, register) in enumerate(zip(stages, registers)):
                 term = substitute(terms[n], known)
                 if stage.reduction:
-                    b.store(register, slot, *combined(stage.reduction, [register[slot]], [term]))
+                    (total,) = combined(stage.reduction, [register[slot]], [term])
+                    b.store(register, slot, b.where_active(total, register[slot]))
                     continue
                 b.store(register, slot, term)
                 known[stage.out[substitute(stage.position, {axes[n]: column})]] = register[slot]
@@ -191,15 +196,25 @@ def _sweep(
                     finish_at = substitute(copy.position, {axes[n]: slot + start})
                     b.store(copy.out, finish_at, register[slot])
 
+    sums = [(s.reduction, r) for s, r in zip(stages, registers) if s.reduction]
+    sums = [(fold, r) for fold, r in sums if fold.kind == "add" and r.dtype == "float32"]
+    if sums and reach is None:
+        turns = in_parts(b, sums[0][0], [r for _, r in sums], length // step, 1, lanes)
+    else:
+        turns = b.loop((ix.index(length) if reach is None else reach) // step)
     reach = ix.index(length) if reach is None else reach
-    with b.loop(reach // step) as number:
+    with turns as number:
         for source, start in streams.items():
             for line in range(0, step, ALIGNMENT // dtypes.itemsize(source.dtype)):
                 b.prefetch(source, start + number * step + line)
         turn(number * step, step)
     if length % step:
         with b.when(reach.equals(length)):
-            turn(length - length % step, length % step)
+            if is_open(rest := length % step):
+                for left in masked_vectors(b, b.narrow(ix.index(rest), step), lanes):
+                    turn(length - rest + left, lanes)
+            else:
+                turn(length - rest, rest)
     for stage, each, partial in zip(stages, copies, registers):
         if stage.reduction:
             total = across_lanes(b, stage.reduction.kind, partial, lanes)

@@ -7,6 +7,7 @@ All three passes finish a block of rows before the next block begins.
 
 from typing import Self
 
+from tvmops.core.dims.size import greatest, typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import substitute
@@ -32,7 +33,7 @@ _FIRST_LEVEL_BYTES = 16 << 10
 
 def rows_in_cache(row_bytes: int) -> int:
     """How many rows to take through the passes together."""
-    return max(n for n in (1, 2, 4, 8) if n == 1 or n * row_bytes <= _FIRST_LEVEL_BYTES)
+    return max(n for n in (1, 2, 4, 8) if n == 1 or n * typical(row_bytes) <= _FIRST_LEVEL_BYTES)
 
 
 class Rows(Template):
@@ -44,6 +45,7 @@ class Rows(Template):
     """
 
     name = "rows"
+    takes_open_sizes = True
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -58,10 +60,14 @@ class Rows(Template):
         }
 
     @property
+    def _widest(self) -> int:
+        """The elements of its longest pass. A buffer with more is a table."""
+        return max(typical(stage.terms or stage.out.size) for stage in self.kernel.stages)
+
+    @property
     def _streams(self) -> bool:
-        widest = max(stage.terms or stage.out.size for stage in self.kernel.stages)
         buffers = (*self.kernel.inputs, self.kernel.output)
-        nbytes = sum(tensor.nbytes for tensor in buffers if tensor.size <= widest)  # not a table
+        nbytes = sum(typical(t.nbytes) for t in buffers if typical(t.size) <= self._widest)
         return nbytes > 2 * self.machine.cpu.l2_bytes
 
     @property
@@ -76,7 +82,8 @@ class Rows(Template):
         fitting = rows_in_cache(sum(stage.out.nbytes for stage in stages) // rows)
         # Passes over a tall block would leave memory idle, and short rows have few vectors to add.
         fitting = min(fitting, 2) if self._streams else fitting
-        long = max(stage.terms or stage.out.size for stage in stages) // rows > _SHORT_ROW
+        rows = max(1, typical(rows))
+        long = self._widest // rows > _SHORT_ROW
         return {
             "rows": min(fitting, 1 << max(1, rows // self.machine.threads).bit_length() - 1),
             "vectors": 4 if long and self.machine.cpu.registers > 16 else 2,
@@ -87,9 +94,10 @@ class Rows(Template):
     def phases(self, knobs: Knobs) -> list[Phase]:
         rows, results = self.kernel.stages[0].shape[0], self.kernel.results
         sums = [stage for stage in self.kernel.stages if stage.shape[0] != rows]
-        chunk = rows // sums[0].shape[0] if sums else min(knobs["rows"], rows)
+        chunk = rows // sums[0].shape[0] if sums else min(knobs["rows"], greatest(rows))
         size = min(knobs["rows"], chunk)
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        work = sum(stage.work for stage in self.kernel.stages)
+        b = Builder(self.machine, total_tasks(self.machine, knobs, work))
         running = {stage: _running_sum(stage, rows) for stage in sums}
         stages = cheapened([running.get(stage, stage) for stage in self.kernel.stages], results)
         held = {

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, minimum
 from tvmops.ir import index as ix
 from tvmops.ir.attention import LARGEST_SQUARES, AttentionForm
 from tvmops.ir.expr import Expr, Tensor
@@ -32,7 +33,7 @@ def tile_rows(machine: Machine, width: int) -> int:
 
 
 def _padded(count: int, unit: int) -> int:
-    return count + -count % unit
+    return -(-count // unit) * unit
 
 
 class TiledAttention:
@@ -45,7 +46,8 @@ class TiledAttention:
         self.key_width = knobs["key_vectors"] * self.lanes
         self.value_width = knobs["value_vectors"] * self.lanes
         self.blocks = -(-form.query.extent // self.size)
-        tasks = min(total_tasks(machine, knobs), form.head.extent * self.blocks)
+        work = sum(stage.work for stage in kernel.stages) // self.lanes
+        tasks = minimum(total_tasks(machine, knobs, work), form.head.extent * self.blocks)
         self.b = b = Builder(machine, tasks)
         keys, features = form.key.extent, form.feature.extent
         self.channels = _padded(form.channel.extent, self.value_width)
@@ -58,7 +60,8 @@ class TiledAttention:
         self.scores = b.scratch(self.size * self.pitch, self.dtype)
         self.sums = b.scratch(self.size * self.channels, self.dtype)
         # Hidden scores that another kernel reads must still be computed.
-        self.skips = form.visible is not None and len(kernel.results) == 1 and keys > self.key_width
+        alone = len(kernel.results) == 1
+        self.skips = form.visible is not None and alone and greatest(keys) > self.key_width
         self.squares = b.local(self.lanes, self.dtype)
 
     def phase(self) -> Phase:
@@ -130,6 +133,12 @@ class TiledAttention:
             for left, slot in vector_loop(b, form.feature.extent, self.lanes):
                 value = substitute(form.queries, where | {form.feature: left + slot})
                 self.pack(self.queries, step * form.feature.extent + left, slot, value)
+        if form.query.dims:
+            # The last register tile is a whole one. A denormal in its spare rows would be slow.
+            with b.loop(-count % TILE_ROWS) as spare:
+                for left, slot in vector_loop(b, form.feature.extent, self.lanes):
+                    place = (count + spare) * form.feature.extent + left + slot
+                    b.store(self.queries, place, const(0, self.dtype))
 
     def reach(self, last: Expr) -> Expr:
         """How many keys count for the queries up to `last`: whole panels, or else all keys.
@@ -150,6 +159,9 @@ class TiledAttention:
         """The first row in the block, the rows and the number of each register tile."""
         rows = tile_rows(self.b.machine, width // self.lanes)
         with self.b.loop((count + rows - 1) // rows) as number:
+            if self.form.query.dims:
+                yield number * rows, rows, number
+                return
             for _, height in self.b.tile(top // rows + number, self.form.query.extent, rows):
                 yield number * rows, height, number
 
@@ -170,21 +182,32 @@ class TiledAttention:
                 b.store(total, slot, const(0, self.dtype))
         # Each tile of the block asks for its share of the next panel.
         pace = -(-width * tile_rows(b.machine, width // self.lanes) // self.size)
+        most = greatest(depth.hi)
         # Unrolled, heads of 8 features take 1.14 times as long on AVX2.
         with b.loop(depth, rolled=True) as step:
             if self.knobs["prefetch"]:
-                b.prefetch(source, start + depth.hi * width + (number * depth.hi + step) * pace)
+                b.prefetch(source, start + most * width + (number * most + step) * pace)
             for row, total in enumerate(totals):
                 for slot in slots:
                     right = source[start + step * width + slot]
                     b.store(total, slot, call("fma", left(row, step), right, total[slot]))
         return totals
 
+    def key_tiles(self, panel: Expr) -> Iterator[tuple[Expr, int]]:
+        """The ragged end of an open count of keys is taken in whole vectors, two or one."""
+        keys, lanes, count = self.form.key.extent, self.lanes, self.knobs["key_vectors"]
+        if not is_open(keys):
+            yield from self.b.tile(panel, keys, self.key_width)
+            return
+        sizes = [n for n in (2, 1) if n < count]
+        for first, size in self.b.pieces(panel, -(-keys // lanes), count, sizes):
+            yield first * lanes, size * lanes
+
     def score(self, top: Expr, count: Expr, reach: Expr) -> None:
         b, width, features = self.b, self.key_width, self.form.feature.extent
         with b.loop((reach + width - 1) // width) as panel:
-            packed = self.keys, panel * features * width, width
-            for left, columns in b.tile(panel, self.form.key.extent, width):
+            for left, columns in self.key_tiles(panel):
+                packed = self.keys, panel * (features - 1) * width + left, width
                 for first, rows, number in self.tiles(top, count, width):
 
                     def query(row: int, step: Expr, first: Expr = first) -> Expr:
@@ -240,7 +263,8 @@ class TiledAttention:
     def mix(self, top: Expr, count: Expr, reach: Expr, weights: HeldRow) -> None:
         """The product with the values, a chunk of keys at a time, added up in `sums`."""
         b, form, width, chunk = self.b, self.form, self.value_width, self.knobs["keys"]
-        with b.loop(self.channels // width) as panel, b.loop((reach + chunk - 1) // chunk) as part:
+        parts = call("max", (reach + chunk - 1) // chunk, 1)
+        with b.loop(self.channels // width) as panel, b.loop(parts) as part:
             depth = call("min", reach - part * chunk, chunk)
             packed = self.values, (panel * form.key.extent + part * chunk) * width, width
             for left, columns in b.tile(panel, form.channel.extent, width):

@@ -3,12 +3,56 @@
 import bisect
 from collections.abc import Collection, Sequence
 
+from tvmops.core.dims.envelope import most
+from tvmops.core.dims.size import Dim, at_most, maximum, typical
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import ALIGNMENT
 
 
-def plan_arena(steps: Sequence[Collection[Tensor]]) -> tuple[dict[Tensor, int], int]:
-    """The offset of each buffer that the steps touch, and the total size."""
+def plan_arena(
+    steps: Sequence[Collection[Tensor]], capped: Collection[Dim] = ()
+) -> tuple[dict[Tensor, int], int]:
+    """The offset of each buffer that the steps touch, and the total size.
+
+    Buffers of open sizes follow the others. In their offsets, `capped` stand for capacities.
+    """
+    offsets, total = _packed([[t for t in buffers if not t.dims] for buffers in steps])
+    for size, members in _slots([[t for t in buffers if t.dims] for buffers in steps], capped):
+        offsets |= dict.fromkeys(members, total)
+        total += -(-size // ALIGNMENT) * ALIGNMENT
+    return offsets, total
+
+
+def _slots(
+    steps: Sequence[Collection[Tensor]], capped: Collection[Dim]
+) -> list[tuple[int, list[Tensor]]]:
+    """Each slot's size, and the buffers that take turns in it."""
+    last_use = {tensor: n for n, buffers in enumerate(steps) for tensor in buffers}
+    sizes: list[int] = []
+    members: list[list[Tensor]] = []
+    for tensor, first in _first_uses(steps).items():
+        size = most(tensor.nbytes, capped)
+        free = [n for n, held in enumerate(members) if last_use[held[-1]] < first]
+        if fitting := [n for n in free if at_most(size, sizes[n])]:
+            slot = min(fitting, key=lambda n: typical(sizes[n]))
+        elif free:
+            slot = max(free, key=lambda n: (at_most(sizes[n], size), typical(sizes[n])))
+        else:
+            slot, sizes, members = len(sizes), [*sizes, size], [*members, []]
+        sizes[slot] = maximum(sizes[slot], size)
+        members[slot].append(tensor)
+    return list(zip(sizes, members))
+
+
+def _first_uses(steps: Sequence[Collection[Tensor]]) -> dict[Tensor, int]:
+    first: dict[Tensor, int] = {}
+    for n, buffers in enumerate(steps):
+        for tensor in buffers:
+            first.setdefault(tensor, n)
+    return first
+
+
+def _packed(steps: Sequence[Collection[Tensor]]) -> tuple[dict[Tensor, int], int]:
     last_use = {tensor: n for n, buffers in enumerate(steps) for tensor in buffers}
     offsets: dict[Tensor, int] = {}
     space, total = _Space(), 0

@@ -13,13 +13,17 @@ from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import CompiledPhase, Run, Step, Verify, expanded, reads, walk
 from tvmops.core import dtypes
 from tvmops.core.cache import digest
+from tvmops.core.dims.size import least, maximum
+from tvmops.core.dims.storing import Extent
+from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
+from tvmops.ir.rewrite import find
 from tvmops.runtime.native import Entry
 
 
 class Temporary(msgspec.Struct, frozen=True):
-    size: int
+    size: Extent
     dtype: str
     invariant: bool
 
@@ -74,9 +78,7 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     constants = invariant_reads(late)
     folded = [tensor for tensor in constants if tensor not in plan.constants]
     first, prepare = host_function("tvmops_prepare", early, folded, given)
-    second, main = host_function(
-        "tvmops_main", late, plan.inputs + plan.outputs, constants, plan.run
-    )
+    second, main = host_function("tvmops_main", late, plan.inputs + plan.outputs, constants, plan)
     source = f'#include "host.h"\n{first}{second}'
     code, folding = tuple(objects.values()), [step for step in early if isinstance(step, Run)]
     return Library(source, code, prepare, main, given, folded, constants, folding)
@@ -99,6 +101,7 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
         starts = {
             p.name: at * dtypes.itemsize(p.dtype) for p, at in zip(kernel.inputs, call.starts)
         }
+        needed, strays = sum(result.size for result in call.results), _strays(call)
         for function in compiled.functions:
             offsets = tuple(starts.get(name, 0) for name in function.buffers)
             if made := compiled.temporaries.get(function.writes):
@@ -114,8 +117,22 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
             if (writes := actual[function.writes]) not in packed:
                 buffers = tuple(actual[name] for name in function.buffers)
                 others = [tensor for tensor in call.results[:-1] if tensor in buffers]
-                yield Run(function, buffers, (*others, writes), work, offsets)
+                own = 1 if writes.invariant else needed
+                yield Run(function, buffers, (*others, writes), work, offsets, own, strays)
                 packed.update([writes] if writes.invariant else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 
     return expanded(plan.steps or plan.calls, phases)
+
+
+def _strays(call: Call) -> tuple[tuple[Tensor, int], ...]:
+    """A clamped index reads from an empty buffer too, as the side of a concat that is not taken."""
+    actual, reach = dict(zip(call.kernel.inputs, call.inputs)), dict[Tensor, int]()
+    for load in (load for stage in call.kernel.stages for load in stage.loads):
+        source = actual.get(load.value) if least(load.value.size) <= 0 else None
+        if source and any(least(clamp.value) <= 0 for clamp in find(load, "inside")):
+            terms, constant = ix.linear_terms(load.args[0])
+            last = sum(maximum(atom.hi * c, 0) for atom, c in terms.items())
+            nbytes = (last + maximum(constant, 0) + 1) * dtypes.itemsize(load.dtype)
+            reach[source] = maximum(nbytes, reach.get(source, 0))
+    return tuple(reach.items())

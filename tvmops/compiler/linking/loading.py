@@ -9,6 +9,7 @@ import numpy as np
 
 from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.planning.planner import Plan
+from tvmops.core.dims.size import least
 from tvmops.core.limits import require_memory
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import Array, aligned_empty
@@ -75,8 +76,9 @@ class HostLoader(Loader):
 
     def start(self, plan: Plan, library: Library, runs: Runs = None) -> Function:
         held = sum(tensor.nbytes for tensor in [*plan.constants, *library.folded, *plan.outputs])
-        arena = max(library.prepare.arena_bytes, library.main.arena_bytes)
-        require_memory(held + arena + library.main.scratch_bytes * self._threads, "the program")
+        arena = max(library.prepare.arena_bytes, least(library.main.arena_bytes))
+        scratch = library.main.scratch_bytes * self._threads
+        require_memory(least(held + arena + scratch), "the program")
         return super().start(plan, library, runs)
 
 

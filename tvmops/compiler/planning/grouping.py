@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvmops.compiler.planning.row_groups import Group, fits_rows, is_row_pass, reads_own_row
+from tvmops.core.dims.size import divides
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 
@@ -86,7 +87,7 @@ def _common_rows(stage: Stage, group: Group) -> int:
         return 0
     if (
         stage.out.invariant != last.out.invariant
-        or last.out.size % rows
+        or not divides(rows, last.out.size)
         or not fits_rows(stage, rows)
     ):
         return 0

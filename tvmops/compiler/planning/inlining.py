@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvmops.compiler.planning.views import at_load, size_of, without_views
+from tvmops.core.dims.size import at, at_most, dims_in, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
 from tvmops.ir.rankings import lift_sort
@@ -87,7 +88,7 @@ class _Draft:
         if outer is not None and in_reduction:
             visits = terms_visited(outer, self.tensor.size)
         size = size_of(body) + len(self.nodes) - len(self.pending)
-        if visits > tensor.size or size > _LARGEST_BODY:
+        if _repeats(visits, tensor.size) or size > _LARGEST_BODY:
             return False
         inner = reduction_in(body)
         if inner is not None and (outer is not None or not _is_epilogue(self.tensor, load, inner)):
@@ -109,11 +110,19 @@ class _Draft:
         return lift_sort(done[self.body])  # its comparisons may have been tensors of their own
 
 
+def _repeats(visits: int, elements: int) -> bool:
+    """At the typical sizes, or at twice those: a `Dim` that is typically 1 is not always so."""
+    if at_most(visits, elements):
+        return False
+    larger = {dim.name: 2 * dim.typical + 1 for dim in dims_in((visits, elements))}
+    return typical(visits) > typical(elements) or at(visits - elements, larger) > 0
+
+
 def _is_epilogue(user: Tensor, load: Expr, reduced: Expr) -> bool:
     """Whether the user keeps the axes by which a template knows the reduction that it loads."""
     places = list(zip(load.args, load.value.shape))
     plain = all(atom.op == "axis" for index in load.args for atom in ix.linear_terms(index)[0])
-    in_range = all(index.lo >= 0 and index.hi < extent for index, extent in places)
+    in_range = all(ix.lies_within(index, extent) for index, extent in places)
     if not plain or not in_range or load.axes != {a for a in user.axes if a.op == "axis"}:
         return False
     whole = all(index.op != "linear" and index.extent == extent for index, extent in places)

@@ -10,6 +10,7 @@ result of a depthwise filter.
 from collections.abc import Collection, Mapping, Sequence
 
 from tvmops.compiler.planning.inlining import Stored
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load, with_loads
@@ -62,8 +63,8 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
                 is_invariant(weights) or pointwise or slides(data, taps)
             ):
                 filters = next((axis for axis in reversed(axes) if axis in weights.axes), None)
-                few = filters is not None and filters.extent < _FEWEST_FILTERS <= axes[-1].extent
-                return None if few else filters
+                fewest = _FEWEST_FILTERS if filters is None else typical(filters.extent)
+                return None if fewest < _FEWEST_FILTERS <= typical(axes[-1].extent) else filters
         return None
     load = dominant_load(body if reduced is None else reduced)
     if load is None or load.value not in moved:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tvmops.compiler.planning.grouping import Call
-from tvmops.compiler.planning.steps import Block, Buffers, Choose, Repeat, Step, reads
+from tvmops.compiler.planning.steps import Block, Buffers, Choose, Decide, Repeat, Step, reads
+from tvmops.core.dims.size import Dim
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque
 from tvmops.graph.scopes import Branch, Loop
@@ -69,7 +70,10 @@ class Nesting:
                 continue
             control = item.control and named(item.control)
             passed, outputs = tuple(map(named, item.passed)), tuple(map(named, item.outputs))
-            if isinstance(item.form, Loop):
+            if isinstance(item.form, Dim):
+                assert control is not None
+                steps.append(Decide(item.form, control))
+            elif isinstance(item.form, Loop):
                 padded = tuple(map(named, _read_in_full(item, item.form, fused)))
                 steps.append(self._repeat(item.form, control, passed, outputs, padded))
             else:
@@ -105,9 +109,12 @@ class Nesting:
 def between_scopes(stages: Sequence[Stage], scopes: Sequence[Opaque]) -> list[list[Stage]]:
     """The stages by the last scope that they wait for. A kernel must stay within one part."""
     levels = {tensor: n for n, scope in enumerate(scopes, 1) for tensor in scope.outputs}
+    decided = {scope.form: n for n, scope in enumerate(scopes, 1) if isinstance(scope.form, Dim)}
     parts: list[list[Stage]] = [[] for _ in range(len(scopes) + 1)]
     for stage in stages:
-        levels[stage.out] = max((levels.get(load.value, 0) for load in stage.loads), default=0)
+        waits = [levels.get(load.value, 0) for load in stage.loads]
+        waits += [decided.get(dim, 0) for dim in stage.out.dims | stage.body.dims]
+        levels[stage.out] = max(waits, default=0)
         parts[levels[stage.out]].append(stage)
     return parts
 
@@ -135,7 +142,17 @@ def _in_order(fused: Fused) -> list[Call | Opaque]:
     makers = {t: n for n, call in enumerate(fused.calls) for t in call.results}
     makers |= {t: n for n, s in enumerate(fused.scopes, len(fused.calls)) for t in s.outputs}
 
+    first = len(fused.calls)
+    decided = {s.form: n for n, s in enumerate(fused.scopes, first) if isinstance(s.form, Dim)}
+
     def sources(n: int) -> list[int]:
-        return [makers[tensor] for tensor in items[n].inputs if tensor in makers]
+        """A scope may use any size that is decided before it."""
+        item = items[n]
+        sizes = [
+            decision
+            for dim, decision in decided.items()
+            if (dim in item.kernel.dims if isinstance(item, Call) else decision < n)
+        ]
+        return [*sizes, *(makers[tensor] for tensor in item.inputs if tensor in makers)]
 
     return [items[n] for n in topological(range(len(items)), sources)]

@@ -31,7 +31,7 @@ def share_kernels(calls: Sequence[Call], alignment: int) -> list[Call]:
     spans: dict[Kernel, list[_Span]] = {}
     families: dict[Kernel, list[Kernel]] = defaultdict(list)
     for kernel in dict.fromkeys(call.kernel for call in calls):
-        if found := _over_spans(kernel, alignment):
+        if not kernel.dims and (found := _over_spans(kernel, alignment)):
             spans[kernel] = found[1]
             families[found[0]].append(kernel)
     shared: dict[Kernel, Kernel] = {}

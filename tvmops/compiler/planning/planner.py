@@ -18,9 +18,12 @@ from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.planning.offsets import share_kernels
 from tvmops.compiler.planning.steps import Step, walk
 from tvmops.compiler.rewrites.batch_norm import fold_batch_norm
+from tvmops.core.dims.conditions import Condition
+from tvmops.core.dims.size import Dim
 from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import prune_scopes
+from tvmops.graph.resizing import conditions_of, decided_dims, input_dims
 from tvmops.graph.run_keys import key_of, taking_run
 from tvmops.graph.scopes import in_every_scope
 from tvmops.ir import index as ix
@@ -54,6 +57,9 @@ class Plan:
 
     `calls` lists those inside scopes too. `steps` arranges them, unless they just run in order.
     A graph that draws random numbers has `run`, which the host function fills for its key.
+
+    A run is given the values of `dims`, and then a capacity for each `Dim` that is `decided` by the
+    data. Its caller checks those `conditions` that it can.
     """
 
     inputs: list[Tensor]
@@ -63,9 +69,13 @@ class Plan:
     checks: dict[Tensor, str]
     steps: tuple[Step, ...] = ()
     run: Tensor | None = None
+    dims: tuple[Dim, ...] = ()
+    decided: tuple[Dim, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
 
 def plan(graph: Graph, passes: Passes) -> Plan:
+    sizes = tuple(input_dims(graph)), tuple(decided_dims(graph)), conditions_of(graph)
     graph = prune_scopes(graph)
     graph = taking_run(graph, key) if (key := key_of(graph)) else graph
     graph = functools.reduce(in_every_scope, (fold_batch_norm, *passes.graphs), graph)
@@ -75,7 +85,7 @@ def plan(graph: Graph, passes: Passes) -> Plan:
     calls = [step for step in walk(main.steps) if isinstance(step, Call)]
     outputs = list(main.results)
     inputs, run = (fused.inputs[:-1], fused.inputs[-1]) if key else (fused.inputs, None)
-    return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run)
+    return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run, *sizes)
 
 
 def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool = False) -> Fused:

@@ -8,6 +8,7 @@ has a row for each `i`, because row `i` of `y` reads only row `i` of `m`.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tvmops.core.dims.size import divides, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, canonical, reduces_along_rows, remap
@@ -56,13 +57,14 @@ def is_row_pass(stage: Stage) -> bool:
 
 def _elements_read(load: Expr) -> int:
     source: Tensor = load.value
-    return min(source.size, ix.extent_of(load.axes))
+    return min(typical(source.size), ix.typical_extent(load.axes))
 
 
 def fits_rows(stage: Stage, rows: int) -> bool:
     """Whether it divides into that many rows, each short enough to stay in cache."""
     length = stage.reduction.length if stage.reduction else 1
-    return stage.out.size % rows == 0 and stage.out.nbytes // rows * length <= _WIDEST_ROW_BYTES
+    whole = divides(rows, stage.out.size)
+    return whole and typical(stage.out.nbytes // rows * length) <= _WIDEST_ROW_BYTES
 
 
 def reads_own_row(users: Iterable[Stage], source: Tensor, rows: int) -> bool:

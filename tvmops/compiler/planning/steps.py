@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from tvmops.compiler.planning.grouping import Call
+from tvmops.core.dims.size import Dim
+from tvmops.core.dims.storing import Extent
 from tvmops.graph.scopes import Loop
 from tvmops.ir.expr import Tensor
 
@@ -20,13 +22,15 @@ class CompiledPhase(msgspec.Struct, frozen=True):
     symbol: str
     buffers: tuple[str, ...]
     writes: str
-    tasks: int
-    scratch_bytes: int
+    tasks: Extent
+    scratch_bytes: Extent
     threads: int = 1
     """Of a block, on a GPU, where tasks are blocks and scratch is shared memory."""
-    sizes: tuple[int, ...] = ()
+    sizes: tuple[Extent, ...] = ()
     """The bytes of each buffer, to which the simulator holds it."""
     layout: str = ""
+    parameters: tuple[Extent, ...] = ()
+    """Open sizes, whose values follow the buffers' addresses."""
 
     @property
     def recipe(self) -> str:
@@ -44,6 +48,18 @@ class Run:
     work: int
     offsets: tuple[int, ...]
     """How many bytes into each of `buffers` the phase's own begins."""
+    needed: int = 1
+    """It is skipped where this is 0: there is nothing to fill."""
+    strays: tuple[tuple[Tensor, int], ...] = ()
+    """Buffers of which it reads up to so many bytes, and discards them, even if they are empty."""
+
+
+@dataclass(frozen=True)
+class Decide:
+    """From here on `dim` has the value in a buffer, and not that of its capacity."""
+
+    dim: Dim
+    value: Tensor
 
 
 @dataclass(frozen=True)
@@ -94,8 +110,8 @@ class Repeat:
     """The stacks whose rows past the last round may be read, and so must be zeroed."""
 
 
-Step = Call | Run | Verify | Once | Choose | Repeat
-"""A plan has calls, choices and repeats. Linking turns its calls into runs, and adds the rest."""
+Step = Call | Run | Verify | Decide | Once | Choose | Repeat
+"""A plan has calls, decisions, choices and repeats. Linking makes runs of calls, and the rest."""
 
 
 def writes(step: Step) -> Buffers:
@@ -104,7 +120,7 @@ def writes(step: Step) -> Buffers:
         return writes(step.step)
     if isinstance(step, Call | Run):
         return step.results
-    return () if isinstance(step, Verify) else step.outputs
+    return () if isinstance(step, Verify | Decide) else step.outputs
 
 
 def reads(step: Step) -> list[Tensor]:
@@ -116,6 +132,8 @@ def reads(step: Step) -> list[Tensor]:
             return [tensor for tensor in step.buffers if tensor not in step.results]
         case Verify():
             return [step.fault]
+        case Decide():
+            return [step.value]
         case Once():
             return reads(step.step)
         case Choose():

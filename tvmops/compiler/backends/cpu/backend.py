@@ -22,7 +22,7 @@ from tvmops.core.timing import in_few_turns
 from tvmops.core.toolchain import compiler_for, link_library
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
-from tvmops.runtime.native import SOURCES, NativeFunction
+from tvmops.runtime.native import SOURCES, native_function
 from tvmops.runtime.program import Function, Program
 from tvmops.schedules.cpu import catalogue
 from tvmops.schedules.cpu.generated import Generated
@@ -68,7 +68,7 @@ class CpuBackend(TargetBackend):
         link_library(path, inputs, flags, compiler_for(self.machine.target.architecture))
 
     def loader(self, path: Path) -> Loader:
-        return HostLoader(functools.partial(NativeFunction, path), self.machine.threads)
+        return HostLoader(functools.partial(native_function, path), self.machine.threads)
 
     def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
         return functools.partial(function, *arrays)

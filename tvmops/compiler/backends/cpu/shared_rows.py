@@ -16,6 +16,7 @@ from tvmops.compiler.planning.row_groups import (
     reads_own_row,
     reads_row,
 )
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical
@@ -65,14 +66,14 @@ def join_shared_rows(groups: Sequence[Group]) -> list[Group]:
 def _common_rows(first: Group, second: Group) -> int:
     passes = [stage for stage in [*first.stages, *second.stages] if stage.out not in first.whole]
     rows = first.rows or second.rows or next((s.out.size for s in passes if s.reduction), 0)
-    if rows < 2 or second.rows not in (0, rows) or len(passes) > _MOST_STAGES:
+    if rows in (0, 1) or second.rows not in (0, rows) or len(passes) > _MOST_STAGES:
         return 0
     if any(s.out.invariant or not is_row_pass(s) or not fits_rows(s, rows) for s in passes):
         return 0
     lone = [group.stages[0] for group in (first, second) if not group.rows]
-    if any(1 < stage.out.size // rows < _SHORTEST_ROW for stage in lone):
+    if any(1 < typical(stage.out.size // rows) < _SHORTEST_ROW for stage in lone):
         return 0
-    if not any(s.reduction and s.reduction.length >= _SHORTEST_ROW for s in passes):
+    if not any(s.reduction and typical(s.reduction.length) >= _SHORTEST_ROW for s in passes):
         return 0
     if any(load.value in first.whole for stage in second.stages for load in stage.loads):
         return 0
@@ -84,6 +85,8 @@ def _column_sums(stage: Stage, host: Group) -> list[Stage]:
     """If it adds up the host's rows: sums over chunks of them, and what then remains to do."""
     reduction, rows = stage.reduction, host.rows
     if not rows or reduction is None or reduction.kind != "add" or len(reduction.axes) != 1:
+        return []
+    if is_open(rows) or stage.out.dims or stage.body.dims:
         return []
     if stage.out.invariant or stage.shortcut or multiplies_matrices(stage) or stage.reduced is None:
         return []

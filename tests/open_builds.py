@@ -1,0 +1,73 @@
+"""Compares one build of a graph with open sizes, at many sizes, with the graph traced at each."""
+
+import numpy as np
+from comparing import as_tuple, assert_close
+from forcing import fenced
+
+import tvmops
+from tvmops.core.dims.size import at
+from tvmops.graph.evaluation import evaluate_graph
+
+AWKWARD = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 33, 47, 49, 63, 64, 65, 67)
+"""Empty, single, prime, and around the widths of vectors and tiles."""
+
+
+def random_sizes(graph, rng, count, among=AWKWARD):
+    """Values for the `Dim`s of its inputs, within their bounds."""
+    dims = {dim for spec in graph.inputs.values() for n in spec.shape for dim in _dims(n)}
+    return [
+        {d.name: int(np.clip(rng.choice(among), d.min, d.max)) for d in sorted(dims, key=str)}
+        for _ in range(count)
+    ]
+
+
+def _dims(size):
+    return getattr(size, "dims", ())
+
+
+def inputs_at(specs, sizes, rng):
+    """Normal floats, and small integers that are not negative."""
+    draw = {"f": rng.standard_normal, "V": rng.standard_normal}
+    return [
+        np.asarray(
+            draw.get(np.dtype(spec.dtype).kind, lambda shape: rng.integers(0, 2, shape))(
+                at(spec.shape, sizes)
+            )
+        ).astype(spec.dtype)
+        for spec in specs
+    ]
+
+
+def run_fenced(program, arrays, like):
+    """Once with every input and output before an unreadable page, and once after one."""
+    results = []
+    for at_end in (True, False):
+        given = [fenced(array, at_end).reshape(array.shape) for array in arrays]
+        out = [
+            fenced(np.full(array.shape, 77).astype(spec.dtype), at_end).reshape(array.shape)
+            for array, spec in zip(like, program.outputs.values())
+        ]
+        results.append(as_tuple(program(*given, out=out)))
+    for first, second in zip(*results):
+        np.testing.assert_array_equal(first, second)
+    return results[0]
+
+
+def assert_open_matches_static(function, *specs, sizes=6, roundings=64, seed=0, **options):
+    """`sizes` is a count to draw, or a list of dicts. Returns the open program.
+
+    The oracle is the float64 evaluation of the function, traced again at each size.
+    """
+    rng, graph = np.random.default_rng(seed), tvmops.trace(function, *specs)
+    program = tvmops.compile(graph, **{"threads": 2} | options)
+    for values in random_sizes(graph, rng, sizes) if isinstance(sizes, int) else sizes:
+        print(values)  # shown if the test fails
+        arrays = inputs_at(graph.inputs.values(), values, rng)
+        expected = evaluate_graph(tvmops.trace(function, *arrays), arrays)
+        for actual, wanted in zip(run_fenced(program, arrays, expected), expected, strict=True):
+            assert_close(actual, wanted, roundings)
+    return program
+
+
+def templates_of(program):
+    return [kernel.template for kernel in program.kernels]

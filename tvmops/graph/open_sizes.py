@@ -1,0 +1,40 @@
+"""The nodes through which open sizes enter a graph: as values, as conditions, and from data."""
+
+from collections.abc import Iterable, Sequence
+
+from tvmops.core.dims.conditions import Condition
+from tvmops.core.dims.size import Dim
+from tvmops.graph.definition import Definition, internal
+from tvmops.graph.graph import Node, Value
+from tvmops.ir.expr import Tensor
+from tvmops.ir.scalar import const
+
+
+def size_as_value(size: int, dtype: str = "int64") -> Value:
+    """A scalar that holds the size."""
+    definition = Definition((), (Tensor.computed((), const(size, dtype)),), (), False)
+    return Node(internal("size"), (), {}, definition).outputs[0]
+
+
+def decide(dim: Dim, value: Value) -> Value:
+    """A run gives `dim` the value of this int64 scalar. The result must be `tied` to the graph."""
+    assert value.shape == () and value.dtype == "int64"
+    return _handed_on("decide_size", [value], Definition((), (), (), False, decides=dim))
+
+
+def tied(value: Value, decisions: Sequence[Value], conditions: Iterable[Condition] = ()) -> Value:
+    """`value`, such that whatever computes it also decides those sizes, and checks the conditions.
+
+    A node may use a `Dim` without any operand that has it, so only this keeps its decision in the
+    graph. `decisions` are in the order in which they were made.
+    """
+    notes = Definition((), (), (), False, conditions=tuple(conditions))
+    return _handed_on("assume_sizes", [*decisions, value], notes)
+
+
+def _handed_on(name: str, inputs: Sequence[Value], notes: Definition) -> Value:
+    """A node that gives its last input."""
+    leaves = tuple(Tensor.leaf(f"x{n}", v.shape, v.dtype) for n, v in enumerate(inputs))
+    copy = Tensor.computed(leaves[-1].shape, leaves[-1][leaves[-1].axes])
+    definition = Definition(leaves, (copy,), (), False, (), (), notes.conditions, notes.decides)
+    return Node(internal(name), tuple(inputs), {}, definition).outputs[0]

@@ -19,11 +19,7 @@ _PAUSE_SECONDS = 0.15
 
 def bench(
     name: options.Name,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     inputs: options.Inputs = None,
     vs: Annotated[
         str | None, Option(help="A peer: onnxruntime for a model, numpy for an operator.")
@@ -46,13 +42,13 @@ def bench(
     from tvmops.work.loading import exported_program, load_work
     from tvmops.work.peers import agreement, start_peer
 
-    page, given = planned_page(report, name, shape, backward), read_inputs(inputs)
-    program = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
+    page, given = planned_page(report, name, flags), read_inputs(inputs)
+    program = exported_program(name, target, threads, flags)
     if program and vs:
         raise BadValue("--vs needs the model or the operator itself, and not an export of it")
     peaks = None
     if program is None:
-        work = load_work(name, shape, dtype, attr, backward, given, dim)
+        work = load_work(name, flags, given)
         machine = machine_for(work.graph, target, threads, winograd)
         if page:
             peaks = backend_for(machine).peaks()  # before any of the program's threads spin

@@ -18,11 +18,7 @@ def bundle(
         bool, Option("--standard", help="Instead of WORK: all checks, and the benchmark.")
     ] = False,
     only: Annotated[str, Option(help="The part of --standard to take, as 'bench matmul'.")] = "",
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     trials: Annotated[int, Option(min=0, max=1000, help="Candidates for each kernel.")] = 16,
     after: Annotated[
         list[Path] | None, Option(help="Results of an earlier bundle, to learn from.")
@@ -46,7 +42,7 @@ def bundle(
 
     if standard == (name is not None):
         raise BadValue("name the work to bundle, or give --standard, but not both")
-    if (only and not standard) or (standard and (shape or dim or dtype or attr or backward)):
+    if (only and not standard) or (standard and flags):
         raise BadValue(
             "--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not"
         )
@@ -56,9 +52,9 @@ def bundle(
     if name is None:
         tasks = standard_tasks(machine, only, *search)
     else:
-        work = load_work(name, shape, dtype, attr, backward, dims=dim)
-        label = " ".join([name, *(shape or ()), *(dim or ()), *(dtype or ()), *(attr or ())])
-        label += ", backward" * backward
+        work = load_work(name, flags)
+        typed = filter(None, ([name], flags.shapes, flags.dims, flags.dtypes, flags.attrs))
+        label = " ".join(map(" ".join, typed)) + ", backward" * flags.backward
         tasks = workload_tasks(
             [Workload.of(label, work.graph, work.op, work.attrs)], machine, *search
         )

@@ -13,6 +13,7 @@ from tvmops.cli.output import print_json, print_table
 from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.imports import import_without_torch
+from tvmops.work.options import Attrs, Dims, GraphOptions, Shapes
 
 if TYPE_CHECKING:
     from tvmops.harness.report import Result
@@ -28,12 +29,12 @@ def check(
     target: Annotated[
         list[str] | None, Option(help="llvm, llvm:<cpu>, avx2, aarch64, cuda or all. Repeat it.")
     ] = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
+    shape: Shapes = None,
+    dim: Dims = None,
     dtype: Annotated[
         list[str] | None, Option(help="The dtypes to check in; or with --shape, of each input.")
     ] = None,
-    attr: options.Attrs = None,
+    attr: Attrs = None,
     sample: Annotated[int | None, Option(min=0, help="Only this sample, counted from 0.")] = None,
     only: Annotated[list[str] | None, Option(help="forward, backward, arrays or leaks.")] = None,
     schedule: Annotated[
@@ -55,7 +56,8 @@ def check(
     json: options.Json = False,
 ) -> int:
     """Check operators or a model against float64, on each target."""
-    page = planned_page(report_path, name or "all operators", shape, backward)
+    flags = GraphOptions(shape, dim, dtype, attr, backward)
+    page = planned_page(report_path, name or "all operators", flags)
     golden = name if name and name.lower().endswith(".golden") else None
     if operator and not golden:
         raise BadValue(
@@ -73,7 +75,7 @@ def check(
                 "--target, --threads, --logs, --seed, --report and --json"
             )
         settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
-        return check_versus(vs, name, shape, dim, inputs, seed, json, page, **settings)
+        return check_versus(vs, name, flags, inputs, seed, json, page, **settings)
     from tvmops.harness.operators import operator_results
     from tvmops.harness.report import Report
     from tvmops.harness.running.runners import runners_for
@@ -89,7 +91,7 @@ def check(
         elif name is not None and (operators := named_operators(name)) == []:
             if sample is not None or only:
                 raise BadValue("--sample and --only are for operators")
-            results += _of_graph(name, shape, dim, dtype, attr, backward, inputs, runners, seed)
+            results += _of_graph(name, flags, inputs, runners, seed)
         else:
             operators = named_operators(name) if name is None else operators
             refuse_dims(dim)
@@ -98,7 +100,7 @@ def check(
             if len(operators) > 1 and (shape or attr or sample is not None):
                 raise BadValue("--shape, --attr and --sample need one operator to be named")
             for n, op in enumerate(operators, 1):
-                samples, dtypes = samples_given(op, shape, dtype, attr, sample)
+                samples, dtypes = samples_given(op, flags, sample)
                 if len(operators) > 1:
                     print(f"[{n}/{len(operators)}] {op.name}", flush=True)
                     dtypes = dtypes and [each for each in dtypes if each in op.dtypes]
@@ -143,11 +145,7 @@ def _of_golden(
 
 def _of_graph(
     name: str,
-    shapes: list[str] | None,
-    dims: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    backward: bool,
+    flags: GraphOptions,
     files: list[str] | None,
     runners: Sequence[Sequence["TargetRunner"]],
     seed: int,
@@ -158,14 +156,15 @@ def _of_graph(
     from tvmops.work.loading import load_work
 
     given = read_inputs(files)
-    graph = load_work(name, shapes, dtypes, attrs, backward, given, dims).graph
+    graph = load_work(name, flags, given).graph
     drawn = inputs_for(graph.inputs, given, seed)  # which refuses inputs too large for memory
     arrays = checked_inputs(graph, drawn if given else None, seed)
     fills = {} if given else filled_inputs(graph, arrays, seed)
-    flags = {"--shape": shapes, "--dim": dims, "--dtype": dtypes, "--attr": attrs, "--input": files}
-    words = [name, *(w for flag, texts in flags.items() for t in texts or () for w in (flag, t))]
-    words += ["--backward"] * backward
-    direction = "backward" if backward else "forward"
+    typed = flags.shapes, flags.dims, flags.dtypes, flags.attrs, files
+    pairs = zip(("--shape", "--dim", "--dtype", "--attr", "--input"), typed)
+    words = [name, *(w for flag, texts in pairs for t in texts or () for w in (flag, t))]
+    words += ["--backward"] * flags.backward
+    direction = "backward" if flags.backward else "forward"
     return graph_results(
         name, graph, arrays, runners, None, direction, lambda p: command(words, p, seed), fills
     )

@@ -16,11 +16,7 @@ if TYPE_CHECKING:
 
 def explain(
     name: options.Name,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     inputs: options.Inputs = None,
     kernel: Annotated[
         list[int] | None, Option(help="Only the kernel of this number. Repeat for several.")
@@ -46,7 +42,7 @@ def explain(
     if not BACKENDS[resolve_target(target).kind].on_host:
         raise Unsupported(f"explain times kernels on a CPU, not on {target!r}; use --target llvm")
     given = read_inputs(inputs)
-    graph = load_work(name, shape, dtype, attr, backward, given, dim).graph
+    graph = load_work(name, flags, given).graph
     machine = machine_for(graph, target, threads, winograd)
     peaks = measure_peaks(machine.threads)  # before any of the program's threads spin
     profiles = profile(graph, list(inputs_for(graph.inputs, given, seed).values()), machine, logs)

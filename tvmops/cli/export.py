@@ -17,11 +17,7 @@ def export(
         Path | None,
         Option("--output", "-o", help="libNAME.so or libNAME.a; by default named after the work."),
     ] = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     with_backward: Annotated[
         bool, Option("--with-backward", help="Export the work and its gradient, as two entries.")
     ] = False,
@@ -49,13 +45,14 @@ def export(
     from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
-    if backward and with_backward:
+    if flags.backward and with_backward:
         raise BadValue("--backward exports only the gradient and --with-backward both; give one")
     given, graphs, arrays = read_inputs(inputs), {}, {}
     if given and entry:
         raise BadValue("--input fits one set of shapes, so it does not go with --entry")
     for key, own in _entries(entry or []).items():
-        graph = load_work(name, [*(shape or ()), *own], dtype, attr, backward, given, dim).graph
+        shaped = dataclasses.replace(flags, shapes=[*(flags.shapes or ()), *own])
+        graph = load_work(name, shaped, given).graph
         key = "forward" if with_backward and not entry else key
         graphs[key], arrays[key] = graph, inputs_for(graph.inputs, given, seed) if given else None
         if with_backward:

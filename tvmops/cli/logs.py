@@ -47,13 +47,10 @@ def list_records(
 
 
 @logs_app.command()
+@options.with_graph_options
 def verify(
     name: _Work = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     logs: options.Logs = None,
     target: _Target = None,
     shipped: _Shipped = False,
@@ -68,7 +65,7 @@ def verify(
     from tvmops.logs import verifying
 
     findings = []
-    for finding in verifying.verify(entries, _graphs(name, shape, dim, dtype, attr, backward)):
+    for finding in verifying.verify(entries, _graphs(name, flags)):
         findings.append(finding)
         if len(findings) % max(10, len(entries) // 20) == 0:
             print(f"{len(findings)} of {len(entries)} lines", file=sys.stderr, flush=True)
@@ -79,16 +76,13 @@ def verify(
 
 
 @logs_app.command()
+@options.with_graph_options
 def merge(
     sources: Annotated[
         list[Path] | None, Argument(metavar="[SOURCE]...", help="Files or folders of records.")
     ] = None,
     work: Annotated[str | None, Option(help=_WORK)] = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     logs: options.Logs = None,
     target: _Target = None,
     dry_run: _DryRun = False,
@@ -102,7 +96,7 @@ def merge(
     own = log_entries(folder, only)
     from tvmops.logs import merging
 
-    merged = merging.merge(own, others, _graphs(work, shape, dim, dtype, attr, backward))
+    merged = merging.merge(own, others, _graphs(work, flags))
     if not dry_run:
         amend(own, merged.dropped, merged.added, folder)
     unsettled = any(finding.outcome == "unsettled" for finding in merged.findings)
@@ -113,13 +107,10 @@ def merge(
 
 
 @logs_app.command()
+@options.with_graph_options
 def prune(
     name: _Work = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     logs: options.Logs = None,
     target: _Target = None,
     dry_run: _DryRun = False,
@@ -132,7 +123,7 @@ def prune(
     entries = log_entries(folder, _target_name(target))
     from tvmops.logs.pruning import useless
 
-    findings = useless(entries, _graphs(name, shape, dim, dtype, attr, backward))
+    findings = useless(entries, _graphs(name, flags))
     if not dry_run:
         amend(entries, [finding.entry for finding in findings], [], folder)
     done = "would be dropped" if dry_run else "dropped"
@@ -158,23 +149,16 @@ def _target_name(target: str | None) -> str | None:
     return None if target is None else resolve_target(target).tuned_as
 
 
-def _graphs(
-    name: str | None,
-    shapes: list[str] | None,
-    dims: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    backward: bool,
-) -> list["Graph"]:
+def _graphs(name: str | None, flags: options.GraphOptions) -> list["Graph"]:
     if name is None:
-        if shapes or dims or dtypes or attrs or backward:
+        if flags:
             raise BadValue("--shape, --dim, --dtype, --attr and --backward need the work's name")
         return []
     if any(Path(name).glob("*/records.jsonl")) or name.lower().endswith(".jsonl"):
         raise BadValue(f"{name} is not a model or an operator; name the folder of logs with --logs")
     from tvmops.work.loading import load_work
 
-    return [load_work(name, shapes, dtypes, attrs, backward, dims=dims).graph]
+    return [load_work(name, flags).graph]
 
 
 def _show(folder: Path, findings: list["LogFinding"], json: bool, note: str = "") -> None:

@@ -20,6 +20,7 @@ from tvmops.cli.explain import explain
 from tvmops.cli.export import export, manifest
 from tvmops.cli.logs import logs_app
 from tvmops.cli.operators import operators
+from tvmops.cli.options import with_graph_options
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
 from tvmops.core.errors import CheckFailed, Error, TuningFailed
@@ -27,7 +28,7 @@ from tvmops.core.files import NO_WORKING_FOLDER, has_working_folder
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (tune, run, export, manifest, check, bench, explain, bundle, collect):
-    app.command()(_command)
+    app.command()(with_graph_options(_command))
 app.command("ops")(operators)
 app.command()(doctor)
 app.add_typer(logs_app, name="logs")

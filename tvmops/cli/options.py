@@ -1,27 +1,20 @@
 """The arguments that all subcommands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from tvmops.work.options import GraphOptions as GraphOptions
+
+NO_FLAGS = GraphOptions()
 
 Name = Annotated[
     str, Argument(metavar="WORK", help="A built-in operator, file.py:name, or model.onnx.")
 ]
-Shapes = Annotated[
-    list[str] | None,
-    Option("--shape", help="An input's shape, as 128x768 or input_ids=1x128. Repeat for each."),
-]
-Dims = Annotated[
-    list[str] | None,
-    Option("--dim", help="A model's named dimension, as batch=1 or batch=1,sequence=128."),
-]
-Dtypes = Annotated[
-    list[str] | None,
-    Option("--dtype", help="The dtype of an operator's inputs: one for all, or one for each."),
-]
-Attrs = Annotated[list[str] | None, Option("--attr", help="An operator's attribute, as stride=2.")]
-Backward = Annotated[bool, Option("--backward", help="Work on the gradient instead.")]
 Target = Annotated[str, Option(help="llvm for this CPU, llvm:<cpu>, cuda or cuda:<arch>.")]
 Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Logs = Annotated[
@@ -34,3 +27,21 @@ Inputs = Annotated[
     list[str] | None,
     Option("--input", help="Inputs as FILE.npz, FILE.npy or NAME=FILE.npy. By default, random."),
 ]
+
+
+def with_graph_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows Typer the fields of `GraphOptions` in place of the command's parameter `flags`."""
+    own, fields = (inspect.signature(each).parameters for each in (command, GraphOptions))
+    if "flags" not in own:
+        return command
+
+    @functools.wraps(command)
+    def flat(**given: Any) -> Any:
+        flags = GraphOptions(*map(given.pop, fields))
+        return command(flags=flags, **given)
+
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in own.items():
+        parameters += fields.values() if name == "flags" else [parameter]
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return flat

@@ -12,6 +12,7 @@ from typer import Option
 from tvmops.core.errors import BadFile, BadValue, Unavailable
 from tvmops.core.files import write_whole
 from tvmops.core.imports import import_without_torch
+from tvmops.work.options import GraphOptions
 
 if TYPE_CHECKING:
     from tvmops.compiler.profiling import KernelProfile
@@ -60,9 +61,7 @@ class Page:
         print(f"The report is in {write_whole(self.path, html.encode())}", file=sys.stderr)
 
 
-def planned_page(
-    path: Path | None, work: str, shapes: list[str] | None, backward: bool
-) -> Page | None:
+def planned_page(path: Path | None, work: str, flags: GraphOptions) -> Page | None:
     """Fails now, and not after the work, if the page could not be written."""
     if path is None:
         return None
@@ -85,5 +84,5 @@ def planned_page(
         raise Unavailable(
             f"--report cannot draw ({error}); pip install matplotlib jinja2"
         ) from None
-    details = ", ".join([*(shapes or ()), *["backward"] * backward])
+    details = ", ".join([*(flags.shapes or ()), *["backward"] * flags.backward])
     return Page(path, f"{work} ({details})" if details else work)

@@ -11,11 +11,7 @@ from tvmops.cli.output import print_json, print_table
 
 def run(
     name: options.Name,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     inputs: options.Inputs = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Save the outputs: .npz, or .npy for one.")
@@ -48,17 +44,17 @@ def run(
         )
         return programs[-1]
 
-    exported = exported_program(name, target, threads, any((shape, dim, dtype, attr, backward)))
-    if exported is None and names_model(name) and not backward:
+    exported = exported_program(name, target, threads, flags)
+    if exported is None and names_model(name) and not flags.backward:
         # The inputs are at hand, so the model's shapes may depend on their values.
-        model, specs = load_model(name, shape, dim, dtype, attr, given)
+        model, specs = load_model(name, flags, given)
         require_suffix(output, len(model.proto.graph.output))
         feed = inputs_for(specs, given, seed or 0)
         with naming(name):
             arrays = flattened(tvmops_outputs(model, feed, build, seed))
         require_suffix(output, len(arrays))
     else:
-        work = exported or load_work(name, shape, dtype, attr, backward, given, dim).graph
+        work = exported or load_work(name, flags, given).graph
         require_suffix(output, len(work.outputs))
         if exported:
             programs.append(exported)

@@ -21,11 +21,7 @@ _EARLY_STOPS = {
 
 def tune(
     name: options.Name,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     trials: Annotated[int | None, Option(help="New candidates to try, over all kernels.")] = None,
     seconds: Annotated[float | None, Option(help="About how long to tune.")] = None,
     stop_early: Annotated[
@@ -49,8 +45,8 @@ def tune(
     from tvmops.tune import api
     from tvmops.work.loading import load_work
 
-    page = planned_page(report, name, shape, backward)
-    graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
+    page = planned_page(report, name, flags)
+    graph = load_work(name, flags).graph
     with _notes_shown(), _live_progress() as progress:
         result = api.tune(
             graph,

@@ -13,6 +13,7 @@ from tvmops.harness.peers.divergence import Comparison, compare
 from tvmops.harness.peers.onnx_runs import tvmops_outputs
 from tvmops.work.inputs import inputs_for, read_inputs
 from tvmops.work.loading import load_model, names_model
+from tvmops.work.options import GraphOptions
 
 _CAUSES = {
     "node": "The node itself differs: both sides were given the same inputs.",
@@ -31,8 +32,7 @@ _CAUSES = {
 def check_versus(
     peer: str,
     name: str | None,
-    shapes: list[str] | None,
-    dims: list[str] | None,
+    flags: GraphOptions,
     files: list[str] | None,
     seed: int,
     json: bool,
@@ -45,7 +45,7 @@ def check_versus(
     if name is None or not names_model(name):
         raise BadValue("--vs onnxruntime needs a model, as in: tvmops check model.onnx --vs ...")
     given = read_inputs(files)
-    model, specs = load_model(name, shapes, dims, None, None, given)
+    model, specs = load_model(name, flags, given)
     feed = inputs_for(specs, given, seed)
     build = functools.partial(compile, **settings)
     with naming(name):

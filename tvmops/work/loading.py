@@ -25,6 +25,7 @@ from tvmops.harness.inputs.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
 from tvmops.runtime.exported.loading import load
 from tvmops.runtime.program import Program
+from tvmops.work.options import GraphOptions
 
 _UNSEEN = "\N{ZERO WIDTH NO-BREAK SPACE} \t\r\n"
 """What clings to a name that a script took from a text file."""
@@ -40,36 +41,23 @@ class Work:
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
 
-def load_work(
-    name: str,
-    shapes: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    backward: bool,
-    inputs: Sequence[tuple[str, Array]] = (),
-    dims: list[str] | None = None,
-) -> Work:
+def load_work(name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]] = ()) -> Work:
     """Inputs from files give their own shapes, unless `shapes` are given too."""
-    own = [(key, array) for key, array in inputs if not (backward and key.startswith("grad_"))]
+    own = [(key, a) for key, a in inputs if not (flags.backward and key.startswith("grad_"))]
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
-        work = _forward(name, shapes, dims, dtypes, attrs, own)
-        return Work(vjp(work.graph)) if backward else work
+        work = _forward(name, flags, own)
+        return Work(vjp(work.graph)) if flags.backward else work
 
 
 def load_model(
-    name: str,
-    shapes: list[str] | None,
-    dims: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    inputs: Sequence[tuple[str, Array]],
+    name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]]
 ) -> tuple[Model, dict[str, Spec]]:
     """An ONNX file as it is, and the specs of its inputs."""
-    if dtypes or attrs:
+    if flags.dtypes or flags.attrs:
         raise BadValue("--dtype and --attr are for operators; a model has its own")
-    given = _shapes(shapes) or [(key, array.shape) for key, array in inputs]
-    sizes = dimensions(dims)
+    given = _shapes(flags.shapes) or [(key, array.shape) for key, array in inputs]
+    sizes = dimensions(flags.dims)
     with naming(name):
         model = read_model(name if os.path.lexists(name) else name.strip(_UNSEEN))
         Support(model.proto, None)  # nobody should look up the sizes of a model that cannot run
@@ -84,25 +72,18 @@ def load_model(
         return model, specs
 
 
-def _forward(
-    name: str,
-    shapes: list[str] | None,
-    dims: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    inputs: list[tuple[str, Array]],
-) -> Work:
+def _forward(name: str, flags: GraphOptions, inputs: list[tuple[str, Array]]) -> Work:
     if names_model(name):
-        model, specs = load_model(name, shapes, dims, dtypes, attrs, inputs)
+        model, specs = load_model(name, flags, inputs)
         with naming(name):
             graph = from_onnx(model, shapes={key: spec.shape for key, spec in specs.items()})
         return Work(graph, model=model)
     if name.lower().endswith(".py"):
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
-    refuse_dims(dims)
-    given: list[tuple[str, Any]] = [*_shapes(shapes)] or [(k, spec_of(a)) for k, a in inputs]
+    refuse_dims(flags.dims)
+    given: list[tuple[str, Any]] = [*_shapes(flags.shapes)] or [(k, spec_of(a)) for k, a in inputs]
     file, _, attribute = name.rpartition(":")
-    return _traced(from_file(Path(file), attribute) if file else get_op(name), given, dtypes, attrs)
+    return _traced(from_file(Path(file), attribute) if file else get_op(name), given, flags)
 
 
 def refuse_dims(dims: list[str] | None) -> None:
@@ -181,14 +162,11 @@ def from_file(file: Path, name: str) -> Any:
 
 
 def _traced(
-    function: Callable[..., Any] | Graph,
-    given: list[tuple[str, Any]],
-    dtypes: list[str] | None,
-    texts: list[str] | None,
+    function: Callable[..., Any] | Graph, given: list[tuple[str, Any]], flags: GraphOptions
 ) -> Work:
     if isinstance(function, Graph):
         return Work(function)
-    op = function if isinstance(function, Op) else None
+    op, dtypes = function if isinstance(function, Op) else None, flags.dtypes
     if not given:
         raise BadValue("give each input's shape, as in --shape 128x768 --shape 768x3072")
     names = (
@@ -205,7 +183,7 @@ def _traced(
         common = "int64" if op and name in op.indices else (dtypes or ["float32"])[0]
         dtype = dtypes[n] if dtypes and len(dtypes) == len(given) else common
         specs[name] = value if isinstance(value, Spec) else Spec(value, dtype)
-    attrs = parsed(attributes(texts), op)
+    attrs = parsed(attributes(flags.attrs), op)
     try:
         graph = trace(function, *map(specs.get, names), **attrs)
     except Error:
@@ -239,12 +217,14 @@ def _attribute(text: str) -> tuple[str, str]:
     return key, value
 
 
-def exported_program(name: str, target: str, threads: int | None, shaped: bool) -> Program | None:
-    """For libmodel.so or libmodel.so:entry. `shaped` tells of options that shape a graph."""
+def exported_program(
+    name: str, target: str, threads: int | None, flags: GraphOptions
+) -> Program | None:
+    """For libmodel.so or libmodel.so:entry."""
     found = re.fullmatch(r"(.+?\.(?:so|a))(?::(.*))?", name, re.IGNORECASE)
     if found is None:
         return None
-    if shaped:
+    if flags:
         raise BadValue(
             f"the entries of {found[1]} are fixed; --shape, --dim, --dtype, --attr and --backward "
             "go to tvmops export"

@@ -12,6 +12,7 @@ from tvmops.graph.samples import Sample
 from tvmops.harness.inputs.attributes import parsed
 from tvmops.harness.inputs.inference import complete
 from tvmops.work.loading import attributes, by_name, definitions, from_file, names_operator
+from tvmops.work.options import GraphOptions
 
 
 def named_operators(name: str | None) -> list[Op]:
@@ -29,15 +30,10 @@ def named_operators(name: str | None) -> list[Op]:
     raise BadValue(f"{name} defines no operator; decorate one with @tvmops.op")
 
 
-def samples_given(
-    op: Op,
-    shapes: list[str] | None,
-    dtypes: list[str] | None,
-    attrs: list[str] | None,
-    number: int | None,
-) -> tuple[Any, list[str] | None]:
+def samples_given(op: Op, flags: GraphOptions, number: int | None) -> tuple[Any, list[str] | None]:
     """The samples and the dtypes to check. None stands for the operator's own."""
-    dtypes = [canonical(word) for text in dtypes for word in text.split(",")] if dtypes else None
+    shapes, attrs = flags.shapes, flags.attrs
+    dtypes = [canonical(word) for text in flags.dtypes or () for word in text.split(",")] or None
     if not shapes:
         if number is not None and number >= len(op.samples):
             raise BadValue(f"--sample {number}: {op.name} has {len(op.samples)} samples")

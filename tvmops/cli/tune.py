@@ -120,7 +120,7 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 def _print_result(result: TuneResult) -> None:
-    kernels = sorted(result.kernels, key=lambda k: -(k.before or 0) * k.calls)
+    kernels = sorted(result.kernels, key=lambda k: -k.total_before)
     rows = [
         [
             k.workload,
@@ -135,10 +135,7 @@ def _print_result(result: TuneResult) -> None:
         ]
         for k in kernels
     ]
-    totals = [
-        sum(k.calls * (time or 0) for k, time in zip(kernels, times))
-        for times in ([k.before for k in kernels], [k.after for k in kernels])
-    ]
+    totals = sum(k.total_before for k in kernels), sum(k.total_after for k in kernels)
     rows.append(["total", "", "", "", "", str(result.trials), *map(duration, totals), ""])
     print_table(
         ["kernel", "template", "outcome", "stop", "calls", "trials", "before", "after", "GFLOP/s"],

@@ -2,7 +2,7 @@
 
 import datetime
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +10,23 @@ import jinja2
 from markupsafe import Markup
 
 import tvmops
-from tvmops.compiler.profiling import KernelProfile
+from tvmops.compiler.profiling import KernelProfile, bytes_moved
 from tvmops.core.roofline import Peaks
 from tvmops.harness.report import Result, status_of
 from tvmops.reports import plots
-from tvmops.reports.kernels import TimedKernel, from_profile, from_tuning, slowest_first
 from tvmops.reports.matrix import matrix_of
 from tvmops.reports.text import duration, figure, shortened, showable
-from tvmops.tune.results import TuneResult
+from tvmops.tune.results import KernelResult, TuneResult
 
 
 def tune_page(work: str, result: TuneResult, peaks: Peaks | None) -> str:
-    kernels = slowest_first(map(from_tuning, result.kernels))
     return _render(
         "tune",
         work,
         result=result,
-        before=sum(kernel.total_before for kernel in kernels),
+        before=sum(kernel.total_before for kernel in result.kernels),
         progress=plots.progress(result.curve) if result.curve else None,
-        **_of_kernels(kernels, peaks),
+        **_of_kernels(result.kernels, peaks),
     )
 
 
@@ -37,15 +35,13 @@ def bench_page(
 ) -> str:
     """`result` is what `tvmops bench --json` prints."""
     quartiles = {name: list(own.values()) for name, own in result["microseconds"].items()}
-    kernels = slowest_first(map(from_profile, profiles))
-    peers = plots.peers(quartiles)
     return _render(
         "bench",
         work,
         result=result,
         quartiles=quartiles,
-        peers=peers,
-        **_of_kernels(kernels, peaks),
+        peers=plots.peers(quartiles),
+        **_of_kernels(map(_profiled, profiles), peaks),
     )
 
 
@@ -66,7 +62,25 @@ def versus_page(work: str, target: str, comparison: object, causes: Mapping[str,
     return _render("check", work, "versus", target=target, comparison=comparison, causes=causes)
 
 
-def _of_kernels(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> dict[str, Any]:
+def _profiled(profile: KernelProfile) -> KernelResult:
+    """It has had no trials, and so has no time `before`."""
+    schedule, kernel = profile.schedule, profile.schedule.template.kernel
+    return KernelResult(
+        kernel.describe(),
+        schedule.template.name,
+        profile.calls,
+        trials=0,
+        after=profile.seconds / profile.calls * 1e6 if profile.calls else None,
+        outcome="default" if schedule.record is None else "tuned",
+        knobs=schedule.knobs,
+        flops=kernel.flops,
+        bytes=bytes_moved(kernel),
+    )
+
+
+def _of_kernels(timed: Iterable[KernelResult], peaks: Peaks | None) -> dict[str, Any]:
+    """A page numbers them from 1, the slowest first."""
+    kernels = sorted(timed, key=lambda kernel: -(kernel.total_before or kernel.total_after))
     return {
         "kernels": kernels,
         "peaks": peaks,

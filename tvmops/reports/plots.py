@@ -8,10 +8,9 @@ from markupsafe import Markup
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tvmops.core.roofline import Peaks
-from tvmops.reports.kernels import TimedKernel
 from tvmops.reports.svg import plotting
 from tvmops.reports.text import duration, figure, shortened, time_unit
-from tvmops.tune.results import Step
+from tvmops.tune.results import KernelResult, Step
 
 MOST_BARS = 15
 _OURS, _OTHER, _INK = "#1d6fb8", "#b4bec9", "#1f2933"
@@ -37,7 +36,7 @@ def progress(curve: Sequence[Step]) -> Markup:
         return plot.svg()
 
 
-def kernel_times(kernels: Sequence[TimedKernel]) -> Markup:
+def kernel_times(kernels: Sequence[KernelResult]) -> Markup:
     shown = kernels[:MOST_BARS]
     series = [("after", _OURS, [kernel.total_after for kernel in shown])]
     if any(kernel.before for kernel in shown):
@@ -65,12 +64,12 @@ def kernel_times(kernels: Sequence[TimedKernel]) -> Markup:
         return plot.svg()
 
 
-def roofline(kernels: Sequence[TimedKernel], peaks: Peaks | None) -> Markup | None:
+def roofline(kernels: Sequence[KernelResult], peaks: Peaks | None) -> Markup | None:
     """Nothing if no kernel both computes and was timed."""
     points = [
-        (number, k, k.flops / k.nbytes, k.flops / time / 1e3)
+        (number, k, k.flops / k.bytes, k.flops / time / 1e3)
         for number, k in enumerate(kernels, 1)
-        if k.flops and k.nbytes and (time := k.after or k.before)
+        if k.flops and k.bytes and (time := k.after or k.before)
     ]
     if not points:
         return None

@@ -29,6 +29,14 @@ class KernelResult:
     stopped: str | None = None
     earlier_trials: int = 0
 
+    @property
+    def total_before(self) -> float:
+        return self.calls * (self.before or 0)
+
+    @property
+    def total_after(self) -> float:
+        return self.calls * (self.after or self.before or 0)
+
 
 @dataclass(frozen=True)
 class Step:

@@ -86,7 +86,10 @@ def bench(
         result["speedup"] = ratio(times[1], times[0])
     (print_json if json else _print_result)(result)
     if page:
-        page.of_bench(result, profile(work.graph, arrays, machine, logs) if peaks else (), peaks)
+        from tvmops.reports.pages import bench_page
+
+        profiles = profile(work.graph, arrays, machine, logs) if peaks else ()
+        page.write(bench_page(page.work, result, profiles, peaks))
     if peer and not result["error"] <= result["tolerance"]:
         print(
             f"tvmops: the outputs differ from {peer}'s by {result['error']:.1e} of the largest",

@@ -113,7 +113,9 @@ def check(
     else:
         _print(results, [group[0].target for group in runners])
     if page:
-        page.of_checks(results)
+        from tvmops.reports.pages import check_page
+
+        page.write(check_page(page.work, results))
     if not report.passed and not report.failures:
         raise Unavailable(f"nothing was checked{f': {results[0].detail}' if results else ''}")
     return int(not report.passed)

@@ -2,10 +2,9 @@
 
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -13,12 +12,6 @@ from tvmops.core.errors import BadFile, BadValue, Unavailable
 from tvmops.core.files import write_whole
 from tvmops.core.imports import import_without_torch
 from tvmops.work.options import GraphOptions
-
-if TYPE_CHECKING:
-    from tvmops.compiler.profiling import KernelProfile
-    from tvmops.core.roofline import Peaks
-    from tvmops.harness.report import Result
-    from tvmops.tune.results import TuneResult
 
 ReportPath = Annotated[
     Path | None, Option("--report", metavar="FILE.html", help="Also write the results as a page.")
@@ -32,32 +25,7 @@ class Page:
     path: Path
     work: str
 
-    def of_tuning(self, result: "TuneResult", here: bool = True) -> None:
-        """`here` says that this machine ran the trials, so that its roof is theirs."""
-        from tvmops.core.roofline import measure_peaks
-        from tvmops.reports.pages import tune_page
-
-        roofed = here and result.target.startswith("llvm")
-        self._write(tune_page(self.work, result, measure_peaks(result.threads) if roofed else None))
-
-    def of_bench(
-        self, result: dict[str, Any], profiles: Sequence["KernelProfile"], peaks: "Peaks | None"
-    ) -> None:
-        from tvmops.reports.pages import bench_page
-
-        self._write(bench_page(self.work, result, profiles, peaks))
-
-    def of_checks(self, results: Sequence["Result"]) -> None:
-        from tvmops.reports.pages import check_page
-
-        self._write(check_page(self.work, results))
-
-    def of_comparison(self, target: str, comparison: object, causes: dict[str, str]) -> None:
-        from tvmops.reports.pages import versus_page
-
-        self._write(versus_page(self.work, target, comparison, causes))
-
-    def _write(self, html: str) -> None:
+    def write(self, html: str) -> None:
         print(f"The report is in {write_whole(self.path, html.encode())}", file=sys.stderr)
 
 

@@ -67,7 +67,12 @@ def tune(
     else:
         _print_result(result)
     if page:
-        page.of_tuning(result, here=scheduler is None)
+        from tvmops.core.roofline import measure_peaks
+        from tvmops.reports.pages import tune_page
+
+        # This machine's roof is that of the trials only if it ran them.
+        roofed = scheduler is None and result.target.startswith("llvm")
+        page.write(tune_page(page.work, result, measure_peaks(result.threads) if roofed else None))
 
 
 @contextlib.contextmanager

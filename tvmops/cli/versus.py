@@ -52,7 +52,9 @@ def check_versus(
         comparison = compare(model, feed, functools.partial(tvmops_outputs, build=build))
     (print_json if json else _print)(comparison)
     if page:
-        page.of_comparison(settings["target"], comparison, _CAUSES)
+        from tvmops.reports.pages import versus_page
+
+        page.write(versus_page(page.work, settings["target"], comparison, _CAUSES))
     return int(not comparison.passed)
 
 

@@ -16,10 +16,11 @@ import tvmops
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.pipeline import machine_for
 from tvmops.records.log import Lookup
+from tvmops.records.rekeying import records_for
 assert Path(tvmops.__file__).parent.parent.name == "site"
 graph = tvmops.trace(tvmops.ops.matmul, tvmops.Spec((97, 131)), tvmops.Spec((131, 203)))
 (call,) = plan_for(graph, machine_for(graph, "llvm", 1)).calls
-assert list(Lookup("empty", "llvm:icelake-server").find(call.kernel.key, 1))
+assert list(records_for(call.kernel, 1, Lookup("empty", "llvm:icelake-server")))
 """
 
 

@@ -61,5 +61,5 @@ def test_a_record_without_a_kernel_takes_over_that_of_the_one_it_replaces(tmp_pa
     record = RECORDS[0]
     store(record, tmp_path)
     store(replace(record, kernel=UNSET, microseconds=1.0), tmp_path)
-    found = next(Lookup(tmp_path, record.target).find(record.key, record.threads))
+    found = Lookup(tmp_path, record.target).all()[0]
     assert found == replace(record, microseconds=1.0)

@@ -1,6 +1,7 @@
 import codecs
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tvmops.compiler.scheduling import default_schedule
 from tvmops.records import log
 from tvmops.records.log import Lookup, RecordWarning, log_file, logs_folder, store
 from tvmops.records.record import parse
+from tvmops.records.rekeying import records_for
 
 pytestmark = pytest.mark.filterwarnings("error::tvmops.records.log.RecordWarning")
 
@@ -30,9 +32,14 @@ def write(folder, content):
     return file
 
 
+def keyed(key):
+    """Stands for a kernel, since the fixture's records store none."""
+    return SimpleNamespace(key=key, stands_for=(), describe=str)
+
+
 def found(folder):
     lookup = Lookup(folder, TARGET)
-    return [each for record in RECORDS for each in lookup.find(record.key, record.threads)]
+    return [each for r in RECORDS for each in records_for(keyed(r.key), r.threads, lookup)]
 
 
 @pytest.fixture(autouse=True)

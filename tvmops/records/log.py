@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -60,11 +60,6 @@ class Lookup:
             for folder in folders
         ]
 
-    def find(self, key: str, threads: int) -> Iterator[Record]:
-        """Those that are stored under this key, the best first."""
-        for files in self.folders:
-            yield from by_time(file.records((key, self.target, threads)) for file in files)
-
     def all(self) -> list[Record]:
         return [record for files in self.folders for file in files for record in file.all()]
 
@@ -90,10 +85,6 @@ def require_writable(logs: Logs, target: str) -> Path:
     file = log_file(logs_folder(logs), target)
     with locked(file), tempfile.TemporaryFile(dir=file.parent):
         return file
-
-
-def by_time(groups: Iterable[Iterable[Record]]) -> list[Record]:
-    return sorted((r for group in groups for r in group), key=lambda record: record.microseconds)
 
 
 def _size_of(workload: str) -> tuple[str, int, int] | None:

@@ -1,11 +1,11 @@
 """Finds a kernel's records, also those whose keys were made by other rules of the simplifier."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tvmops.core.errors import BadValue
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import current_keys
-from tvmops.records.log import LogIndex, Lookup, by_time
+from tvmops.records.log import LogIndex, Lookup
 from tvmops.records.record import Record
 
 
@@ -13,8 +13,12 @@ def records_for(kernel: Kernel, threads: int, lookup: Lookup) -> Iterator[Record
     """The best first. In a folder, records under an outdated key come after the others."""
     for files in lookup.folders:
         for key in (kernel.key, *kernel.stands_for):
-            yield from by_time(file.records((key, lookup.target, threads)) for file in files)
-        yield from by_time(_rekeyed(file, kernel, lookup.target, threads) for file in files)
+            yield from _by_time(file.records((key, lookup.target, threads)) for file in files)
+        yield from _by_time(_rekeyed(file, kernel, lookup.target, threads) for file in files)
+
+
+def _by_time(groups: Iterable[Iterable[Record]]) -> list[Record]:
+    return sorted((r for group in groups for r in group), key=lambda record: record.microseconds)
 
 
 def _rekeyed(file: LogIndex, kernel: Kernel, target: str, threads: int) -> list[Record]:

@@ -16,7 +16,6 @@ from tvmops.compiler.pipeline import compile
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
-from tvmops.core.tolerance import REORDERING_TEMPLATES
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
@@ -26,6 +25,7 @@ from tvmops.harness.oracle.comparison import Rule, shares
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup
+from tvmops.schedules.template import WINOGRAD
 from tvmops.tune import oracle
 from tvmops.tune.search import Search
 from tvmops.tune.trial import plan_of
@@ -70,7 +70,7 @@ def operator_checks(payload: Payload, op: Op) -> Iterator[Entry]:
 def graph_check(payload: Payload, name: str, graph: Graph, cases: Sequence[Case]) -> Entry:
     planned = plan_for(graph, payload.machine)
     schedules = _defaults(planned, payload)
-    reordered = any(each.template.name in REORDERING_TEMPLATES for each in schedules.values())
+    reordered = any(each.template.name == WINOGRAD for each in schedules.values())
     return {
         "kind": "check",
         "name": name,
@@ -172,7 +172,7 @@ def _defaults(planned: Plan, payload: Payload) -> dict[Kernel, Schedule]:
 def _kernel_job(payload: Payload, kind: str, shortlist: Sequence[tuple[str, Schedule]]) -> Entry:
     template = shortlist[0][1].template
     kernel = template.kernel
-    inputs, cases = kernel_cases(payload, kernel, template.name in REORDERING_TEMPLATES)
+    inputs, cases = kernel_cases(payload, kernel, template.name == WINOGRAD)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
     weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.invariant)))
     return {

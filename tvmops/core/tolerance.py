@@ -22,7 +22,6 @@ _TINIEST = {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float32": 2.0**-149, "f
 _ROUNDINGS = 16
 REORDERED_SHARE = 2e-5
 """The bound of the numerical contract, in float32, on algorithms that do other arithmetic."""
-REORDERING_TEMPLATES = ("winograd",)
 _PEER_SHARE, _PEER_HALF_ROUNDINGS = 1e-4, 8
 _NUDGE = 2.0**-33
 _JUMP = 1e4

@@ -20,12 +20,13 @@ from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
 from tvmops.core.roofline import measure_peaks
 from tvmops.core.targets import Target
-from tvmops.core.tolerance import REORDERING_TEMPLATES, relative_error
+from tvmops.core.tolerance import relative_error
 from tvmops.core.toolchain import c_compiler
 from tvmops.harness.oracle.comparison import mismatch
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer
 from tvmops.runtime.arrays import Array, aligned_empty, exportable
+from tvmops.schedules.template import WINOGRAD
 from tvmops.tune import oracle
 from tvmops.tune.locks import gpu_address
 from tvmops.tune.measurement import Measurement, Submission, Timed, code_digest
@@ -102,7 +103,7 @@ def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
     plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
     built = build(plan, schedule.template.machine, lambda *_: {kernel: schedule}, build_object)
     built.backend.link(built.library, path)
-    reordered = schedule.template.name in REORDERING_TEMPLATES
+    reordered = schedule.template.name == WINOGRAD
     return Built(kernel, copies, replace(built, schedules={}), path, reordered)
 
 

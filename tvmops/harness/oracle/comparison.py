@@ -15,17 +15,11 @@ import ml_dtypes
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.tolerance import (
-    REORDERED_SHARE,
-    REORDERING_TEMPLATES,
-    Tolerance,
-    largest,
-    overflowed,
-    share_of,
-)
+from tvmops.core.tolerance import REORDERED_SHARE, Tolerance, largest, overflowed, share_of
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.harness.oracle.structure import expressions, reduction_length
 from tvmops.runtime.arrays import Array
+from tvmops.schedules.template import WINOGRAD
 
 Strictness = Literal["close", "signed", "equal", "bits"]
 """Beyond being close, a "signed" zero has the right sign. "equal" allows no error but that."""
@@ -56,7 +50,7 @@ def shares(graph: Graph) -> dict[Value, float]:
 
 def reorders(kernels: Iterable[Any]) -> bool:
     """Whether a program does other arithmetic than was written, and so is never exact."""
-    return any(kernel.template in REORDERING_TEMPLATES for kernel in kernels)
+    return any(kernel.template == WINOGRAD for kernel in kernels)
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,20 @@
 
 import fnmatch
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.bundle import planning
 from tvmops.bundle.planning import Workload
-from tvmops.bundle.results import BundleStep
-from tvmops.bundle.writing import Task, one_job, workload_tasks
+from tvmops.bundle.writing import SearchOptions, Task, one_job, workload_tasks
 from tvmops.compiler.build import plan_for
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Spec, show_shape
 from tvmops.graph.registry import built_in
 from tvmops.graph.tracing import trace
 from tvmops.harness.probes import PROBES, networks, random_case
-from tvmops.records.log import Logs
 from tvmops.schedules.template import Machine
 
 _SAMPLED_KNOBS = 4
@@ -97,15 +95,7 @@ def workloads() -> list[Workload]:
     ]
 
 
-def standard_tasks(
-    machine: Machine,
-    only: str,
-    trials: int,
-    seed: int,
-    logs: Logs,
-    past: Sequence[BundleStep],
-    benchmark: bool,
-) -> list[Task]:
+def standard_tasks(machine: Machine, only: str, options: SearchOptions) -> list[Task]:
     """`only` is a pattern for "check <operator>", "knobs <probe>" and "bench <workload>"."""
 
     def wanted(name: str) -> bool:
@@ -122,13 +112,13 @@ def standard_tasks(
         if wanted(f"check {name}") and (graph := build())
     ]
     tasks += [
-        one_job(planning.knob_check, call.kernel, _SAMPLED_KNOBS, seed)
+        one_job(planning.knob_check, call.kernel, _SAMPLED_KNOBS, options.seed)
         for name, probe in PROBES.items()
         if wanted(f"knobs {name}")
         for call in plan_for(probe(), machine).calls
     ]
     chosen = [workload for workload in workloads() if wanted(f"bench {workload.name}")]
-    tasks += workload_tasks(chosen, machine, trials, seed, logs, past, benchmark)
+    tasks += workload_tasks(chosen, machine, options)
     if not tasks:
         raise BadValue(f"nothing in the standard bundle matches --only {only!r}")
     return tasks

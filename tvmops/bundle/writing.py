@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tvmops.bundle import planning
 from tvmops.bundle.payload import Entry, Payload
@@ -50,16 +51,21 @@ class Written:
     bytes: int
 
 
+class SearchOptions(NamedTuple):
+    """Each kernel gets `trials` candidates, which learn from the `past` ones and from `logs`."""
+
+    trials: int
+    seed: int
+    logs: Logs
+    past: Sequence[BundleStep]
+    benchmark: bool
+
+
 def workload_tasks(
-    workloads: Sequence[Workload],
-    machine: Machine,
-    trials: int,
-    seed: int = 0,
-    logs: Logs = None,
-    past: Sequence[BundleStep] = (),
-    benchmark: bool = True,
+    workloads: Sequence[Workload], machine: Machine, options: SearchOptions
 ) -> list[Task]:
     """Each workload's new kernels, with `trials` candidates each, and then its benchmark."""
+    trials, seed, logs, past, benchmark = options
     records, seen = Lookup(logs, machine.target.tuned_as), set[str]()
     tasks: list[Task] = []
     for workload in workloads:

@@ -34,7 +34,7 @@ def bundle(
     from tvmops.bundle.planning import Workload
     from tvmops.bundle.results import past_trials
     from tvmops.bundle.standard import standard_tasks
-    from tvmops.bundle.writing import workload_tasks, write_bundle
+    from tvmops.bundle.writing import SearchOptions, workload_tasks, write_bundle
     from tvmops.core.limits import resolve_threads
     from tvmops.core.targets import resolve_target
     from tvmops.schedules.template import Machine
@@ -48,15 +48,16 @@ def bundle(
         )
     resolved = resolve_target(target)
     machine = Machine(resolved, resolved.threads(resolve_threads(threads)))
-    search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark
+    past = past_trials(after or [], resolved.name, machine.threads)
+    search = SearchOptions(trials, seed, logs, past, benchmark)
     if name is None:
-        tasks = standard_tasks(machine, only, *search)
+        tasks = standard_tasks(machine, only, search)
     else:
         work = load_work(name, flags)
         typed = filter(None, ([name], flags.shapes, flags.dims, flags.dtypes, flags.attrs))
         label = " ".join(map(" ".join, typed)) + ", backward" * flags.backward
         tasks = workload_tasks(
-            [Workload.of(label, work.graph, work.op, work.attrs)], machine, *search
+            [Workload.of(label, work.graph, work.op, work.attrs)], machine, search
         )
     written = write_bundle(output.expanduser(), machine, tasks, _report)
     if json:

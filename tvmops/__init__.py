@@ -4,65 +4,41 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tvmops.core.errors import Error
+from tvmops.core.errors import Error as Error
 from tvmops.core.imports import import_without_torch
 from tvmops.core.version import VERSION
 from tvmops.graph import routes
 
 if TYPE_CHECKING:
-    from tvmops import onnx_backend, ops
-    from tvmops.autodiff.splitting import split_vjp
-    from tvmops.autodiff.vjp import vjp
-    from tvmops.compiler.calling.jit import jit
-    from tvmops.compiler.calling.training import value_and_grad
-    from tvmops.compiler.pipeline import compile
-    from tvmops.core.spec import Spec
-    from tvmops.deploy.exporting import export
-    from tvmops.frontends.graph_state import GraphState
-    from tvmops.frontends.onnx.importer import from_onnx
-    from tvmops.frontends.pytorch.to_torch import to_torch
-    from tvmops.graph.control_flow import cond, scan, while_loop
-    from tvmops.graph.graph import Graph
-    from tvmops.graph.op import Op
-    from tvmops.graph.registry import get_op, list_ops, op
-    from tvmops.graph.samples import Sample
-    from tvmops.graph.tracing import trace
-    from tvmops.runtime.blocked import BlockedArray, to_layout
-    from tvmops.runtime.exported.loading import load
-    from tvmops.runtime.exported.manifest import read_manifest
-    from tvmops.runtime.program import Program
+    from tvmops import onnx_backend as onnx_backend
+    from tvmops import ops as ops
+    from tvmops.autodiff.splitting import split_vjp as split_vjp
+    from tvmops.autodiff.vjp import vjp as vjp
+    from tvmops.compiler.calling.jit import jit as jit
+    from tvmops.compiler.calling.training import value_and_grad as value_and_grad
+    from tvmops.compiler.pipeline import compile as compile
+    from tvmops.core.spec import Spec as Spec
+    from tvmops.deploy.exporting import export as export
+    from tvmops.frontends.graph_state import GraphState as GraphState
+    from tvmops.frontends.onnx.importer import from_onnx as from_onnx
+    from tvmops.frontends.pytorch.to_torch import to_torch as to_torch
+    from tvmops.graph.control_flow import cond as cond
+    from tvmops.graph.control_flow import scan as scan
+    from tvmops.graph.control_flow import while_loop as while_loop
+    from tvmops.graph.graph import Graph as Graph
+    from tvmops.graph.op import Op as Op
+    from tvmops.graph.registry import get_op as get_op
+    from tvmops.graph.registry import list_ops as list_ops
+    from tvmops.graph.registry import op as op
+    from tvmops.graph.samples import Sample as Sample
+    from tvmops.graph.tracing import trace as trace
+    from tvmops.runtime.blocked import BlockedArray as BlockedArray
+    from tvmops.runtime.blocked import to_layout as to_layout
+    from tvmops.runtime.exported.loading import load as load
+    from tvmops.runtime.exported.manifest import read_manifest as read_manifest
+    from tvmops.runtime.program import Program as Program
 
 __version__ = VERSION
-__all__ = [
-    "BlockedArray",
-    "Error",
-    "Graph",
-    "GraphState",
-    "Op",
-    "Program",
-    "Sample",
-    "Spec",
-    "compile",
-    "cond",
-    "export",
-    "from_onnx",
-    "get_op",
-    "jit",
-    "list_ops",
-    "load",
-    "onnx_backend",
-    "op",
-    "ops",
-    "read_manifest",
-    "scan",
-    "split_vjp",
-    "to_layout",
-    "to_torch",
-    "trace",
-    "value_and_grad",
-    "vjp",
-    "while_loop",
-]
 
 # Importing TVM takes seconds, so each name is loaded when it is first used.
 _HOMES = {
@@ -92,6 +68,9 @@ _HOMES = {
     "vjp": "autodiff.vjp",
     "while_loop": "graph.control_flow",
 }
+_PUBLIC = sorted(["Error", "onnx_backend", "ops", *_HOMES])
+if not TYPE_CHECKING:  # type checkers cannot compute it, and go by the imports above
+    __all__ = _PUBLIC
 
 
 @functools.cache
@@ -111,7 +90,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return list(_PUBLIC)
 
 
 routes.load_operators = lambda: _module("ops")

@@ -6,25 +6,15 @@ from typing import TYPE_CHECKING, Any
 from tvmops.core.imports import import_without_torch
 
 if TYPE_CHECKING:
-    from tvmops.harness.executor import Executor
-    from tvmops.harness.graphs import check_graph
-    from tvmops.harness.leaks import check_leaks
-    from tvmops.harness.operators import check_op
-    from tvmops.harness.report import Report
-    from tvmops.harness.requests import check_arrays
-    from tvmops.harness.snapshots.goldens import Golden
-    from tvmops.harness.sweeps import sweep
+    from tvmops.harness.executor import Executor as Executor
+    from tvmops.harness.graphs import check_graph as check_graph
+    from tvmops.harness.leaks import check_leaks as check_leaks
+    from tvmops.harness.operators import check_op as check_op
+    from tvmops.harness.report import Report as Report
+    from tvmops.harness.requests import check_arrays as check_arrays
+    from tvmops.harness.snapshots.goldens import Golden as Golden
+    from tvmops.harness.sweeps import sweep as sweep
 
-__all__ = [
-    "Executor",
-    "Golden",
-    "Report",
-    "check_arrays",
-    "check_graph",
-    "check_leaks",
-    "check_op",
-    "sweep",
-]
 
 # pytest imports this package for its plugin in every project, so TVM is loaded only when needed.
 _HOMES = {
@@ -37,6 +27,8 @@ _HOMES = {
     "check_op": "operators",
     "sweep": "sweeps",
 }
+if not TYPE_CHECKING:  # type checkers cannot compute it, and go by the imports above
+    __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

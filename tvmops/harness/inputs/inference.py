@@ -11,7 +11,7 @@ from tvmops.graph.op import Op
 from tvmops.graph.samples import Positions, Sample, Uniform
 from tvmops.graph.tracing import trace
 from tvmops.harness.inputs.attributes import parsed
-from tvmops.harness.inputs.positions import with_positions
+from tvmops.harness.inputs.positions import input_spec, with_positions
 
 _SPELLINGS = {
     "kernel_size": ("kernel_size", "kernel"),
@@ -76,7 +76,7 @@ def complete(
         chosen = [*head, *(each[0] for each in options[width:])]
         inputs = [_input(op, n, shape, dtype) for n, shape in enumerate(chosen)]
         try:
-            graph = trace(op, *(_spec(x, dtype) for x in inputs), **attrs)
+            graph = trace(op, *(input_spec(x, dtype) for x in inputs), **attrs)
         except Error as error:
             errors.append(error)
             continue
@@ -148,7 +148,3 @@ def _input(op: Op, position: int, shape: Shape | Spec | None, dtype: str) -> Any
         kind = Positions if spec.dtype in INTEGERS else Uniform
         return kind(spec.shape, model.low, model.high, spec.dtype)
     return spec
-
-
-def _spec(given: Any, dtype: str) -> Spec | None:
-    return None if given is None else Spec(given.shape, given.dtype or dtype)

@@ -34,7 +34,7 @@ _FAR = 1 << 30
 
 def with_positions(op: Op, sample: Sample, dtype: str) -> Sample:
     """The sample with the range of each index filled in, where it was left open."""
-    specs = [_spec(given, dtype) for given in sample.inputs]
+    specs = [input_spec(given, dtype) for given in sample.inputs]
     places = [n for n, spec in enumerate(specs) if spec is not None]
     open_ = [
         n
@@ -229,7 +229,7 @@ def _bare_axes(comparison: Expr) -> list[Expr]:
     return [part for part in parts if part.op == "axis"]
 
 
-def _spec(given: Shape | Spec | Uniform | Array | None, dtype: str) -> Spec | None:
+def input_spec(given: Shape | Spec | Uniform | Array | None, dtype: str) -> Spec | None:
     if isinstance(given, Uniform | np.ndarray):
         return Spec(given.shape, dtype if given.dtype is None else given.dtype)
     return given if given is None or isinstance(given, Spec) else Spec(given, dtype)

@@ -28,14 +28,6 @@ def is_emulated(target: Target) -> bool:
     return target.architecture != host().architecture
 
 
-def require_emulator(target: Target) -> None:
-    if not shutil.which(name := f"qemu-{target.architecture}"):
-        raise Unavailable(f"{name} was not found (on Debian: apt-get install qemu-user)")
-    cross_compiler(target.architecture)
-    if "avx512f" in target.needs:
-        raise Unavailable(f"{name} does not emulate AVX-512")
-
-
 def emulator(architecture: str) -> list[str]:
     """The command that runs a program of that architecture."""
     return [f"qemu-{architecture}", "-cpu", "max", "-L", f"/usr/{architecture}-linux-gnu"]
@@ -51,10 +43,13 @@ def host_loader(built: Artifact, zeroed: bool = False) -> HostLoader:
 
 def require_runnable(target: Target) -> None:
     """Here, or under qemu."""
-    if is_emulated(target):
-        require_emulator(target)
-    else:
-        target.require_runnable()
+    if not is_emulated(target):
+        return target.require_runnable()
+    if not shutil.which(name := f"qemu-{target.architecture}"):
+        raise Unavailable(f"{name} was not found (on Debian: apt-get install qemu-user)")
+    cross_compiler(target.architecture)
+    if "avx512f" in target.needs:
+        raise Unavailable(f"{name} does not emulate AVX-512")
 
 
 class EmulatedFunction:

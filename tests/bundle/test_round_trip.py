@@ -92,7 +92,7 @@ def test_wrong_crashing_and_hanging_candidates_cost_only_themselves(
 ):
     folder = make(f"{WORK} --target llvm --trials 4 --no-benchmark")
     manifest = json.loads((folder / "manifest.json").read_text())
-    bodies = ["return 0;", "return *(volatile int *)0;", "for (;;) {}"]
+    bodies = ["return 0;", "return *(volatile int *)0;", "int pause(void); for (;;) pause();"]
     with zipfile.ZipFile(folder / "payload.zip", "a") as payload:
         for n, body in enumerate(bodies, 1):
             (tmp_path / "bad.c").write_text(f"int tvmops_main(void) {{ {body} }}")

@@ -66,13 +66,13 @@ def test_the_kinds_are_what_their_names_say(rng):
 
 SQUARE = (100, 100)
 LEAK_LIST = [
-    ("conv2d", Sample((2, 3, 8, 8), (4, 3, 2, 2), padding="same")),
+    pytest.param("conv2d", Sample((2, 3, 8, 8), (4, 3, 2, 2), padding="same"), marks=FULL),
     ("conv2d", Sample((2, 3, 8, 8), (4, 3, 2, 2), (4,))),
-    ("mergeavg", Sample(*[SQUARE] * 4)),
+    pytest.param("mergeavg", Sample(*[SQUARE] * 4), marks=FULL),
     ("mergemax", Sample(*[SQUARE] * 3)),
     (swish, Sample(SQUARE)),
     ("conv_transpose2d", Sample((2, 3, 4, 4), (3, 2, 5, 5))),
-    ("max_pool2d", Sample((1, 3, 28, 28), kernel_size=5, dilation=2)),
+    pytest.param("max_pool2d", Sample((1, 3, 28, 28), kernel_size=5, dilation=2), marks=FULL),
     ("matmul", Sample(SQUARE, SQUARE)),
 ]
 

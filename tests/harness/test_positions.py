@@ -48,7 +48,9 @@ def experts(tmp_path):
     return file
 
 
-@pytest.mark.parametrize("wrong", ["wrong_above_1", "wrong_for_the_last"])
+@pytest.mark.parametrize(
+    "wrong", [pytest.param("wrong_above_1", marks=pytest.mark.full), "wrong_for_the_last"]
+)
 def test_a_fault_for_some_experts_is_caught_at_every_door(experts, command, wrong):
     defined = runpy.run_path(str(experts))
     right, sample = defined["right"], Sample(*SHAPES[:2], Spec(SHAPES[2], "int32"))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from tvmops.autodiff.vjp import Wrt, unused_name, vjp
+from tvmops.core.dims.size import Dim
+from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
@@ -80,6 +82,8 @@ def _add_scopes(
     name: str, scopes: Iterable[Opaque], values: dict[Tensor, Value], cuts: Mapping[Tensor, Tensor]
 ) -> None:
     for opaque in scopes:
+        if isinstance(opaque.form, Dim):
+            raise Unsupported(f"{name}: the data decides {opaque.form.name!r}; use vjp")
         inputs = [*[None] * (opaque.control is None), *_as_node(name, opaque.inputs, values, cuts)]
         values.update(zip(opaque.outputs, ScopeNode(opaque.form, inputs).outputs))
 

@@ -18,11 +18,7 @@ def bundle(
         bool, Option("--standard", help="Instead of WORK: all checks, and the benchmark.")
     ] = False,
     only: Annotated[str, Option(help="The part of --standard to take, as 'bench matmul'.")] = "",
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     trials: Annotated[int, Option(min=0, max=1000, help="Candidates for each kernel.")] = 16,
     after: Annotated[
         list[Path] | None, Option(help="Results of an earlier bundle, to learn from.")
@@ -38,7 +34,7 @@ def bundle(
     from tvmops.bundle.planning import Workload
     from tvmops.bundle.results import past_trials
     from tvmops.bundle.standard import standard_tasks
-    from tvmops.bundle.writing import workload_tasks, write_bundle
+    from tvmops.bundle.writing import SearchOptions, workload_tasks, write_bundle
     from tvmops.core.limits import resolve_threads
     from tvmops.core.targets import resolve_target
     from tvmops.schedules.template import Machine
@@ -46,21 +42,22 @@ def bundle(
 
     if standard == (name is not None):
         raise BadValue("name the work to bundle, or give --standard, but not both")
-    if (only and not standard) or (standard and (shape or dim or dtype or attr or backward)):
+    if (only and not standard) or (standard and flags):
         raise BadValue(
             "--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not"
         )
     resolved = resolve_target(target)
     machine = Machine(resolved, resolved.threads(resolve_threads(threads)))
-    search = trials, seed, logs, past_trials(after or [], resolved.name, machine.threads), benchmark
+    past = past_trials(after or [], resolved.name, machine.threads)
+    search = SearchOptions(trials, seed, logs, past, benchmark)
     if name is None:
-        tasks = standard_tasks(machine, only, *search)
+        tasks = standard_tasks(machine, only, search)
     else:
-        work = load_work(name, shape, dtype, attr, backward, dims=dim)
-        label = " ".join([name, *(shape or ()), *(dim or ()), *(dtype or ()), *(attr or ())])
-        label += ", backward" * backward
+        work = load_work(name, flags)
+        typed = filter(None, ([name], flags.shapes, flags.dims, flags.dtypes, flags.attrs))
+        label = " ".join(map(" ".join, typed)) + ", backward" * flags.backward
         tasks = workload_tasks(
-            [Workload.of(label, work.graph, work.op, work.attrs)], machine, *search
+            [Workload.of(label, work.graph, work.op, work.attrs)], machine, search
         )
     written = write_bundle(output.expanduser(), machine, tasks, _report)
     if json:

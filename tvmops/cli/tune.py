@@ -21,11 +21,7 @@ _EARLY_STOPS = {
 
 def tune(
     name: options.Name,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    dtype: options.Dtypes = None,
-    attr: options.Attrs = None,
-    backward: options.Backward = False,
+    flags: options.GraphOptions = options.NO_FLAGS,
     trials: Annotated[int | None, Option(help="New candidates to try, over all kernels.")] = None,
     seconds: Annotated[float | None, Option(help="About how long to tune.")] = None,
     stop_early: Annotated[
@@ -49,8 +45,8 @@ def tune(
     from tvmops.tune import api
     from tvmops.work.loading import load_work
 
-    page = planned_page(report, name, shape, backward)
-    graph = load_work(name, shape, dtype, attr, backward, dims=dim).graph
+    page = planned_page(report, name, flags)
+    graph = load_work(name, flags).graph
     with _notes_shown(), _live_progress() as progress:
         result = api.tune(
             graph,
@@ -71,7 +67,12 @@ def tune(
     else:
         _print_result(result)
     if page:
-        page.of_tuning(result, here=scheduler is None)
+        from tvmops.core.roofline import measure_peaks
+        from tvmops.reports.pages import tune_page
+
+        # This machine's roof is that of the trials only if it ran them.
+        roofed = scheduler is None and result.target.startswith("llvm")
+        page.write(tune_page(page.work, result, measure_peaks(result.threads) if roofed else None))
 
 
 @contextlib.contextmanager
@@ -124,7 +125,7 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 def _print_result(result: TuneResult) -> None:
-    kernels = sorted(result.kernels, key=lambda k: -(k.before or 0) * k.calls)
+    kernels = sorted(result.kernels, key=lambda k: -k.total_before)
     rows = [
         [
             k.workload,
@@ -139,10 +140,7 @@ def _print_result(result: TuneResult) -> None:
         ]
         for k in kernels
     ]
-    totals = [
-        sum(k.calls * (time or 0) for k, time in zip(kernels, times))
-        for times in ([k.before for k in kernels], [k.after for k in kernels])
-    ]
+    totals = sum(k.total_before for k in kernels), sum(k.total_after for k in kernels)
     rows.append(["total", "", "", "", "", str(result.trials), *map(duration, totals), ""])
     print_table(
         ["kernel", "template", "outcome", "stop", "calls", "trials", "before", "after", "GFLOP/s"],

@@ -57,6 +57,23 @@ def vector_tile(b: Builder, number: Expr, extent: int, lanes: int) -> Iterator[t
         yield number * lanes, lanes
 
 
+def tile_vectors(
+    b: Builder, number: Expr, extent: int, count: int, lanes: int
+) -> Iterator[list[Expr]]:
+    """The vectors of a tile of `count`. Those of an open ragged end come one at a time."""
+    step = count * lanes
+    if not is_open(extent % step):
+        for start, width in b.tile(number, extent, step):
+            yield vectors(start, width, lanes)
+        return
+    for whole in b.cases(number < extent // step):
+        if whole:
+            yield vectors(number * step, step, lanes)
+            continue
+        for left in masked_vectors(b, b.narrow(ix.index(extent % step), step), lanes):
+            yield [number * step + left + lane(lanes)]
+
+
 def masked_vectors(b: Builder, width: Expr | int, lanes: int) -> Iterator[Expr]:
     """A loop over the vectors that cover an open `width`. It gives the start of each."""
     width = ix.index(width)

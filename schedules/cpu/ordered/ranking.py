@@ -3,6 +3,7 @@
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import below, minimum, typical
 from tvmops.ir.expr import INDEX, Expr, Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rankings import Ranking
@@ -26,6 +27,7 @@ class RadixRanking(Template):
     """The knob `bits` is the width of a digit. Wider ones take fewer passes, and more buckets."""
 
     name = "ranking"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
@@ -41,17 +43,17 @@ class RadixRanking(Template):
         return {"bits": (6, 8, 11), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
-        bits = 11 if self.length >= 1 << 13 and self.key_bits >= 32 else 8
+        bits = 11 if typical(self.length) >= 1 << 13 and self.key_bits >= 32 else 8
         return {"bits": bits, "tasks": default_tasks(self.machine, self.stage.work)}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         stage, axis, length = self.stage, self.ranking.axis, self.length
         assert stage.reduced is not None
         rows = stage.out.size // length
-        b = Builder(self.machine, min(rows, total_tasks(self.machine, knobs)))
+        b = Builder(self.machine, minimum(rows, total_tasks(self.machine, knobs, stage.work)))
         # Each pass moves the row from one half of these to the other.
         keys = b.scratch(2 * length, f"uint{max(32, self.key_bits)}")
-        origins = b.scratch(2 * length, "int32" if length < 1 << 30 else "int64")
+        origins = b.scratch(2 * length, "int32" if below(length, 1 << 30) else "int64")
         # Counting from the least value makes a signed key unsigned, in the same order.
         least = dtypes.extremes(self.ranking.key.dtype)[0]
         key = cast(self.ranking.key, keys.dtype) - const(least, keys.dtype)

@@ -3,13 +3,21 @@
 from collections.abc import Sequence
 from typing import Self
 
+from tvmops.core.dims.size import at_most, minimum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, cast, identity
 from tvmops.ir.scans import Scan
-from tvmops.schedules.cpu.nest import Point, finish, lanes_for, loops, point_at, vectors
+from tvmops.schedules.cpu.nest import (
+    Point,
+    finish,
+    lanes_for,
+    loops,
+    point_at,
+    tile_vectors,
+)
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane_of
 from tvmops.schedules.template import (
@@ -31,6 +39,7 @@ class Scanning(Template):
     """
 
     name = "scan"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
@@ -48,15 +57,16 @@ class Scanning(Template):
         return {"chains": 2, "tasks": default_tasks(self.machine, self.stage.work)}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, b = self.stage, Builder(self.machine, total_tasks(self.machine, knobs))
+        stage = self.stage
+        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work))
         *outer, across = [a for a in stage.axes if a is not self.scan.axis] or [ix.index(0)]
         lanes = lanes_for(self.machine, stage) if across is stage.axes[-1] else 1
         step = knobs["chains"] * lanes
         tiles = -(-across.extent // step)
         with b.share(ix.extent_of(outer) * tiles) as item:
             point = point_at(item // tiles, outer)
-            for start, width in b.tile(item % tiles, across.extent, step):
-                self.walk(b, [point | {across: run} for run in vectors(start, width, lanes)])
+            for runs in tile_vectors(b, item % tiles, across.extent, knobs["chains"], lanes):
+                self.walk(b, [point | {across: run} for run in runs])
         return [b.finish(stage.out)]
 
     def walk(self, b: Builder, points: Sequence[Point]) -> None:
@@ -75,8 +85,8 @@ class Scanning(Template):
 
         for _, slot, total in chains:
             b.store(total, slot, identity(kind, carried))
-        if scan.offset > 1:
-            with b.loop(min(scan.offset - 1, scan.source.extent)) as step:
+        if not at_most(scan.offset, 1):
+            with b.loop(minimum(scan.offset - 1, scan.source.extent)) as step:
                 take(step)
         with b.loop(scan.axis.extent) as n:
             newest = n + (scan.offset - 1)

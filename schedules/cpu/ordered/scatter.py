@@ -7,12 +7,13 @@ import math
 from contextlib import ExitStack
 from typing import Self
 
+from tvmops.core.dims.size import greatest, is_open, minimum, typical
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import all_of, call, cast, identity, select
 from tvmops.ir.scatters import Scatter
-from tvmops.schedules.cpu.nest import Point, loops, point_at, sweep, vectors
+from tvmops.schedules.cpu.nest import Point, loops, point_at, sweep, tile_vectors, vectors
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
@@ -35,6 +36,7 @@ class Scattering(Template):
     """
 
     name = "scatter"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
@@ -59,14 +61,14 @@ class Scattering(Template):
 
     def default(self) -> Knobs:
         # For single elements, finding the target is all the work, and bands would each repeat it.
-        shared = self.slabs > 1 or self.column is not None
+        shared = self.slabs != 1 or self.column is not None
         return {
             "vectors": 1 if self.column is None else 2,
             "tasks": default_tasks(self.machine, self.stage.work) if shared else 0,
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, tasks = self.stage, total_tasks(self.machine, knobs)
+        stage, tasks = self.stage, total_tasks(self.machine, knobs, self.stage.work)
         dtype = self.scatter.total_type(self.reduction)
         if stage.body is stage.reduced and dtype == stage.out.dtype:
             return [self.accumulate(stage.out, tasks, knobs["vectors"])]
@@ -75,9 +77,10 @@ class Scattering(Template):
 
     def accumulate(self, totals: Tensor, tasks: int, count: int) -> Phase:
         extent = self.banded.extent
-        few = self.slabs < min(tasks, self.machine.threads)
-        bands = min(extent, -(-self.machine.threads // self.slabs)) if few else 1
-        b = Builder(self.machine, min(tasks, self.slabs * bands))
+        slabs = max(1, typical(self.slabs))
+        few = slabs < min(greatest(tasks), self.machine.threads)
+        bands = min(greatest(extent), -(-self.machine.threads // slabs)) if few else 1
+        b = Builder(self.machine, minimum(tasks, self.slabs * bands))
         with b.share(self.slabs * bands) as item:
             slab, band = item // bands, item % bands
             first, stop = band * extent // bands, (band + 1) * extent // bands
@@ -118,6 +121,12 @@ class Scattering(Template):
                 fold_at(point)
                 return
             lanes = self.machine.lanes(totals.dtype)
+            if is_open(column.extent):
+                with b.loop(-(-column.extent // (count * lanes))) as n:
+                    for runs in tile_vectors(b, n, column.extent, count, lanes):
+                        for run in runs:
+                            fold_at(point | {column: run})
+                return
             full, rest = divmod(column.extent, count * lanes)
             if full:
                 with b.loop(full) as n:

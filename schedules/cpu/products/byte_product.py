@@ -9,6 +9,7 @@ import functools
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import typical
 from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
@@ -124,7 +125,7 @@ def _in_runs(product: Product, word: Expr, terms: int) -> tuple[list[Stage], Exp
     stored = terms == 4 and along.extent == last.extent and lhs.op == "cast"
     if stored and is_plain(lhs.args[0], product.depth):
         load = substitute(lhs.args[0], {last: along})
-    elif last.extent < _SHORTEST_RUN:
+    elif typical(last.extent) < _SHORTEST_RUN:
         return None
     else:
         value = substitute(lhs, {last: ix.inside(along, last.extent)})

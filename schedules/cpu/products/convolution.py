@@ -15,6 +15,8 @@ from tvmops.schedules.cpu.products.product import Product, as_product, product_c
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.template import Alternative, Knobs, Machine, Phase
 
+_MOST_VECTORS = 8
+
 
 class Convolution(Contraction):
     name = "convolution"
@@ -34,7 +36,6 @@ class PlanarConvolution(Contraction, Alternative):
     """
 
     name = "planar_convolution"
-    takes_open_sizes = False
 
     padding: Stage
 
@@ -48,7 +49,9 @@ class PlanarConvolution(Contraction, Alternative):
             rows = tuple(axis for axis in stage.axes if axis in weights.axes - data.axes)
             if not rows or column in weights.axes:
                 continue
-            if padded := pad_along(data, depth, column, machine.lanes(data.dtype)):
+            # An open row ends in a whole register tile, and not just in a whole vector.
+            slack = machine.lanes(data.dtype) * (_MOST_VECTORS if column.dims else 1)
+            if padded := pad_along(data, depth, column, slack):
                 batch = tuple(axis for axis in stage.axes[:-1] if axis not in rows)
                 product = Product(weights, padded[1], batch, rows, column, depth, overreads=True)
                 template = cls(kernel, machine, product)
@@ -63,7 +66,7 @@ class PlanarConvolution(Contraction, Alternative):
         return direct is None or cycles < product_cycles(direct, self.stage, self.machine)
 
     def packs(self) -> list[str]:
-        return ["none", "task"]
+        return ["none"] if self.product.column.dims else ["none", "task"]
 
     def default(self) -> Knobs:
         return super().default() | {"pack": "none", "prefetch": False}

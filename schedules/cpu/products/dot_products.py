@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Self
 
+from tvmops.core.dims.size import greatest, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
@@ -17,7 +18,14 @@ from tvmops.ir.products import factors, is_invariant
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import reduce, select
 from tvmops.schedules.cpu.borders import overshooting
-from tvmops.schedules.cpu.nest import Point, compute_points, lanes_for, point_at, reduce_rows
+from tvmops.schedules.cpu.nest import (
+    Point,
+    compute_points,
+    lanes_for,
+    point_at,
+    reduce_rows,
+    vector_tile,
+)
 from tvmops.schedules.cpu.products.operands import stored_as
 from tvmops.schedules.cpu.products.product import as_product, product_cycles
 from tvmops.schedules.cpu.registers import whole_width
@@ -47,6 +55,7 @@ class DotProducts(Alternative):
     """Knobs: the register `tile`, over two axes of the output, and `tasks` for each thread."""
 
     name = "dot_products"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, pair: tuple[Expr, Expr]) -> None:
         super().__init__(kernel, machine)
@@ -54,7 +63,7 @@ class DotProducts(Alternative):
         assert self.stage.reduction is not None
         self.depth = self.stage.reduction.axes
         own = [[a for a in self.stage.axes if a in x.axes - y.axes] for x, y in (pair, pair[::-1])]
-        flip = ix.extent_of(own[0]) < ix.extent_of(own[1])
+        flip = ix.typical_extent(own[0]) < ix.typical_extent(own[1])
         self.large, self.small = pair[::-1] if flip else pair
         self.many, self.few = own[::-1] if flip else own
 
@@ -65,10 +74,12 @@ class DotProducts(Alternative):
         return template if template and template._fits() else None
 
     def _fits(self) -> bool:
+        if any(axis.dims for axis in self.few or self.many):
+            return False
         if not self.few:
             # One operand is shifted against the other, for each tap of a filter.
             shifted = len(self.depth) > 1 and 0 < ix.extent_of(self.many) <= _MOST_TAPS
-            sliding = ix.extent_of(self.depth) > ix.extent_of(self.many)
+            sliding = ix.typical_extent(self.depth) > ix.extent_of(self.many)
             return shifted and sliding and (self._along_depth or self._channels is not None)
         most = 4 * _FEW if len(self.depth) == 1 else _FEW
         return ix.extent_of(self.few) <= most and self._along_depth
@@ -76,7 +87,7 @@ class DotProducts(Alternative):
     @functools.cached_property
     def _along_depth(self) -> bool:
         last = self.depth[-1]
-        return last.extent >= _SHORTEST and _runs(self.large, last, 1 if self.few else 2)
+        return typical(last.extent) >= _SHORTEST and _runs(self.large, last, 1 if self.few else 2)
 
     @functools.cached_property
     def _channels(self) -> Expr | None:
@@ -92,10 +103,12 @@ class DotProducts(Alternative):
         if product is None or ix.extent_of(self.few) > _FEW:
             return product is None
         *rows, last = self.depth
-        steps = ix.extent_of(rows) * math.ceil(last.extent / self.lanes)
+        steps = ix.typical_extent(rows) * math.ceil(typical(last.extent) / self.lanes)
         copying = not _runs(self.small, last, 1) and not is_invariant(self.small)
-        cycles = self.stage.out.size * (steps * (_MASKED_STEP if rows else _STEP) + _SUM_OF_LANES)
-        cycles += copying * ix.extent_of(self.small.axes)
+        cycles = typical(self.stage.out.size) * (
+            steps * (_MASKED_STEP if rows else _STEP) + _SUM_OF_LANES
+        )
+        cycles += copying * ix.typical_extent(self.small.axes)
         return cycles < _MARGIN * product_cycles(product, self.stage, self.machine)
 
     @property
@@ -106,7 +119,7 @@ class DotProducts(Alternative):
         return self.many[-1:] if len(self.depth) > 1 else self.many, self.few
 
     def space(self) -> Space:
-        down, across = map(ix.extent_of, self._tiled)
+        down, across = (max(1, ix.typical_extent(side)) for side in self._tiled)
         registers = self.machine.cpu.registers - 2 - (not self.machine.cpu.has_fma)
         tiles = [
             (rows, columns)
@@ -133,11 +146,11 @@ class DotProducts(Alternative):
         outer = [axis for axis in stage.axes if axis not in (*down, *across, channels)]
         vectors = 1 if channels is None else -(-channels.extent // self.lanes)
         grid = ix.extent_of(outer), vectors, -(-ix.extent_of(down) // rows)
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work // 4))
         with b.share(math.prod(grid)) as item:
             number, vector, row_tile = ix.unflatten(item, grid)
             with b.loop(-(-ix.extent_of(across) // columns)) as column_tile:
-                for top, height in b.tile(row_tile, ix.extent_of(down), rows):
+                for top, height in b.pieces(row_tile, ix.extent_of(down), rows):
                     for left, width in b.tile(column_tile, ix.extent_of(across), columns):
                         # The longer side goes outside, so that only the shorter stays in registers.
                         cells = list(itertools.product(range(height), range(width)))
@@ -154,7 +167,7 @@ class DotProducts(Alternative):
         if (channels := self._channels) is None:
             reduce_rows(b, stage, points, self.lanes, max(1, 8 // len(points)))
             return
-        for left, width in b.tile(vector, channels.extent, self.lanes):
+        for left, width in vector_tile(b, vector, channels.extent, self.lanes):
             compute_points(b, stage, [point | {channels: left + lane(width)} for point in points])
 
     def _in_runs(self) -> tuple[list[Stage], Stage]:
@@ -168,7 +181,7 @@ class DotProducts(Alternative):
             copies.append(copy)
         if along is depth[-1] and len(depth) > 1:
             # Each row of an image has a ragged end. Zeros in a whole vector cost less than that.
-            width = whole_width(along.extent, self.lanes)
+            width = whole_width(greatest(along.extent), self.lanes)
             depth[-1] = whole = ix.axis("whole", -(-along.extent // width) * width)
             pair = [
                 select(whole < along.extent, overshooting(x, {}, {along: whole}), 0) for x in pair

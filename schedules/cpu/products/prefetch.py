@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import is_open, typical
+from tvmops.core.dims.size import is_open, least, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.schedules.emit.builder import Builder
@@ -18,6 +18,7 @@ _MOST_PREFETCHES = 6
 """In one loop. Each takes the place of a load."""
 
 _FEWEST_LOOPS = 3
+"""An open count of loops that is smaller leaves gaps between its requests."""
 
 Fetch = Callable[[Expr, int], None]
 """Emits the requests for some steps of the loop, given the first one's number and their count."""
@@ -45,10 +46,12 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     return fetch
 
 
-def _fetch_open_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> Fetch:
-    """The pace follows the count of loops, but the requests in each are as many as for three."""
+def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> Fetch:
+    """Of one run. With an open count of loops the pace is open too, but not the requests in each."""
     pace, line = -(-stream.length // (loops * steps)), _line(stream.source)
-    most = -(-stream.length // (_FEWEST_LOOPS * steps))
+    if not is_open(pace):
+        return fetch_run(b, stream.source, stream.start + nth * (pace * steps), pace)
+    most = -(-stream.length // (max(least(loops), min(typical(loops), _FEWEST_LOOPS)) * steps))
     origin = b.narrow(stream.start + nth * (pace * steps), stream.source.size)
 
     def fetch(step: Expr, count: int) -> None:
@@ -68,11 +71,11 @@ def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: 
     fetches = []
     for stream in found:
         if is_open(loops) and stream.runs == 1:
-            fetches.append(_fetch_open_share(b, stream, nth, loops, steps))
+            fetches.append(fetch_share(b, stream, nth, loops, steps))
             continue
-        loops = max(1, typical(loops))
-        runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // loops))
-        shares = max(1, loops // stream.runs)
+        usual = max(1, typical(loops))
+        runs = min(_MOST_PREFETCHES // len(found), -(-stream.runs // usual))
+        shares = max(1, usual // stream.runs)
         pace = -(-stream.length // (shares * steps))
         first = ix.inside(nth // shares * runs, stream.runs)
         start = stream.start + first * stream.pitch + nth % shares * (pace * steps)

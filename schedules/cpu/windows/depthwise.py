@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
+from tvmops.core.dims.size import at_most, greatest, is_open, maximum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, dominant_load
@@ -76,7 +77,9 @@ def as_sliding(stage: Stage, lanes: int) -> SlidingLoops | None:
         return None
     pair = factors(reduction)
     for data, weights in (pair, pair[::-1]) if pair else [(reduction.sources[0], None)]:
-        taps = [axis for axis in reduction.axes if axis.extent <= _MOST_TAPS]
+        taps = [
+            axis for axis in reduction.axes if at_most(axis.extent, _MOST_TAPS) and not axis.dims
+        ]
         # The channels of a group look like a window too, but each group has its own weights.
         fixed = set(stage.axes) - (set() if weights is None else weights.axes)
         taps = [window.tap for window in windows(data, taps)[1] if window.output in fixed]
@@ -100,7 +103,12 @@ def as_sliding(stage: Stage, lanes: int) -> SlidingLoops | None:
 def _join_groups(sliding: SlidingLoops, channel: Expr, lanes: int) -> SlidingLoops | None:
     """One axis for the groups and their filters, if a vector holds whole, square groups."""
     stage, size = sliding.stage, channel.extent
-    if sliding.weights is None or len(stage.axes) < 3 or stage.shape[-1] != size:
+    if (
+        sliding.weights is None
+        or sliding.weights.dims
+        or len(stage.axes) < 3
+        or stage.shape[-1] != size
+    ):
         return None
     group, member = stage.axes[-2:]
     spatial = {window.output for window in (sliding.along, *sliding.others)}
@@ -128,6 +136,7 @@ class Depthwise(Alternative):
     """Knobs: `outputs` in a register tile, and `tasks` for each thread."""
 
     name = "depthwise"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, sliding: SlidingLoops) -> None:
         super().__init__(kernel, machine)
@@ -136,7 +145,7 @@ class Depthwise(Alternative):
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         stage = kernel.stages[-1]
-        fits = stage.reduction and stage.shape[-1] > 1
+        fits = stage.reduction and stage.shape[-1] != 1 and not is_open(stage.reduction.length)
         sliding = as_sliding(stage, lanes_for(machine, stage)) if fits else None
         return cls(kernel, machine, sliding) if sliding else None
 
@@ -146,11 +155,11 @@ class Depthwise(Alternative):
         if sliding.mixed.extent == self.lanes:
             return False
         moving = sliding.data.axes | {w.output for w in (sliding.along, *sliding.others)}
-        if ix.extent_of(set(sliding.stage.axes) - moving) > _MOST_SHARING_FILTERS:
+        if ix.typical_extent(set(sliding.stage.axes) - moving) > _MOST_SHARING_FILTERS:
             return False
         # A weight gradient has a large window with few outputs, and a batch has no window at all.
         for window in (sliding.along, *sliding.others):
-            if max(window.tap.extent // 2, abs(window.dilation)) >= window.output.extent:
+            if max(window.tap.extent // 2, abs(window.dilation)) >= typical(window.output.extent):
                 return False
         reduction = self.stage.reduction
         assert reduction is not None
@@ -161,13 +170,13 @@ class Depthwise(Alternative):
         weights = 0 if self.sliding.weights is None else along.tap.extent
         room = target.registers - weights - 4 - (not target.has_fma)
         room = min(room, _MOST_OUTPUTS if self.sliding.mixed.extent == 1 else _MOST_MIXED_OUTPUTS)
-        most = max(2, min(room, along.output.extent))
+        most = max(2, min(room, typical(along.output.extent)))
         return {"outputs": range(1, most + 1), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
         def cycles(outputs: int) -> int:
             """Fewer than eight accumulators wait for their results."""
-            whole, rest = divmod(self.sliding.along.output.extent, outputs)
+            whole, rest = divmod(typical(self.sliding.along.output.extent), outputs)
             return whole * (max(outputs, 8) + 3) + (rest > 0) * (max(rest, 8) + 4)
 
         tasks = default_tasks(self.machine, self.stage.work)
@@ -175,7 +184,7 @@ class Depthwise(Alternative):
 
     def features(self, knobs: Knobs) -> list[float]:
         along, outputs = self.sliding.along, knobs["outputs"]
-        window = along.tap.extent, along.stride, along.output.extent
+        window = along.tap.extent, along.stride, typical(along.output.extent)
         return [*super().features(knobs), *window, fill(along.output.extent, outputs)]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
@@ -183,14 +192,14 @@ class Depthwise(Alternative):
         stage, along = sliding.stage, sliding.along.output
         *outer, last = (axis for axis in stage.axes if axis is not along)
         tiles = -(-along.extent // knobs["outputs"])
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work))
         with b.share(ix.extent_of(outer) * tiles) as item:
             point = point_at(item // tiles, outer)
             point = {axis: b.narrow(place, axis.extent) for axis, place in point.items()}
             for first, count in _tiles(b, sliding, b.narrow(item % tiles, tiles), knobs["outputs"]):
                 # The last vector overlaps the one before it, and an only one reads past the end.
-                width = whole_width(last.extent, self.lanes)
-                final = max(0, last.extent - width)
+                width = whole_width(greatest(last.extent), self.lanes)
+                final = maximum(0, last.extent - width)
                 with b.loop(-(-last.extent // width)) as n:
                     left = b.narrow(call("min", n * width, final), final + 1)
                     _slide(b, sliding, point, (first, count), left, lane(width))
@@ -204,7 +213,7 @@ def _in_runs(sliding: SlidingLoops, machine: Machine) -> tuple[list[Stage], Slid
     load = dominant_load(sliding.data)
     axis = sliding.vector_axis
     # SSE and NEON have no masked loads, so there a padded copy is cheaper than the borders.
-    unmasked = machine.cpu.vector_bytes == 16 and len(unpadded(sliding.data, axis)) < axis.extent
+    unmasked = machine.cpu.vector_bytes == 16 and unpadded(sliding.data, axis).length != axis.extent
     if load is not None and (unmasked or ix.stride_along(load.args[0], axis) not in (1, 2)):
         copy, data = stored_as("data", sliding.data, [positions.get(a, a) for a in stage.axes])
         copies, sliding = [copy], dataclasses.replace(sliding, data=data)
@@ -213,7 +222,7 @@ def _in_runs(sliding: SlidingLoops, machine: Machine) -> tuple[list[Stage], Slid
             ix.stride_along(e.args[0], stage.axes[-1]) for e in find(sliding.weights, "load")
         }
         if not strides <= {0, 1}:
-            taps = sorted(sliding.weights.axes - set(stage.axes), key=lambda axis: axis.value)
+            taps = sorted(sliding.weights.axes - set(stage.axes), key=ix.by_name)
             order = [*stage.axes[:-1], *taps, stage.axes[-1]]
             copy, weights = stored_as("weights", sliding.weights, order)
             copies, sliding = [*copies, copy], dataclasses.replace(sliding, weights=weights)
@@ -223,12 +232,16 @@ def _in_runs(sliding: SlidingLoops, machine: Machine) -> tuple[list[Stage], Slid
 def _tiles(b: Builder, sliding: SlidingLoops, tile: Expr, size: int) -> Iterator[tuple[Expr, int]]:
     """The first output and the size of `tile`: before, inside and after the unpadded range."""
     window = sliding.along
-    clear, (whole, rest) = (
-        unpadded(sliding.data, window.position),
-        divmod(window.output.extent, size),
-    )
+    clear, extent = unpadded(sliding.data, window.position), window.output.extent
     pitch = size * window.stride
     reach = (size - 1) * window.stride + (window.tap.extent - 1) * abs(window.dilation)
+    if is_open(extent):
+        # The first and the last tile share their code, and `_slide` stores what is in range.
+        start, stop = -(-clear.start // pitch), (clear.stop - 1 - reach) // pitch + 1
+        for within in b.cases((tile >= start) & (tile < stop)):
+            yield (b.narrow(tile - start, stop - start) + start if within else tile) * size, size
+        return
+    whole, rest = divmod(extent, size)
     start = min(whole, -(-clear.start // pitch))
     stop = max(start, min(whole, (clear.stop - 1 - reach) // pitch + 1))
     for low, high in itertools.pairwise(sorted({0, start, stop, whole})):
@@ -257,11 +270,14 @@ def _slide(
         for place in interior(b, sliding.data, corner, spans):
             for member in range(sliding.mixed.extent):
                 _accumulate(b, sliding, point | place, member, first, totals, slot)
-    results, stored = b.local(count * width, identity.dtype), lane(min(width, last.extent))
+    results, along = b.local(count * width, identity.dtype), sliding.along.output
+    stored = lane(min(width, greatest(last.extent)))
     for n, total in enumerate(totals):
         b.store(results, n * width + slot, total)
-    with b.loop(count) as nth:
-        point = outer | {sliding.along.output: first + nth, last: left + stored}
+    with b.loop(call("min", along.extent - first, count)) as nth, ExitStack() as stack:
+        if not at_most(stored.extent, last.extent):
+            stack.enter_context(b.masked(ix.index(last.extent), stored.extent))
+        point = outer | {along: first + nth, last: left + stored}
         finish(b, stage, point, results[nth * width + stored])
 
 
@@ -287,7 +303,7 @@ def _accumulate(
             seen = substitute(window.span, {window.output: ix.index(n), window.tap: ix.index(tap)})
             users[seen.value].append((total, tap))
     for offset in sorted(users):
-        value = _load(b, sliding, point | {window.position: first * window.stride + offset}, slot)
+        value = _load(b, sliding, point, first * window.stride + offset, slot)
         if size > 1:
             picks = [n // size * size + member for n in range(slot.extent)]
             value = hold(b, shuffle([value], picks), slot)
@@ -296,9 +312,13 @@ def _accumulate(
             b.store(total.value, slot, *combined(reduction, [total], [term]))
 
 
-def _load(b: Builder, sliding: SlidingLoops, point: Point, slot: Expr) -> Expr:
+def _load(b: Builder, sliding: SlidingLoops, point: Point, position: Expr, slot: Expr) -> Expr:
     """With a stride of 2, the even lanes of one vector and the odd lanes of the next."""
-    data, axis, width = sliding.data, sliding.vector_axis, slot.extent
+    axis, width, along = sliding.vector_axis, slot.extent, sliding.along.position
+    if along.dims:
+        data = overshooting(sliding.data, {}, {along: position})
+    else:
+        data, point = sliding.data, point | {along: position}
     if sliding.vector_stride != 2:
         return hold(b, _vector(data, point, axis, slot * sliding.vector_stride), slot)
     halves = [hold(b, _vector(data, point, axis, slot + n), slot) for n in (0, width - 1)]

@@ -5,6 +5,7 @@ All the constants that can be fitted to a machine are here.
 
 import math
 
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage
 from tvmops.schedules.cpu.products.blocking import step_cycles
@@ -55,11 +56,12 @@ def packing_cycles(filtering: Filtering, machine: Machine) -> float:
 def direct_cycles(filtering: Filtering, stage: Stage, machine: Machine) -> float:
     product, lanes = filtering.product, machine.lanes("float32")
     groups, m, n, k = product.sizes
+    m *= filtering.scale
     padding = m * k / filtering.taps**2 / lanes * TURN / 2
     multiplying = m * k * math.ceil(n / lanes) * DIRECT_FMA
     if product.column is not stage.axes[-1]:
         # Either the result is transposed, or the vectors run along its rows.
-        row = stage.shape[-1]
+        row = max(1, typical(stage.shape[-1]))
         along_rows = m / row * math.ceil(row / lanes) * k * n * DIRECT_FMA
         multiplying = min(multiplying + m * n / lanes * TURN, along_rows)
     each = groups * (overlapped(multiplying, 4 * k * n) + padding) / machine.threads

@@ -3,6 +3,7 @@
 The transforms do too little arithmetic to hide the images' traffic, and the products cause none.
 """
 
+from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, dominant_load
@@ -21,7 +22,8 @@ def streams(
 ) -> list[Stream]:
     """From the tile `following` on, and a row of tiles later, so as to be ahead of the halo."""
     image, filtering = plan.filtering.image(plan.size), plan.filtering
-    tile = b.narrow(ix.inside(following + image.grid[2], plan.tiles), plan.tiles)
+    tiles = plan.counts.tiles
+    tile = b.narrow(ix.inside(following + image.grid[2], tiles), tiles)
     number, down, across = ix.unflatten(tile, image.grid)
     outputs = filtering.down.output, filtering.across.output, plan.filters
     inner = set(find(stage.reduced, "load")) if stage.reduced is not None else set()
@@ -33,7 +35,7 @@ def streams(
     found = []
     for load, (y, x, channel) in loads[:_MOST_STREAMS]:
         step, pitch = (ix.stride_along(load.args[0], axis) for axis in (x, channel))
-        if not step or not pitch or 1 not in (step, pitch):
+        if not step or is_open(step) or not pitch or 1 not in (step, pitch):
             continue
         corner = {y: ix.inside(down * plan.size, y.extent), x: ix.index(0), channel: ix.index(0)}
         start = substitute(load.args[0], group | point_at(number, image.leading) | corner)

@@ -10,15 +10,16 @@ import itertools
 from collections.abc import Callable
 
 from tvmops.core.cache import digest
+from tvmops.core.dims.size import maximum, minimum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.schedules.cpu.borders import overshooting
-from tvmops.schedules.cpu.nest import Point, finish, point_at
+from tvmops.schedules.cpu.nest import Point, finish, point_at, vector_tile
 from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
-from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_run, fetch_shares
+from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_share, fetch_shares
 from tvmops.schedules.cpu.registers import hold, interleave
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.cpu.winograd.direct import convolve_row, copy_patch
@@ -40,7 +41,9 @@ class WinogradLoops:
         self.image, self.slot = plan.filtering.image(plan.size), lane(plan.lanes)
         self.packed_width = packed_width(self.product, plan.width, plan.machine)
         self.packing, self.packed, _ = pack_rhs(self.product, self.packed_width)
-        self.block_tiles = plan.block_batches * plan.rows
+        self.counts = plan.counts
+        self.block_tiles = self.counts.block_batches * plan.rows
+        self.fewest_batches = maximum(self.counts.batches // self.counts.blocks, 1)
         self.weight_pitch = odd_lines(plan.block_depth * plan.width)
         self.tile_pitch = odd_lines(plan.channels)
         self.plane_pitch = odd_lines((self.block_tiles + 1) * self.tile_pitch)
@@ -55,18 +58,20 @@ class WinogradLoops:
             "staged": self.multiply_staged,
             "inline": self.multiply_inline,
         }[plan.weights]
-        b = Builder(machine, min(plan.items, machine.tasks(self.stage.work // plan.lanes, 16)))
+        counts = self.counts
+        items = plan.groups * plan.parts * counts.blocks
+        b = Builder(machine, minimum(items, machine.tasks(self.stage.work // plan.lanes, 16)))
         self.tiles = b.scratch(plan.planes * self.plane_pitch, "float32")
         self.products = b.scratch(self.block_tiles * plan.width * (plan.planes + 1), "float32")
         self.uneven, self.copied = (b.scratch(self.block_tiles, "bool") for _ in range(2))
         self.gathered = b.local(1, "bool")
-        with b.share(plan.items) as item:
-            shape = plan.groups, plan.parts, plan.blocks
+        with b.share(items) as item:
+            shape = plan.groups, plan.parts, counts.blocks
             group, part, block = (b.narrow(p, n) for p, n in zip(ix.unflatten(item, shape), shape))
-            start, stop = ((block + n) * plan.batches // plan.blocks for n in (0, 1))
-            first = b.narrow(start, plan.batches) * plan.rows
-            batches = b.narrow(stop - start, plan.block_batches + 1)
-            count = call("min", batches * plan.rows, plan.tiles - first)
+            start, stop = ((block + n) * counts.batches // counts.blocks for n in (0, 1))
+            first = b.narrow(start, counts.batches) * plan.rows
+            batches = b.narrow(stop - start, counts.block_batches + 1)
+            count = call("min", batches * plan.rows, counts.tiles - first)
             count = b.narrow(count, self.block_tiles + 1)
             where = point_at(group, self.product.batch)
             self.transform_tiles(b, where, first, count, batches)
@@ -143,7 +148,7 @@ class WinogradLoops:
         with b.loop(count) as nth:
             b.store(self.uneven, nth, run.compare(first, nth)[0])
             b.store(self.copied, nth, FALSE)
-        if plan.tiles % plan.rows:
+        if self.counts.tiles % plan.rows:
             # The products of the last batch's spare rows go unused, but a denormal would be slow.
             spares, vectors = batches * plan.rows - count, -(-plan.channels // plan.lanes)
             with b.loop(spares) as spare, b.loop(plan.planes) as plane, b.loop(vectors) as vector:
@@ -152,13 +157,17 @@ class WinogradLoops:
     def multiply_ahead(self, b: Builder, panel: Expr, batches: Expr) -> None:
         """The next plane's weights are fetched meanwhile."""
         plan = self.plan
-        pace = -(-plan.width // (plan.batches // plan.blocks))
+        fewest = self.fewest_batches
         with b.microkernel(), b.loop(plan.planes) as plane, b.loop(batches) as batch:
             start = (panel * plan.planes + plane) * self.weight_pitch
-            ahead = start + self.weight_pitch + batch * (pace * plan.channels)
-            fetches = [fetch_run(b, self.weights, ahead, pace)] if plan.prefetch else []
+            coming = Stream(
+                self.weights, start + self.weight_pitch, 1, plan.width * plan.channels, 0
+            )
+            fetches = (
+                [fetch_share(b, coming, batch, fewest, plan.channels)] if plan.prefetch else []
+            )
             nth = (batch * plan.panels + panel % plan.panels) * plan.planes + plane
-            loops = plan.batches // plan.blocks * plan.panels * plan.planes
+            loops = fewest * plan.panels * plan.planes
             fetches += fetch_shares(b, self.streams, nth, loops, plan.channels)
             self.multiply_batch(b, plane, batch, ix.index(0), start, fetches)
 
@@ -182,7 +191,7 @@ class WinogradLoops:
         """Transforms a few channels' weights into scratch, while the next ones are fetched."""
         plan, depth = self.plan, self.plan.block_depth
         self.weights = b.scratch(plan.planes * self.weight_pitch, "float32")
-        loops = plan.planes * (plan.batches // plan.blocks)
+        loops = plan.planes * self.fewest_batches
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
             first = block * depth
@@ -237,7 +246,7 @@ class WinogradLoops:
             for column in range(0, plan.points, plan.columns)
         ]
         depth = plan.block_depth
-        loops = len(passes) * (plan.batches // plan.blocks)
+        loops = len(passes) * self.fewest_batches
         self.clear_products(b, batches)
         with b.loop(-(-plan.channels // depth)) as block:
             held, channel, coming = self.raw_block(b, panel, block * depth)
@@ -353,7 +362,7 @@ class WinogradLoops:
         pitch = 1 << (plan.size - 1).bit_length()
         row = [held[at[min(n, plan.size - 1)] + self.slot] for n in range(pitch)]
         turned = interleave(b, row, self.slot)
-        for left, width in b.tile(across, axis.extent, plan.size):
+        for left, width in vector_tile(b, across, axis.extent, plan.size):
             with b.loop(call("min", plan.filters.extent - filters * plan.lanes, plan.lanes)) as n:
                 point = where | {axis: left + lane(width), plan.filters: filters * plan.lanes + n}
                 finish(b, self.stage, point, turned[n * pitch + lane(width)])

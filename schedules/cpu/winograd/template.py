@@ -3,11 +3,14 @@
 Filters are 3x3 or 5x5, or 2x2 as in the phases of a transposed convolution.
 """
 
+import dataclasses
 import functools
 import itertools
 import random
+from collections.abc import Callable
 from typing import Self
 
+from tvmops.core.dims.size import greatest, typical
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.products.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
@@ -20,6 +23,7 @@ _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
 _FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
 """By the size of the filter. A longer sum could round by more than the contract allows."""
 _TILES_PER_METHOD, _MANY_BLOCKS = 3, 4
+_LARGER, _WEIGHT_OF_LARGER = 8, 1 / 3
 _DEPTH_BYTES = 2 << 10
 """Of one tap's weights. Nine times as much stays in the first-level cache."""
 
@@ -41,7 +45,7 @@ class Winograd(Alternative):
     """
 
     name = WINOGRAD
-    skips_work = True
+    skips_work = takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, filtering: Filtering) -> None:
         super().__init__(kernel, machine)
@@ -59,7 +63,7 @@ class Winograd(Alternative):
         return cls(kernel, machine, filtering) if fits else None
 
     def preferred(self) -> bool:
-        direct = costs.direct_cycles(self.filtering, self.stage, self.machine)
+        direct = self._at_all_scales(lambda f: costs.direct_cycles(f, self.stage, self.machine))
         return self._cycles(self.default()) < costs.MARGIN * direct
 
     def space(self) -> Space:
@@ -187,12 +191,27 @@ class Winograd(Alternative):
         }
 
     def _cycles(self, knobs: Knobs) -> float:
-        return costs.winograd_cycles(self._plan(knobs), self.stage)
+        return self._at_all_scales(
+            lambda f: costs.winograd_cycles(self._plan(knobs, f), self.stage)
+        )
 
-    def _plan(self, knobs: Knobs) -> WinogradTiling:
+    def _at_all_scales(self, cycles: Callable[[Filtering], float]) -> float:
+        """A geometric mean. One method must serve open images that are larger than typical too."""
+        usual = cycles(self.filtering)
+        if self._larger.scale == 1:
+            return usual
+        return float(usual * (cycles(self._larger) / usual) ** _WEIGHT_OF_LARGER)
+
+    @functools.cached_property
+    def _larger(self) -> Filtering:
+        positions = self.stage.out.size
+        room = greatest(positions) // max(1, typical(positions))
+        return dataclasses.replace(self.filtering, scale=max(1, min(room, _LARGER)))
+
+    def _plan(self, knobs: Knobs, filtering: Filtering | None = None) -> WinogradTiling:
         size, weights, tile = knobs["method"].split()
         rows, columns = map(int, tile.split("x"))
         rest = {name: value for name, value in knobs.items() if name != "method"}
         return WinogradTiling(
-            self.filtering, self.machine, int(size[1:]), weights, rows, columns, **rest
+            filtering or self.filtering, self.machine, int(size[1:]), weights, rows, columns, **rest
         )

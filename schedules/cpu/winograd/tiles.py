@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import dominant_load
@@ -168,7 +169,8 @@ class TileRun:
         b, image, lanes = self.b, self.image, self.lanes
         images, down, across = image.grid
         halo = image.patch - image.step
-        pitch = -(-(min(across, count.hi) * image.step + halo) // lanes) * lanes + 1
+        widest = count.hi if is_open(across) else min(across, count.hi)
+        pitch = -(-(widest * image.step + halo) // lanes) * lanes + 1
         band = b.scratch(image.patch * pitch * lanes, "float32")
         sums = b.scratch(image.patch * pitch, "float32")
         rows = (first + count - 1) // across - first // across + 1
@@ -176,7 +178,7 @@ class TileRun:
             row = b.narrow(first // across + nth_row, images * down)
             left = b.narrow(call("max", first - row * across, 0), across)
             right = call("min", first + count - row * across, across)
-            tiles = b.narrow(right - left, min(across, count.hi) + 1)
+            tiles = b.narrow(right - left, widest + 1)
             before = b.narrow(row * across + left - first, count.hi)
             where = point_at(row // down, image.leading)
             chunks = (tiles * image.step + halo + lanes - 1) // lanes

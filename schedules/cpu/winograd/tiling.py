@@ -4,7 +4,9 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from tvmops.core.dims.size import is_open, minimum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage
@@ -23,11 +25,15 @@ LINE = 16
 
 @dataclass(frozen=True)
 class Filtering:
-    """In `product`, `lhs` is over window positions, and the depth is the channel and two taps."""
+    """In `product`, `lhs` is over window positions, and the depth is the channel and two taps.
+
+    Estimates take open images to be `scale` times as large as they typically are.
+    """
 
     product: Product
     down: Window
     across: Window
+    scale: int = 1
 
     @property
     def taps(self) -> int:
@@ -49,8 +55,9 @@ class Filtering:
 
     @functools.cached_property
     def tiles(self) -> dict[int, int]:
-        """How many there are of each size."""
-        return {size: math.prod(self.image(size).grid) for size in SIZES[self.taps]}
+        """How many there are of each size, for estimates."""
+        counts = {size: math.prod(self.image(size).grid) for size in SIZES[self.taps]}
+        return {size: max(1, typical(count)) * self.scale for size, count in counts.items()}
 
 
 def as_filtering(stage: Stage) -> Filtering | None:
@@ -61,7 +68,7 @@ def as_filtering(stage: Stage) -> Filtering | None:
     for (data, weights), size in itertools.product((pair, pair[::-1]), SIZES):
         body, found = windows(data, [axis for axis in depth if axis.extent == size])
         columns = [axis for axis in stage.axes if axis in weights.axes - data.axes]
-        if len(depth) != 3 or len(found) != 2 or not columns:
+        if len(depth) != 3 or len(found) != 2 or not columns or weights.dims:
             continue
         spatial = set(stage.axes) - weights.axes
         if any(w.stride != 1 or abs(w.dilation) != 1 or w.output not in spatial for w in found):
@@ -78,9 +85,21 @@ def as_filtering(stage: Stage) -> Filtering | None:
     return None
 
 
+class Counts(NamedTuple):
+    """All but the last may be open."""
+
+    tiles: int
+    batches: int
+    blocks: int
+    block_batches: int
+
+
 @dataclass(frozen=True)
 class WinogradTiling:
-    """The knobs of `Winograd`, and the sizes that follow. A batch is `rows` tiles."""
+    """The knobs of `Winograd`, and the sizes that follow. A batch is `rows` tiles.
+
+    The counts of tiles, batches and blocks are those that estimates take. `counts` has the true ones.
+    """
 
     filtering: Filtering
     machine: Machine
@@ -170,9 +189,23 @@ class WinogradTiling:
     @functools.cached_property
     def blocks(self) -> int:
         """As few as fit in `kilobytes`, but so that every thread gets as many."""
-        fewest = -(-self.batches // max(1, (self.kilobytes << 10) // self.batch_bytes))
+        return self._blocks_for(self.batches)
+
+    def _blocks_for(self, batches: int) -> int:
+        fewest = -(-batches // self._fitting_batches)
         unit = self.machine.threads // math.gcd(self.machine.threads, self.groups * self.parts)
-        return min(self.batches, -(-fewest // unit) * unit)
+        return minimum(batches, -(-fewest // unit) * unit)
+
+    @property
+    def _fitting_batches(self) -> int:
+        return max(1, (self.kilobytes << 10) // self.batch_bytes)
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        tiles = math.prod(self.filtering.image(self.size).grid)
+        batches = -(-tiles // self.rows)
+        most = self._fitting_batches if is_open(tiles) else self.block_batches
+        return Counts(tiles, batches, self._blocks_for(batches), most)
 
     @property
     def block_batches(self) -> int:

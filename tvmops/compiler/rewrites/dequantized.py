@@ -14,6 +14,7 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
+from tvmops.core.dims.size import at_most
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.runtime.arrays import Array
 
@@ -69,7 +70,7 @@ def _on_codes(node: Node) -> Sequence[Value] | None:
     else:
         weight = weight.transposed() if node.op is ops.linear else weight
         matrix = weight.codes.ndim > 1 and weight.varies_only_along(-1)
-        if not (matrix and 0 < x.codes.shape[-1] <= _MOST_TERMS):
+        if not (matrix and x.codes.shape[-1] and at_most(x.codes.shape[-1], _MOST_TERMS)):
             return None
         sums, by_filter = centred_matmul(x.codes, x.centre, weight.codes, weight.centre), (-1,)
     result = sums.astype("float32") * constant((x.scale.item() * weight.scale).reshape(by_filter))

@@ -60,14 +60,15 @@ def _start_tvmops(model, feed, threads):
     return partial(tvmops.compile(graph, threads=threads), **feed)
 
 
-def _peak():
+def peak():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _reset_peak():
+def reset_peak():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
+    return peak()
 
 
 def _measure(product, model, folder, threads):
@@ -76,14 +77,13 @@ def _measure(product, model, folder, threads):
     start = _start_tvmops if product == "tvmops" else start_onnxruntime
     feed = dict(np.load(Path(folder, "feed.npz")))
     start(Path(folder, "first.onnx"), {"x": np.ones((4, 4), "float32")}, int(threads))()
-    _reset_peak()
-    baseline = _peak()
+    baseline = reset_peak()
     call = start(model, feed, int(threads))
-    loading = _peak()
-    _reset_peak()
+    loading = peak()
+    reset_peak()
     for _ in range(_RUNS):
         call()
-    return {"running": _peak() - baseline, "loading": loading - baseline, "process": _peak()}
+    return {"running": peak() - baseline, "loading": loading - baseline, "process": peak()}
 
 
 if __name__ == "__main__":

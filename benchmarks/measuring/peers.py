@@ -51,13 +51,18 @@ def onnx_peers(model, feed, variant=""):
 
 
 def start_onnxruntime(model, feed, threads):
+    return partial(onnxruntime_server(model, threads), feed)
+
+
+def onnxruntime_server(model, threads):
+    """A function from a feed to the outputs."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
-    return partial(session.run, None, feed)
+    return partial(session.run, None)
 
 
 @cache
@@ -69,6 +74,12 @@ def _openvino_core():
 
 
 def _start_openvino(model, feed, threads):
+    shapes = {name: list(array.shape) for name, array in feed.items()}
+    return partial(openvino_server(model, threads, shapes), feed)
+
+
+def openvino_server(model, threads, shapes=None):
+    """Without `shapes`, the model's open dimensions stay open."""
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -77,12 +88,13 @@ def _start_openvino(model, feed, threads):
     core = _openvino_core()
     try:
         network = core.read_model(model)
-        network.reshape({name: list(array.shape) for name, array in feed.items()})
+        if shapes:
+            network.reshape(shapes)
         compiled = core.compile_model(network, "CPU", settings)
     except Exception as error:
         raise Refused("it cannot load the model") from error
     # By default it would copy each output, which no other contender has to.
-    return lambda: compiled(feed, share_inputs=True, share_outputs=True).to_tuple()
+    return lambda feed: compiled(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def openblas(function, *arrays):

@@ -10,6 +10,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import LARGEST, is_open
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.folding import Knowledge
 from tvmops.graph.graph import Value, constant
@@ -55,6 +57,8 @@ class Padded:
     value: Value
     axis: int
     count: Value
+    name: str
+    """For the `Dim` of that size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +122,14 @@ class Site:
     """One node. An input that is left out is None.
 
     Attributes:
+        kind: its type, such as "Reshape".
         opset: the version of the node's own domain.
         used: for each output, whether anything reads it.
         named: for each output, whether it has a name. One that has none is left out.
         expanded: converts the node by the function body of its schema.
     """
 
+    kind: str
     inputs: Sequence[Any]
     opset: int
     used: Sequence[bool]
@@ -157,6 +163,30 @@ class Site:
             raise BadValue(f"its {what} is given twice, as an attribute and as an input")
         given = self.known(position, what) if attribute is None else attribute
         return None if given is None else tuple(map(int, np.ravel(given)))
+
+    def amounts(self, position: int, what: str, attribute: Any = None) -> tuple[Any, ...] | None:
+        """As `integers`, but each may be an open size, or an int64 scalar that a run computes."""
+        if attribute is not None or self[position] is None:
+            return self.integers(position, what, attribute)
+        value, knowledge = self[position], self.knowledge
+        return tuple(
+            knowledge.element(value, n) if each is None else each if is_open(each) else int(each)
+            for n, each in enumerate(knowledge.elements(value, f"its {what}"))
+        )
+
+    def sizes(self, position: int, what: str, attribute: Any = None) -> tuple[int, ...] | None:
+        """As `integers`, but each may be an open size."""
+        amounts = self.amounts(position, what, attribute)
+        return None if amounts is None else tuple(map(self.size, amounts))
+
+    def size(self, amount: Any, most: int = LARGEST) -> int:
+        """Of one of `amounts`. Unless that is a number, each run checks that it is not negative."""
+        if isinstance(amount, Value):
+            return self.knowledge.decided(amount, f"{self.kind.lower()}_size", most)
+        if is_open(amount) and not assume(0, "<=", amount):
+            raise BadValue(f"a size cannot be {amount}, which is negative")
+        size: int = amount
+        return size
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,38 @@
-"""Works out, while a model is imported, the values that decide its shapes."""
+"""Works out, while a model is imported, the values that decide its shapes.
+
+Such a value is a number, an open size, or else a new `Dim` that each run sets from the data.
+"""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from tvmops import ops
 from tvmops.compiler.pipeline import compile
 from tvmops.core import dtypes
-from tvmops.core.errors import Unsupported
+from tvmops.core.dims.conditions import Condition, assume, collecting
+from tvmops.core.dims.size import LARGEST, Dim, dims_in, greatest, is_open, typical
+from tvmops.core.errors import NeedsSize, Unsupported
 from tvmops.core.limits import require_memory
+from tvmops.core.spec import Spec
+from tvmops.frontends.onnx.size_arithmetic import MOST_ELEMENTS, Ratio, evaluate_sizes, is_number
 from tvmops.frontends.onnx.streams import Streams
 from tvmops.graph.evaluation import evaluate_operator
-from tvmops.graph.graph import Graph, Value
+from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.graph.open_sizes import decide, size_as_value
 from tvmops.graph.pruning import prune_scopes
-from tvmops.graph.scopes import ScopeNode
-from tvmops.ir.expr import topological
+from tvmops.graph.resizing import conditions_of, settled
+from tvmops.graph.scopes import ScopeNode, at_every_depth
+from tvmops.ir.expr import producers, topological
 from tvmops.runtime.arrays import Array
 
 _SHAPE_LIKE = 16
 """An input of so few integers is taken for a shape, a count or the like."""
+_SIZES = Value(Spec(()))
+"""Stands for the open sizes among the sources of a value."""
 
 
 class NeedsInputs(Unsupported):
@@ -36,12 +50,28 @@ class Knowledge:
         arguments: the inputs of the model's graph.
         key: the run key, which is as unknown as they are.
         ask: gives the array of a value in the call at hand, on which the graph then depends.
+        deciding: whether a size that comes from the data becomes a `Dim`, and is not asked for.
+        weights: the arguments from which no such size is to come alone.
     """
 
     def __init__(
-        self, arguments: Collection[Value], key: Value, ask: Callable[[Value], Array] | None = None
+        self,
+        arguments: Collection[Value],
+        key: Value,
+        ask: Callable[[Value], Array] | None = None,
+        *,
+        deciding: bool = False,
+        weights: Collection[Value] = (),
     ) -> None:
-        self._arguments, self._key, self._ask = {*arguments, key}, key, ask
+        self._arguments, self._key, self._ask = {*arguments, key, _SIZES}, key, ask
+        self._deciding, self._weights = deciding, {*weights, _SIZES}
+        self._dims = {dim.name: dim for dim in dims_in([v.shape for v in arguments])}
+        self._decisions: dict[Value, tuple[Dim, Value]] = {}
+        self._elements: dict[Value, Array | None] = {}
+        self._scalars: dict[tuple[Value, int], Value] = {}
+        self._seen: set[Node] = set()
+        self._assumed: list[Condition] = []
+        self._of_folding: list[Condition] = []
         self._arrays: dict[Value, Array] = {}
         self._answers: dict[Value, Array] = {}
         self._sources: dict[Value, frozenset[Value]] = {key: frozenset([key])}
@@ -50,7 +80,7 @@ class Knowledge:
         self.streams = Streams(key)
 
     def constant(self, value: Value) -> Array | None:
-        """Its array, unless it depends on an input."""
+        """Its array, unless it depends on an input or on an open size."""
         if value.array is None and self.sources_of(value):
             return None
         return self._evaluated(value)
@@ -60,29 +90,141 @@ class Knowledge:
             self._answers[value] = self._found(value, what)
         return self._answers[value]
 
+    def elements(self, value: Value, what: str) -> list[Any]:
+        """Each as a number or an open size, or as None if it is for `decided` to find."""
+        if self.sources_of(value) and (self._dims or self._deciding):
+            found = self._folded(value)
+            listed = [None] * value.size if found is None else list(found.flat)
+            listed = [None if isinstance(each, Ratio) else each for each in listed]
+            if all(each is not None for each in listed) or self.can_decide(value):
+                return listed
+        return [*self.known(value, what).reshape(-1).tolist()]
+
+    def can_decide(self, value: Value) -> bool:
+        sources = self.sources_of(value)
+        of_weights = sources <= self._weights and sources != {_SIZES}
+        return self._deciding and sources <= self._arguments and not of_weights
+
+    def element(self, value: Value, position: int) -> Value:
+        """As an int64 scalar. It is the same value each time, and so decides one `Dim`."""
+        if (value, position) not in self._scalars:
+            self._scalars[value, position] = value.reshape(-1)[position].astype("int64")
+        return self._scalars[value, position]
+
+    def decided(self, count: Value, name: str, most: int = LARGEST) -> int:
+        """A `Dim` that takes the value of an int64 scalar. A run fails if that is negative."""
+        if count not in self._decisions:
+            names = (name if n == 1 else f"{name}_{n}" for n in range(1, len(self._dims) + 2))
+            dim = Dim(
+                next(n for n in names if n not in self._dims), max=min(greatest(most), LARGEST)
+            )
+            self._dims[dim.name] = dim
+            self._decisions[count] = dim, decide(dim, count)
+        return self._decisions[count][0]
+
+    @staticmethod
+    def as_typical(size: int) -> int:
+        """Its typical value, for a choice that one graph cannot leave open. Each run checks it."""
+        assume(size, "==", typical(size))
+        return typical(size)
+
+    def converting(self, owner: str) -> contextlib.AbstractContextManager[object]:
+        """Keeps what a converter assumes."""
+        return collecting(owner, self._assumed)
+
+    def simplified(self, value: Value) -> Value:
+        """A converter's result, with its arithmetic on sizes worked out.
+
+        Its conditions are kept even if only its shape is read, which holds only under them.
+        """
+        if not self._dims:
+            return value
+        for each in topological([value.node] if value.node else [], self._unseen_makers):
+            self._seen.add(each)
+            self._assumed += [c for n in at_every_depth([each]) for c in n.definition.conditions]
+        if self.sources_of(value) != {_SIZES} or not _is_small(value):
+            return value
+        found = self._folded(value)
+        if found is None or any(x is None or isinstance(x, Ratio) for x in found.flat):
+            return value
+        return self.holding(list(found.flat), value.shape, value.dtype)
+
+    def holding(self, elements: Sequence[Any], shape: Sequence[int], dtype: str) -> Value:
+        """A value of these numbers and open sizes."""
+        if all(map(is_number, elements)):
+            return constant(np.array(elements, dtypes.NUMPY[dtype]).reshape(shape))
+        value: Value = ops.stack(*map(size_as_value, elements)).reshape(tuple(shape)).astype(dtype)
+        self._elements[value] = np.fromiter(elements, object).reshape(shape)
+        return value
+
+    def settled(self, graph: Graph) -> Graph:
+        """With all that was assumed and decided on the way."""
+        own = set(conditions_of(graph))
+        assumed = [c for c in dict.fromkeys([*self._assumed, *self._of_folding]) if c not in own]
+        return settled(graph, assumed, [value for _, value in self._decisions.values()])
+
+    def _unseen_makers(self, node: Node) -> list[Node]:
+        return [v.node for v in node.operands if v.node and v.node not in self._seen]
+
+    def _folded(self, value: Value) -> Array | None:
+        """Its elements, as `evaluate_sizes` gives them."""
+
+        def unfolded(each: Value) -> list[Value]:
+            done = each in self._elements or not self.sources_of(each) or not _is_foldable(each)
+            return [] if done else _operands(each)
+
+        def operand(each: Value | None) -> Array | None:
+            assert each is not None
+            return self._elements[each] if self.sources_of(each) else self._evaluated(each)
+
+        if is_open(value.size):
+            raise NeedsSize(f"a list of sizes must have a fixed length, but it is {value.spec}")
+        for each in topological([value], unfolded):
+            if each in self._elements or not self.sources_of(each):
+                continue
+            self._elements[each] = None
+            if (node := each.node) is not None and _is_foldable(each):
+                with collecting("arithmetic on sizes", self._of_folding):
+                    results = evaluate_sizes(node, lambda n: operand(node.inputs[n]))
+                self._elements.update(zip(node.outputs, results))
+        return operand(value)
+
     def still_needed(self) -> list[Value]:
         return [value for value in self.unread() if self.sources_of(value)]
 
     @contextlib.contextmanager
     def not_asking(self) -> Iterator[None]:
         """For a branch that may not be taken, and whose values then must not be computed."""
-        ask, self._ask = self._ask, None
+        before, self._ask, self._deciding = (self._ask, self._deciding), None, False
+        try:
+            with self._tentatively():
+                yield
+        finally:
+            self._ask, self._deciding = before
+
+    @contextlib.contextmanager
+    def trying_a_loop(self) -> Iterator[None]:
+        """For tracing a loop's body. It ends quietly if the loop has to be unrolled."""
+        with contextlib.suppress(VariesInLoop), self._tentatively():
+            yield
+
+    @contextlib.contextmanager
+    def _tentatively(self) -> Iterator[None]:
+        """What a failed attempt assumed or decided does not count."""
+        count, decisions, seen = len(self._assumed), dict(self._decisions), set(self._seen)
         try:
             yield
-        finally:
-            self._ask = ask
-
-    @staticmethod
-    def trying_a_loop() -> contextlib.suppress:
-        """For tracing a loop's body. It ends quietly if the loop has to be unrolled."""
-        return contextlib.suppress(VariesInLoop)
+        except Exception:
+            del self._assumed[count:]
+            self._decisions, self._seen = decisions, seen
+            raise
 
     def refusal(self, what: str, value: Value) -> NeedsInputs:
         drawn = self._key in self.sources_of(value)
         cause = "random numbers" if drawn else "the values of the model's inputs"
         return NeedsInputs(
-            f"{what} depends on {cause}, but a graph's shapes must be static; "
-            "run it with tvmops.onnx_backend, which compiles for the values that it gets"
+            f"{what} depends on {cause}, but a graph must know it in advance; give the input a "
+            "value with constants=, or run it with tvmops.onnx_backend, which compiles for each value"
         )
 
     def _found(self, value: Value, what: str) -> Array:
@@ -91,9 +233,14 @@ class Knowledge:
             return self._evaluated(value)
         if not sources <= self._arguments:
             raise VariesInLoop(f"{what} changes from one step of a loop to the next")
+        if sources == {_SIZES}:
+            names = ", ".join(sorted(map(repr, self._dims)))
+            raise NeedsSize(f"{what} depends on an open size; give a number for {names} in dims=")
         if self._ask is None:
             raise self.refusal(what, value)
-        shape_like = all(v.size <= _SHAPE_LIKE and v.dtype in dtypes.INTEGERS for v in sources)
+        shape_like = not self._dims and all(
+            v.size <= _SHAPE_LIKE and v.dtype in dtypes.INTEGERS for v in sources
+        )
         if not shape_like or self._key in sources:
             return self._ask(value)
         # One question settles all the shapes that such an input decides.
@@ -109,7 +256,8 @@ class Knowledge:
             if each.node is None:
                 self._sources[each] = frozenset([each] if each.array is None else [])
             else:
-                self._sources[each] = frozenset().union(
+                own = [_SIZES] if self._dims and _has_dims(each.node) else []
+                self._sources[each] = frozenset(own).union(
                     *(self._sources[v] for v in _operands(each))
                 )
         return self._sources[value]
@@ -135,6 +283,22 @@ class Knowledge:
                     ):
                         arrays[output] = np.asarray(array).astype(dtypes.NUMPY[output.dtype])
         return arrays[value]
+
+
+def _is_small(value: Value) -> bool:
+    return not dims_in(value.shape) and math.prod(value.shape) <= MOST_ELEMENTS
+
+
+def _is_foldable(value: Value) -> bool:
+    node = value.node
+    return bool(node and not isinstance(node, ScopeNode) and all(map(_is_small, node.outputs)))
+
+
+def _has_dims(node: Node) -> bool:
+    nodes = list(at_every_depth([node]))
+    limits = [getattr(n.form, "limit", None) for n in nodes if isinstance(n, ScopeNode)]
+    tensors = producers(tensor for n in nodes for tensor in n.definition.outputs)
+    return bool(dims_in(limits)) or any(tensor.dims for tensor in tensors)
 
 
 def _operands(value: Value) -> list[Value]:

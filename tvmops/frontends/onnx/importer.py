@@ -1,4 +1,4 @@
-"""`from_onnx`: a model as one graph, of static shapes."""
+"""`from_onnx`: a model as one graph."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,12 +7,12 @@ from onnx import TensorProto
 
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec
-from tvmops.frontends.onnx.converters import ClassScores, Labels, Padded, describe
-from tvmops.frontends.onnx.files.input_specs import input_specs
+from tvmops.frontends.onnx.converters import ClassScores, Labels, Padded, as_constant, describe
+from tvmops.frontends.onnx.files.input_specs import constant_inputs, input_specs
 from tvmops.frontends.onnx.files.reading import Model, Source, element_type, naming, read_model
 from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
 from tvmops.frontends.onnx.support import Custom, Support
-from tvmops.frontends.onnx.walking import walk
+from tvmops.frontends.onnx.walking import trimmed, walk
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.run_keys import run_key
 from tvmops.runtime.arrays import Array
@@ -25,6 +25,7 @@ def from_onnx(
     *,
     shapes: Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
     trainable: bool | Iterable[str] = False,
     custom: Custom | None = None,
     seed: int | None = None,
@@ -35,9 +36,11 @@ def from_onnx(
     ZipMap's is the matrix of scores; the graph's `labels` list the classes of both.
 
     Args:
-        shapes: the shapes of inputs that have open sizes. A size for a named dimension holds for
-            every input that shares the name.
-        dims: the sizes of named dimensions, such as `{"batch": 1}`.
+        shapes: the shapes of inputs that have open sizes, as numbers and `Dim`s. A size for a
+            named dimension holds for every input that shares the name.
+        dims: numbers or `Dim`s for named dimensions, such as `{"batch": 1}`. Any other stays open,
+            as a `Dim` of its own name.
+        constants: values for inputs, such as `{"rate": 16000}`, which the graph then does not take.
         trainable: the names of weights that become inputs, after the model's own, so that `vjp`
             gives their gradients; or True for all weights of floats.
         custom: your operators for node types, such as `{"com.example.Swish": swish}`. Each gets
@@ -48,11 +51,14 @@ def from_onnx(
     with naming(model):
         read = read_model(model)
         support = Support(read.proto, custom)
-        specs = input_specs(read.proto.graph, shapes or {}, dims or {})
+        arrays = constant_inputs(read.proto.graph, {} if constants is None else constants)
+        specs = input_specs(read.proto.graph, shapes or {}, dims, arrays, keep_open=True)
         weights = _weights(read, trainable)
+        fixed = {name: as_constant(array) for name, array in arrays.items()}
+        weights = {name: spec for name, spec in weights.items() if name not in fixed}
         while True:
             try:
-                return _graph(read, support, specs, weights, key)
+                return _graph(read, support, specs, weights, fixed, key)
             except _DecidesShape as found:
                 if trainable is not True:
                     raise BadValue(f"{found.name!r} decides a shape, so it is no weight") from None
@@ -69,35 +75,38 @@ def _graph(
     support: Support,
     specs: Mapping[str, Spec],
     weights: Mapping[str, Spec],
+    fixed: Mapping[str, Any],
     key: Value,
 ) -> Graph:
     arguments = {name: Value(spec) for name, spec in {**specs, **weights}.items()}
     names = {arguments[name]: name for name in weights}
 
     def ask(value: Value) -> Array:
-        sources = knowledge.sources_of(value)
+        sources = knowledge.sources_of(value) & {*arguments.values(), key}
         if not sources <= names.keys():
             raise knowledge.refusal("a shape", value)
         raise _DecidesShape(min(names[source] for source in sources))
 
-    knowledge = Knowledge(arguments.values(), key, ask if weights else None)
-    results = walk(model, support, knowledge, arguments)
+    asking = ask if weights else None
+    knowledge = Knowledge(arguments.values(), key, asking, deciding=True, weights=names)
+    results = walk(model, support, knowledge, {**arguments, **fixed})
     labels: dict[str, tuple[int | str, ...]] = {}
     for name, result in results.items():
         if isinstance(result, Labels):
             results[name], labels[name] = result.positions, result.names
         elif isinstance(result, ClassScores):
             results[name], labels[name] = result.scores, result.classes
+        elif isinstance(result, Padded):
+            results[name] = trimmed(result, knowledge)
         elif not isinstance(result, Value):
-            why = "has a size that depends on the data" if isinstance(result, Padded) else None
             raise NeedsInputs(
-                f"output {name!r} {why or f'is {describe(result)}'}, which a graph cannot give; "
+                f"output {name!r} is {describe(result)}, which a graph cannot give; "
                 "run the model with tvmops.onnx_backend"
             )
-    graph = Graph(arguments, results)
+    graph = knowledge.settled(Graph(arguments, results))
     read = {*graph.ends, *(v for node in graph.nodes for v in node.operands)}
-    kept = {name: v for name, v in arguments.items() if name in specs or v in read}
-    return Graph(kept, results, labels=labels)
+    kept = {name: v for name, v in graph.arguments.items() if name in specs or v in read}
+    return Graph(kept, graph.results, labels=labels)
 
 
 def _weights(model: Model, trainable: bool | Iterable[str]) -> dict[str, Spec]:

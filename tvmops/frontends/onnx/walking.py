@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
-from tvmops import ops
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported
 from tvmops.frontends.onnx.converters import (
     CONVERTERS,
@@ -25,6 +24,7 @@ from tvmops.frontends.onnx.converters import (
 )
 from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.folding import Knowledge
+from tvmops.frontends.onnx.operators.operands import window
 from tvmops.frontends.onnx.ordering import (
     live_nodes,
     names_read,
@@ -50,6 +50,14 @@ def walk(
         results = root.graph(graph, inputs, True)
     knowledge.unread = list  # or a cycle would keep the parsed model, with a copy of its weights
     return dict(zip((o.name for o in graph.output), results))
+
+
+def trimmed(padded: Padded, knowledge: Knowledge) -> Value:
+    (count,) = knowledge.elements(padded.count, "the size of its input")
+    if count is None:
+        count = knowledge.decided(padded.count, padded.name, padded.value.shape[padded.axis])
+    result: Value = window(padded.value, axis=padded.axis, length=count)
+    return result
 
 
 @dataclass(frozen=True)
@@ -120,15 +128,21 @@ class _Frame:
     def _node(self, node: onnx.NodeProto, used: Sequence[bool]) -> tuple[Any, ...]:
         where = f"node {node.name or node.output[0]!r} ({node.op_type})"
         try:
-            inputs = [self._trimmed(self._value(name)) if name else None for name in node.input]
-            results = self._convert(node, inputs, used)
+            with self.knowledge.converting(where):
+                inputs = [self._trimmed(self._value(n)) if n else None for n in node.input]
+                results = self._convert(node, inputs, used)
+                results = results if isinstance(results, tuple | list) else (results,)
+                return tuple(map(self._simplified, results))
         except Error as error:
             if self.standard:
                 raise
             raise type(error)(f"{where}: {error}") from error.__cause__
         except _MALFORMED as error:
             raise BadValue(f"{where} is malformed: {error}") from error
-        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    def _simplified(self, result: Any) -> Any:
+        simplified = [self.knowledge.simplified(value) for value in values_in(result)]
+        return simplified[0] if isinstance(result, Value) else result
 
     def _convert(self, node: onnx.NodeProto, inputs: list[Any], used: Sequence[bool]) -> Any:
         if not self.standard and (op := self.support.custom(node)):
@@ -151,7 +165,8 @@ class _Frame:
         for n, each in enumerate(inputs):
             if each is not None and not isinstance(each, (Value, *converter.takes)):
                 raise Unsupported(f"its input {n} cannot be {describe(each)}")
-        site = Site(inputs, opset, used, list(map(bool, node.output)), self.knowledge, expanded)
+        named = list(map(bool, node.output))
+        site = Site(node.op_type, inputs, opset, used, named, self.knowledge, expanded)
         return converter.function(site, **self._attributes(node))
 
     def _call(
@@ -173,10 +188,7 @@ class _Frame:
         return tuple(inner._run(nodes, outputs))
 
     def _trimmed(self, value: Any) -> Any:
-        if not isinstance(value, Padded):
-            return value
-        count = int(self.knowledge.known(value.count, "the size of its input"))
-        return ops.slice(value.value, starts=(0,), stops=(count,), axes=(value.axis,))
+        return trimmed(value, self.knowledge) if isinstance(value, Padded) else value
 
     def _attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
         return {attribute.name: self._attribute(attribute) for attribute in node.attribute}

@@ -7,6 +7,12 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
+from tvmops.core.dims.size import is_open
+from tvmops.core.errors import NeedsSize
+
+Dimensions = list[int | str] | None
+"""Sizes and names, with "?" for an open size that has no name. None if the rank is open too."""
+
 _LONGEST = 200
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -39,13 +45,17 @@ def size_of(dimension: str, sizes: Mapping[str, int]) -> int | None:
     if dimension in sizes:
         return sizes[dimension]
     size = _value(dimension, sizes)
-    return int(size) if size is not None and size >= 0 and size.denominator == 1 else None
+    if size is None or is_open(size):
+        return size
+    return int(size) if size >= 0 and size.denominator == 1 else None
 
 
 def solved(dimension: str, size: int, sizes: Mapping[str, int]) -> dict[str, int]:
     """The one unknown name of a linear formula, from the size that the formula has."""
     unknown = [name for name in names_in(dimension) if name not in sizes]
     if len(unknown) != 1 or any(sign in dimension for sign in ("/", "%", ",")):
+        return {}
+    if is_open(size) or any(is_open(sizes.get(name)) for name in names_in(dimension)):
         return {}
     start, after = (_value(dimension, {**sizes, unknown[0]: n}) for n in (0, 1))
     if start is None or after is None or start == after:
@@ -63,22 +73,32 @@ def _parsed(dimension: str) -> ast.expr:
     return ast.Name(dimension)
 
 
-def _value(dimension: str, sizes: Mapping[str, int]) -> Fraction | None:
-    def of(node: ast.expr) -> Fraction:
+def _value(dimension: str, sizes: Mapping[str, int]) -> Any:
+    """A fraction, an open size, or None."""
+
+    def exact(number: Any) -> Any:
+        return number if is_open(number) else Fraction(number)
+
+    def applied(sign: ast.operator, *operands: Any) -> Any:
+        if any(map(is_open, operands)):
+            operands = tuple(x if is_open(x) or x.denominator > 1 else int(x) for x in operands)
+        return exact(_OPERATORS[type(sign)](*operands))
+
+    def of(node: ast.expr) -> Any:
         match node:
             case ast.Name(name):
-                return Fraction(sizes[name])
+                return exact(sizes[name])
             case ast.Constant(int(number)):
                 return Fraction(number)
             case ast.UnaryOp(sign, operand):
-                return Fraction(_OPERATORS[type(sign)](of(operand)))
+                return exact(_OPERATORS[type(sign)](of(operand)))
             case ast.BinOp(left, sign, right):
-                return Fraction(_OPERATORS[type(sign)](of(left), of(right)))
+                return applied(sign, of(left), of(right))
             case ast.Call(ast.Name(name), operands, []):
                 return Fraction(_FUNCTIONS[name.lower()](*map(of, operands)))
         raise KeyError(node)
 
     try:
         return of(_parsed(dimension))
-    except (KeyError, TypeError, ZeroDivisionError):
+    except (KeyError, NeedsSize, TypeError, ZeroDivisionError):
         return None

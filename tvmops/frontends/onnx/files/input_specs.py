@@ -1,21 +1,24 @@
 """Works out the specs of a model's inputs from what it declares and what the user gives."""
 
 import numbers
+import reprlib
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, cast
 
+import numpy as np
 import onnx
 
-from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
+from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open
+from tvmops.core.errors import BadType, BadValue, NeedsSize, Unsupported, suggestion
 from tvmops.core.spec import Shape, Spec, as_shape, show_shape
-from tvmops.frontends.onnx.files.dimensions import names_in, size_of, solved
+from tvmops.frontends.onnx.files.dimensions import Dimensions, names_in, size_of, solved
+from tvmops.frontends.onnx.files.open_dimensions import with_dims
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.frontends.onnx.files.structure import weight_names
-
-Dimensions = list[int | str] | None
-"""Sizes and names, with "?" for an open size that has no name. None if the rank is open too."""
+from tvmops.runtime.arrays import Array
 
 _EXAMPLE_SIZES = (1, 128, 224, 224)
 _NO_NAMES = ("", "?", "-1", "None", "*")
@@ -28,20 +31,26 @@ def run_time_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def input_specs(
-    graph: onnx.GraphProto, shapes: Mapping[str, Any], dims: Mapping[str, int] | None = None
+    graph: onnx.GraphProto,
+    shapes: Mapping[str, Any],
+    dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, Array] | None = None,
+    *,
+    keep_open: bool = False,
 ) -> dict[str, Spec]:
     """A size given for a named dimension of one input holds for all inputs that share the name.
 
-    A weight that is listed as an input stays a weight, unless `shapes` names it.
+    A weight that is listed as an input stays a weight, unless `shapes` names it. `constants` are
+    checked and left out. With `keep_open`, a size that nothing gives becomes a `Dim`.
     """
     if not isinstance(shapes, Mapping):
         raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
+    if twice := shapes.keys() & (constants := constants or {}):
+        raise BadValue(f"input {min(twice)!r} is given a value, so it takes no shape as well")
+    shapes = {**shapes, **{name: array.shape for name, array in constants.items()}}
     needed = {value.name for value in run_time_inputs(graph)}
     inputs = {v.name: v for v in graph.input if v.name in needed or v.name in shapes}
-    for name in shapes:
-        if name not in inputs:
-            hint = suggestion(str(name), inputs) or f"; its inputs are {', '.join(inputs)}"
-            raise BadValue(f"there is no input {name!r}{hint}")
+    _require_inputs(shapes, inputs)
     declared = {name: _dimensions(value) for name, value in inputs.items()}
     chosen = _checked_dims({} if dims is None else dims, declared)
     given = {name: as_shape(shape) for name, shape in shapes.items()}
@@ -49,18 +58,59 @@ def input_specs(
         _require_fit(name, declared[name], shape, chosen)
     sizes = _implied_sizes(declared, given, chosen)
 
+    found: dict[str, Dimensions] = {
+        name: [*given[name]] if name in given else _filled(dimensions, sizes)
+        for name, dimensions in declared.items()
+        if name not in constants
+    }
     specs = {}
     still_open: dict[str, Dimensions] = {}
-    for name, dimensions in declared.items():
-        filled: Dimensions = [*given[name]] if name in given else _filled(dimensions, sizes)
+    for name, filled in (with_dims(found, sizes) if keep_open else found).items():
         if filled is None or any(isinstance(size, str) for size in filled):
             still_open[name] = filled
         else:
             dtype = element_type(inputs[name].type.tensor_type.elem_type)
-            specs[name] = Spec(map(int, filled), dtype)
+            specs[name] = Spec(cast(list[int], filled), dtype)
     if still_open:
-        raise BadValue(_open_sizes(still_open, sizes))
+        raise NeedsSize(_open_sizes(still_open, sizes))
     return specs
+
+
+def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dict[str, Array]:
+    """The values as arrays of their inputs' types. One number also fills a shape such as (1,)."""
+    if not isinstance(constants, Mapping):
+        raise BadType(f"constants maps an input's name to its value, and cannot be {constants!r}")
+    inputs, arrays = {value.name: value for value in graph.input}, {}
+    _require_inputs(constants, inputs)
+    for name, given in constants.items():
+        declared = _dimensions(inputs[name]) or []
+        dtype = element_type(inputs[name].type.tensor_type.elem_type)
+        array = _converted(given, dtype)
+        if array is None:
+            raise BadType(f"input {name!r} is {dtype}, which cannot hold {reprlib.repr(given)}")
+        single = not array.ndim and all(size == 1 for size in declared)
+        arrays[name] = array.reshape([1] * len(declared)) if single else array
+    return arrays
+
+
+def _converted(given: Any, dtype: str) -> Array | None:
+    """Only floats are rounded."""
+    try:
+        exact = np.asarray(given)
+    except ValueError:
+        return None
+    if exact.dtype.name not in dtypes.ALL:
+        return None
+    with np.errstate(all="ignore"):
+        array = exact.astype(dtypes.NUMPY[dtype])
+    return array if dtype in dtypes.FLOATS or (array == exact).all() else None
+
+
+def _require_inputs(names: Iterable[str], inputs: Collection[str]) -> None:
+    for name in names:
+        if name not in inputs:
+            hint = suggestion(str(name), inputs) or f"; its inputs are {', '.join(inputs)}"
+            raise BadValue(f"there is no input {name!r}{hint}")
 
 
 def _dimensions(value: onnx.ValueInfoProto) -> Dimensions:
@@ -83,16 +133,18 @@ def _named(dimensions: Dimensions) -> list[str]:
 def _checked_dims(dims: Mapping[str, int], declared: Mapping[str, Dimensions]) -> dict[str, int]:
     if not isinstance(dims, Mapping):
         raise BadType(f"dims maps the name of a dimension to its size, and cannot be {dims!r}")
-    whole = [d for dimensions in declared.values() for d in _named(dimensions)]
-    known = list(dict.fromkeys([*(name for d in whole for name in names_in(d)), *whole]))
+    named = [d for dimensions in declared.values() for d in _named(dimensions)]
+    known = list(dict.fromkeys([*(name for d in named for name in names_in(d)), *named]))
     for name, size in dims.items():
         if name not in known:
             listed = f"; they have {', '.join(known)}" if known else "; none of theirs has a name"
             hint = suggestion(str(name), known) or listed
             raise BadValue(f"the inputs have no dimension {name!r}{hint}")
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
-            raise BadValue(f"dimension {name!r} must be a whole number from 0, not {size!r}")
-    return {name: int(size) for name, size in dims.items()}
+        whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
+        if not is_open(size) and (not whole or int(size) < 0):
+            wanted = "a whole number from 0, or a Dim"
+            raise BadValue(f"dimension {name!r} must be {wanted}, not {size!r}")
+    return {name: size if is_open(size) else int(size) for name, size in dims.items()}
 
 
 def _require_fit(name: str, declared: Dimensions, shape: Shape, chosen: Mapping[str, int]) -> None:
@@ -118,7 +170,7 @@ def _implied_sizes(
         for d, n in zip(declared[name] or (), shape):
             if isinstance(d, str) and d != "?":
                 seen[d].add(n)
-    sizes = {d: min(found) for d, found in seen.items() if len(found) == 1} | dict(chosen)
+    sizes = {d: next(iter(found)) for d, found in seen.items() if len(found) == 1} | dict(chosen)
     count = -1
     while count < len(sizes):
         count = len(sizes)

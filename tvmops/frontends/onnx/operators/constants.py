@@ -8,10 +8,12 @@ from onnx import TensorProto
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.size import maximum
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Labels, Narrow, Site, as_constant, converts
 from tvmops.frontends.onnx.files.reading import element_type
-from tvmops.frontends.onnx.operators.operands import as_type, counting, table
+from tvmops.frontends.onnx.operators.operands import as_type, counting
+from tvmops.frontends.onnx.size_arithmetic import is_number
 
 
 @converts("Constant")
@@ -37,7 +39,7 @@ def _constant(
 @converts("ConstantOfShape")
 def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
     fill = as_constant(np.zeros((), "float32") if value is None else value.reshape(()))
-    shape = site.integers(0, "shape")
+    shape = site.sizes(0, "shape")
     if isinstance(fill, Narrow):
         return Narrow(ops.broadcast_to(fill.codes, shape=shape), fill.kind)
     if isinstance(fill, Labels):
@@ -47,16 +49,25 @@ def _constant_of_shape(site: Site, *, value: Any = None) -> Any:
 
 @converts("Range")
 def _range(site: Site, *, stash_type: int = TensorProto.FLOAT) -> Any:
-    start, limit, delta = (np.asarray(site.known(n, "range")).item() for n in range(3))
-    if not delta:
-        raise BadValue("its step is 0")
     dtype = site[0].dtype
     if dtype in dtypes.HALVES and element_type(stash_type) not in ("float32", "float64"):
         raise Unsupported(f"stash_type must be float or double, not {element_type(stash_type)}")
-    whole = isinstance(delta, int)
-    count = int(-((start - limit) // delta)) if whole else math.ceil((limit - start) / delta)
-    first, step = (as_type(site[n].reshape(()), "int64" if whole else "float64") for n in (0, 2))
-    return as_type(counting(max(0, count)) * step + first, dtype)
+    wide = "float64" if dtype in dtypes.FLOATS else "int64"
+    first, last, step = (as_type(site[n].reshape(()), wide) for n in range(3))
+    (start,), (limit,), (delta,) = (site.knowledge.elements(site[n], "its range") for n in range(3))
+    if delta == 0:
+        raise BadValue("its step is 0")
+    if start is None or limit is None or not is_number(delta):
+        steps = ops.ceil((last - first) / step) if wide == "float64" else -((first - last) // step)
+        # A step of 0 gives a count that no run accepts.
+        steps = ops.where(step == 0, -1, ops.maximum(steps.astype("int64"), 0))
+        (count,) = site.knowledge.elements(steps, "its range")
+        count = site.size(steps if count is None else count)
+    else:
+        count = (
+            -((start - limit) // delta) if wide == "int64" else math.ceil((limit - start) / delta)
+        )
+    return as_type(counting(maximum(0, count)) * step + first, dtype)
 
 
 @converts("EyeLike")
@@ -74,9 +85,10 @@ def _shaped(x: Any) -> Any:
 
 @converts("Shape", takes=(Narrow,))
 def _shape(site: Site, *, start: int = 0, end: int | None = None) -> Any:
-    return table(_shaped(site[0]).shape[start:end], "int64")
+    sizes = _shaped(site[0]).shape[start:end]
+    return site.knowledge.holding(sizes, [len(sizes)], "int64")
 
 
 @converts("Size", takes=(Narrow,))
 def _size(site: Site) -> Any:
-    return table(_shaped(site[0]).size, "int64")
+    return site.knowledge.holding([_shaped(site[0]).size], (), "int64")

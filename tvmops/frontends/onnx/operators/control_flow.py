@@ -34,10 +34,12 @@ def _if(site: Site, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
         except Error as error:
             failure = error
     try:
-        (holds,) = site.integers(0, "choice of a branch") or ()
+        (holds,) = site.knowledge.elements(site[0], "its choice of a branch")
+        if holds is None:
+            (holds,) = site.integers(0, "choice of a branch") or ()
     except NeedsInputs as error:
         raise type(error)(f"{error} (the branches cannot share a graph: {failure})") from None
-    return then_branch() if holds else else_branch()
+    return then_branch() if site.knowledge.as_typical(holds) else else_branch()
 
 
 @converts("Loop", takes=ANYTHING)

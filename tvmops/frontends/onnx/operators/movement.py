@@ -1,26 +1,48 @@
 """Converters for operators that move elements to places that are known when compiling."""
 
+import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import dims_in, maximum
+from tvmops.core.dims.spans import counts_from_the_end
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators.codes import moves
+from tvmops.frontends.onnx.operators.operands import counting, window
+from tvmops.frontends.onnx.size_arithmetic import equal
+from tvmops.graph.graph import Value
+from tvmops.graph.open_sizes import size_as_value
 from tvmops.ops.arguments import many_axes, one_axis
 from tvmops.ops.broadcasting import broadcast_shape
 
 
 @moves("Reshape")
 def _reshape(site: Site, *, allowzero: int = 0) -> Any:
-    x, shape = site[0], site.integers(1, "shape") or ()
-    kept = [
-        x.shape[n] if size == 0 and not allowzero and n < x.ndim else size
-        for n, size in enumerate(shape)
-    ]
-    return x.reshape(kept)
+    """An open size is taken at its word: where it is 0, it does not copy the input's."""
+    x = site[0]
+
+    def kept(axis: int, size: Any) -> Any:
+        if allowzero or axis >= x.ndim:
+            return size
+        if isinstance(size, Value):
+            return ops.where(size == 0, x.shape[axis], size)
+        return x.shape[axis] if size == 0 else size
+
+    sizes = [kept(axis, size) for axis, size in enumerate(site.amounts(1, "shape") or ())]
+    computed = [size for size in sizes if isinstance(size, Value)]
+    fixed = [size for size in sizes if not isinstance(size, Value)]
+    if computed and -1 not in fixed:
+        # One of them may be -1. If two are, their product is positive, and both stay negative.
+        product = functools.reduce(operator.mul, computed) * math.prod(fixed)
+        rest = ops.where(product < 0, ops.floor_divide(x.size, -product), -1)
+        sizes = [ops.where(n == -1, rest, n) if isinstance(n, Value) else n for n in sizes]
+    return x.reshape([site.size(size) for size in sizes])
 
 
 @moves("Flatten")
@@ -41,7 +63,15 @@ def _unsqueeze(site: Site, *, axes: Any = None) -> Any:
 
 @moves("Squeeze")
 def _squeeze(site: Site, *, axes: Any = None) -> Any:
-    return ops.squeeze(site[0], axis=site.integers(1, "axes", axes))
+    x, given = site[0], site.integers(1, "axes", axes)
+    if not dims_in(x.shape):
+        return ops.squeeze(x, axis=given)
+    if given is None:
+        given = tuple(n for n in range(x.ndim) if site.knowledge.as_typical(equal(x.shape[n], 1)))
+    dropped = many_axes(given, x.ndim)
+    if not all(assume(x.shape[axis], "==", 1) for axis in dropped):
+        raise BadValue(f"the axes {given} of {x.spec} do not all have size 1")
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @moves("Transpose")
@@ -51,8 +81,13 @@ def _transpose(site: Site, *, perm: Any = None) -> Any:
 
 @moves("Expand")
 def _expand(site: Site) -> Any:
-    shape = as_shape(site.integers(1, "shape") or ())
-    return ops.broadcast_to(site[0], shape=broadcast_shape(site[0].shape, shape))
+    x, amounts = site[0], site.amounts(1, "shape") or ()
+    own = (*[1] * len(amounts), *x.shape)[x.ndim :]
+    shape = as_shape(
+        site.size(ops.where(size == 1, old, size) if isinstance(size, Value) and old != 1 else size)
+        for size, old in zip(amounts, own)
+    )
+    return ops.broadcast_to(x, shape=broadcast_shape(x.shape, shape))
 
 
 @moves("Concat")
@@ -63,20 +98,21 @@ def _concat(site: Site, *, axis: int) -> Any:
 @moves("Split")
 def _split(site: Site, *, axis: int = 0, num_outputs: int | None = None, split: Any = None) -> Any:
     x, count = site[0], site.outputs
-    length, sizes = x.shape[one_axis(axis, x.ndim)], site.integers(1, "sizes", split)
+    length, sizes = x.shape[one_axis(axis, x.ndim)], site.sizes(1, "sizes", split)
     if not sizes:
         each = -(-length // count)
         sizes = (*[each] * (count - 1), length - each * (count - 1))
     if num_outputs not in (None, count):
         raise BadValue(f"num_outputs is {num_outputs}, but it has {count} outputs")
-    if len(sizes) != count or min(sizes) < 0 or sum(sizes) != length:
+    fits = all(assume(0, "<=", size) for size in sizes) and assume(sum(sizes), "==", length)
+    if len(sizes) != count or not fits:
         raise BadValue(f"sizes {sizes} do not split an axis of {length} into {count} outputs")
     return ops.split(x, indices_or_sections=tuple(itertools.accumulate(sizes[:-1])), axis=axis)
 
 
 @moves("Tile")
 def _tile(site: Site) -> Any:
-    repeats = site.integers(1, "repeats") or ()
+    repeats = site.sizes(1, "repeats") or ()
     if len(repeats) != site[0].ndim:
         raise BadValue(f"repeats {repeats} must have an entry for each axis of {site[0].spec}")
     return ops.tile(site[0], reps=repeats)
@@ -84,19 +120,38 @@ def _tile(site: Site) -> Any:
 
 @moves("Slice")
 def _slice(site: Site, *, starts: Any = None, ends: Any = None, axes: Any = None) -> Any:
-    x, first = site[0], site.integers(1, "starts", starts) or ()
-    chosen = site.integers(3, "axes", axes) or tuple(range(len(first)))
-    # Going backwards from before the first element, ONNX still takes that one. Python takes none.
-    first = tuple(
-        max(start, -x.shape[one_axis(axis, x.ndim)]) for start, axis in zip(first, chosen)
-    )
-    return ops.slice(
-        x,
-        starts=first,
-        stops=site.integers(2, "ends", ends),
-        steps=site.integers(4, "steps"),
-        axes=chosen,
-    )
+    x, first = site[0], site.amounts(1, "starts", starts) or ()
+    last = site.amounts(2, "ends", ends) or ()
+    chosen = many_axes(site.integers(3, "axes", axes) or tuple(range(len(first))), x.ndim)
+    steps = site.integers(4, "steps") or (1,) * len(first)
+    if not len(first) == len(last) == len(chosen) == len(steps) or 0 in steps:
+        raise BadValue("starts, ends, steps and axes must be equally long, and no step may be 0")
+    cuts = [slice(None)] * x.ndim
+    for axis, start, stop, step in zip(chosen, first, last, steps):
+        if isinstance(start, Value) or isinstance(stop, Value):
+            x = _computed_slice(site, x, axis, start, stop, step)
+        elif step < 0 and counts_from_the_end(start):
+            # From before the first element, ONNX still takes that one. Python takes none.
+            cuts[axis] = slice(maximum(start + x.shape[axis], 0), stop, step)
+        else:
+            cuts[axis] = slice(start, stop, step)
+    starts, stops = [cut.start for cut in cuts], [cut.stop for cut in cuts]
+    return ops.slice(x, starts=starts, stops=stops, steps=[cut.step or 1 for cut in cuts])
+
+
+def _computed_slice(site: Site, x: Any, axis: int, start: Any, stop: Any, step: int) -> Any:
+    extent, backwards = x.shape[axis], int(step < 0)
+
+    def clamped(given: Any, low: int) -> Any:
+        position = given if isinstance(given, Value) else size_as_value(given)
+        position = ops.where(position < 0, position + extent, position)
+        return ops.minimum(ops.maximum(position, low), extent - backwards)
+
+    first, last = clamped(start, 0), clamped(stop, -backwards)
+    length = site.size(ops.maximum(-((first - last) // step), 0), extent)
+    if step == 1 and not isinstance(start, Value) and start == 0:
+        return window(x, axis=axis, length=length)
+    return ops.take(x, counting(length) * step + first, axis=axis)
 
 
 def _image(site: Site, blocksize: int, mode: str) -> Any:
@@ -111,8 +166,8 @@ def _image(site: Site, blocksize: int, mode: str) -> Any:
 def _depth_to_space(site: Site, *, blocksize: int, mode: str = "DCR") -> Any:
     x, b = _image(site, blocksize, mode), blocksize
     n, channels, h, w = x.shape
-    c, rest = divmod(channels, b * b)
-    if rest:
+    c = channels // (b * b)
+    if not assume(channels, "==", c * b * b):
         raise BadValue(f"blocks of {b}x{b} do not divide the {channels} channels")
     if mode == "DCR":
         blocks = x.reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
@@ -125,7 +180,7 @@ def _depth_to_space(site: Site, *, blocksize: int, mode: str = "DCR") -> Any:
 def _space_to_depth(site: Site, *, blocksize: int, mode: str = "DCR") -> Any:
     x, b = _image(site, blocksize, mode), blocksize
     n, c, h, w = x.shape
-    if h % b or w % b:
+    if not same_shape((h % b, w % b), (0, 0)):
         raise BadValue(f"blocks of {b}x{b} do not divide an image of {h}x{w}")
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     blocks = x.reshape(n, c, h // b, b, w // b, b).transpose(order)

@@ -31,7 +31,9 @@ def _non_zero(site: Site) -> Any:
     flags = as_type(x, "bool").reshape(x.size)
     flat = _true_positions(flags)
     coordinates = [flat // math.prod(x.shape[n + 1 :]) % size for n, size in enumerate(x.shape)]
-    return Padded(ops.stack(*coordinates) if x.ndim else flat[None][:0], 1, flags.sum())
+    return Padded(
+        ops.stack(*coordinates) if x.ndim else flat[None][:0], 1, flags.sum(), "nonzero_size"
+    )
 
 
 @converts("Compress")
@@ -42,7 +44,9 @@ def _compress(site: Site, *, axis: int | None = None) -> Any:
     if site[1].ndim != 1:
         raise BadValue(f"its condition must have one axis, not shape {site[1].shape}")
     flags = as_type(site[1] if x.shape[along] else site[1][:0], "bool")
-    return Padded(ops.take(x, _true_positions(flags), axis=along), along, flags.sum())
+    return Padded(
+        ops.take(x, _true_positions(flags), axis=along), along, flags.sum(), "compress_size"
+    )
 
 
 @converts("TopK")
@@ -50,5 +54,5 @@ def _top_k(
     site: Site, *, axis: int = -1, k: int | None = None, largest: int = 1, sorted: int = 1
 ) -> Any:
     """Without `sorted` any order will do, so the results are sorted anyway."""
-    (count,) = site.integers(1, "k", k) or ()
+    (count,) = site.sizes(1, "k", k) or ()
     return ops.topk(site[0], k=count, axis=axis, largest=bool(largest))

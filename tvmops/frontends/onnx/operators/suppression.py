@@ -49,7 +49,7 @@ def _non_max_suppression(site: Site, *, center_point_box: int = 0) -> Any:
     kept = scan(image, None, (edges, running))[1].reshape(-1)
     slots = ops.argsort(kept < 0)
     triples = slots // (classes * room), slots // room % classes, ops.take(kept, slots)
-    return Padded(ops.stack(*triples, axis=1), 0, (kept >= 0).sum())
+    return Padded(ops.stack(*triples, axis=1), 0, (kept >= 0).sum(), "selected_boxes")
 
 
 def _scalar(site: Site, position: int) -> Any:

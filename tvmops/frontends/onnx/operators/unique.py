@@ -29,10 +29,10 @@ def _unique(site: Site, *, axis: int | None = None, sorted: int = 1) -> Any:
         by_appearance = ops.argsort(ops.where(counting(size) < count, firsts, size))
         firsts, runs = ops.take(firsts, by_appearance), ops.take(ops.argsort(by_appearance), runs)
     return (
-        Padded(ops.take(x, firsts, axis=along), along, count),
-        Padded(firsts, 0, count),
+        Padded(ops.take(x, firsts, axis=along), along, count, "unique_size"),
+        Padded(firsts, 0, count, "unique_size"),
         ops.scatter(zeros, order, runs, axis=0),
-        Padded(ops.scatter_add(zeros, runs, 1, axis=0), 0, count),
+        Padded(ops.scatter_add(zeros, runs, 1, axis=0), 0, count, "unique_size"),
     )
 
 

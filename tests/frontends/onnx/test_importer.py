@@ -75,11 +75,10 @@ def test_nodes_may_come_in_any_order_and_dead_ones_do_not_count():
     assert m.run(y)[0].tolist() == (-X - 1).tolist()
 
 
-def test_open_sizes_are_asked_for_and_shared_by_name():
+def test_open_sizes_are_shared_by_name():
     m = Model()
     model = m.proto(m.Add(m.input(X, "a", ["batch", 3]), m.input(X, "b", ["batch", 3])))
-    with pytest.raises(ValueError, match=r"'a' \(batch, 3\), 'b' .* --shape a=1x3"):
-        tvmops.from_onnx(model)
+    assert tvmops.from_onnx(model).inputs["b"].shape == (tvmops.Dim("batch"), 3)
     assert tvmops.from_onnx(model, shapes={"a": (5, 3)}).inputs["b"].shape == (5, 3)
     with pytest.raises(ValueError, match=r"has shape \(batch, 3\), not 5x4"):
         tvmops.from_onnx(model, shapes={"a": (5, 4)})
@@ -123,7 +122,7 @@ def test_all_unsupported_nodes_are_listed_at_once():
         (lambda m, x: m.Add(x), "cannot have 1 inputs"),
         (lambda m, x: m.Concat(x, "", axis=0), "Concat"),
         (lambda m, x: m.Concat(x, x), "Concat.*'axis'"),
-        (lambda m, x: m.Reshape(x, m.input(np.array([6]))), "shapes must be static"),
+        (lambda m, x: m.ReduceSum(x, m.input(np.array([0]))), "must know it in advance"),
         (lambda m, x: m.Cast(x, to=onnx.TensorProto.STRING), "STRING is not supported"),
         (lambda m, x: m.Squeeze(m.input(np.zeros((0, 3), F32)), [1]), "does not have size 1"),
         (lambda m, x: m.Split(x, [1, 1], axis=1, outputs=2), "do not split an axis of 3"),

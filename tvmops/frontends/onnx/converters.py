@@ -168,11 +168,15 @@ class Site:
         """As `integers`, but each may be an open size, or an int64 scalar that a run computes."""
         if attribute is not None or self[position] is None:
             return self.integers(position, what, attribute)
-        value, knowledge = self[position], self.knowledge
-        return tuple(
-            knowledge.element(value, n) if each is None else each if is_open(each) else int(each)
-            for n, each in enumerate(knowledge.elements(value, f"its {what}"))
-        )
+        value = self[position]
+
+        def amount(n: int, each: Any) -> Any:
+            if each is None:
+                return value.reshape(-1)[n].astype("int64")
+            return each if is_open(each) else int(each)
+
+        elements = self.knowledge.elements(value, f"its {what}")
+        return tuple(amount(n, each) for n, each in enumerate(elements))
 
     def sizes(self, position: int, what: str, attribute: Any = None) -> tuple[int, ...] | None:
         """As `integers`, but each may be an open size."""

@@ -6,7 +6,7 @@ Such a value is a number, an open size, or else a new `Dim` that each run sets f
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -66,9 +66,9 @@ class Knowledge:
         self._arguments, self._key, self._ask = {*arguments, key, _SIZES}, key, ask
         self._deciding, self._weights = deciding, {*weights, _SIZES}
         self._dims = {dim.name: dim for dim in dims_in([v.shape for v in arguments])}
-        self._decisions: dict[Value, tuple[Dim, Value]] = {}
+        self._decisions: dict[int, tuple[Dim, Value]] = {}
         self._elements: dict[Value, Array | None] = {}
-        self._scalars: dict[tuple[Value, int], Value] = {}
+        self._numbers: dict[object, int] = {}
         self._seen: set[Node] = set()
         self._assumed: list[Condition] = []
         self._of_folding: list[Condition] = []
@@ -105,22 +105,38 @@ class Knowledge:
         of_weights = sources <= self._weights and sources != {_SIZES}
         return self._deciding and sources <= self._arguments and not of_weights
 
-    def element(self, value: Value, position: int) -> Value:
-        """As an int64 scalar. It is the same value each time, and so decides one `Dim`."""
-        if (value, position) not in self._scalars:
-            self._scalars[value, position] = value.reshape(-1)[position].astype("int64")
-        return self._scalars[value, position]
-
     def decided(self, count: Value, name: str, most: int = LARGEST) -> int:
         """A `Dim` that takes the value of an int64 scalar. A run fails if that is negative."""
-        if count not in self._decisions:
+        if (number := self._numbered(count)) not in self._decisions:
             names = (name if n == 1 else f"{name}_{n}" for n in range(1, len(self._dims) + 2))
-            dim = Dim(
-                next(n for n in names if n not in self._dims), max=min(greatest(most), LARGEST)
-            )
-            self._dims[dim.name] = dim
-            self._decisions[count] = dim, decide(dim, count)
-        return self._decisions[count][0]
+            free = next(n for n in names if n not in self._dims)
+            self._dims[free] = dim = Dim(free, max=min(greatest(most), LARGEST))
+            self._decisions[number] = dim, decide(dim, count)
+        return self._decisions[number][0]
+
+    def _numbered(self, value: Value) -> int:
+        """Equal for values that come by the same steps from the same arrays."""
+        numbers = self._numbers
+        for each in topological([value], lambda v: [] if v in numbers else _operands(v)):
+            node, steps = each.node, cast(object, each)
+            if each in numbers:
+                continue
+            if node is not None and not isinstance(node, ScopeNode):
+                operands = tuple(numbers[v] for v in node.operands)
+                steps = node.definition.outputs[each.position], node.definition.inputs, operands
+            elif each.array is not None and _is_small(each):
+                steps = each.spec, each.array.tobytes()
+            numbers[each] = numbers.setdefault(steps, len(numbers))
+        return numbers[value]
+
+    def moved_from(self, value: Value) -> Array | None:
+        """A constant of which it only repeats or rearranges some elements."""
+        while self.sources_of(value) and (node := value.node) and len(node.operands) == 1:
+            tensors = producers(node.definition.outputs)
+            if not tensors or not all(t.body is None or t.body.op == "load" for t in tensors):
+                break
+            (value,) = node.operands
+        return self.constant(value)
 
     @staticmethod
     def as_typical(size: int) -> int:
@@ -224,7 +240,7 @@ class Knowledge:
         cause = "random numbers" if drawn else "the values of the model's inputs"
         return NeedsInputs(
             f"{what} depends on {cause}, but a graph must know it in advance; give the input a "
-            "value with constants=, or run it with tvmops.onnx_backend, which compiles for each value"
+            "value with constants=, or run the model with tvmops.onnx_backend"
         )
 
     def _found(self, value: Value, what: str) -> Array:

@@ -3,18 +3,38 @@
 import math
 from typing import Any
 
+from tvm import te
+
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.size import below, dims_in
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.codes import moves
-from tvmops.frontends.onnx.operators.operands import counting, resolved, within
-from tvmops.ops.arguments import one_axis
+from tvmops.frontends.onnx.operators.operands import counting, private_op, resolved, within
+from tvmops.ops.arguments import one_axis, shape_of
+
+
+@private_op
+def _take_within(x: te.Tensor, indices: te.Tensor, *, axis: int) -> te.Tensor:
+    shape, end = shape_of(x), axis + indices.ndim
+
+    def element(*i: Any) -> Any:
+        position = te.min(te.max(indices(*i[axis:end]).astype("int64"), 0), shape[axis] - 1)
+        return x(*i[:axis], position, *i[end:])
+
+    return te.compute((*shape[:axis], *shape_of(indices), *shape[axis + 1 :]), element)
 
 
 @moves("Gather")
 def _gather(site: Site, *, axis: int = 0) -> Any:
-    return ops.take(site[0], site[1], axis=axis)
+    """Positions from a constant, such as a stretch of position ids, are checked once."""
+    x, indices = site[0], site[1]
+    if dims_in(indices.shape) and (all_of := site.knowledge.moved_from(indices)) is not None:
+        along = one_axis(axis, x.ndim)
+        if all_of.size and all_of.min() >= 0 and below(int(all_of.max()), x.shape[along]):
+            return _take_within(x, indices, axis=along)
+    return ops.take(x, indices, axis=axis)
 
 
 @moves("GatherElements")

@@ -57,6 +57,11 @@ def test_the_first_format_loads_and_runs_without_its_operator():
         program(X, np.array(2))
 
 
+def test_a_graph_with_fixed_shapes_is_saved_in_the_first_format(tmp_path):
+    example().save(tmp_path / "graph")
+    assert (tmp_path / "graph").read_bytes() == FIXTURE.read_bytes()
+
+
 def test_a_loaded_graph_and_a_loaded_gradient_are_the_same_as_before(tmp_path):
     graph = example()
     backward, arrays = tvmops.vjp(graph), [X, INDEX, X[0], X[1]]
@@ -134,7 +139,7 @@ def rename_function(_, content):
         (lambda data: b"x,y\r\n1,2\r\n", "not a whole graph file"),
         (lambda data: data[:-9], "not a whole graph file"),
         (lambda data: data.replace(b"scaled_row", b"scaled_bow"), "checksum"),
-        (edited(lambda d, c: d.update(version=2)), "format 2.*upgrade"),
+        (edited(lambda d, c: d.update(version=3)), "format 3.*upgrade"),
         (edited(lambda d, c: c["graph"]["results"].update(total=99)), "damaged"),
         (edited(lambda d, c: c["graph"]["nodes"][-1].update(limit=3)), "do not fit"),
         (edited(lambda d, c: c["graph"]["nodes"][1].update(name="newer")), "operator 'newer'"),

@@ -41,8 +41,8 @@ def test_kernels_of_all_kinds_come_back_the_same():
 def test_a_kernel_must_be_the_one_of_its_key_and_of_a_known_version():
     with pytest.raises(tvmops.Error, match="not the one"):
         unpack(replace(RECORDS[0], kernel=RECORDS[1].kernel, key_version=key_version()))
-    with pytest.raises(NewerFormat, match="version 2"):
-        unpack(replace(RECORDS[0], kernel="2:anything"))
+    with pytest.raises(NewerFormat, match="version 3"):
+        unpack(replace(RECORDS[0], kernel="3:anything"))
 
 
 @settings(max_examples=300)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tvmops.autodiff.arrivals import Arrival, flag_of, flagged, is_certain, value_of, zeros
 from tvmops.core import dtypes
+from tvmops.core.dims.size import below
 from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.graph.graph import Graph, Node, Value
@@ -104,7 +105,7 @@ def _of_loop(
     sliced = [n for n in others if shares[n] and n in rows]
     summed = [n for n in others if shares[n] and n not in rows]
     order = flowing + summed + sliced
-    takes_a_step = loop.condition is None and node.inputs[0] is None and loop.limit > 0
+    takes_a_step = loop.condition is None and node.inputs[0] is None and below(0, loop.limit)
 
     totals = [Value(Spec(passed[n].shape, dtypes.arithmetic(passed[n].dtype))) for n in summed]
     gated = {n: value_of(shares[n], arguments[n].spec) for n in order}

@@ -11,7 +11,7 @@ from tvmops.compiler.calling.program_cache import ProgramCache
 from tvmops.compiler.pipeline import compile
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, suggestion
-from tvmops.graph.control_flow import as_condition, cond, require_alike, scan, while_loop
+from tvmops.graph.control_flow import as_condition, cond, made_alike, scan, while_loop
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
@@ -203,7 +203,7 @@ class GraphState:
             results = self._run(scopes[-1], values, within)
             _require_results(scopes[-1], results, carried, "the loop carries")
             for n, ((new, where), old) in enumerate(zip(results, values[:carried])):
-                require_alike(f"{where}: carried value {n}", new, f"input {n}", old)
+                made_alike(f"{where}: carried value {n}", new, f"input {n}", old)
             return [value for value, _ in results]
 
         if kind == "while":
@@ -245,7 +245,7 @@ class GraphState:
                 _require_results(scope, results, len(theirs), f"scope {other.id} returns")
                 _require_results(other, theirs, len(results), f"scope {scope.id} returns")
                 for n, ((value, where), (model, there)) in enumerate(zip(results, theirs)):
-                    require_alike(f"{where}: result {n}", value, f"that of {there}", model)
+                    made_alike(f"{where}: result {n}", value, f"that of {there}", model)
             seen[scope] = results
             return [value for value, _ in results]
 

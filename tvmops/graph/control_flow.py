@@ -4,14 +4,17 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import differ, dims_in, is_open, typical
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.limits import MAX_ELEMENTS
 from tvmops.core.spec import Spec
 from tvmops.graph import routes, state
 from tvmops.graph.graph import Graph, Value, constant, next_serial, replayed
+from tvmops.graph.open_sizes import conformed, size_as_value
 from tvmops.graph.scopes import Branch, Loop, ScopeNode, require_depth, scope
 from tvmops.graph.trees import leaves, map_arrays, matching_leaves, outline, shaped_like
 from tvmops.ir.expr import topological
@@ -72,9 +75,11 @@ def scan(
     lengths += [] if length is None else [_count(length, "scan: length")]
     if not lengths:
         raise BadValue("scan: give xs to go through, or length=")
-    if None in lengths or len(set(lengths)) > 1:
+    steps = lengths[-1]
+    if None in lengths or any(differ(each, steps) for each in lengths):
         given = [str(x.spec) for x in leaves(xs)] + [f"length={length}"] * (length is not None)
         raise BadValue(f"scan: xs must have first axes of one length, not {', '.join(given)}")
+    xs = shaped_like(xs, [conformed(x, (steps, *x.shape[1:]), "scan") for x in leaves(xs)])
     role = _Role("scan", "body", body)
 
     def step(carried: Any, rows: Any) -> tuple[Any, Any]:
@@ -83,7 +88,7 @@ def scan(
             raise BadType(f"{role} must return (carry, y), not {outline(result)}; y may be None")
         return result[0], result[1]
 
-    return _loop(role, step, None, init, xs, lengths[0], bool(reverse))
+    return _loop(role, step, None, init, xs, steps, bool(reverse))
 
 
 def cond(
@@ -107,7 +112,7 @@ def cond(
     for n, pair in enumerate(zip(others, leaves(yes))):
         beside = [dtypes.canonical(x.dtype) for x in pair if isinstance(x, Value)]
         a, b = (_value(x, f"what {role} returns", beside) for x, role in zip(pair, roles))
-        require_alike(f"{roles[1]}: result {n}", b, f"{origin(a)} in {roles[0].scope}", a)
+        b = made_alike(f"{roles[1]}: result {n}", b, f"{origin(a)} in {roles[0].scope}", a)
         sides[0].append(a)
         sides[1].append(b)
     targets = list(no_writes | yes_writes)
@@ -136,13 +141,18 @@ def as_condition(given: Any, what: str) -> Value:
     return condition
 
 
-def require_alike(what: str, value: Value, other: str, model: Value) -> None:
-    if value.spec != model.spec:
-        kind, fix = (BadType, "astype") if value.shape == model.shape else (BadValue, "reshape")
+def made_alike(what: str, value: Value, other: str, model: Value) -> Value:
+    """`value` with the model's spec. Sizes such as n and 2*n are not taken to be equal."""
+    sizes = zip(value.shape, model.shape)
+    grows = any(dims_in(a) == dims_in(b) and typical(a) != typical(b) for a, b in sizes)
+    alike = None if grows else conformed(value, model.shape, what)
+    if alike is None or alike.dtype != model.dtype:
+        kind, fix = (BadValue, "reshape") if alike is None else (BadType, "astype")
         raise kind(
             f"{what}, {origin(value)}, is {value.spec}, but {other} is {model.spec}; "
             f"they must agree, so use {fix} or change the other"
         )
+    return alike
 
 
 def origin(value: Value) -> str:
@@ -216,7 +226,7 @@ def _loop(
 
     results = [_value(x, f"what {role} returns", [s.dtype]) for x, s in zip(returned, starts)]
     for n, (result, start) in enumerate(zip(results, starts)):
-        require_alike(f"{role}: carried value {n}", result, "its start", start)
+        results[n] = made_alike(f"{role}: carried value {n}", result, "its start", start)
     results += [writes.get(target, held[target]) for target in targets]
     results += [_value(y, f"what {role} returns") for y in leaves(ys)]
     ends = [results]
@@ -269,10 +279,14 @@ def _tracing(tree: Any) -> bool:
 def _value(given: Any, what: str, beside: Sequence[str] = ()) -> Value:
     if isinstance(given, Value):
         return state.current(given)
+    if is_open(given):
+        return size_as_value(given, dtypes.of_scalar(0, beside))
     return constant(array_or_number(given, what, beside))
 
 
 def _count(given: Any, what: str) -> int:
+    if is_open(given) and assume(0, "<=", given):
+        return cast(int, given)
     whole = isinstance(given, numbers.Integral) and not isinstance(given, bool)
     if not whole or not 0 <= given <= MAX_ELEMENTS:
         raise BadValue(f"{what} must be a whole number from 0 to 2**46, not {given!r}")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from tvmops.core.dims.conditions import Condition
+from tvmops.core.dims.conditions import Condition, collecting, same_shape, undecided
 from tvmops.core.dims.size import Dim
+from tvmops.core.spec import Shape
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Node, Value
 from tvmops.ir.expr import Tensor
@@ -30,6 +31,19 @@ def tied(value: Value, decisions: Sequence[Value], conditions: Iterable[Conditio
     """
     notes = Definition((), (), (), False, conditions=tuple(conditions))
     return _handed_on("assume_sizes", [*decisions, value], notes)
+
+
+def conformed(value: Value, shape: Shape, owner: str) -> Value | None:
+    """`value` as one of `shape`, which a run then checks that it has. None if it cannot."""
+    if value.shape == shape:
+        return value
+    with collecting(owner) as conditions:
+        if not same_shape(value.shape, shape):
+            return None
+    leaf = Tensor.leaf("x", value.shape, value.dtype)
+    same = Tensor.compute(shape, lambda *axes: leaf[axes])
+    definition = Definition((leaf,), (same,), (), False, conditions=undecided(conditions))
+    return Node(internal("assume_shape"), (value,), {}, definition).outputs[0]
 
 
 def _handed_on(name: str, inputs: Sequence[Value], notes: Definition) -> Value:

@@ -35,6 +35,19 @@ def input_dims(graph: Graph) -> list[Dim]:
     return dims_of(spec.shape for spec in graph.inputs.values())
 
 
+def dims_within(graph: Graph) -> list[Dim]:
+    """All that it mentions, at any depth. Those of one name count apart if their bounds differ."""
+    found: list[object] = [spec.shape for spec in graph.inputs.values()]
+    for node in at_every_depth(graph.nodes):
+        definition = node.definition
+        found += [*(v.shape for v in node.outputs), *node.attrs.values(), definition.decides]
+        found += [(condition.left, condition.right) for condition in definition.conditions]
+        found += [tuple(tensor.dims) for tensor in producers(definition.outputs) if tensor.dims]
+        if isinstance(node, ScopeNode) and isinstance(node.form, Loop):
+            found.append(node.form.limit)
+    return list({d.key: d for size in sizes_in(found) for d in sorted(size.dims, key=str)}.values())
+
+
 def at_typical_sizes(graph: Graph) -> Graph:
     return resized(graph, {dim.name: dim.typical for dim in input_dims(graph)})
 

@@ -112,7 +112,12 @@ class ScopeNode(Node):
         super().__init__(internal(form.kind), tuple(inputs), {}, _OPAQUE)
         self.form = form
         self.outputs = tuple(Value(spec, self, n) for n, spec in enumerate(form.specs))
-        inner = (node for graph in form.scopes.values() for node in graph.nodes)
+        inner = [node for graph in form.scopes.values() for node in graph.nodes]
+        for dim in filter(None, (node.definition.decides for node in inner)):
+            raise Unsupported(
+                f"{form.name}: the data cannot decide a size, here {dim.name!r}, "
+                "inside a loop or a branch; compute it outside"
+            )
         self.depth: int = 1 + max((n.depth for n in inner if isinstance(n, ScopeNode)), default=0)
         require_depth(self.depth, form.name)
 

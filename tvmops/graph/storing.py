@@ -1,4 +1,7 @@
-"""Saves a graph as one MessagePack document, and loads it without running anything from it."""
+"""Saves a graph as one MessagePack document, and loads it without running anything from it.
+
+Version 2 adds open sizes. A graph without any is written as version 1.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,9 @@ import msgspec
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import Condition, Relation, merged, undecided
+from tvmops.core.dims.size import Dim, at_most, is_open, sizes_in
+from tvmops.core.dims.storing import Extent, from_data, to_data
 from tvmops.core.errors import BadFile, BadValue, Error, Unsupported
 from tvmops.core.files import write_whole
 from tvmops.core.spec import Spec
@@ -19,13 +25,14 @@ from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in, get_op
+from tvmops.graph.resizing import dims_within, resized
 from tvmops.graph.run_keys import RUN_KEY, run_key
 from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import producers
 from tvmops.ir.storing import Term, TermWriter, read_terms
 
-FORMAT, VERSION = "tvmops graph", 1
+FORMAT, VERSION = "tvmops graph", 2
 
 
 class _Envelope(msgspec.Struct):
@@ -37,7 +44,7 @@ class _Envelope(msgspec.Struct):
     content: msgspec.Raw
 
 
-class _Definition(msgspec.Struct):
+class _Definition(msgspec.Struct, omit_defaults=True):
     """Its tensors are positions among the terms."""
 
     inputs: list[int | None]
@@ -47,10 +54,16 @@ class _Definition(msgspec.Struct):
     updates: list[int]
     overridden: list[str]
     gradient: Literal["derived", "written", "none"]
+    conditions: list[tuple[Extent, Relation, Extent, str]] = []
+    decides: Extent = None
+    built_in: bool = False
 
 
 class _Operator(msgspec.Struct, tag="operator"):
-    """A built-in one or a run key has no definition. `attrs` is None if they are not plain data."""
+    """A run key has no definition, nor has a built-in one on fixed shapes.
+
+    `attrs` is None if they are not plain data. An open size among them is `{"size": ...}`.
+    """
 
     inputs: list[int | None]
     name: str
@@ -72,14 +85,14 @@ class _Loop(msgspec.Struct, tag="loop"):
     condition: _Graph | None
     carried: int
     sequences: int
-    limit: int | None
+    limit: Extent
     reverse: bool
 
 
 class _Graph(msgspec.Struct, omit_defaults=True):
     """Values count from 0 through the arguments and the nodes' outputs, and constants from -1."""
 
-    arguments: list[tuple[str, list[int], str]]
+    arguments: list[tuple[str, list[Extent], str]]
     nodes: list[_Operator | _Branch | _Loop]
     results: dict[str, int]
     updates: dict[str, int]
@@ -111,7 +124,8 @@ def encode(graph: Graph) -> bytes:
     content = msgspec.msgpack.encode(
         _Content(stored, writer.constants, writer.definitions, writer.terms.terms)
     )
-    envelope = _Envelope(FORMAT, VERSION, zlib.crc32(content), msgspec.Raw(content))
+    version = VERSION if writer.has_conditions or dims_within(graph) else 1
+    envelope = _Envelope(FORMAT, version, zlib.crc32(content), msgspec.Raw(content))
     return msgspec.msgpack.encode(envelope)
 
 
@@ -132,7 +146,9 @@ def decode(document: bytes, path: str) -> Graph:
         if zlib.crc32(memoryview(envelope.content)) != envelope.crc32:
             raise ValueError("its checksum differs")
         content = msgspec.msgpack.decode(envelope.content, type=_Content)
-        return _Reader(content).graph(content.graph)
+        graph = _Reader(content).graph(content.graph)
+        named = merged(dims := dims_within(graph))
+        return graph if len(named) == len(dims) else resized(graph, named)
     except Error as error:
         raise type(error)(f"{path}: {error}") from error
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as e:
@@ -146,6 +162,10 @@ class _Writer:
         self.terms = TermWriter()
         self._constants: dict[int, int] = {}
         self._definitions: dict[tuple[Operator, Definition], int] = {}
+
+    @property
+    def has_conditions(self) -> bool:
+        return any(definition.conditions for definition in self.definitions)
 
     def graph(self, graph: Graph) -> _Graph:
         values = [*graph.arguments.values(), *(v for node in graph.nodes for v in node.outputs)]
@@ -161,7 +181,7 @@ class _Writer:
             return self._constants[id(array)]
 
         return _Graph(
-            [(name, list(spec.shape), spec.dtype) for name, spec in graph.inputs.items()],
+            [(name, [*map(to_data, s.shape)], s.dtype) for name, s in graph.inputs.items()],
             [
                 self._node(n, [None if v is None else number(v) for v in n.inputs])
                 for n in graph.nodes
@@ -173,16 +193,17 @@ class _Writer:
 
     def _node(self, node: Node, inputs: list[int | None]) -> _Operator | _Branch | _Loop:
         if not isinstance(node, ScopeNode):
-            attrs = dict(node.attrs) if all(map(_is_plain, node.attrs.values())) else None
-            by_name = attrs is not None and built_in().get(node.op.name) is node.op
-            by_name |= node.op.name == RUN_KEY
+            plain = all(map(_is_plain, node.attrs.values()))
+            attrs = (
+                {name: _stored_attribute(v) for name, v in node.attrs.items()} if plain else None
+            )
+            by_name = (_is_built_in(node) and not _is_open(node)) or node.op.name == RUN_KEY
             return _Operator(inputs, node.op.name, attrs, None if by_name else self._defined(node))
         if isinstance(form := node.form, Branch):
             return _Branch(inputs, form.name, self.graph(form.if_false), self.graph(form.if_true))
         scopes = self.graph(form.body), self.graph(form.condition) if form.condition else None
-        return _Loop(
-            inputs, form.name, *scopes, form.carried, form.sequences, form.limit, form.reverse
-        )
+        limit = None if form.limit is None else to_data(form.limit)
+        return _Loop(inputs, form.name, *scopes, form.carried, form.sequences, limit, form.reverse)
 
     def _defined(self, node: Node) -> int:
         op, definition, add = node.op, node.definition, self.terms.add
@@ -197,9 +218,37 @@ class _Writer:
                     list(definition.updates),
                     list(definition.overridden),
                     "written" if op.gradient_rule else "derived" if op.differentiable else "none",
+                    [
+                        (to_data(c.left), c.relation, to_data(c.right), c.owner)
+                        for c in definition.conditions
+                    ],
+                    definition.decides and to_data(definition.decides),
+                    _is_built_in(node),
                 )
             )
         return self._definitions[op, definition]
+
+
+def _is_built_in(node: Node) -> bool:
+    return built_in().get(node.op.name) is node.op and all(map(_is_plain, node.attrs.values()))
+
+
+def _is_open(node: Node) -> bool:
+    """Defined anew, such a node might spell its sizes otherwise than those that read it do."""
+    shapes = [value.shape for value in (*node.operands, *node.outputs)]
+    return bool(node.definition.conditions or sizes_in([*shapes, *node.attrs.values()]))
+
+
+def _stored_attribute(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_stored_attribute, value))
+    return {"size": to_data(value)} if is_open(value) else value
+
+
+def _attribute(stored: Any) -> Any:
+    if type(stored) is list:
+        return tuple(map(_attribute, stored))
+    return from_data(stored["size"]) if type(stored) is dict else stored
 
 
 def _is_plain(value: Any) -> bool:
@@ -207,7 +256,7 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, value))
     if type(value) is int:
         return -(1 << 63) <= value < 1 << 64
-    return value is None or type(value) in (bool, float, str)
+    return value is None or is_open(value) or type(value) in (bool, float, str)
 
 
 class _Reader:
@@ -220,7 +269,10 @@ class _Reader:
         }
 
     def graph(self, stored: _Graph) -> Graph:
-        arguments = {name: Value(Spec(shape, dtype)) for name, shape, dtype in stored.arguments}
+        arguments = {
+            name: Value(Spec([*map(from_data, shape)], dtype))
+            for name, shape, dtype in stored.arguments
+        }
         values = list(arguments.values())
 
         def value(number: int) -> Value:
@@ -244,7 +296,8 @@ class _Reader:
         if isinstance(node, _Branch):
             return Branch(node.name, self.graph(node.if_false), self.graph(node.if_true))
         scopes = self.graph(node.body), self.graph(node.condition) if node.condition else None
-        return Loop(node.name, *scopes, node.carried, node.sequences, node.limit, node.reverse)
+        limit = None if node.limit is None else from_data(node.limit)
+        return Loop(node.name, *scopes, node.carried, node.sequences, limit, node.reverse)
 
     def _definition(self, stored: _Definition) -> Definition:
         tensors = self._tensors
@@ -253,28 +306,44 @@ class _Reader:
         checks = tuple(Check(tensors[n], message) for n, message in stored.checks)
         faults = [check.fault for check in checks]
         leaves = {tensor for tensor in producers([*outputs, *faults]) if tensor.body is None}
+        conditions = undecided(
+            Condition(from_data(left), relation, from_data(right), owner)
+            for left, relation, right, owner in stored.conditions
+        )
+        decides = None if stored.decides is None else from_data(stored.decides)
+        if decides is not None:
+            takes = [leaf and (leaf.shape, leaf.dtype) for leaf in inputs]
+            _require(takes == [((), "int64")], "a bad decided size")
         _require(leaves <= set(inputs), "an operator reads what is not its input")
         _require(all((f.shape, f.dtype) == ((), "int64") for f in faults), "bad index checks")
-        extras = tuple(stored.updates), tuple(stored.overridden)
+        assert decides is None or isinstance(decides, Dim)
+        extras = tuple(stored.updates), tuple(stored.overridden), conditions, decides
         return Definition(inputs, outputs, checks, stored.returns_tuple, *extras)
 
     def _operator(self, node: _Operator, inputs: tuple[Value | None, ...]) -> Node:
+        attrs = {name: _attribute(stored) for name, stored in (node.attrs or {}).items()}
         if node.definition is None:
             if node.name == RUN_KEY:
-                return run_key((node.attrs or {})["seed"])
-            if node.name not in built_in():
-                raise Unsupported(f"there is no built-in operator {node.name!r}; upgrade tvmops")
-            return _defined_anew(built_in()[node.name], inputs, node.attrs or {})
+                return run_key(attrs["seed"])
+            return _defined_anew(_built_in_op(node.name), inputs, attrs)
         definition = self._definitions[node.definition]
         expected = [leaf and Spec(leaf.shape, leaf.dtype) for leaf in definition.inputs]
         _require(expected == _specs(inputs), f"{node.name!r} does not fit its inputs")
+        if (stored := self._stored[node.definition]).built_in:
+            op = _built_in_op(node.name)
+            return Node(op, inputs, op.signature.check_attributes(attrs), definition)
         # The operator itself, if it is registered and still the same, brings its written gradient.
         with contextlib.suppress(Error):
-            registered = _defined_anew(get_op(node.name), inputs, node.attrs or {})
+            registered = _defined_anew(get_op(node.name), inputs, attrs)
             if registered.definition.outputs == definition.outputs:
                 return registered
-        gradient = self._stored[node.definition].gradient
-        return Node(_stand_in(node.name, gradient), inputs, node.attrs or {}, definition)
+        return Node(_stand_in(node.name, stored.gradient), inputs, attrs, definition)
+
+
+def _built_in_op(name: str) -> Op:
+    if name not in built_in():
+        raise Unsupported(f"there is no built-in operator {name!r}; upgrade tvmops")
+    return built_in()[name]
 
 
 def _defined_anew(op: Op, inputs: tuple[Value | None, ...], given: Mapping[str, Any]) -> Node:
@@ -317,7 +386,8 @@ def _fits(form: Form, inputs: Sequence[Value | None]) -> bool:
         for n, spec in enumerate(arguments)
     ]
     results = list(form.body.outputs.values())
-    counts = min(form.carried, form.sequences, form.limit or 0) >= 0 and end <= len(arguments)
+    counts = min(form.carried, form.sequences) >= 0 and end <= len(arguments)
+    counts = counts and not at_most(form.limit or 0, -1)
     if not counts or outside != passed or results[: form.carried] != arguments[: form.carried]:
         return False
     if (test := form.condition) is None:

@@ -2,7 +2,8 @@
 
 Reading builds each part anew through the constructors, so the ranges of indices are worked out and
 not taken on trust. It accepts only the table's functions, on the operands that they take.
-A sort is stored as its count, and lifted as it is read.
+A sort is stored as its count, and lifted as it is read. An open size stands where a number would,
+in the form of `core.dims.storing`.
 """
 
 from collections.abc import Container, Sequence
@@ -11,6 +12,8 @@ from typing import Any
 import msgspec
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most
+from tvmops.core.dims.storing import Extent, from_data, to_data
 from tvmops.core.spec import Spec
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
@@ -30,7 +33,7 @@ class StoredExpr(msgspec.Struct, tag="expr", array_like=True):
 
 
 class StoredTensor(msgspec.Struct, tag="tensor", array_like=True):
-    shape: list[int]
+    shape: list[Extent]
     dtype: str
     name: str
     body: int | None
@@ -58,10 +61,14 @@ class TermWriter:
         at = self._positions
         if isinstance(part, Tensor):
             body = None if part.body is None else at[part.body]
-            return StoredTensor(list(part.shape), part.dtype, part.name, body)
+            return StoredTensor(list(map(to_data, part.shape)), part.dtype, part.name, body)
         part = _stored_form(part)
-        value = at[part.value] if part.op == "load" else part.value
+        value = at[part.value] if part.op == "load" else _as_data(part.value)
         return StoredExpr(part.op, part.dtype, [at[arg] for arg in part.args], value)
+
+
+def _as_data(value: Any) -> Any:
+    return tuple(map(_as_data, value)) if type(value) is tuple else to_data(value)
 
 
 def _stored_form(expr: Expr) -> Expr:
@@ -85,7 +92,7 @@ def read_terms(terms: Sequence[Term], invariant: Container[int] = ()) -> dict[in
         if isinstance(term, StoredExpr):
             expressions[n] = _expression(term, tuple(expressions[a] for a in term.args), tensors)
             continue
-        spec = Spec(term.shape, term.dtype)
+        spec = Spec(list(map(from_data, term.shape)), term.dtype)
         if term.body is None:
             tensors[n] = Tensor.leaf(term.name, spec.shape, spec.dtype, n in invariant)
         else:
@@ -101,16 +108,19 @@ def _expression(term: StoredExpr, args: tuple[Expr, ...], tensors: dict[int, Ten
     match op, term.value:
         case "const", bool() | int() | float() as number:
             return scalar.const(number, dtype)
-        case "axis", [str(name), int(extent)]:
-            return ix.axis(name, extent)
+        case "size", list(size):
+            return ix.index(from_data(size))
+        case "axis", [str(name), extent]:
+            return ix.axis(name, from_data(extent))
         case "operand", ["lhs" | "rhs" as side, int(which)]:
             return scalar.operand(side, which, dtype)
         case "load", int(tensor) if on_indices:
             return scalar.load(tensors[tensor], args)
-        case "linear", [list(factors), int(constant)] if on_indices:
-            return construct(op, dtype, args, (msgspec.convert(factors, list[int]), constant))
-        case "quotient" | "residue" | "inside", int(size) if on_indices and size > 0:
-            return construct(op, dtype, args, size)
+        case "linear", [list(factors), constant] if on_indices:
+            return construct(op, dtype, args, (list(map(from_data, factors)), from_data(constant)))
+        case "quotient" | "residue" | "inside", size if on_indices:
+            if not at_most(size := from_data(size), 0):
+                return construct(op, dtype, args, size)
         case "reduce", [kind, int(rank), int(which)] if kind in _REDUCTIONS and dtype != INDEX:
             if all(arg.op == "axis" for arg in args[:rank]):
                 return lift_sort(construct(op, dtype, args, (kind, rank, which)))

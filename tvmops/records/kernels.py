@@ -19,7 +19,8 @@ from tvmops.ir.kernel import Kernel, Stage, canonical
 from tvmops.ir.storing import Term, TermWriter, read_terms
 from tvmops.records.record import NewerFormat, Record, key_version
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds open sizes. A kernel without any is written as version 1."""
 _MOST_BYTES = 16 << 20
 _MALFORMED = (zlib.error, ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 
@@ -51,7 +52,8 @@ def pack(kernel: Kernel) -> str:
     buffers = (*kernel.inputs, *(stage.out for stage in kernel.stages))
     invariant = [writer.add(tensor) for tensor in buffers if tensor.invariant]
     content = msgspec.msgpack.encode(_Stored(writer.terms, invariant, inputs, stages, kernel.label))
-    return f"{VERSION}:{base64.b64encode(zlib.compress(content, 9)).decode()}"
+    version = VERSION if kernel.dims else 1
+    return f"{version}:{base64.b64encode(zlib.compress(content, 9)).decode()}"
 
 
 def unpack(record: Record) -> Kernel | None:

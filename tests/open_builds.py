@@ -1,15 +1,24 @@
 """Compares one build of a graph with open sizes, at many sizes, with the graph traced at each."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from comparing import as_tuple, assert_close
 from forcing import fenced
+from hosts import EMULATED, TARGETS
+from levels import FULL
 
 import tvmops
 from tvmops.core.dims.size import at
 from tvmops.graph.evaluation import evaluate_graph
+from tvmops.harness.running.runners import runner_for, why_not
+from tvmops.runtime.open_program import sides_at
 
 AWKWARD = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 33, 47, 49, 63, 64, 65, 67)
 """Empty, single, prime, and around the widths of vectors and tiles."""
+OPEN_TARGETS = ["llvm", *(pytest.param(name, marks=FULL) for name in (*TARGETS[1:], EMULATED))]
+"""To parametrise `target=` by: this CPU, and with `--full` its narrower vectors and qemu."""
 
 
 def random_sizes(graph, rng, count, among=AWKWARD):
@@ -38,33 +47,43 @@ def inputs_at(specs, sizes, rng):
     ]
 
 
-def run_fenced(program, arrays, like):
+def run_fenced(program, arrays, like=None):
     """Once with every input and output before an unreadable page, and once after one."""
     results = []
     for at_end in (True, False):
         given = [fenced(array, at_end).reshape(array.shape) for array in arrays]
         out = [
-            fenced(np.full(array.shape, 77).astype(spec.dtype), at_end).reshape(array.shape)
-            for array, spec in zip(like, program.outputs.values())
+            fenced(np.full(spec.shape, 77).astype(spec.dtype), at_end).reshape(spec.shape)
+            for spec in sides_at(program, arrays)[1].values()
         ]
-        results.append(as_tuple(program(*given, out=out)))
+        results.append(as_tuple(program(*given, out=out or None)))
     for first, second in zip(*results):
         np.testing.assert_array_equal(first, second)
     return results[0]
 
 
+def open_program(graph, target="llvm", threads=2, schedule="tuned", seed=0, **options):
+    """For any target, also one under qemu. The schedule "sampled" draws its knobs from `seed`."""
+    runner = replace(runner_for(target, threads, seed), schedule=schedule)
+    if runner.simulated and (reason := why_not(runner)):
+        pytest.skip(reason)
+    if schedule != "tuned" or (runner.simulated and target != "cuda-sim"):
+        return runner.build(graph)
+    return tvmops.compile(graph, target, threads=runner.threads, **options)
+
+
 def assert_open_matches_static(function, *specs, sizes=6, roundings=64, seed=0, **options):
-    """`sizes` is a count to draw, or a list of dicts. Returns the open program.
+    """`sizes` is a count to draw, or a list of dicts. Returns the `open_program`.
 
     The oracle is the float64 evaluation of the function, traced again at each size.
     """
     rng, graph = np.random.default_rng(seed), tvmops.trace(function, *specs)
-    program = tvmops.compile(graph, **{"threads": 2} | options)
+    program = open_program(graph, seed=seed, **options)
     for values in random_sizes(graph, rng, sizes) if isinstance(sizes, int) else sizes:
         print(values)  # shown if the test fails
         arrays = inputs_at(graph.inputs.values(), values, rng)
         expected = evaluate_graph(tvmops.trace(function, *arrays), arrays)
-        for actual, wanted in zip(run_fenced(program, arrays, expected), expected, strict=True):
+        for actual, wanted in zip(run_fenced(program, arrays), expected, strict=True):
             assert_close(actual, wanted, roundings)
     return program
 

@@ -43,7 +43,9 @@ class OpenProgram(Program):
         super().__init__(function, variant, {}, {}, (), *rest)
         self.inputs, self.outputs, self._decided = dict(inputs), dict(outputs), tuple(decided)
         on_entry = [condition for condition in conditions if condition.dims.isdisjoint(decided)]
-        binding = Binding({name: spec.shape for name, spec in inputs.items()}, dims, on_entry)
+        self._binding = binding = Binding(
+            {name: spec.shape for name, spec in inputs.items()}, dims, on_entry
+        )
         self._capacities = tuple(dim.typical for dim in decided)
         # Until the run has decided their sizes, outputs are flat, and as long as they can get.
         rooms = {n: Spec([most(s.size, decided)], s.dtype) for n, s in outputs.items()}
@@ -91,6 +93,16 @@ class OpenProgram(Program):
         shapes = tuple(at(spec.shape, values) for spec in self.outputs.values())
         results = tuple(map(_trimmed, flat if len(shapes) > 1 else [flat], shapes))
         return results if len(shapes) > 1 else results[0]
+
+
+def sides_at(program: Program, args: Sequence[Any]) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    """The specs of a call's inputs and of its `out=`, which has none if the data decides a size."""
+    if not isinstance(program, OpenProgram):
+        return program.inputs, program.outputs
+    values = program._binding(tuple(map(_shape_of, args, program.inputs)))
+    sides = program.inputs, {} if program._decided else program.outputs
+    inputs, outputs = ({n: spec_at(spec, values) for n, spec in side.items()} for side in sides)
+    return inputs, outputs
 
 
 def _room_for(dim: Dim, size: int) -> int:

@@ -34,7 +34,7 @@ def program_for(graph: Graph, machine: Machine, schedule: str, seed: int, logs: 
         return built.program(graph, built.start(), _no_variant)
     built.linked()  # now, for its errors
     started = functools.cache(lambda: host_loader(built).start(built.plan, built.library))
-    return built.program(graph, lambda *arrays: started()(*arrays), _no_variant)
+    return built.program(graph, lambda *arrays, **sizes: started()(*arrays, **sizes), _no_variant)
 
 
 def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Schedule:

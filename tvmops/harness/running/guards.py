@@ -9,6 +9,7 @@ from tvmops.core import dtypes
 from tvmops.core.spec import Spec
 from tvmops.harness.oracle.comparison import bits
 from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.open_program import sides_at
 from tvmops.runtime.program import Program
 
 GUARD_BYTES = 256
@@ -47,6 +48,9 @@ def observe(program: Program, state: Sequence[str], arrays: Sequence[Array]) -> 
     first, second = (_run(program, state, arrays, poison) for poison in POISONS)
     faults = list(dict.fromkeys(first.faults + second.faults))
     for name, one, other in zip([*program.outputs, *state], first.results, second.results):
+        if one.shape != other.shape:
+            faults.append(f"{name}: its shape differs between two runs")
+            continue
         differ = bits(one) != bits(other)
         if not differ.any():
             continue
@@ -64,12 +68,13 @@ def observe(program: Program, state: Sequence[str], arrays: Sequence[Array]) -> 
 def _run(
     program: Program, state: Sequence[str], arrays: Sequence[Array], poison: int
 ) -> Observation:
-    inputs = {name: _Guarded(spec, poison) for name, spec in program.inputs.items()}
-    outputs = {name: _Guarded(spec, poison) for name, spec in program.outputs.items()}
+    specs = sides_at(program, arrays)
+    inputs, outputs = ({name: _Guarded(s, poison) for name, s in side.items()} for side in specs)
     for held, array in zip(inputs.values(), arrays, strict=True):
         held.array[...] = array
-    results = [held.array for held in outputs.values()]
-    program(*(held.array for held in inputs.values()), out=results)
+    given = [held.array for held in outputs.values()]
+    found = program(*(held.array for held in inputs.values()), out=given or None)
+    results = given or ([found] if len(program.outputs) == 1 else list(found))
     faults = [
         f"it wrote {side} of {name}"
         for name, held in (*inputs.items(), *outputs.items())

@@ -5,11 +5,13 @@
 MiniLM is Xenova/all-MiniLM-L6-v2, in float32 and in int8. The ResNets are assembled here, batch
 norms and all, from timm's weights, and MobileNetV2 from seeded random ones. DistilGPT2, ViT,
 Whisper and the LSTM, which has seeded random weights, need PyTorch, whose exporters write them.
-All the real weights are under the Apache 2.0 licence.
+Piper is the voice en_US-ljspeech-medium of rhasspy/piper-voices, trained on Keith Ito's LJ Speech
+recordings. It is under the MIT licence, and the other real weights under Apache 2.0.
 """
 
 import argparse
 import functools
+import hashlib
 import io
 import warnings
 from pathlib import Path
@@ -25,6 +27,8 @@ INVERTED_RESIDUALS = (
     (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1),
 )  # fmt: skip
 NORM_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PIPER_SHA256 = "6f52a751e2349abe7a76735eb09dc1875298c77ea2342ffd2fef79ff81b87f22"
 
 
 class Classifier:
@@ -114,6 +118,16 @@ def minilm(file="model.onnx"):
     from huggingface_hub import hf_hub_download
 
     return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
+
+
+def piper():
+    """From phoneme ids to sound at 22,050 samples a second."""
+    from huggingface_hub import hf_hub_download
+
+    content = Path(hf_hub_download("rhasspy/piper-voices", PIPER_VOICE)).read_bytes()
+    if hashlib.sha256(content).hexdigest() != PIPER_SHA256:
+        raise ValueError(f"{PIPER_VOICE} has changed: its SHA-256 is not {PIPER_SHA256}")
+    return onnx.load_from_string(content)
 
 
 def distilgpt2_module():
@@ -225,6 +239,7 @@ MODELS = {
     "whisper_encoder": whisper_encoder,
     "lstm": lstm,
     "minilm_int8": functools.partial(minilm, "model_quantized.onnx"),
+    "piper": piper,
 }
 
 

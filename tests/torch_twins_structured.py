@@ -143,6 +143,16 @@ def take_along_axis(x, indices, *, axis=-1):
     return torch.take_along_dim(x, indices.long() % size, axis)
 
 
+def full(shape, fill_value, dtype=None):
+    sizes = shape if isinstance(shape, tuple) else (shape,)
+    return torch.full(sizes, fill_value, dtype=dtype and getattr(torch, dtype))
+
+
+def arange(*, start, stop=None, step=1, dtype="int64"):
+    ends = (0, start) if stop is None else (start, stop)
+    return torch.arange(*ends, step, dtype=getattr(torch, dtype))
+
+
 def full_like(x, *, fill_value, dtype=None):
     return torch.full_like(x, fill_value, dtype=dtype and getattr(torch, dtype))
 
@@ -190,6 +200,11 @@ TWINS = {
     "triu": functools.partial(triangle, torch.triu),
     "diagonal": lambda x, *, offset=0, axis1=0, axis2=1: x.diagonal(offset, axis1, axis2),
     "full_like": full_like,
+    "full": lambda *, shape, **attrs: full(shape, **attrs),
+    "zeros": lambda *, shape, dtype="float32": full(shape, 0, dtype),
+    "ones": lambda *, shape, dtype="float32": full(shape, 1, dtype),
+    "eye": lambda *, N, M=None, k=0, dtype="float32": full((N, M or N), 1, dtype).triu(k).tril(k),
+    "arange": arange,
     "zeros_like": functools.partial(full_like, fill_value=0),
     "ones_like": functools.partial(full_like, fill_value=1),
     "take": take,

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from tvmops.core.dims.conditions import collecting, undecided
+from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume, collecting, undecided
 from tvmops.core.dims.size import is_open, sizes_in
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
@@ -22,13 +23,14 @@ from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Node, Value, constant
-from tvmops.graph.open_sizes import size_as_value
+from tvmops.graph.open_sizes import fitting, size_as_value
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs
 from tvmops.graph.sparse import call_with_sparse, is_sparse
 from tvmops.ir.bounds import index_checks
 from tvmops.ir.expr import Tensor
-from tvmops.ir.from_te import read_te
+from tvmops.ir.from_te import read_te, sizes_from_te
+from tvmops.ir.te_sizes import variable_for
 from tvmops.runtime.arrays import as_numpy
 
 Specs = tuple[Spec | None, ...]
@@ -122,6 +124,8 @@ class Op(Operator):
             return result
 
         named = dict(kwargs)
+        if defining := _overridden.get() is not None:
+            args, named = sizes_from_te(args), {k: sizes_from_te(v) for k, v in named.items()}
         req = named.pop("req", "write")
         tensors, attrs = self.signature.bind(args, named)
         if any(map(is_sparse, tensors)):
@@ -129,6 +133,7 @@ class Op(Operator):
         in_te = any(isinstance(t, te.Tensor) for t in tensors)
         traced = any(isinstance(t, Value) or is_open(t) for t in tensors)
         traced = traced or bool(sizes_in(list(attrs.values())))
+        in_te = in_te or (defining and (not tensors or bool(sizes_in([*tensors, *attrs.values()]))))
         if not in_te and not traced:
             if key is not None and not _repeatable(args, kwargs, tensors):
                 key = None
@@ -177,8 +182,20 @@ class Op(Operator):
         """An open size takes the type that a Python integer would."""
         if not any(map(is_open, tensors)):
             return tensors
-        typed = self.typed_numbers([0 if is_open(t) else t for t in tensors])
-        return [size_as_value(t, z.dtype.name) if is_open(t) else t for t, z in zip(tensors, typed)]
+        weak = numbers.stays_weak(self.data_among(_closed(tensors)))
+
+        def as_value(size: int, dtype: str) -> Any:
+            value, exact = size_as_value(size, dtype), functools.partial(size_as_value, size)
+            return numbers.weakened(value, lambda: exact("float64")) if weak else value
+
+        pairs = zip(tensors, self.typed_numbers(_closed(tensors)))
+        return [as_value(t, self._holding(t, z)) if is_open(t) else t for t, z in pairs]
+
+    def _holding(self, size: int, typed: Any) -> str:
+        """The dtype for a size. One to be compared with narrow integers need not fit among them."""
+        dtype: str = typed.dtype.name
+        compared = self.out_of_range is numbers.by_sign and dtype in dtypes.INTEGERS
+        return "int64" if compared and dtype != "uint64" else dtype
 
     def data_among(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """Those that do not hold positions."""
@@ -198,7 +215,12 @@ class Op(Operator):
             seen := _overridden.get()
         ) is not None:
             seen.append(self.name)
-        result = self.function(*map(self._as_te, self.typed_numbers(tensors)), **attrs)
+        typed = self.typed_numbers(_closed(tensors))
+        given = [
+            _size_in_te(t, self._holding(t, z)) if is_open(t) else self._as_te(z)
+            for t, z in zip(tensors, typed)
+        ]
+        result = self.function(*given, **attrs)
         if isinstance(result, state.Updating):
             raise Unsupported(f"{self.name} cannot update state from inside another operator")
         return result
@@ -286,6 +308,16 @@ class Op(Operator):
         if tensor.ndim:
             raise BadType(f"{self.name}: an array cannot be mixed with TE tensors; pass it in")
         return te.compute((), lambda: tirx.const(tensor.item(), tensor.dtype.name), name="number")
+
+
+def _closed(tensors: Sequence[Any]) -> list[Any]:
+    return [0 if is_open(t) else t for t in tensors]
+
+
+def _size_in_te(size: Any, dtype: str) -> Any:
+    for condition in fitting(size, dtype):
+        assume(condition.left, condition.relation, condition.right)
+    return te.compute((), lambda: variable_for(size).astype(dtype), name="size")
 
 
 def _stays_weak(data: Sequence[Any], attrs: Mapping[str, Any]) -> bool:

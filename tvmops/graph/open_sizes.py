@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from tvmops.core import dtypes
 from tvmops.core.dims.conditions import Condition, collecting, same_shape, undecided
-from tvmops.core.dims.size import Dim
+from tvmops.core.dims.size import Dim, is_open
 from tvmops.core.spec import Shape
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Node, Value
@@ -12,9 +13,19 @@ from tvmops.ir.scalar import const
 
 
 def size_as_value(size: int, dtype: str = "int64") -> Value:
-    """A scalar that holds the size."""
-    definition = Definition((), (Tensor.computed((), const(size, dtype)),), (), False)
+    """A scalar that holds the size. A run checks that it fits."""
+    scalar = Tensor.computed((), const(size, dtype))
+    definition = Definition((), (scalar,), (), False, conditions=fitting(size, dtype))
     return Node(internal("size"), (), {}, definition).outputs[0]
+
+
+def fitting(size: int, dtype: str) -> tuple[Condition, ...]:
+    """That an integer type holds an open size."""
+    if not is_open(size) or dtype not in dtypes.INTEGERS or dtype == "int64":
+        return ()
+    (lo, hi), owner = map(int, dtypes.extremes(dtype)), f"a size as {dtype}"
+    ends = [Condition(lo, "<=", size, owner), Condition(size, "<=", hi, owner)]
+    return undecided(ends[:1] if dtype == "uint64" else ends)
 
 
 def decide(dim: Dim, value: Value) -> Value:

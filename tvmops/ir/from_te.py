@@ -5,12 +5,14 @@ from an infinity, and `!=` is true for a NaN. What is not in the table of `funct
 few forms that `_Reader.convert` lists, is refused by name.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import te, tirx
 
 from tvmops.core import dtypes
@@ -101,7 +103,7 @@ def _magnitude(index: Expr) -> int:
 
 def extent_in_te(extent: Any, what: str = "a size") -> int:
     """The number or the open size that a TE expression spells."""
-    if isinstance(extent, tirx.IntImm):
+    if isinstance(extent, int | tirx.IntImm):
         return int(extent)
     try:
         found = _Reader({}).read(extent)
@@ -111,6 +113,16 @@ def extent_in_te(extent: Any, what: str = "a size") -> int:
         raise Unsupported(f"{what} is not a constant, nor arithmetic on the sizes of the inputs")
     size: int = found.value
     return size
+
+
+def sizes_from_te(given: Any) -> Any:
+    """With numbers and open sizes for what spells them in TE, also inside tuples and lists."""
+    if isinstance(given, tvm_ffi.Array) or type(given) in (tuple, list):
+        return (list if type(given) is list else tuple)(map(sizes_from_te, given))
+    if isinstance(given, tvm.ir.Expr) and not isinstance(given, te.Tensor):
+        with contextlib.suppress(Unsupported):
+            return extent_in_te(given)
+    return given
 
 
 def _fixed(value: Any, what: str) -> int:

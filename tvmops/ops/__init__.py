@@ -55,7 +55,7 @@ from tvmops.ops.convolution import conv1d, conv2d, conv3d
 from tvmops.ops.csr import csr_matmul, csr_to_dense, matmul_csr, to_dense
 from tvmops.ops.cumulative import cumsum
 from tvmops.ops.diagonals import diagonal, tril, triu
-from tvmops.ops.filling import full_like, ones_like, zeros_like
+from tvmops.ops.filling import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tvmops.ops.functions import (
     cbrt,
     erf,
@@ -158,6 +158,7 @@ __all__ = [
     "add_n",
     "all",
     "any",
+    "arange",
     "arccos",
     "arccosh",
     "arcsin",
@@ -211,10 +212,12 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "eye",
     "flip",
     "floor",
     "floor_divide",
     "fmod",
+    "full",
     "full_like",
     "gather",
     "gelu",
@@ -275,6 +278,7 @@ __all__ = [
     "nll_loss",
     "not_equal",
     "one_hot",
+    "ones",
     "ones_like",
     "outer",
     "pad",
@@ -333,5 +337,6 @@ __all__ = [
     "trunc_divide",
     "var",
     "where",
+    "zeros",
     "zeros_like",
 ]

@@ -9,11 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import same_shape
 from tvmops.core.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, extremes
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
-from tvmops.ops.arguments import common_float, dtype_of, one_axis, shape_of, shown
+from tvmops.ops.arguments import common_float, divisible, dtype_of, one_axis, shape_of, shown
 from tvmops.ops.arithmetic import multiply
 from tvmops.ops.broadcasting import (
     UNARY_SAMPLES,
@@ -120,7 +121,7 @@ def prelu(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     common_float(x, weight)
     if shape_of(weight) in ((), (1,)):
         return in_floats(leaky, x, reshape(weight, shape=()))
-    if shape_of(weight) != shape_of(x)[1:2]:
+    if not same_shape(shape_of(weight), shape_of(x)[1:2]):
         raise BadValue(
             f"the weight (shape {shown(weight)}) must hold one slope, "
             f"or one for each channel on axis 1 of x (shape {shown(x)})"
@@ -244,8 +245,8 @@ def glu(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.Tensor:
     """The first half along `axis`, which PyTorch calls `dim`, times the sigmoid of the second."""
     common_float(x)
     along = one_axis(axis if dim is None else dim, x.ndim)
-    half, odd = divmod(shape_of(x)[along], 2)
-    if odd:
+    half = shape_of(x)[along] // 2
+    if not divisible(shape_of(x)[along], 2):
         raise BadValue(f"axis {along} of shape {shown(x)} must have an even size, to be halved")
     values, gates = (slice(x, starts=(n,), stops=(n + half,), axes=along) for n in (0, half))
     return multiply(values, sigmoid(gates))

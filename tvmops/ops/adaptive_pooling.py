@@ -7,11 +7,12 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import divides, exact_quotient, is_open
 from tvmops.core.dtypes import FLOATS, NUMBERS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import common_float, shape_of, shown
+from tvmops.ops.arguments import at_least, common_float, shape_of, shown
 from tvmops.ops.pooling import average_pool
 from tvmops.ops.reductions import greatest, mean, reduce
 from tvmops.ops.windows import sliding, spatial_sizes
@@ -21,7 +22,7 @@ _GLOBAL_SAMPLES = (Sample((2, 19, 5, 7)), Sample((3, 2, 37)), Sample((1, 3, 2, 3
 
 
 def _image_axes(x: te.Tensor) -> tuple[int, ...]:
-    if x.ndim < 2 or 0 in shape_of(x)[2:]:
+    if x.ndim < 2 or not at_least(1, *shape_of(x)[2:]):
         raise BadValue(
             f"x must have a batch axis, channels and no empty axis after them, not shape {shown(x)}"
         )
@@ -72,13 +73,13 @@ def _numpy_adaptive_average(x: Any, output_size: OutputSize) -> Any:
 def adaptive_avg_pool2d(x: te.Tensor, *, output_size: OutputSize) -> te.Tensor:
     """Averages of windows that cover the image evenly. A size of None keeps that of the input."""
     dtype, sizes = common_float(x), spatial_sizes(x, 2)
-    given = (output_size,) * 2 if isinstance(output_size, int) else output_size
-    if len(given) != 2 or any(n is not None and n < 1 for n in given):
+    given = output_size if isinstance(output_size, tuple) else (output_size,) * 2
+    if len(given) != 2 or not at_least(1, *(n for n in given if n is not None)):
         raise BadValue(f"output_size must be one or 2 numbers of at least 1, not {output_size}")
-    if 0 in sizes:
+    if not at_least(1, *sizes):
         raise BadValue(f"there is nothing to average in shape {shown(x)}")
     counts = [n or size for n, size in zip(given, sizes)]
-    if not any(size % count for size, count in zip(sizes, counts)):
+    if all(map(divides, counts, sizes)):
         kernel = tuple(size // count for size, count in zip(sizes, counts))
         return average_pool(x, sliding(sizes, kernel, kernel, 0, 1), count_include_pad=True)
 
@@ -87,8 +88,12 @@ def adaptive_avg_pool2d(x: te.Tensor, *, output_size: OutputSize) -> te.Tensor:
         start = output * sizes[n] // counts[n]
         return start, ((output + 1) * sizes[n] + counts[n] - 1) // counts[n] - start
 
-    longest = [max(window(n, output)[1] for output in range(counts[n])) for n in range(2)]
-    taps = [te.reduce_axis((0, length), "tap") for length in longest]
+    def longest(n: int) -> Any:
+        if not is_open(sizes[n]) and not is_open(counts[n]):
+            return max(window(n, output)[1] for output in range(counts[n]))
+        return exact_quotient(sizes[n], counts[n]) or (sizes[n] - 1) // counts[n] + 2
+
+    taps = [te.reduce_axis((0, longest(n)), "tap") for n in range(2)]
 
     def total(*i: Any) -> Any:
         positions, inside = [], []

@@ -7,9 +7,9 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.dims.conditions import same_shape
-from tvmops.core.dims.size import Size
-from tvmops.core.errors import BadType, BadValue
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import LARGEST, Size, at_most, dims_in
+from tvmops.core.errors import BadType, BadValue, NeedsSize
 from tvmops.core.spec import Shape, show_shape
 from tvmops.ir.from_te import extent_in_te
 
@@ -46,10 +46,34 @@ def many_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     return found
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def at_least(least: int, *sizes: int) -> bool:
+    """Whether they all can be, which is then assumed."""
+    return all(assume(least, "<=", size) for size in sizes)
+
+
+def divisible(size: int, divisor: int) -> bool:
+    """Whether it can be, by a divisor of at least 1. That is then assumed."""
+    return at_least(1, divisor) and assume(size % divisor, "==", 0)
+
+
+def require_fixed(name: str, value: object) -> None:
+    if dims := dims_in(value):
+        names = " and ".join(sorted(repr(dim.name) for dim in dims))
+        raise NeedsSize(f"{name} cannot be chosen at run time; give {names} a number")
+
+
+def position_dtype(length: int) -> str:
+    return "int32" if at_most(length, LARGEST) else "int64"
+
+
 def per_axis(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else value
+    values = as_tuple(value)
     values = values * count if len(values) == 1 else values
-    if len(values) != count or min(values) < least:
+    if len(values) != count or not at_least(least, *values):
         raise BadValue(f"{name} must be one or {count} numbers of at least {least}, not {value}")
     return values
 

@@ -7,15 +7,25 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import same_shape
+from tvmops.core.dims.size import is_open, maximum
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import show_shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import common_float, dtype_of, require_dtype, shape_of, shown
+from tvmops.ops.arguments import (
+    common_float,
+    divisible,
+    dtype_of,
+    literal,
+    require_dtype,
+    shape_of,
+    shown,
+)
 from tvmops.ops.arithmetic import multiply, subtract
 from tvmops.ops.axes import swapaxes
-from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, elementwise, like
+from tvmops.ops.broadcasting import broadcast_indices, broadcasts_to, elementwise, like
 from tvmops.ops.functions import exp
 from tvmops.ops.linalg import matmul
 from tvmops.ops.padding import repeat
@@ -24,7 +34,7 @@ from tvmops.ops.reductions import greatest, reduce
 
 def _share_heads(name: str, x: te.Tensor, query: te.Tensor) -> te.Tensor:
     """x with each head repeated for all the query heads of its group."""
-    if min(x.ndim, query.ndim) < 3 or not shape_of(x)[-3] or shape_of(query)[-3] % shape_of(x)[-3]:
+    if min(x.ndim, query.ndim) < 3 or not divisible(shape_of(query)[-3], shape_of(x)[-3]):
         raise BadValue(
             f"with enable_gqa, the heads (axis -3) of {name} (shape {shown(x)}) "
             f"must divide those of query (shape {shown(query)})"
@@ -32,11 +42,17 @@ def _share_heads(name: str, x: te.Tensor, query: te.Tensor) -> te.Tensor:
     return repeat(x, repeats=shape_of(query)[-3] // shape_of(x)[-3], axis=-3)
 
 
+def _scale(given: float | None, features: int, dtype: str) -> Any:
+    if given is None and is_open(features):
+        return te.rsqrt(literal("features", features, dtype))
+    return literal("scale", features**-0.5 if given is None else given, dtype)
+
+
 def _masked_scores(
-    products: te.Tensor, mask: te.Tensor | None, is_causal: bool, scale: float
+    products: te.Tensor, mask: te.Tensor | None, is_causal: bool, scale: Any
 ) -> te.Tensor:
     shape, wide = shape_of(products), dtypes.arithmetic(dtype_of(products))
-    if mask is not None and broadcast_shape(shape_of(mask), shape) != shape:
+    if mask is not None and not broadcasts_to(shape_of(mask), shape):
         raise BadValue(
             f"attn_mask (shape {shown(mask)}) cannot be broadcast to the "
             f"scores (shape {show_shape(shape)})"
@@ -46,7 +62,7 @@ def _masked_scores(
         return tirx.Select(allowed, tirx.const(0, wide), tirx.const(-math.inf, wide))
 
     def element(*i: Any) -> Any:
-        score = tirx.Mul(products(*i).astype(wide), tirx.const(scale, wide))
+        score = tirx.Mul(products(*i).astype(wide), scale)
         if mask is not None:
             entry = mask(*broadcast_indices(shape_of(mask), i))
             score += penalty(entry) if dtype_of(mask) == "bool" else entry.astype(wide)
@@ -121,13 +137,13 @@ def scaled_dot_product_attention(
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise BadValue(f"each input needs axes for positions and features, but {shapes}")
     features = shape_of(query)[-1]
-    if shape_of(key)[-2:] != (shape_of(value)[-2], features):
+    if not same_shape(shape_of(key)[-2:], (shape_of(value)[-2], features)):
         raise BadValue(f"key must have the positions of value and the features of query; {shapes}")
     if attn_mask is not None:
         require_dtype("attn_mask", attn_mask, ("bool", "float32", dtype), f"bools or {dtype}")
     if enable_gqa:
         key, value = _share_heads("key", key, query), _share_heads("value", value, query)
-    scale = max(1, features) ** -0.5 if scale is None else scale
+    factor = _scale(scale, maximum(1, features), dtypes.arithmetic(dtype))
     products = matmul(query, swapaxes(key, axis1=-2, axis2=-1))
-    weights = _softmax_or_zeros(_masked_scores(products, attn_mask, is_causal, scale))
+    weights = _softmax_or_zeros(_masked_scores(products, attn_mask, is_causal, factor))
     return elementwise(lambda v: v.astype(dtype), matmul(weights, value))

@@ -3,11 +3,13 @@
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import differ
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, shape_of, shown
+from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, require_fixed, shape_of, shown
 from tvmops.ops.movement import reshape, transpose
 
 
@@ -19,10 +21,13 @@ from tvmops.ops.movement import reshape, transpose
 def squeeze(x: te.Tensor, *, axis: Axes = None) -> te.Tensor:
     """x without the given axes of size 1; by default without all of them."""
     shape = shape_of(x)
-    ones = {n for n, size in enumerate(shape) if size == 1}
-    dropped = ones if axis is None else set(many_axes(axis, x.ndim))
-    if dropped - ones:
-        raise BadValue(f"axis {min(dropped - ones)} of shape {shown(x)} does not have size 1")
+    ones = [n for n, size in enumerate(shape) if not differ(size, 1)]
+    if axis is None:
+        require_fixed("without axis=, a size that may be 1", [shape[n] for n in ones])
+    dropped = ones if axis is None else sorted(many_axes(axis, x.ndim))
+    for n in dropped:
+        if not assume(shape[n], "==", 1):
+            raise BadValue(f"axis {n} of shape {shown(x)} does not have size 1")
     return reshape(x, shape=tuple(size for n, size in enumerate(shape) if n not in dropped))
 
 

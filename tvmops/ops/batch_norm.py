@@ -10,9 +10,9 @@ from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.graph.state import Updating
-from tvmops.ops.arguments import common_float, require_shape, shape_of, shown
+from tvmops.ops.arguments import at_least, common_float, require_shape, shape_of, shown
 from tvmops.ops.arithmetic import multiply, subtract
-from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened
+from tvmops.ops.broadcasting import as_dtype, elementwise, like, ratio, widened
 from tvmops.ops.movement import reshape
 from tvmops.ops.normalization import inverse_deviation, scale_and_shift
 from tvmops.ops.reductions import count, mean
@@ -73,7 +73,7 @@ def batch_norm(
     for name, parameter in given.items():
         require_shape(name, parameter, shape_of(x)[1:2])
     others = (0, *range(2, x.ndim))
-    if training and count(x, others) < 2:
+    if training and not at_least(2, count(x, others)):
         raise BadValue(
             f"training needs more than one value for each channel, but x has shape {shown(x)}"
         )
@@ -90,15 +90,14 @@ def batch_norm(
     if not training or running_mean is None:
         return result
 
-    def moved(old: te.Tensor, new: te.Tensor, factor: float) -> te.Tensor:
+    def moved(old: te.Tensor, new: te.Tensor, over: int, under: int) -> te.Tensor:
         def mix(a: Any, b: Any) -> Any:
-            return (a * like(a, 1 - momentum) + b * like(b, momentum * factor)).astype(dtype)
+            return (a * like(a, 1 - momentum) + b * ratio(b, over, under, momentum)).astype(dtype)
 
         return elementwise(mix, widened(old), new)
 
-    unbiased = count(x, others) / (count(x, others) - 1)
     new = {
-        "running_mean": moved(running_mean, centre, 1),
-        "running_var": moved(running_var, variance, unbiased),
+        "running_mean": moved(running_mean, centre, 1, 1),
+        "running_var": moved(running_var, variance, count(x, others), count(x, others) - 1),
     }
     return Updating(result, new)

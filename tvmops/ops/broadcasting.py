@@ -8,8 +8,8 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.dims.conditions import assume
-from tvmops.core.dims.size import Size
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import Size, is_open
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
 from tvmops.graph.numbers import OutOfRange
@@ -31,6 +31,10 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             raise BadValue(f"shapes {listed} cannot be broadcast together")
         result.append(first)
     return tuple(reversed(result))
+
+
+def broadcasts_to(shape: Shape, wanted: Shape) -> bool:
+    return same_shape(broadcast_shape(wanted, shape), wanted)
 
 
 def simplicity(size: int) -> int:
@@ -85,6 +89,13 @@ def like(value: Any, number: float) -> Any:
     if isinstance(number, Size):
         return Size.as_te(number).astype(dtype_of(value))
     return tirx.const(number, dtype_of(value))
+
+
+def ratio(value: Any, numerator: float, denominator: int, times: float = 1) -> Any:
+    """`times * numerator / denominator` in the type of `value`. Either may be an open size."""
+    if not is_open(numerator) and not is_open(denominator):
+        return like(value, times * (numerator / denominator))
+    return like(value, times) * (like(value, numerator) / like(value, denominator))
 
 
 def external(name: str, *values: Any) -> Any:

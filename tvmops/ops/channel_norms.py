@@ -9,8 +9,8 @@ from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import common_float, require_shape, shape_of, shown
-from tvmops.ops.broadcasting import as_dtype, elementwise, intrinsic, like, widened
+from tvmops.ops.arguments import at_least, common_float, divisible, require_shape, shape_of, shown
+from tvmops.ops.broadcasting import as_dtype, elementwise, intrinsic, like, ratio, widened
 from tvmops.ops.movement import reshape
 from tvmops.ops.normalization import scale_and_shift, standardize
 
@@ -61,7 +61,7 @@ def group_norm(
 ) -> te.Tensor:
     """Zero mean and unit variance over each group of channels, then a scale and shift."""
     dtype, channels = common_float(x, weight, bias), _channels(x, 2)
-    if num_groups < 1 or channels % num_groups:
+    if not divisible(channels, num_groups):
         raise BadValue(
             f"num_groups={num_groups} must divide the {channels} channels of x (shape {shown(x)})"
         )
@@ -115,7 +115,7 @@ def local_response_norm(
     Channels past either end count as 0. An even window has one more channel before than after.
     """
     dtype, channels = common_float(x), _channels(x, 3)
-    if size < 1:
+    if not at_least(1, size):
         raise BadValue(f"size must be at least 1, not {size}")
     x, step = widened(x), te.reduce_axis((0, size))
 
@@ -126,7 +126,7 @@ def local_response_norm(
         return te.sum(te.if_then_else(inside, value * value, like(value, 0)), axis=step)
 
     def damped(value: Any, total: Any) -> Any:
-        base = tirx.Add(tirx.Mul(total, like(total, alpha / size)), like(total, k))
+        base = tirx.Add(tirx.Mul(total, ratio(total, alpha, size)), like(total, k))
         if beta == 0.75:  # the usual power, and roots vectorise where pow does not
             return value / (te.sqrt(base) * te.sqrt(te.sqrt(base)))
         return value / intrinsic("pow", base, like(base, beta))

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import typical
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
@@ -68,7 +70,8 @@ def _label_sizes(operands: Sequence[te.Tensor], inputs: Sequence[Labels]) -> dic
         own: dict[str, int] = {}
         for label, size in zip(labels, shape_of(x)):
             known = sizes.get(label, 1)
-            if own.setdefault(label, size) != size or len({known, size} - {1}) > 1:
+            agrees = 1 in (known, size) or assume(known, "==", size)
+            if not agrees or not assume(own.setdefault(label, size), "==", size):
                 shapes = ", ".join(map(shown, operands))
                 raise BadValue(f"the sizes of {label[:3]!r} do not agree in shapes {shapes}")
             sizes[label] = size if known == 1 else known
@@ -120,15 +123,16 @@ def einsum(*operands: te.Tensor, equation: str) -> te.Tensor:
     inputs, result = parse(equation, operands)
     sizes, dtype = _label_sizes(operands, inputs), product_dtype(*operands)
     factors = [
-        _Factor(
-            x, tuple(label if n == sizes[label] else "" for label, n in zip(labels, shape_of(x)))
-        )
+        _Factor(x, tuple("" if n == 1 != sizes[k] else k for k, n in zip(labels, shape_of(x))))
         for x, labels in zip(operands, inputs)
     ]
 
+    def volume(labels: Labels) -> int:
+        return math.prod(typical(sizes[label]) for label in labels)
+
     def cost(pair: Sequence[_Factor]) -> tuple[int, int]:
         products, stored = _named(pair), _needed(pair, factors, result)
-        return math.prod(sizes[n] for n in products), math.prod(sizes[n] for n in stored)
+        return volume(products), volume(stored)
 
     # A label of one operand alone is summed first, so that it does not multiply the work.
     for n, factor in enumerate(factors if len(factors) > 1 else ()):

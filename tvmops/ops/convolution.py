@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import assume
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Sizes, common_float, require_rank, require_shape, shape_of, shown
+from tvmops.ops.arguments import (
+    Sizes,
+    common_float,
+    divisible,
+    require_rank,
+    require_shape,
+    shape_of,
+    shown,
+)
 from tvmops.ops.windows import Padding, sliding, spatial_sizes
 
 
@@ -30,9 +39,9 @@ def convolve(
     require_rank("the weight", weight, rank + 2, "filters, channels per group, and the window")
     filters, per_group, *kernel = shape_of(weight)
     *batch, channels = shape_of(x)[:-rank]
-    if groups < 1 or filters % groups:
+    if not divisible(filters, groups):
         raise BadValue(f"groups={groups} does not divide the {filters} filters")
-    if channels != per_group * groups:
+    if not assume(channels, "==", per_group * groups):
         raise BadValue(
             f"the weight expects {per_group * groups} input channels (shape {shown(weight)}, "
             f"groups={groups}), but x has {channels} (shape {shown(x)})"
@@ -43,7 +52,7 @@ def convolve(
 
     def element(*i: Any) -> Any:
         *item, which = i[:-rank]
-        source = which // max(1, filters // groups) * per_group + channel
+        source = which // (filters // groups or 1) * per_group + channel
         seen = window.read(x, (*item, source), window.positions(i[-rank:], taps), fill)
         return te.sum(seen * weight(which, channel, *taps), axis=[channel, *taps])
 

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import assume, same_shape
 from tvmops.core.dtypes import ALL, FLOATS, INTEGERS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import dtype_of, require_dtype, require_rank, shape_of, shown
+from tvmops.ops.arguments import at_least, dtype_of, require_dtype, require_rank, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like, product_dtype
 from tvmops.ops.cumulative import cumsum
 from tvmops.ops.scattering import checked
@@ -35,11 +36,11 @@ def _sizes(
     require_rank("data", data, 1, "entries")
     require_dtype("indices", indices, INTEGERS, "integers")
     require_dtype("indptr", indptr, INTEGERS, "integers")
-    if shape_of(indices) != shape_of(data):
+    if not same_shape(shape_of(indices), shape_of(data)):
         raise BadValue(f"indices has shape {shown(indices)}, but data has shape {shown(data)}")
-    if indptr.ndim != 1 or not shape_of(indptr)[0]:
+    if indptr.ndim != 1 or not at_least(1, shape_of(indptr)[0]):
         raise BadValue(f"indptr must hold one number more than there are rows, not {shown(indptr)}")
-    if columns is not None and columns < 0:
+    if columns is not None and not at_least(0, columns):
         raise BadValue(f"columns cannot be negative, as {columns} is")
     return shape_of(indptr)[0] - 1, shape_of(data)[0]
 
@@ -153,7 +154,7 @@ def csr_matmul(
     if dense.ndim not in (1, 2):
         raise BadValue(f"dense must have one or two axes, but has shape {shown(dense)}")
     depth, *width = shape_of(dense)
-    if columns not in (None, depth):
+    if columns is not None and not assume(columns, "==", depth):
         raise BadValue(
             f"the sparse matrix has {columns} columns, "
             f"but dense has {depth} rows (shape {shown(dense)})"
@@ -186,7 +187,7 @@ def matmul_csr(
 ) -> te.Tensor:
     """A dense array, times the CSR matrix with these arrays and that many columns."""
     rows, entries = _sizes(data, indices, indptr, columns)
-    if shape_of(dense)[-1:] != (rows,):
+    if not same_shape(shape_of(dense)[-1:], (rows,)):
         raise BadValue(
             f"the sparse matrix has {rows} rows, "
             f"but the last axis of dense does not (shape {shown(dense)})"

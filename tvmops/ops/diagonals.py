@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.size import greatest, is_open, maximum, minimum
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
@@ -23,7 +24,8 @@ def _triangle(x: te.Tensor, k: int, keeps: Callable[[Any], Any]) -> te.Tensor:
     if x.ndim == 1:
         x = broadcast_to(x, shape=shape_of(x) * 2)
     rows, columns = shape_of(x)[-2:]
-    k, zero = max(-rows, min(k, columns)), tirx.const(0, dtype_of(x))
+    k = k if is_open(k) else max(-greatest(rows), min(k, greatest(columns)))
+    zero = tirx.const(0, dtype_of(x))
     return te.compute(x.shape, lambda *i: te.if_then_else(keeps(i[-1] - i[-2] - k), x(*i), zero))
 
 
@@ -51,12 +53,13 @@ def triu(x: te.Tensor, *, k: int = 0) -> te.Tensor:
 def diagonal(x: te.Tensor, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> te.Tensor:
     """The elements at i along `axis1` and i + offset along `axis2`, as a new last axis."""
     shape, (rows, columns) = shape_of(x), many_axes((axis1, axis2), x.ndim)
-    starts = {rows: max(0, -offset), columns: max(0, offset)}
-    length = max(0, min(shape[n] - start for n, start in starts.items()))
+    skipped = {rows: maximum(0, -offset), columns: maximum(0, offset)}
+    starts = {n: minimum(count, shape[n]) for n, count in skipped.items()}
+    length = minimum(*(shape[n] - start for n, start in starts.items()))
     others = [n for n in range(x.ndim) if n not in starts]
 
     def element(*i: Any) -> Any:
-        where = dict(zip(others, i)) | {n: i[-1] + min(starts[n], shape[n]) for n in starts}
+        where = dict(zip(others, i)) | {n: i[-1] + starts[n] for n in starts}
         return x(*(where[n] for n in range(x.ndim)))
 
     return te.compute((*(shape[n] for n in others), length), element)

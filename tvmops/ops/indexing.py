@@ -6,11 +6,21 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
 from tvmops.core.dtypes import ALL, INTEGERS
 from tvmops.core.errors import BadValue
+from tvmops.core.spec import Shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
-from tvmops.ops.arguments import dtype_of, one_axis, require_dtype, require_rank, shape_of, shown
+from tvmops.ops.arguments import (
+    at_least,
+    dtype_of,
+    one_axis,
+    require_dtype,
+    require_rank,
+    shape_of,
+    shown,
+)
 from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, like
 from tvmops.ops.movement import reshape
 
@@ -21,6 +31,12 @@ def from_either_end(index: Any, size: int) -> Any:
         return index
     index = index.astype("int64")
     return tirx.Select(te.all(index < like(index, 0), index >= -size), index + size, index)
+
+
+def fits_inside(shape: Shape, room: Shape, free_axis: int | None = None) -> bool:
+    """Whether it can be of that rank and nowhere longer, which is then assumed."""
+    pairs = (pair for n, pair in enumerate(zip(shape, room)) if n != free_axis)
+    return len(shape) == len(room) and all(assume(n, "<=", most) for n, most in pairs)
 
 
 @op(
@@ -103,7 +119,7 @@ def gather(x: te.Tensor, index: te.Tensor, *, axis: int = 0, dim: int | None = N
     require_dtype("index", index, INTEGERS, "integers")
     along = one_axis(axis if dim is None else dim, x.ndim)
     require_rank("index", index, x.ndim, "as many as x")
-    if any(shape_of(index)[n] > shape_of(x)[n] for n in range(x.ndim) if n != along):
+    if not fits_inside(shape_of(index), shape_of(x), along):
         raise BadValue(
             f"index (shape {shown(index)}) is larger than x (shape {shown(x)}) outside axis {along}"
         )
@@ -140,7 +156,7 @@ def embedding(indices: te.Tensor, weight: te.Tensor) -> te.Tensor:
 def one_hot(indices: te.Tensor, *, num_classes: int, dtype: str = "int64") -> te.Tensor:
     """A new last axis with 1 at each index and 0 elsewhere. A negative one is out of range."""
     require_dtype("indices", indices, INTEGERS, "integers")
-    if num_classes < 1:
+    if not at_least(1, num_classes):
         raise BadValue(f"num_classes must be at least 1, not {num_classes}")
     # Reading a tensor at the index, rather than only comparing it, is what gets its range checked.
     classes = te.compute((num_classes,), lambda n: n)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.conditions import assume, same_shape
 from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
@@ -32,7 +33,7 @@ def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     left, right, dtype = shape_of(a), shape_of(b), product_dtype(a, b)
     if not left or not right:
         raise BadValue(f"both inputs need an axis, but their shapes are {shown(a)} and {shown(b)}")
-    if left[-1] != right[-min(2, b.ndim)]:
+    if not assume(left[-1], "==", right[-min(2, b.ndim)]):
         raise BadValue(
             f"a has {left[-1]} columns (shape {shown(a)}), "
             f"but b has {right[-min(2, b.ndim)]} rows (shape {shown(b)})"
@@ -60,7 +61,7 @@ def linear(x: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> te
     common_float(x, weight, bias)
     require_rank("weight", weight, 2, "outputs, inputs")
     outputs, inputs = shape_of(weight)
-    if shape_of(x)[-1:] != (inputs,):
+    if not same_shape(shape_of(x)[-1:], (inputs,)):
         raise BadValue(
             f"the weight expects {inputs} features (shape {shown(weight)}), "
             f"but x has shape {shown(x)}"

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.size import maximum
 from tvmops.core.dtypes import FLOATS, INTEGERS, arithmetic
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
@@ -20,7 +21,7 @@ from tvmops.ops.arguments import (
     shown,
 )
 from tvmops.ops.arithmetic import abs, divide, multiply, negative, square, subtract
-from tvmops.ops.broadcasting import as_dtype, broadcast_shape, elementwise, like, widened
+from tvmops.ops.broadcasting import as_dtype, broadcasts_to, elementwise, like, ratio, widened
 from tvmops.ops.movement import reshape
 from tvmops.ops.normalization import log_normalizer, log_softmax, numpy_log_softmax
 from tvmops.ops.reductions import mean, sum
@@ -53,7 +54,7 @@ def _numpy_reduced(losses: Any, reduction: str) -> Any:
 def _require_fit(x: te.Tensor, **others: te.Tensor | None) -> None:
     """Broadcasting x too would compare every prediction of shape Nx1 with every target of N."""
     for name, other in others.items():
-        if other is not None and broadcast_shape(shape_of(x), shape_of(other)) != shape_of(x):
+        if other is not None and not broadcasts_to(shape_of(other), shape_of(x)):
             raise BadValue(f"{name} (shape {shown(other)}) must broadcast to x (shape {shown(x)})")
 
 
@@ -169,10 +170,10 @@ def _class_loss(
     losses = unless_ignored(surprise)
     if smoothing:
         uniform = _summed_over_classes(log_softmax(x, axis=axis), weight, axis)
-        per_class = smoothing / max(1, shape_of(x)[axis])
+        classes = maximum(1, shape_of(x)[axis])
         losses = elementwise(
             lambda hard, soft: (
-                tirx.Mul(hard, like(hard, 1 - smoothing)) + soft * like(soft, per_class)
+                tirx.Mul(hard, like(hard, 1 - smoothing)) + soft * ratio(soft, smoothing, classes)
             ),
             losses,
             unless_ignored(lambda i: uniform(*i)),
@@ -284,7 +285,9 @@ def cross_entropy(
     dtype = common_float(x, target)
     if ignore_index >= 0:
         raise BadValue("ignore_index applies to class indices, not to a target of probabilities")
-    keep, even = 1 - label_smoothing, label_smoothing / max(1, shape_of(x)[axis])
-    smoothed = elementwise(lambda v: v * like(v, keep) + like(v, even), widened(target))
+    keep, classes = 1 - label_smoothing, maximum(1, shape_of(x)[axis])
+    smoothed = elementwise(
+        lambda v: v * like(v, keep) + ratio(v, label_smoothing, classes), widened(target)
+    )
     terms = multiply(log_softmax(x, axis=axis), smoothed)
     return _reduced(_summed_over_classes(terms, weight, axis), reduction, dtype)

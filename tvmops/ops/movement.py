@@ -17,8 +17,17 @@ from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape, show_shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Axes, Sizes, many_axes, one_axis, shape_of, shown
-from tvmops.ops.broadcasting import broadcast_indices, broadcast_shape, promoted
+from tvmops.ops.arguments import (
+    Axes,
+    Sizes,
+    divisible,
+    many_axes,
+    one_axis,
+    require_fixed,
+    shape_of,
+    shown,
+)
+from tvmops.ops.broadcasting import broadcast_indices, broadcasts_to, promoted
 
 Bounds = tuple[int | None, ...]
 _MOST_PARTS, _GROUP = 128, 32
@@ -111,7 +120,7 @@ def flip(x: te.Tensor, *, axis: Axes = None) -> te.Tensor:
 def broadcast_to(x: te.Tensor, *, shape: Sizes) -> te.Tensor:
     """x repeated along new leading axes and along its axes of size 1."""
     new = as_shape(shape)
-    if not same_shape(broadcast_shape(new, shape_of(x)), new):
+    if not broadcasts_to(shape_of(x), new):
         raise BadValue(f"shape {shown(x)} cannot be broadcast to {show_shape(new)}")
     return te.compute(new, lambda *indices: x(*broadcast_indices(shape_of(x), indices)))
 
@@ -190,8 +199,9 @@ def stack(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
 def split(x: te.Tensor, *, indices_or_sections: Sizes, axis: int = 0) -> tuple[te.Tensor, ...]:
     """A tuple of the pieces of x: so many equal ones, or those between the given positions."""
     size, cuts = shape_of(x)[one_axis(axis, x.ndim)], indices_or_sections
-    if isinstance(cuts, int):
-        if cuts < 1 or not assume(size % cuts, "==", 0):
+    if not isinstance(cuts, tuple):
+        require_fixed("the number of sections", cuts)
+        if not divisible(size, cuts):
             raise BadValue(f"axis {axis} of shape {shown(x)} has no {cuts} equal sections")
         cuts = tuple(size // cuts * n for n in range(1, cuts))
     return tuple(

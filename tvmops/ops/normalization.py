@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.conditions import same_shape
 from tvmops.core.dtypes import FLOATS, arithmetic
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Sizes, common_float, one_axis, require_shape, shape_of, shown
+from tvmops.ops.arguments import (
+    Sizes,
+    as_tuple,
+    common_float,
+    one_axis,
+    require_shape,
+    shape_of,
+    shown,
+)
 from tvmops.ops.arithmetic import add, multiply, subtract
 from tvmops.ops.broadcasting import as_dtype, elementwise, like, widened
 from tvmops.ops.functions import exp, log
@@ -75,8 +84,8 @@ def log_softmax(x: te.Tensor, *, axis: int = -1, dim: int | None = None) -> te.T
 def _trailing(
     shape: tuple[int, ...], normalized_shape: Sizes | None, *parameters: Any
 ) -> tuple[int, ...]:
-    given = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
-    present = [tuple(map(int, p.shape)) for p in parameters if p is not None]
+    given = () if normalized_shape is None else as_tuple(normalized_shape)
+    present = [shape_of(p) for p in parameters if p is not None]
     return given or (present[0] if present else shape[-1:])
 
 
@@ -84,7 +93,7 @@ def _trailing_axes(
     x: te.Tensor, normalized_shape: Sizes | None, weight: te.Tensor | None, bias: te.Tensor | None
 ) -> tuple[int, ...]:
     trailing = _trailing(shape_of(x), normalized_shape, weight, bias)
-    if not trailing or shape_of(x)[-len(trailing) :] != trailing:
+    if not trailing or not same_shape(shape_of(x)[-len(trailing) :], trailing):
         raise BadValue(f"the shape of x must end in {trailing}, but is {shown(x)}")
     require_shape("the weight", weight, trailing)
     require_shape("the bias", bias, trailing)

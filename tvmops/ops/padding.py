@@ -5,12 +5,23 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from tvmops.core.dims.size import at_most, maximum, minimum
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Axes, Sizes, dtype_of, literal, one_axis, shape_of, shown
+from tvmops.ops.arguments import (
+    Axes,
+    Sizes,
+    as_tuple,
+    at_least,
+    dtype_of,
+    literal,
+    one_axis,
+    shape_of,
+    shown,
+)
 from tvmops.ops.movement import reshape
 
 Widths = int | tuple[int | tuple[int, ...], ...]
@@ -33,10 +44,10 @@ def _sides(name: str, given: Widths | Fills, rank: int) -> Any:
 def _folded(position: Any, size: int, mode: str) -> Any:
     """The element that stands at a position which may be outside the array."""
     if mode == "wrap":
-        return position % size
-    if mode != "edge" and size > 1:
+        return position % maximum(size, 1)
+    if mode != "edge" and not at_most(size, 1):
         mirror = 2 * size - (2 if mode == "reflect" else 1)
-        position %= mirror if mode == "reflect" else 2 * size
+        position %= maximum(mirror if mode == "reflect" else 2 * size, 1)
         # A mirrored position is in range already, but only the clamp below proves that.
         position = te.min(position, mirror - position)
     return te.max(0, te.min(position, size - 1))
@@ -67,11 +78,12 @@ def pad(
     fills = _sides("constant_values", constant_values, x.ndim)
     if mode not in _MODES:
         raise BadValue(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
-    if any(min(pair) < 0 for pair in widths):
+    if not all(at_least(0, *pair) for pair in widths):
         raise BadValue(f"pad_width {pad_width} has a negative size; crop with slice")
     if mode != "constant" and constant_values != 0:
         raise BadValue(f"constant_values applies to mode 'constant', not {mode!r}")
-    if mode != "constant" and any(any(pair) and not size for pair, size in zip(widths, shape)):
+    needed = (minimum(sum(pair), 1) for pair in widths)
+    if mode != "constant" and not all(map(at_least, needed, shape)):
         raise BadValue(f"mode {mode!r} cannot extend an empty axis of shape {shown(x)}")
 
     def element(*i: Any) -> Any:
@@ -98,14 +110,14 @@ def pad(
 )
 def tile(x: te.Tensor, *, reps: Sizes) -> te.Tensor:
     """Copies of all of x, `reps` of them along each of the last axes."""
-    counts = (reps,) if isinstance(reps, int) else reps
-    if min(counts, default=0) < 0:
+    counts = as_tuple(reps)
+    if not at_least(0, *counts):
         raise BadValue(f"reps must be at least 0, not {reps}")
     extra = len(counts) - x.ndim
     shape, counts = (1,) * extra + shape_of(x), (1,) * -extra + counts
     return te.compute(
         as_shape(size * count for size, count in zip(shape, counts)),
-        lambda *i: x(*[index % max(1, size) for index, size in zip(i, shape)][max(0, extra) :]),
+        lambda *i: x(*[index % (size or 1) for index, size in zip(i, shape)][max(0, extra) :]),
     )
 
 
@@ -116,14 +128,14 @@ def tile(x: te.Tensor, *, reps: Sizes) -> te.Tensor:
 )
 def repeat(x: te.Tensor, *, repeats: int, axis: int | None = None) -> te.Tensor:
     """Each element `repeats` times in a row along `axis`, or in the flattened array."""
-    if repeats < 0:
+    if not at_least(0, repeats):
         raise BadValue(f"repeats must be at least 0, not {repeats}")
     if axis is None or not x.ndim:
         x = reshape(x, shape=(-1,))
     along = one_axis(axis or 0, x.ndim)
     return te.compute(
         as_shape(size * repeats if n == along else size for n, size in enumerate(shape_of(x))),
-        lambda *i: x(*i[:along], i[along] // max(1, repeats), *i[along + 1 :]),
+        lambda *i: x(*i[:along], i[along] // (repeats or 1), *i[along + 1 :]),
     )
 
 
@@ -148,7 +160,7 @@ def roll(x: te.Tensor, *, shift: Sizes, axis: Axes = None) -> te.Tensor:
     totals = [0] * x.ndim
     for by, along in moves:
         totals[one_axis(along, x.ndim)] += by
-    sizes = [max(1, size) for size in shape]
+    sizes = [size or 1 for size in shape]
     return te.compute(
         shape, lambda *i: x(*((index + -by % n) % n for index, by, n in zip(i, totals, sizes)))
     )

@@ -12,7 +12,16 @@ from tvmops.core.dtypes import ALL, FLOATS, NUMBERS, UNSIGNED
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
-from tvmops.ops.arguments import Axes, dtype_of, many_axes, one_axis, shape_of, shown
+from tvmops.ops.arguments import (
+    Axes,
+    at_least,
+    dtype_of,
+    many_axes,
+    one_axis,
+    position_dtype,
+    shape_of,
+    shown,
+)
 from tvmops.ops.broadcasting import elementwise, like
 from tvmops.ops.movement import reshape
 
@@ -71,7 +80,7 @@ def accumulator(x: te.Tensor) -> str:
 
 
 def _require_elements(x: te.Tensor, axis: Axes) -> None:
-    if not count(x, axis):
+    if not at_least(1, *(shape_of(x)[n] for n in many_axes(axis, x.ndim))):
         raise BadValue(f"there is nothing to choose from along axis {axis} of shape {shown(x)}")
 
 
@@ -139,7 +148,7 @@ def _first(
         found = _first(extreme, reshape(x, shape=(-1,)), 0, False)
         return reshape(found, shape=(1,) * x.ndim) if keepdims else found
     along, best = one_axis(axis, x.ndim), extreme(x, axis=axis, keepdims=True)
-    dtype = "int32" if shape_of(x)[along] < 1 << 31 else "int64"
+    dtype = position_dtype(shape_of(x)[along])
 
     def position(value: Any, indices: list[Any]) -> Any:
         wanted = best(*indices[:along], 0, *indices[along + 1 :])

@@ -13,15 +13,28 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import differ, gcd, greatest, is_open, maximum
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, as_shape
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import Sizes, common_float, dtype_of, per_axis, shape_of, shown
+from tvmops.ops.arguments import (
+    Sizes,
+    at_least,
+    common_float,
+    dtype_of,
+    literal,
+    per_axis,
+    require_fixed,
+    shape_of,
+    shown,
+)
 from tvmops.ops.broadcasting import as_dtype, like
 
 Scales = float | tuple[float, ...]
+Ratio = tuple[int, int]
 _MODES = ("nearest", "nearest-exact", "linear", "cubic")
 _SPELLINGS = {"bilinear": ("linear", 2), "trilinear": ("linear", 3), "bicubic": ("cubic", 2)}
 _CUBIC = -0.75
@@ -44,11 +57,11 @@ class SourcePositions:
 
 
 def positions(
-    size: int, count: int, scale: Fraction, mode: str, align_corners: bool
+    size: int, count: int, scale: Ratio, mode: str, align_corners: bool
 ) -> SourcePositions:
-    outputs, inputs = scale.as_integer_ratio()
+    outputs, inputs = scale
     if align_corners:
-        return SourcePositions(count, size - 1, 0, max(1, count - 1))
+        return SourcePositions(count, size - 1, 0, maximum(1, count - 1))
     start = {"nearest": 0, "nearest-exact": inputs}.get(mode, inputs - outputs)
     return SourcePositions(count, 2 * inputs, start, 2 * outputs)
 
@@ -94,22 +107,48 @@ def resample(x: te.Tensor, axis: int, where: SourcePositions, mode: str) -> te.T
     return te.compute(result, element)
 
 
-def _targets(sizes: Shape, size: Sizes | None, factor: Scales | None) -> list[tuple[int, Fraction]]:
+def _targets(sizes: Shape, size: Sizes | None, factor: Scales | None) -> list[tuple[int, Ratio]]:
     """For each axis, its new size and the scale by which positions are mapped."""
     if size is not None and factor is None:
-        return [(m, Fraction(m, n)) for n, m in zip(sizes, per_axis("size", size, len(sizes)))]
+        pairs = zip(sizes, per_axis("size", size, len(sizes)))
+        return [(m, (m // gcd(m, n), n // gcd(m, n))) for n, m in pairs]
     if size is not None or factor is None:
         raise BadValue("give either size or scale_factor")
     scales = factor if isinstance(factor, tuple) else (factor,) * len(sizes)
-    if len(scales) != len(sizes) or not all(1 <= n * s < math.inf for n, s in zip(sizes, scales)):
+    require_fixed("scale_factor", scales)
+    targets = [_scaled(n, s) for n, s in zip(sizes, scales) if 0 < greatest(n) * s < math.inf]
+    if not len(targets) == len(scales) == len(sizes) or not at_least(1, *(m for m, _ in targets)):
         raise BadValue(
             f"scale_factor must be one or {len(sizes)} numbers that leave each axis at least one "
             f"element, not {factor}"
         )
-    return [
-        (math.floor(n * s), Fraction(s).limit_denominator(_LARGEST_DENOMINATOR))
-        for n, s in zip(sizes, scales)
-    ]
+    return targets
+
+
+def _scaled(size: int, scale: float) -> tuple[int, Ratio]:
+    """PyTorch rounds `size * scale` down in floats. An open size takes a ratio that agrees."""
+    p, q = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
+    if not is_open(size):
+        return math.floor(size * scale), (p, q)
+    error = Fraction(scale) * q - p  # of q * scale, which should be the whole number p
+    if error < -p * 2.0**-54 and q <= greatest(size):
+        require_fixed(f"with scale_factor={scale}, which rounds unevenly, the input's size", size)
+    assume(size, "<=", int(1 / (abs(error) + p * 2.0**-52)))
+    return size * p // q, (p, q)
+
+
+def _unless_same_size(x: te.Tensor, resampled: te.Tensor, axis: int) -> te.Tensor:
+    """x itself in a run whose sizes make the two equally long."""
+    size, count = shape_of(x)[axis], shape_of(resampled)[axis]
+    if differ(size, count):
+        return resampled
+    same = tirx.EQ(literal("size", size, "int64"), literal("size", count, "int64"))
+
+    def element(*i: Any) -> Any:
+        copied = x(*i).astype(dtype_of(resampled))
+        return te.if_then_else(te.all(same, i[axis] < size), copied, resampled(*i))
+
+    return te.compute(resampled.shape, element)
 
 
 def _numpy_kernel(distance: Any, mode: str) -> Any:
@@ -172,7 +211,7 @@ def resize(
     and last elements onto each other, rather than their outer edges. There is no antialiasing.
     """
     sizes = shape_of(x)[2:]
-    if not sizes or 0 in sizes:
+    if not sizes or not at_least(1, *sizes):
         raise BadValue(
             f"x must have a batch axis, channels and more axes that are not empty, not {shown(x)}"
         )
@@ -186,8 +225,9 @@ def resize(
     dtype = dtype_of(x) if kind.startswith("nearest") else common_float(x)
     for n, (count, scale) in reversed(list(enumerate(_targets(sizes, size, scale_factor)))):
         # PyTorch's linear modes copy an axis that keeps its size, whatever the scale.
-        if count != sizes[n] or (kind != "linear" and scale != 1 and not align_corners):
-            x = resample(
-                x, n + 2, positions(sizes[n], count, scale, kind, bool(align_corners)), kind
-            )
+        copies = kind == "linear" or size is not None or scale == (1, 1) or align_corners
+        if copies and count == sizes[n]:
+            continue
+        y = resample(x, n + 2, positions(sizes[n], count, scale, kind, bool(align_corners)), kind)
+        x = _unless_same_size(x, y, n + 2) if copies and not kind.startswith("nearest") else y
     return as_dtype(x, dtype)

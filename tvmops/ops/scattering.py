@@ -12,7 +12,7 @@ from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.ops.arguments import dtype_of, one_axis, require_dtype, require_shape, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like
-from tvmops.ops.indexing import from_either_end
+from tvmops.ops.indexing import fits_inside, from_either_end
 from tvmops.ops.movement import broadcast_to, reshape
 from tvmops.ops.reductions import greatest
 
@@ -47,15 +47,14 @@ def _targets(
 def _for_each_index(x: te.Tensor, indices: te.Tensor, updates: te.Tensor, along: int) -> te.Tensor:
     """`updates`, with one for each index, once it is clear that the shapes fit."""
     shape = shape_of(indices)
-    room = replaced(shape_of(x), along, max(shape, default=0))
-    if indices.ndim != x.ndim or any(n > most for n, most in zip(shape, room)):
+    if not fits_inside(shape, shape_of(x), along):
         raise BadValue(
             f"indices (shape {shown(indices)}) must have the rank of x (shape {shown(x)}), "
             f"and be no longer than it outside axis {along}"
         )
     if not updates.ndim:
         return broadcast_to(updates, shape=shape)
-    if updates.ndim != x.ndim or any(n > most for n, most in zip(shape, shape_of(updates))):
+    if not fits_inside(shape, shape_of(updates)):
         raise BadValue(
             f"updates (shape {shown(updates)}) must hold a value for each of the indices "
             f"(shape {shown(indices)}), or be one number"

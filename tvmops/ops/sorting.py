@@ -14,7 +14,7 @@ from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
-from tvmops.ops.arguments import dtype_of, one_axis, shape_of, shown
+from tvmops.ops.arguments import at_least, dtype_of, one_axis, position_dtype, shape_of, shown
 from tvmops.ops.broadcasting import elementwise, like
 from tvmops.ops.movement import reshape
 from tvmops.ops.scattering import replaced
@@ -44,7 +44,7 @@ def _order(x: te.Tensor, along: int, count: int, descending: bool = False) -> te
     """The positions of the first `count` elements in sorted order."""
     keys = elementwise(lambda v: tirx.bitwise_not(_key(v)) if descending else _key(v), x)
     length = shape_of(x)[along]
-    dtype = "int32" if length < 1 << 31 else "int64"
+    dtype = position_dtype(length)
     other, source = te.reduce_axis((0, length)), te.reduce_axis((0, length))
 
     def rank(*i: Any) -> Any:
@@ -111,7 +111,7 @@ def topk(
     The most extreme comes first, and of equal ones the earlier. A NaN counts as the greatest.
     """
     along = one_axis(axis if dim is None else dim, x.ndim)
-    if not 0 <= k <= shape_of(x)[along]:
+    if not (at_least(0, k) and at_least(k, shape_of(x)[along])):
         raise BadValue(
             f"k must be from 0 to {shape_of(x)[along]} (axis {along} of shape {shown(x)}), not {k}"
         )

@@ -1,8 +1,11 @@
 """Reductions that take two passes: one for a centre or a peak, and one relative to it."""
 
+from typing import Any
+
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.size import is_open
 from tvmops.core.dtypes import FLOATS, NUMBERS, arithmetic
 from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
@@ -25,8 +28,14 @@ def _variance(x: te.Tensor, axis: Axes, ddof: float, keepdims: bool) -> te.Tenso
     total = sum(
         square(subtract(x, mean(x, axis=axis, keepdims=True))), axis=axis, keepdims=keepdims
     )
-    freedom = max(count(x, axis) - ddof, 0)
-    return elementwise(lambda v: tirx.Div(v, like(v, freedom)), total)
+    terms = count(x, axis)
+
+    def freedom(value: Any) -> Any:
+        if is_open(terms) or is_open(ddof):
+            return te.max(like(value, terms) - like(value, ddof), like(value, 0))
+        return like(value, max(terms - ddof, 0))
+
+    return elementwise(lambda v: tirx.Div(v, freedom(v)), total)
 
 
 @op(reference=np.var, samples=_SPREAD_SAMPLES, dtypes=NUMBERS)

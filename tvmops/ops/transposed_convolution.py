@@ -17,6 +17,9 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import maximum
+from tvmops.core.dims.spans import Span
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, show_shape
@@ -24,8 +27,11 @@ from tvmops.graph.registry import op
 from tvmops.graph.samples import Sample
 from tvmops.ops.arguments import (
     Sizes,
+    at_least,
     common_float,
+    divisible,
     per_axis,
+    require_fixed,
     require_rank,
     require_shape,
     shape_of,
@@ -58,10 +64,11 @@ class _Spread:
     def taps(self, band: range) -> int:
         return len(range(band.start, self.kernel, self.period))
 
-    def steps(self) -> range:
+    def steps(self) -> Span:
         """Those that the output needs."""
         stride, lag = self.unit * self.period, (self.period - 1) * self.gap // self.period
-        return range(self.before // stride - lag, (self.before + self.outputs - 1) // stride + 1)
+        first = self.before // stride - lag
+        return Span(first, (self.before + self.outputs - 1) // stride + 1 - first)
 
     def locate(self, output: Any) -> tuple[Any, Any, Any]:
         """Whether any phase holds an output, which one, and where among `steps`."""
@@ -77,17 +84,18 @@ def spreads(
     rank, axes = len(sizes), []
     kernel, strides = per_axis("the kernel size", kernel, rank), per_axis("stride", stride, rank)
     dilations = per_axis("dilation", dilation, rank)
+    require_fixed("the kernel size, stride or dilation", (kernel, strides, dilations))
     extras = per_axis("output_padding", extra, rank, least=0)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
     pads = padding_pairs(padding, sizes, spans, strides)
     for n, (size, step, (before, after)) in enumerate(zip(sizes, strides, pads)):
-        if extras[n] >= max(step, dilations[n]):
+        if not at_least(extras[n] + 1, max(step, dilations[n])):
             raise BadValue(f"output_padding={extra} must be less than the stride or the dilation")
         full = (size - 1) * step + spans[n] + extras[n]
         outputs = full - before - after
         if isinstance(padding, str) and padding.lower() == "same":
-            before, outputs = max(0, full - size * step) // 2, size * step
-        if outputs < 1 or not size:
+            before, outputs = maximum(0, full - size * step) // 2, size * step
+        if not at_least(1, outputs, size):
             raise BadValue(
                 f"an input of {show_shape(sizes)} with padding {padding} leaves no output"
             )
@@ -109,7 +117,7 @@ def _convolve_phases(
 
     def element(*i: Any) -> Any:
         item, phases, which = i[: len(batch)], i[len(batch) : -rank - 1], i[-rank - 1]
-        source = which // max(1, per_group) * (channels // groups) + channel
+        source = which // (per_group or 1) * (channels // groups) + channel
         positions, window, inside = [], [], []
         for axis, band, phase, step, tap in zip(axes, bands, phases, i[-rank:], taps):
             # Taking the taps from last to first makes the window slide forwards, as usual.
@@ -118,10 +126,10 @@ def _convolve_phases(
             window.append(band.start + phase + j * axis.period)
             inside += [positions[-1] >= 0, positions[-1] < axis.size]
         seen = te.if_then_else(te.all(*inside), x(*item, source, *positions), zero)
-        factor = weight(source, which % max(1, per_group), *window)
+        factor = weight(source, which % (per_group or 1), *window)
         return te.sum(tirx.Mul(seen, factor), axis=[channel, *taps])
 
-    steps = [len(axis.steps()) for axis in axes]
+    steps = [axis.steps().length for axis in axes]
     return te.compute((*batch, *map(len, bands), per_group * groups, *steps), element)
 
 
@@ -140,12 +148,12 @@ def _convolve_transposed(
     require_rank("the weight", weight, rank + 2, "channels, filters per group, and the window")
     expected, per_group, *kernel = shape_of(weight)
     *batch, channels = shape_of(x)[:-rank]
-    if channels != expected:
+    if not assume(channels, "==", expected):
         raise BadValue(
             f"the weight expects {expected} input channels (shape {shown(weight)}), "
             f"but x has {channels} (shape {shown(x)})"
         )
-    if groups < 1 or channels % groups:
+    if not divisible(channels, groups):
         raise BadValue(f"groups={groups} does not divide the {channels} input channels")
     require_shape("the bias", bias, (per_group * groups,))
     axes = spreads(sizes, tuple(kernel), stride, padding, output_padding, dilation)

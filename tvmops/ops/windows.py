@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from tvm import te
 
-from tvmops.core.dims.conditions import assume
 from tvmops.core.dims.size import maximum, minimum
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, show_shape
-from tvmops.ops.arguments import Sizes, per_axis, shape_of
+from tvmops.ops.arguments import Sizes, as_tuple, at_least, per_axis, shape_of
 
 Padding = int | str | tuple[int | tuple[int, int], ...]
 """A number, one for each axis, a (before, after) pair for each axis, "same" or "valid"."""
@@ -72,7 +71,7 @@ def sliding(
         # The last window must start inside the input or its leading padding.
         starts = maximum((size + before - 1) // step + 1, count - 1)
         outputs.append(minimum(count, starts) if ceil_mode else count)
-    if not all(assume(1, "<=", count) for count in outputs):
+    if not at_least(1, *outputs):
         raise BadValue(
             f"a window of {show_shape(spans)} does not fit into {show_shape(sizes)} "
             f"with padding {padding}"
@@ -88,10 +87,10 @@ def padding_pairs(
             raise BadValue(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
         totals = [maximum(0, (n - 1) // s * s + w - n) for n, w, s in zip(sizes, spans, strides)]
         return tuple((t // 2, t - t // 2) if padding.lower() == "same" else (0, 0) for t in totals)
-    given = (padding,) if isinstance(padding, int) else padding
+    given = as_tuple(padding)
     given = given * len(sizes) if len(given) == 1 else given
-    pairs = tuple((pad, pad) if isinstance(pad, int) else pad for pad in given)
-    if len(pairs) != len(sizes) or min(map(min, pairs)) < 0:
+    pairs = tuple(pad if isinstance(pad, tuple) else (pad, pad) for pad in given)
+    if len(pairs) != len(sizes) or not all(at_least(0, *pair) for pair in pairs):
         raise BadValue(
             f"padding must be one or {len(sizes)} sizes or pairs of at least 0, not {padding}"
         )

@@ -135,6 +135,12 @@ class Size(_Whole):
     def __rmod__(self, other: Any) -> Any:
         return other - other // self * self if isinstance(other, _WHOLE) else NotImplemented
 
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __pow__(self, power: Any, modulus: Any = None) -> Any:
         return math.prod([self] * power) if type(power) is int and power >= 0 else self.__index__()
 

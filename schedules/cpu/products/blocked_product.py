@@ -1,6 +1,8 @@
 """The loops of a matrix product: cache blocks, packed panels, and a register tile."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -123,21 +125,24 @@ class BlockedProduct:
                 corner = nth * plan.rows * plan.block_width + panel * plan.width
                 for rows in self.row_tile(b, row_tile):
                     for columns in self.column_tile(b, block.first_panel + panel):
-                        totals = self.multiply_tile(b, block, panel, rows, columns, fetches)
-                        self.store_tile(b, block, totals, rows, columns, corner)
+                        self.compute_tile(b, block, panel, rows, columns, fetches, corner)
 
     def row_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
-        """The first row and the height. A few open rows that are left over take a lower tile.
+        """The first row and the height. Open rows that are left over take lower tiles.
 
-        More take a whole one. Either repeats the last row where it has too many.
+        The last of those repeats the last row where it has too many.
         """
         m, rows = self.product.extents[1], self.plan.rows
         if not is_open(m % rows):
             yield from b.tile(number, m, rows)
             return
-        low = max(1, rows // 3)
-        for few in b.cases(m - number * rows <= low):
-            yield number * rows, low if few else rows
+        low = -(-rows // 3)
+        for whole in b.cases(number < m // rows):
+            if whole:
+                yield number * rows, rows
+                continue
+            with b.loop((b.narrow(ix.index(m % rows), rows) + low - 1) // low) as part:
+                yield number * rows + part * low, low
 
     def column_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
         """Open columns are packed with zeros to whole tiles."""
@@ -198,7 +203,7 @@ class BlockedProduct:
         b: Builder,
         block: _Block,
         panel: Expr,
-        rows: tuple[Expr, int],
+        starts: list[Expr],
         columns: tuple[Expr, int],
         fetches: list[Fetch],
     ) -> list[Tensor]:
@@ -207,13 +212,12 @@ class BlockedProduct:
         exact = plan.pack == "none" and not product.overreads
         padded = width if exact else width + -width % self.lanes
         slots = vectors(0, padded, self.lanes)
-        totals = [b.local(padded, self.dtype) for _ in range(rows[1])]
+        totals = [b.local(padded, self.dtype) for _ in starts]
         for total in totals:
             for slot in slots:
                 b.store(total, slot, self.reduction.identities[0])
-        starts = [self.row_load(b, block.batch | point) for point in self.row_points(b, *rows)]
         _, m, n, _ = map(greatest, product.extents)
-        whole = (rows[1], width) == (min(plan.rows, m), min(plan.width, n))
+        whole = (len(starts), width) == (min(plan.rows, m), min(plan.width, n))
         for point, number, turn in self.depth_steps(b, block, plan.unroll if whole else 1):
             for fetch in fetches if turn else ():
                 fetch(number, turn)
@@ -236,6 +240,9 @@ class BlockedProduct:
         rows, m = self.product.rows, self.product.extents[1]
         if not is_open(m):
             return [point_at(top + n, rows) for n in range(count)]
+        if count == self.plan.rows:
+            top = b.narrow(top, m - count + 1)
+            return [point_at(top + n, rows) for n in range(count)]
         return [point_at(b.narrow(call("min", top + n, m - 1), m), rows) for n in range(count)]
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
@@ -246,26 +253,32 @@ class BlockedProduct:
         load = substitute(self.product.lhs, point)
         source: Tensor = load.value
         terms = ix.linear_terms(load.args[0])[0]
-        if all(atom.op == "axis" for atom in terms) and not load.dims:
+        if all(atom.op == "axis" for atom in terms) and not any(map(is_open, terms.values())):
             return load
         moving = ix.combine((a, c) for a, c in terms.items() if a in self.product.depth)
         fixed = b.narrow(load.args[0] - moving + moving.lo, source.size)
         return source[fixed + moving - moving.lo]
 
-    def store_tile(
+    def compute_tile(
         self,
         b: Builder,
         block: _Block,
-        totals: list[Tensor],
+        panel: Expr,
         rows: tuple[Expr, int],
         columns: tuple[Expr, int],
+        fetches: list[Fetch],
         corner: Expr,
     ) -> None:
-        """Add to the earlier blocks of the reduction, and after the last one apply the epilogue."""
+        """Add to the earlier blocks of the reduction, and after the last one apply the epilogue.
+
+        Open sizes keep so many integers alive that LLVM would spill an inlined register tile, which
+        then takes up to four times as long.
+        """
         plan, (top, count), (left, width) = self.plan, rows, columns
         _, m, n, _ = self.product.extents
         ragged = is_open(n % plan.width)
-        stored = call("min", m - top, count) if is_open(m) else ix.index(count)
+        partly = is_open(m) and count < plan.rows
+        stored = call("min", m - top, count) if partly else ix.index(count)
 
         def slots() -> Iterator[Expr]:
             if not ragged:
@@ -281,20 +294,23 @@ class BlockedProduct:
             for slot in slots():
                 finish(b, self.stage, point | {self.product.column: left + slot}, total(slot))
 
-        if plan.depth_steps == 1 and self.epilogue_is_short() and not ragged:
-            for row, total in enumerate(totals):
-                for _ in filter(None, b.cases(row < stored)):
-                    finish_row(row, total.__getitem__)
+        starts = [self.row_load(b, block.batch | point) for point in self.row_points(b, *rows)]
+        multiply = functools.partial(self.multiply_tile, b, block, panel, starts, columns, fetches)
+        apart = any(map(is_open, self.product.extents))
+        if plan.depth_steps == 1 and self.epilogue_is_short() and not apart:
+            for row, total in enumerate(multiply()):
+                finish_row(row, total.__getitem__)
             return
         if plan.depth_steps == 1:
             held, start, pitch = b.local(count * plan.width, self.dtype), ix.index(0), plan.width
         else:
             held, start, pitch = self.partial, corner, plan.block_width
-        for row, total in enumerate(totals):
-            for slot in vectors(0, total.size, self.lanes):
-                place = start + row * pitch + slot
-                (both,) = combined(self.reduction, [held[place]], [total[slot]])
-                b.store(held, place, select(block.depth > 0, both, total[slot]))
+        with b.microkernel() if apart else contextlib.nullcontext():
+            for row, total in enumerate(multiply()):
+                for slot in vectors(0, total.size, self.lanes):
+                    place = start + row * pitch + slot
+                    (both,) = combined(self.reduction, [held[place]], [total[slot]])
+                    b.store(held, place, select(block.depth > 0, both, total[slot]))
         with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(stored) as nth:
             finish_row(nth, lambda slot: held[start + nth * pitch + slot])
 

@@ -128,16 +128,17 @@ class BlockedProduct:
                         self.compute_tile(b, block, panel, rows, columns, fetches, corner)
 
     def row_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
-        """The first row and the height. Open rows that are left over take lower tiles.
+        """The first row and the height.
 
-        The last of those repeats the last row where it has too many.
+        Open rows that are left over take a whole tile that reaches back into the one before. If
+        they are few, they take lower tiles, which repeat the last row where they have too many.
         """
         m, rows = self.product.extents[1], self.plan.rows
         if not is_open(m % rows):
             yield from b.tile(number, m, rows)
             return
         low = -(-rows // 3)
-        for whole in b.cases(number < m // rows):
+        for whole in b.cases((m - number * rows > low) & (ix.index(m) >= rows)):
             if whole:
                 yield number * rows, rows
                 continue
@@ -241,7 +242,7 @@ class BlockedProduct:
         if not is_open(m):
             return [point_at(top + n, rows) for n in range(count)]
         if count == self.plan.rows:
-            top = b.narrow(top, m - count + 1)
+            top = b.narrow(call("min", top, m - count), m - count + 1)
             return [point_at(top + n, rows) for n in range(count)]
         return [point_at(b.narrow(call("min", top + n, m - 1), m), rows) for n in range(count)]
 
@@ -277,8 +278,8 @@ class BlockedProduct:
         plan, (top, count), (left, width) = self.plan, rows, columns
         _, m, n, _ = self.product.extents
         ragged = is_open(n % plan.width)
-        partly = is_open(m) and count < plan.rows
-        stored = call("min", m - top, count) if partly else ix.index(count)
+        stored = call("min", m - top, count) if is_open(m) else ix.index(count)
+        repeated = count - stored if count == plan.rows else 0
 
         def slots() -> Iterator[Expr]:
             if not ragged:
@@ -312,7 +313,7 @@ class BlockedProduct:
                     (both,) = combined(self.reduction, [held[place]], [total[slot]])
                     b.store(held, place, select(block.depth > 0, both, total[slot]))
         with b.when(block.depth.equals(plan.depth_steps - 1)), b.loop(stored) as nth:
-            finish_row(nth, lambda slot: held[start + nth * pitch + slot])
+            finish_row(nth, lambda slot: held[start + (repeated + nth) * pitch + slot])
 
     def epilogue_is_short(self) -> bool:
         """A long one is not worth a copy for each row of the tile, and would spill it."""

@@ -1,5 +1,6 @@
 """The loops of attention: pack a head, then for each block of queries score, weigh and mix."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
@@ -158,7 +159,8 @@ class TiledAttention:
     def tiles(self, top: Expr, count: Expr, width: int) -> Iterator[tuple[Expr, int, Expr]]:
         """The first row in the block, the rows and the number of each register tile."""
         rows = tile_rows(self.b.machine, width // self.lanes)
-        with self.b.loop((count + rows - 1) // rows) as number:
+        apart = self.b.microkernel() if self.kernel.dims else contextlib.nullcontext()
+        with apart, self.b.loop((count + rows - 1) // rows) as number:
             if self.form.query.dims:
                 yield number * rows, rows, number
                 return
@@ -264,6 +266,11 @@ class TiledAttention:
         """The product with the values, a chunk of keys at a time, added up in `sums`."""
         b, form, width, chunk = self.b, self.form, self.value_width, self.knobs["keys"]
         parts = call("max", (reach + chunk - 1) // chunk, 1)
+        if form.query.dims:
+            spares = -count % tile_rows(b.machine, width // self.lanes)
+            with b.loop(spares) as spare, b.loop((reach + self.lanes - 1) // self.lanes) as n:
+                place = (count + spare) * weights.pitch + n * self.lanes + lane(self.lanes)
+                b.store(weights.buffer, place, const(0, self.dtype))
         with b.loop(self.channels // width) as panel, b.loop(parts) as part:
             depth = call("min", reach - part * chunk, chunk)
             packed = self.values, (panel * form.key.extent + part * chunk) * width, width

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import assume
 from tvmops.core.dims.size import LARGEST, is_open
@@ -182,6 +183,17 @@ class Site:
         """As `integers`, but each may be an open size."""
         amounts = self.amounts(position, what, attribute)
         return None if amounts is None else tuple(map(self.size, amounts))
+
+    def offsets(self, position: int, what: str, attribute: Any = None) -> tuple[int, ...] | None:
+        """As `sizes`, but each may be negative."""
+
+        def signed(amount: Any) -> Any:
+            if not isinstance(amount, Value):
+                return amount
+            return self.size(ops.maximum(amount, 0)) - self.size(ops.maximum(-amount, 0))
+
+        amounts = self.amounts(position, what, attribute)
+        return None if amounts is None else tuple(map(signed, amounts))
 
     def size(self, amount: Any, most: int = LARGEST) -> int:
         """Of one of `amounts`. Unless that is a number, each run checks that it is not negative."""

@@ -100,6 +100,19 @@ class Knowledge:
                 return listed
         return [*self.known(value, what).reshape(-1).tolist()]
 
+    def size_in(self, scalar: Value) -> int | None:
+        """Its number or open size, unless it depends on an input."""
+        found = self._folded(scalar) if self.sources_of(scalar) <= {_SIZES} else None
+        return None if found is None else cast(int | None, found.item())
+
+    def is_all(self, value: Value, size: int) -> bool:
+        """Whether each of its elements is known to be that."""
+        if not self.sources_of(value):
+            return not is_open(size) and bool((self._evaluated(value) == size).all())
+        source = self.moved_from(value)
+        found = self._folded(source) if _is_small(source) else None
+        return found is not None and all(each == size for each in found.flat)
+
     def can_decide(self, value: Value) -> bool:
         sources = self.sources_of(value)
         of_weights = sources <= self._weights and sources != {_SIZES}
@@ -129,14 +142,14 @@ class Knowledge:
             numbers[each] = numbers.setdefault(steps, len(numbers))
         return numbers[value]
 
-    def moved_from(self, value: Value) -> Array | None:
-        """A constant of which it only repeats or rearranges some elements."""
+    def moved_from(self, value: Value) -> Value:
+        """The value of which it only repeats or rearranges some elements."""
         while self.sources_of(value) and (node := value.node) and len(node.operands) == 1:
             tensors = producers(node.definition.outputs)
             if not tensors or not all(t.body is None or t.body.op == "load" for t in tensors):
                 break
             (value,) = node.operands
-        return self.constant(value)
+        return value
 
     @staticmethod
     def as_typical(size: int) -> int:

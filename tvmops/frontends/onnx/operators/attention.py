@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at_most, below, is_open
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators import heads
@@ -57,7 +58,11 @@ def _attention(
 
 def _reaching(mask: Any, keys: int, opset: int) -> Any:
     """A mask that is too short hides the keys past its end. Opset 23 broadcasts a single column."""
-    if not mask.ndim or mask.shape[-1] >= keys or (opset < 24 and mask.shape[-1] == 1):
+    if not mask.ndim or (opset < 24 and mask.shape[-1] == 1):
+        return mask
+    if is_open(mask.shape[-1]) and not below(mask.shape[-1], keys):
+        return mask  # it is taken to be as long as the keys, which each run checks
+    if at_most(keys, mask.shape[-1]):
         return mask
     widths = (*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1]))
     hidden = False if mask.dtype == "bool" else -math.inf

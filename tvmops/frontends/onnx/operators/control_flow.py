@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import is_open, maximum, typical
 from tvmops.core.errors import BadValue, Error, Unsupported
 from tvmops.frontends.onnx.converters import ANYTHING, Site, converts
 from tvmops.frontends.onnx.folding import NeedsInputs, VariesInLoop
@@ -70,15 +72,17 @@ def _rolled(site: Site, body: Subgraph) -> tuple[Any, ...]:
     def holds(flag: Value) -> bool:
         return bool(site.knowledge.constant(flag))
 
-    if fixed is not None and holds(start[1]) and holds(step([Value(v.spec) for v in start])[0][1]):
-        steps = max(0, fixed.item())
+    count = None if limit is None else site.knowledge.size_in(limit)
+    if count is not None and holds(start[1]) and holds(step([Value(v.spec) for v in start])[0][1]):
+        steps = maximum(0, count)
     else:
         bounded = fixed is not None and 0 <= fixed.item() <= _MOST_TAPED
-        most = fixed.item() if fixed is not None and bounded else None
+        most = maximum(0, count) if count is not None and (bounded or is_open(count)) else None
         final = while_loop(test, lambda *state: step(state)[0], start, most)
         if not any(map(site.wants, range(len(carried), site.outputs))):
             return tuple(final[2:])
-        steps = site.knowledge.known(final[0], "its count of steps").item()
+        (steps,) = site.knowledge.elements(final[0], "its count of steps")
+        steps = site.size(final[0]) if steps is None else steps
     final, stacks = scan(step, start, length=steps)
     return (*final[2:], *stacks)
 
@@ -133,7 +137,7 @@ def _scan(
     if site.opset >= 9:
         return scanned(*inputs)
     # In opset 8, everything has a batch axis first.
-    if any(n != inputs[-1].shape[1] for n in site.integers(0, "sequence_lens") or ()):
+    if not all(assume(n, "==", inputs[-1].shape[1]) for n in site.sizes(0, "sequence_lens") or ()):
         raise Unsupported("sequence_lens shorter than the sequences are not supported")
     return _over_rows(site, lambda *batch: list(scanned(*batch)), [], list(inputs))[1]
 
@@ -180,9 +184,11 @@ def _tensors(things: Sequence[Any]) -> list[Value]:
 def _same_specs(new: list[Value], old: list[Value]) -> list[Value]:
     if len(new) != len(old):
         raise BadValue(f"its body gives {len(new)} of its {len(old)} carried values")
-    if any(a.spec != b.spec for a, b in zip(new, old)):
-        raise VariesInLoop("a carried value changes its shape")
-    return new
+    for a, b in zip(new, old):
+        alike = a.dtype == b.dtype and [*map(typical, a.shape)] == [*map(typical, b.shape)]
+        if not (alike and same_shape(a.shape, b.shape)):
+            raise VariesInLoop("a carried value changes its shape")
+    return [a if a.spec == b.spec else a.reshape(b.shape) for a, b in zip(new, old)]
 
 
 def _require_short(steps: int) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.operands import as_type, counting, filled
@@ -28,11 +29,11 @@ def _eliminate(state: tuple[Any, Any], k: Any) -> tuple[tuple[Any, Any], None]:
 def _det(site: Site) -> Any:
     """In float64, since a product of pivots may leave float32's range on its way."""
     x = site[0]
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+    if x.ndim < 2 or not assume(x.shape[-1], "==", x.shape[-2]):
         raise BadValue(f"it needs square matrices, not {x.spec}")
     *batch, size, _ = x.shape
     matrices = as_type(x, "float64").reshape(math.prod(batch), size, size)
-    product: Any = filled((len(matrices), 1, 1), "float64", 1)
+    product: Any = filled((matrices.shape[0], 1, 1), "float64", 1)
     if x.size:
         (_, product), _ = scan(_eliminate, (matrices, product), counting(size))
     return as_type(product.reshape(batch), x.dtype)

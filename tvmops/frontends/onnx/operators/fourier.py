@@ -15,6 +15,8 @@ from tvm import te
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import greatest, least
 from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
@@ -66,11 +68,13 @@ def _stft(site: Site, *, onesided: int = 1) -> Any:
     step = _integer(site, 1, "frame_step", 0)
     length = _integer(site, 3, "frame_length", size if window is None else window.size)
     require_shape("the window", window, (length,))
-    if step < 1 or length > size:
+    if step < 1 or not assume(length, "<=", size):
         raise BadValue(f"frames of {length} with a step of {step} do not suit {size} samples")
     count = (size - length) // step + 1
     _require_length(length, batch * count)
-    frames = _frames(x, count=count, length=length, step=min(step, size)).astype("float64")
+    frames = _frames(x, count=count, length=length, step=min(step, greatest(size))).astype(
+        "float64"
+    )
     frames = frames if window is None else frames * window.astype("float64")
     y = _transform(frames.reshape(batch * count, parts, length), -1).reshape(
         batch, count, 2, length
@@ -95,9 +99,9 @@ def _integer(site: Site, position: int, what: str, default: int) -> int:
 
 
 def _require_length(length: int, rows: int) -> None:
-    if length < 1:
+    if int(length) < 1:
         raise BadValue(f"the length of a transform must be at least 1, not {length}")
-    require_memory(length * (rows + 4) * 32, f"{rows} transforms of length {length:,}")
+    require_memory(length * (least(rows) + 4) * 32, f"{rows} transforms of length {length:,}")
 
 
 def _transform(x: Any, sign: int) -> Any:

@@ -9,14 +9,16 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import at_most
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.operators.operands import counting
-from tvmops.graph.graph import constant
+from tvmops.graph.graph import Value, constant
 
 
 def split_heads(x: Any, heads: int | None) -> Any:
     """From [batch, position, heads * features] to [batch, head, position, feature]."""
-    if x.ndim != 3 or heads is None or heads < 1 or x.shape[2] % heads:
+    if x.ndim != 3 or heads is None or heads < 1 or not assume(x.shape[2] % heads, "==", 0):
         raise BadValue(f"an input of shape {x.shape} cannot be split into {heads} heads")
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
@@ -41,10 +43,11 @@ def band(queries: int, keys: int, start: Any, left: int = -1, right: int = -1) -
 
     -1 is no bound. A `start` that is known makes tests of positions, by which tiles are skipped.
     """
-    if isinstance(start, int):
+    if not isinstance(start, Value):
         every = ops.broadcast_to(constant(np.array(True)), shape=(queries, keys))
-        lower = [ops.triu(every, k=start - left)] if start + queries - 1 > left >= 0 else []
-        hides = right >= 0 and start + right < keys - 1
+        forgets = left >= 0 and not at_most(start + queries - 1, left)
+        lower = [ops.triu(every, k=start - left)] if forgets else []
+        hides = right >= 0 and not at_most(keys - 1, start + right)
         return lower + ([ops.tril(every, k=start + right)] if hides else [])
     ahead = counting(keys) - counting(queries)[:, None] - start
     return [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
@@ -73,7 +76,8 @@ def rotated(x: Any, cos: Any, sin: Any, interleaved: int, width: int = 0) -> Any
     `x` has its heads split, and the angles are [batch, position, pair].
     """
     width, wide = width or x.shape[3], dtypes.arithmetic(x.dtype)
-    if cos.ndim != 3 or cos.shape != sin.shape or not 2 * cos.shape[2] == width <= x.shape[3]:
+    paired = cos.ndim == 3 and same_shape(cos.shape, sin.shape)
+    if not (paired and assume(2 * cos.shape[2], "==", width) and assume(width, "<=", x.shape[3])):
         raise BadValue(
             f"cosines of shape {cos.shape} and sines of shape {sin.shape} cannot "
             f"turn {width} of a head's {x.shape[3]} features"

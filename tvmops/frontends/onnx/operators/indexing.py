@@ -1,54 +1,53 @@
 """Converters for operators that read at positions given as data."""
 
+import dataclasses
 import math
 from typing import Any
 
-from tvm import te
-
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import same_shape
 from tvmops.core.dims.size import below, dims_in
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.codes import moves
-from tvmops.frontends.onnx.operators.operands import counting, private_op, resolved, within
-from tvmops.ops.arguments import one_axis, shape_of
-
-
-@private_op
-def _take_within(x: te.Tensor, indices: te.Tensor, *, axis: int) -> te.Tensor:
-    shape, end = shape_of(x), axis + indices.ndim
-
-    def element(*i: Any) -> Any:
-        position = te.min(te.max(indices(*i[axis:end]).astype("int64"), 0), shape[axis] - 1)
-        return x(*i[:axis], position, *i[end:])
-
-    return te.compute((*shape[:axis], *shape_of(indices), *shape[axis + 1 :]), element)
+from tvmops.frontends.onnx.operators.operands import counting, resolved, window, within
+from tvmops.graph.graph import Node
+from tvmops.ops.arguments import one_axis
 
 
 @moves("Gather")
 def _gather(site: Site, *, axis: int = 0) -> Any:
     """Positions from a constant, such as a stretch of position ids, are checked once."""
     x, indices = site[0], site[1]
-    if dims_in(indices.shape) and (all_of := site.knowledge.moved_from(indices)) is not None:
-        along = one_axis(axis, x.ndim)
-        if all_of.size and all_of.min() >= 0 and below(int(all_of.max()), x.shape[along]):
-            return _take_within(x, indices, axis=along)
-    return ops.take(x, indices, axis=axis)
+    taken = ops.take(x, indices, axis=axis)
+    source = site.knowledge.moved_from(indices) if dims_in(indices.shape) else None
+    listed = None if source is None else site.knowledge.constant(source)
+    if listed is None or listed.min(initial=0) < 0:
+        return taken
+    if not below(int(listed.max(initial=0)), x.shape[axis]):
+        return taken
+    node = taken.node
+    unchecked = dataclasses.replace(node.definition, checks=())
+    return Node(node.op, node.inputs, node.attrs, unchecked).outputs[0]
 
 
 @moves("GatherElements")
 def _gather_elements(site: Site, *, axis: int = 0) -> Any:
     x, indices = site[0], site[1]
     along = one_axis(axis, x.ndim)
+    if dims_in([x.shape, indices.shape]) and x.ndim == indices.ndim:
+        for n, size in enumerate(indices.shape):
+            x = x if n == along or x.shape[n] == size else window(x, axis=n, length=size)
+        return ops.take_along_axis(x, indices, axis=along)
     lines = [slice(None) if n == along else slice(size) for n, size in enumerate(indices.shape)]
     return ops.take_along_axis(x[tuple(lines)], indices, axis=along)
 
 
 def as_rows(x: Any, indices: Any, batch_dims: int = 0) -> tuple[Any, Any]:
     """x with the axes that rows of `indices` address made one, and the positions along that."""
-    depth, batch = indices.shape[-1], x.shape[:batch_dims]
-    if not 0 <= batch_dims < indices.ndim or indices.shape[:batch_dims] != batch:
+    depth, batch = int(indices.shape[-1]), x.shape[:batch_dims]
+    if not 0 <= batch_dims < indices.ndim or not same_shape(indices.shape[:batch_dims], batch):
         raise BadValue(f"{x.spec} and its indices, {indices.spec}, do not share {batch_dims} axes")
     if batch_dims + depth > x.ndim:
         raise BadValue(f"its indices name {batch_dims + depth} axes of {x.spec}")
@@ -72,8 +71,8 @@ def _gather_nd(site: Site, *, batch_dims: int = 0) -> Any:
 def _one_hot(site: Site, *, axis: int = -1) -> Any:
     """An index out of range is no error here: it switches nothing on."""
     indices, values = site[0], site[2]
-    (depth,) = site.integers(1, "depth") or ()
-    if depth < 0 or values.shape != (2,):
+    (depth,) = site.sizes(1, "depth") or ()
+    if below(depth, 0) or not same_shape(values.shape, (2,)):
         raise BadValue(f"it needs a depth of at least 0 and 2 values, not {depth}, {values.spec}")
     along = one_axis(axis, indices.ndim + 1)
     chosen = ops.expand_dims(indices.astype("int64"), axis=along)
@@ -99,7 +98,7 @@ def _reverse_sequence(site: Site, *, batch_axis: int = 1, time_axis: int = 0) ->
     x = site[0]
     if {batch_axis, time_axis} != {0, 1}:
         raise BadValue(f"its axes must be 0 and 1, not {batch_axis} and {time_axis}")
-    if x.ndim < 2 or site[1].shape != (x.shape[batch_axis],):
+    if x.ndim < 2 or not same_shape(site[1].shape, (x.shape[batch_axis],)):
         raise BadValue(f"{site[1].spec} does not hold a length for each sequence of {x.spec}")
     steps = x.shape[time_axis]
     lengths = within(site[1], size=steps + 1).reshape(x.shape[batch_axis], 1)

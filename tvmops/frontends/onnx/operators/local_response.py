@@ -3,6 +3,7 @@
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.size import below, is_open
 from tvmops.frontends.onnx.converters import Site, converts
 
 
@@ -15,7 +16,9 @@ def _local_response_norm(
         return x if size % 2 else ops.flip(x, axis=1)
 
     x = site[0][..., None] if site[0].ndim == 2 else site[0]
-    if size > (whole := 2 * x.shape[1] + 1):  # a wider window takes in no more channels
+    if below(whole := 2 * x.shape[1] + 1, size) and not is_open(
+        whole
+    ):  # a wider window takes in no more channels
         size, alpha = whole, alpha * whole / size
     y = mirrored(ops.local_response_norm(mirrored(x), size=size, alpha=alpha, beta=beta, k=bias))
     return y[..., 0] if site[0].ndim == 2 else y

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import same_shape
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.logarithms import log_softmax
@@ -13,9 +14,9 @@ def _likelihood(logs: Any, site: Site, reduction: str, ignore_index: int | None)
     labels, weights = site[1], site[2]
     if reduction not in ("none", "sum", "mean"):
         raise BadValue(f"reduction must be none, sum or mean, not {reduction!r}")
-    if logs.ndim < 2 or labels.shape != (logs.shape[0], *logs.shape[2:]):
+    if logs.ndim < 2 or not same_shape(labels.shape, (logs.shape[0], *logs.shape[2:])):
         raise BadValue(f"{labels.spec} does not hold a label for each item of {site[0].spec}")
-    if weights is not None and weights.shape != logs.shape[1:2]:
+    if weights is not None and not same_shape(weights.shape, logs.shape[1:2]):
         raise BadValue(f"{weights.spec} does not hold a weight for each class of {site[0].spec}")
     labels = as_type(labels, "int64")
     counted = (

@@ -110,7 +110,7 @@ def _batch_normalization(
     wide = dtypes.promote(*(value.dtype for value in site.inputs if value is not None))
     x, scale, bias, mean, variance = (as_type(site[n], wide) for n in range(5))
     if not spatial or x.ndim == 1:  # each place in an item is then a channel
-        x = x.reshape(len(x), math.prod(x.shape[1:]))
+        x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         scale, bias, mean, variance = (v.reshape(v.size) for v in (scale, bias, mean, variance))
     statistics: list[Any] = []
     # Before opset 14, a node says that it trains by naming more outputs.

@@ -8,6 +8,8 @@ from typing import Any
 from tvm import te, tirx
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import is_open, maximum
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.operands import (
@@ -21,7 +23,7 @@ from tvmops.frontends.onnx.operators.operands import (
 )
 from tvmops.frontends.onnx.operators.reductions import root
 from tvmops.frontends.onnx.operators.windows import of_rank, window_options, window_over
-from tvmops.ops.arguments import shape_of
+from tvmops.ops.arguments import literal, shape_of
 from tvmops.ops.windows import Sliding, sliding
 
 
@@ -54,7 +56,7 @@ def _find_maxima(x: te.Tensor, pooled: te.Tensor, *, geometry: Any, by_columns: 
     window = Sliding(*geometry)
     taps, sizes, plane = window.taps(), window.sizes, math.prod(window.sizes)
     by_rows = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
-    nowhere = tirx.const(plane, "int64")
+    nowhere = literal("plane", plane, "int64")
 
     def first(*i: Any) -> Any:
         positions = window.positions(i[2:], taps)
@@ -83,13 +85,13 @@ _maxima = private_op(_find_maxima)
 
 @converts("MaxUnpool")
 def _max_unpool(site: Site, *, kernel_shape: Any, pads: Any = None, strides: Any = None) -> Any:
-    x, shape = site[0], site.integers(2, "output shape")
+    x, shape = site[0], site.sizes(2, "output shape")
     require_shape("I", site[1], x.shape)
     if shape is None:
         window = window_options(x.shape[2:], kernel_shape, strides, None, pads, "NOTSET")
         parts = zip(x.shape[2:], kernel_shape, window["stride"], window["padding"], strict=True)
         shape = (*x.shape[:2], *((n - 1) * step + k - sum(pair) for n, k, step, pair in parts))
-    if len(shape) != x.ndim or min(shape) < 0:
+    if len(shape) != x.ndim or not all(assume(0, "<=", size) for size in shape):
         raise BadValue(f"it cannot unpool {x.spec} to shape {shape}")
     blank = filled((math.prod(shape),), x.dtype)
     places = within(site[1].reshape(-1), size=blank.size)
@@ -125,7 +127,7 @@ def whole_averages(x: Any, window: Sliding) -> Any:
     op = of_rank(x, ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)
     reach = window.positions([n - 1 for n in window.outputs], [k - 1 for k in window.kernel])
     ends = zip(window.pads, reach, window.sizes)
-    padding = tuple((before, max(0, last + 1 - size)) for (before, _), last, size in ends)
+    padding = tuple((before, maximum(0, last + 1 - size)) for (before, _), last, size in ends)
     return op(
         x,
         kernel_size=window.kernel,
@@ -144,7 +146,8 @@ def _global_average_pool(site: Site) -> Any:
 def _global_max_pool(site: Site) -> Any:
     """As one window, so that the first of equals takes the gradient, as in MaxPool."""
     x, pooled = site[0], ops.global_max_pool(site[0])
-    pixels = math.prod(x.shape[2:])
+    if is_open(pixels := math.prod(x.shape[2:])):
+        return pooled
     return ops.max_pool1d(x.reshape(*x.shape[:2], pixels), kernel_size=pixels).reshape(pooled.shape)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import same_shape
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.operands import widened
@@ -35,7 +36,7 @@ def _gemm(
     result = widened(a) @ widened(b.T if transB else b)
     result = result if alpha == 1 else result * alpha
     if c is not None and beta != 0:
-        if broadcast_shape(c.shape, result.shape) != result.shape:
+        if not same_shape(broadcast_shape(c.shape, result.shape), result.shape):
             raise BadValue(f"C, {c.spec}, cannot be broadcast to the product, {result.spec}")
         result = result + (widened(c) if beta == 1 else widened(c) * beta)
     return result.astype(a.dtype)

@@ -4,6 +4,8 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import same_shape
+from tvmops.core.dims.size import is_open
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.files.reading import element_type
@@ -29,14 +31,16 @@ def spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     if block_size < 0:
         raise BadValue(f"block_size must be at least 0, not {block_size}")
     wanted = (*x.shape[:along], -(-size // block_size), *after) if block_size else (size,)
-    if parameter.shape != wanted:
+    if not same_shape(parameter.shape, wanted):
         raise BadValue(
             f"a scale or zero point for axis {axis} of {x.spec} must be one number "
             f"or have shape {wanted}, not {parameter.shape}"
         )
     if not block_size:
         return parameter.reshape(size, *[1] * len(after))
-    repeated = ops.repeat(parameter, repeats=min(block_size, size), axis=along)
+    repeated = ops.repeat(
+        parameter, repeats=block_size if is_open(size) else min(block_size, size), axis=along
+    )
     return ops.slice(repeated, starts=(0,), stops=(size,), axes=(along,))
 
 

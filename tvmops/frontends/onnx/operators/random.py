@@ -92,7 +92,7 @@ def _multinomial(
     if site[0].ndim != 2 or not site[0].shape[1]:
         raise BadValue(f"it needs a row of at least one class for each item, not {site[0].spec}")
     totals = ops.cumsum(ops.softmax(widened(site[0])), axis=1)[:, None]
-    draws = _draws(site, seed, (len(totals), sample_size, 1))
+    draws = _draws(site, seed, (totals.shape[0], sample_size, 1))
     return (totals / totals[..., -1:] <= draws).sum(-1).astype(element_type(dtype))
 
 

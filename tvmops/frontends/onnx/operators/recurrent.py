@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.elementwise import hard_sigmoid
 from tvmops.frontends.onnx.operators.operands import (
+    counting,
     filled,
     require_choice,
     require_shape,
@@ -20,7 +19,6 @@ from tvmops.frontends.onnx.operators.operands import (
     within,
 )
 from tvmops.graph.control_flow import scan
-from tvmops.graph.graph import constant
 
 Activation = Callable[[Any], Any]
 Step = Callable[[Sequence[Any], Any], tuple[Any, ...]]
@@ -263,9 +261,9 @@ def _layer(
 
 def running_steps(site: Site, steps: int) -> Any:
     """Whether each item of the batch takes each step, or None if they all do."""
-    if site[4] is None or ((fixed := site.constant(4)) is not None and (fixed == steps).all()):
+    if site[4] is None or site.knowledge.is_all(site[4], steps):
         return None
-    return constant(np.arange(steps))[:, None, None] < within(site[4], size=steps + 1)[:, None]
+    return counting(steps)[:, None, None] < within(site[4], size=steps + 1)[:, None]
 
 
 def run_direction(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import Taps, blend, neighbours
@@ -71,7 +72,7 @@ def _roi_align(
         width = (length if centred else ops.maximum(length, 1)) / bins[n]
         starts = start + _bin_numbers(bins, n, x.dtype) * width
         axes.append(_aligned(starts, width, size, sampling_ratio, mode == "avg"))
-    items = within(site[2], size=len(x))
+    items = within(site[2], size=x.shape[0])
     if sampling_ratio:
         y = blend(x, items, [axis.taps(0) for axis in axes], maximum=mode == "max")
     else:
@@ -120,7 +121,7 @@ def _max_roi_pool(site: Site, *, pooled_shape: Any, spatial_scale: float = 1.0) 
         ends = ops.floor(numbers * width), ops.ceil((numbers + 1) * width)
         first, stop = (ops.clip(start + end, 0, size) for end in ends)
         axes.append(_whole_pixels(first, stop, size))
-    items = within(rois[:, 0].astype("int64"), size=len(x))
+    items = within(rois[:, 0].astype("int64"), size=x.shape[0])
     return as_type(_pool(x, items, axes, shape, True), site[0].dtype)
 
 
@@ -138,9 +139,9 @@ def _whole_pixels(first: Any, stop: Any, size: int) -> _Samples:
 def _result_shape(x: Any, rois: Any, columns: int, bins: Sequence[int]) -> tuple[int, ...]:
     require_shape("X", x, (None,) * 4)
     require_shape("rois", rois, (None, columns))
-    if len(bins) != 2 or min(*bins, *x.shape[2:]) < 1:
+    if len(bins) != 2 or not all(assume(1, "<=", size) for size in (*bins, *x.shape[2:])):
         raise BadValue(f"it cannot pool images of shape {x.shape[2:]} to {tuple(bins)}")
-    return len(rois), x.shape[1], *bins
+    return rois.shape[0], x.shape[1], *bins
 
 
 def _bin_numbers(bins: Sequence[int], axis: int, dtype: str) -> Any:

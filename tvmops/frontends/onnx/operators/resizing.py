@@ -16,7 +16,9 @@ from tvm import te
 
 from tvmops import ops
 from tvmops.core import dtypes
-from tvmops.core.errors import BadValue
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import below, dims_in, is_open, least, maximum, minimum, typical
+from tvmops.core.errors import BadValue, NeedsSize
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import neighbours
@@ -45,6 +47,7 @@ _ROUNDINGS = {
 }
 """What to add to a position, and whether then to round up."""
 _MOST_UNROLLED_TAPS = 4
+_EXACT_IN_FLOAT32, _FINEST_OPEN_SCALE = 1 << 24, 1 << 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class _Axis:
     number: int
     size: int
     count: int
-    scale: Fraction
+    scale: Any
+    """A fraction, or None if it is `count / size` and changes from run to run."""
     region: Any = None
 
 
@@ -99,13 +103,13 @@ def _resize(
     )
     require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     x, chosen = site[0], many_axes(axes or None, site[0].ndim)
-    has_roi, has_scales, has_sizes = (site[n] is not None and site[n].size > 0 for n in (1, 2, 3))
+    has_roi, has_scales, has_sizes = (site[n] is not None and site[n].size != 0 for n in (1, 2, 3))
     if has_scales == has_sizes:
         raise BadValue("it needs either scales or sizes")
     if has_scales:
         targets = _by_scales(x, chosen, site.known(2, "scales"))
     else:
-        targets = _by_sizes(x, chosen, site.integers(3, "sizes") or (), keep_aspect_ratio_policy)
+        targets = _by_sizes(x, chosen, site.sizes(3, "sizes") or (), keep_aspect_ratio_policy)
     transformation = coordinate_transformation_mode
     if transformation == _CROP:
         targets = _with_regions(site, targets) if has_roi else targets
@@ -119,11 +123,19 @@ def _by_scales(x: Any, axes: tuple[int, ...], given: Any) -> list[_Axis]:
     scales = np.ravel(np.asarray(given, "float32"))
     if len(scales) != len(axes) or not ((scales > 0) & (scales < 2.0**46)).all():
         raise BadValue(f"it needs {len(axes)} positive scales, not {scales.tolist()}")
-    # The product is rounded to float32 first, as in ONNX Runtime, so 10 times 0.7 is 7.
-    counts = [
-        n if s == 1 else int(np.float32(n) * s) for n, s in zip(np.take(x.shape, axes), scales)
+    return [
+        _Axis(a, x.shape[a], _scaled(x.shape[a], s), _as_meant(s)) for a, s in zip(axes, scales)
     ]
-    return [_Axis(a, x.shape[a], int(n), _as_meant(s)) for a, n, s in zip(axes, counts, scales)]
+
+
+def _scaled(size: int, scale: Any) -> int:
+    """The product is rounded to float32 first, as in ONNX Runtime, so 10 times 0.7 is 7."""
+    if scale == 1 or not is_open(size):
+        return size if scale == 1 else int(np.float32(size) * scale)
+    top, bottom = float(scale).as_integer_ratio()
+    if bottom > _FINEST_OPEN_SCALE or not assume(size * top, "<=", _EXACT_IN_FLOAT32):
+        raise NeedsSize(f"the rounding of {size} times {scale} needs a number for it in dims=")
+    return size * top // bottom
 
 
 def _as_meant(scale: Any) -> Fraction:
@@ -136,12 +148,22 @@ def _as_meant(scale: Any) -> Fraction:
 def _by_sizes(x: Any, axes: tuple[int, ...], counts: tuple[int, ...], policy: str) -> list[_Axis]:
     require_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     sizes = [x.shape[axis] for axis in axes]
-    if len(counts) != len(axes) or any(m < 0 or (m and not n) for n, m in zip(sizes, counts)):
+    if len(counts) != len(axes) or any(below(m, 0) or (m and not n) for n, m in zip(sizes, counts)):
         raise BadValue(f"sizes {counts} do not suit axes {axes} of {x.spec}")
+    if dims_in([sizes, counts]):
+        if policy != "stretch":
+            raise NeedsSize(f"the policy {policy} needs numbers for {sizes} and {counts} in dims=")
+        return [_Axis(a, n, m, _ratio(m, n)) for a, n, m in zip(axes, sizes, counts)]
     scales = [Fraction(m, n) if n else Fraction(1) for n, m in zip(sizes, counts)]
     if policy != "stretch":
         scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
     return [_Axis(a, n, math.floor(n * s + _HALF), s) for a, n, s in zip(axes, sizes, scales)]
+
+
+def _ratio(count: int, size: int) -> Fraction | None:
+    """If it is the same at all sizes."""
+    ratio = Fraction(typical(count), typical(size)) if typical(size) else Fraction(1)
+    return ratio if ratio and count * ratio.denominator == size * ratio.numerator else None
 
 
 def _with_regions(site: Site, axes: list[_Axis]) -> list[_Axis]:
@@ -163,7 +185,7 @@ def _resized(x: Any, axes: list[_Axis], method: _Method) -> Any:
     require_choice("mode", method.mode, ("nearest", "linear", "cubic"))
     counts = {axis.number: axis.count for axis in axes}
     shape, dtype = tuple(counts.get(n, size) for n, size in enumerate(x.shape)), x.dtype
-    require_memory(math.prod(shape) * dtypes.itemsize(dtype), f"a result of shape {shape}")
+    require_memory(least(math.prod(shape)) * dtypes.itemsize(dtype), f"a result of shape {shape}")
     if not math.prod(shape):
         return filled(shape, dtype)
     rounds = method.mode != "nearest" and dtype not in dtypes.FLOATS
@@ -172,7 +194,10 @@ def _resized(x: Any, axes: list[_Axis], method: _Method) -> Any:
         x = as_type(x, exact if rounds else dtypes.arithmetic(dtype))
     outside = []
     # Only the last axis needs gathers, so it has its turn when the image is smallest.
-    for axis in sorted(axes, key=lambda a: (1, -a.number) if a.count > a.size else (0, a.number)):
+    growing = {axis.number for axis in axes if typical(axis.count) > typical(axis.size)}
+    for axis in sorted(
+        axes, key=lambda a: (1, -a.number) if a.number in growing else (0, a.number)
+    ):
         if axis.region is None:
             x = _along_line(x, axis, method)
             continue
@@ -199,9 +224,35 @@ def _line(axis: _Axis, transformation: str) -> tuple[Fraction, Fraction]:
     return step, (step - 1 + spare) / 2
 
 
+def _has_open_line(axis: _Axis, transformation: str) -> bool:
+    if axis.scale is None or not dims_in((axis.size, axis.count)):
+        return axis.scale is None
+    if transformation == "pytorch_half_pixel":
+        return axis.scale.denominator > 1  # or else a count of 1 has a scale of 1
+    return transformation in ("align_corners", "half_pixel_symmetric")
+
+
+def _open_positions(axis: _Axis, method: _Method) -> Any:
+    """`_line` for open sizes. One division of whole numbers keeps every tie exact."""
+    size, count, transformation = axis.size, axis.count, method.transformation
+    if axis.scale is None and (method.antialias or transformation == "tf_half_pixel_for_nn"):
+        raise NeedsSize(f"this kind of resizing needs numbers for {size} and {count} in dims=")
+    more, fewer = (count, size) if axis.scale is None else axis.scale.as_integer_ratio()
+    step, start, denominator = 2 * fewer, fewer - more, 2 * more
+    if transformation == "align_corners":
+        step, start, denominator = size - 1, 0, maximum(1, count - 1)
+    elif transformation == "asymmetric":
+        start = 0
+    elif transformation == "pytorch_half_pixel":
+        start *= minimum(count - 1, 1)
+    elif transformation == "half_pixel_symmetric":
+        start += size * more - count * fewer
+    return (counting(count) * step + start).astype("float64") / denominator
+
+
 def _in_region(axis: _Axis) -> Any:
     first, last = axis.region * (axis.size - 1)
-    if axis.count == 1:
+    if int(axis.count) == 1:
         return ((first + last) / 2).reshape(1)
     # In this order the ends come out exactly, so that neither falls outside the input.
     outputs = counting(axis.count, "float64")
@@ -225,6 +276,8 @@ def _along_line(x: Any, axis: _Axis, method: _Method) -> Any:
     """The usual cases compute their indices, which lets the compiler see runs in them."""
     if axis.count == axis.size and axis.scale == 1:
         return x
+    if _has_open_line(axis, method.transformation):
+        return _at_positions(x, axis, _open_positions(axis, method), method)
     step, start = _line(axis, method.transformation)
     blurs = method.antialias and axis.scale < 1
     if method.mode == "cubic" or (method.mode == "linear" and blurs):

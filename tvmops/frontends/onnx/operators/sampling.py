@@ -5,6 +5,8 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import below, maximum
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.interpolation import Taps, blend, neighbours
@@ -29,9 +31,9 @@ def _grid_sample(
     require_choice("mode", mode, _MODES)
     require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     x, sizes = site[0], site[0].shape[2:]
-    if not sizes or not all(sizes):
+    if not sizes or not all(assume(1, "<=", size) for size in sizes):
         raise BadValue(f"X must have a batch axis, channels and pixels, not shape {x.shape}")
-    require_shape("grid", site[1], (len(x), *[None] * len(sizes), len(sizes)))
+    require_shape("grid", site[1], (x.shape[0], *[None] * len(sizes), len(sizes)))
     grid, mode = widened(site[1]), mode.removeprefix("bi")
     # The grid names the last axis first.
     taps = [
@@ -43,14 +45,14 @@ def _grid_sample(
     else:
         dtype = dtypes.arithmetic(x.dtype) if x.dtype in dtypes.FLOATS else "float64"
     taps = [(pixels, as_type(weights, dtype)) for pixels, weights in taps]
-    return as_type(blend(as_type(x, dtype), counting(len(x)), taps), x.dtype)
+    return as_type(blend(as_type(x, dtype), counting(x.shape[0]), taps), x.dtype)
 
 
 def _grid_taps(grid: Any, size: int, mode: str, padding: str, align_corners: bool) -> Taps:
     def padded(places: Any) -> Any:
         if padding == "zeros":
             return ops.clip(places, -_MARGIN, size + _MARGIN)
-        low, span = (0, size - 1) if align_corners else (-0.5, size)
+        low, span = (0, int(size) - 1) if align_corners else (-0.5, int(size))
         if padding == "reflection" and span:
             phase = abs(places - low) % (2 * span)
             places = ops.where(phase > span, 2 * span - phase, phase) + low
@@ -71,8 +73,8 @@ def _grid_taps(grid: Any, size: int, mode: str, padding: str, align_corners: boo
 
 @converts("AffineGrid")
 def _affine_grid(site: Site, *, align_corners: int = 0) -> Any:
-    shape, theta = site.integers(1, "size") or (), widened(site[0])
-    if len(shape) not in (4, 5) or min(shape) < 0:
+    shape, theta = site.sizes(1, "size") or (), widened(site[0])
+    if len(shape) not in (4, 5) or any(below(size, 0) for size in shape):
         raise BadValue(f"size must be the shape of a batch of images or volumes, not {shape}")
     rank = len(shape) - 2
     require_shape("theta", theta, (shape[0], rank, rank + 1))
@@ -80,7 +82,7 @@ def _affine_grid(site: Site, *, align_corners: int = 0) -> Any:
     grid = theta[..., rank]
     for n, size in enumerate(reversed(shape[2:])):
         centred = counting(size, theta.dtype) * 2 - (size - 1)
-        line = centred / (max(1, size - 1) if align_corners else size)
+        line = centred / (maximum(1, size - 1) if align_corners else size)
         grid = grid + theta[..., n] * line.reshape(size, *[1] * (n + 1))
     return as_type(grid, site[0].dtype)
 

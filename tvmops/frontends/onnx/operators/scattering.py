@@ -7,6 +7,8 @@ from tvm import te, tirx
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import minimum
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.codes import moves
@@ -83,7 +85,7 @@ def _mean(x: Any, targets: Any, updates: Any) -> Any:
 def _scatter_nd(site: Site, *, reduction: str = "none") -> Any:
     x, updates = site[0], site[2]
     rows, targets = as_rows(x, site[1])
-    if updates.shape != (wanted := (*targets.shape, *rows.shape[1:])):
+    if not same_shape(updates.shape, wanted := (*targets.shape, *rows.shape[1:])):
         raise BadValue(f"the updates must have shape {wanted}, not {updates.shape}")
     updates = updates.reshape(targets.size, *rows.shape[1:])
     return _scatter_rows(rows, targets.reshape(targets.size), updates, reduction).reshape(x.shape)
@@ -94,9 +96,9 @@ def _scatter_elements(site: Site, *, axis: int = 0, reduction: str = "none") -> 
     x, indices, updates = site[0], site[1], site[2]
     along = one_axis(axis, x.ndim)
     if (
-        indices.shape != updates.shape
+        not same_shape(indices.shape, updates.shape)
         or indices.ndim != x.ndim
-        or any(indices.shape[n] > x.shape[n] for n in range(x.ndim) if n != along)
+        or not all(assume(indices.shape[n], "<=", x.shape[n]) for n in range(x.ndim) if n != along)
     ):
         raise BadValue(f"indices {indices.spec} and updates {updates.spec} do not fit {x.spec}")
     if reduction == "none" or (reduction == "add" and x.dtype != "bool"):
@@ -119,8 +121,8 @@ def _tensor_scatter(site: Site, *, axis: int = -2, mode: str = "linear") -> Any:
         raise BadValue(f"mode must be linear or circular, not {mode!r}")
     along = one_axis(axis, cache.ndim)
     room, steps = cache.shape[along], update.shape[along]
-    fitting = (*cache.shape[:along], min(steps, room), *cache.shape[along + 1 :])
-    if not along or update.shape != fitting or update.dtype != cache.dtype:
+    fitting = (*cache.shape[:along], minimum(steps, room), *cache.shape[along + 1 :])
+    if not along or not same_shape(update.shape, fitting) or update.dtype != cache.dtype:
         raise BadValue(f"{update.spec} cannot be written along axis {axis} of {cache.spec}")
     if not steps:
         return cache
@@ -128,7 +130,7 @@ def _tensor_scatter(site: Site, *, axis: int = -2, mode: str = "linear") -> Any:
         [room if n == along else 1 for n in range(cache.ndim)]
     )
     if starts is not None:
-        if starts.shape != cache.shape[:1]:
+        if not same_shape(starts.shape, cache.shape[:1]):
             raise BadValue(f"{starts.spec} does not hold an index for each item of {cache.spec}")
         # In a linear cache, the whole update must fit after its start.
         linear = mode == "linear"

@@ -4,6 +4,8 @@ import itertools
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import below
 from tvmops.core.errors import BadIndex, BadType, BadValue
 from tvmops.frontends.onnx.converters import ANYTHING, Items, Nothing, Site, converts, describe
 from tvmops.frontends.onnx.operators.operands import table
@@ -93,11 +95,11 @@ def _concat(site: Site, *, axis: int, new_axis: int = 0) -> Any:
 
 @converts("SplitToSequence")
 def _split(site: Site, *, axis: int = 0, keepdims: int = 1) -> Any:
-    x, given = site[0], site.integers(1, "split")
+    x, given = site[0], site.sizes(1, "split")
     length = x.shape[one_axis(axis, x.ndim)]
     if given is not None and site[1].ndim:
         ends = [0, *itertools.accumulate(given)]
-        if min(given, default=0) < 0 or ends[-1] != length:
+        if any(below(size, 0) for size in given) or not assume(ends[-1], "==", length):
             raise BadValue(f"sizes {given} do not split an axis of {length}")
     elif (size := given[0] if given else 1) > 0:
         ends = [*range(0, length, size), length]

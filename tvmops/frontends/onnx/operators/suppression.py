@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import below, minimum
 from tvmops.core.errors import BadValue
 from tvmops.frontends.onnx.converters import Padded, Site, converts
 from tvmops.frontends.onnx.operators.operands import (
@@ -18,6 +20,7 @@ from tvmops.frontends.onnx.operators.operands import (
     require_shape,
     widened,
 )
+from tvmops.frontends.onnx.operators.padding import padded
 from tvmops.graph.control_flow import scan, while_loop
 
 
@@ -26,11 +29,11 @@ def _non_max_suppression(site: Site, *, center_point_box: int = 0) -> Any:
     require_choice("center_point_box", center_point_box, (0, 1))
     require_shape("boxes", site[0], (None, None, 4))
     boxes, scores = (ops.stop_gradient(widened(site[n])) for n in range(2))
-    require_shape("scores", scores, (len(boxes), None, boxes.shape[1]))
+    require_shape("scores", scores, (boxes.shape[0], None, boxes.shape[1]))
     limit, overlap, least = (_scalar(site, n) for n in (2, 3, 4))
     batch, classes, room = scores.shape
     if limit is not None and (fixed := site.constant(2)) is not None:
-        room = min(room, max(0, int(fixed.item())))
+        room = minimum(room, max(0, int(fixed.item())))
     if limit is None or not batch * classes * room:
         return filled((0, 3), "int64")
 
@@ -38,6 +41,9 @@ def _non_max_suppression(site: Site, *, center_point_box: int = 0) -> Any:
     lowest = float(np.finfo(scores.dtype).min)
     running = ops.nan_to_num(scores, nan=lowest, posinf=math.inf, neginf=lowest)
     running = running if least is None else ops.where(scores > least, running, -math.inf)
+    if not below(0, scores.shape[2]):  # a box that never runs, so that there is always a best
+        running = padded(running, [(0, 0), (0, 0), (0, 1)], -math.inf)
+        boxes = padded(boxes, [(0, 0), (0, 1), (0, 0)])
     edges = _edges(boxes.transpose(0, 2, 1), bool(center_point_box))
 
     def image(_: None, rows: Any) -> Any:
@@ -54,7 +60,7 @@ def _non_max_suppression(site: Site, *, center_point_box: int = 0) -> Any:
 
 def _scalar(site: Site, position: int) -> Any:
     value = site[position]
-    if value is not None and value.size > 1:
+    if value is not None and value.size and not assume(value.size, "==", 1):
         raise BadValue(f"input {position} must be one number, not {value.spec}")
     return value.reshape(()) if value is not None and value.size else None
 
@@ -84,7 +90,7 @@ def _keep(edges: Any, scores: Any, room: int, limit: Any, overlap: Any) -> Any:
         )
         shared = height * width
         hidden = (shared > 0) & (shared / (area(edges) + area(box) - shared) > overlap)
-        scores = ops.where(hidden | (counting(len(scores)) == best), -math.inf, scores)
+        scores = ops.where(hidden | (counting(scores.shape[0]) == best), -math.inf, scores)
         return scores, ops.where(counting(room) == count, best, kept), count + 1
 
     start = scores, filled((room,), "int64", -1), filled((), "int64")

@@ -1,10 +1,11 @@
 """The converter for Unique: a stable sort, and then the runs of equal slices."""
 
+import math
 from typing import Any
 
 from tvmops import ops
 from tvmops.frontends.onnx.converters import Padded, Site, converts
-from tvmops.frontends.onnx.operators.operands import counting, filled
+from tvmops.frontends.onnx.operators.operands import counting, filled, window
 from tvmops.frontends.onnx.operators.padding import padded
 from tvmops.graph.control_flow import scan
 from tvmops.ops.arguments import one_axis
@@ -17,12 +18,14 @@ def _unique(site: Site, *, axis: int | None = None, sorted: int = 1) -> Any:
     size = x.shape[along]
     if not size:
         return x, *[filled((0,), "int64")] * 3
-    keys = ops.moveaxis(x, source=along, destination=-1).reshape(x.size // size, size)
+    keys = ops.moveaxis(x, source=along, destination=-1).reshape(
+        math.prod(x.shape[:along] + x.shape[along + 1 :]), size
+    )
     order = _lexical_order(keys)
     ranked = ops.take(keys, order, axis=1)
     a, b = ranked[:, 1:], ranked[:, :-1]
     differs = ops.any((a != b) & ~(ops.isnan(a) & ops.isnan(b)), axis=0)
-    opens = padded(differs, [(1, 0)], True)
+    opens = window(padded(differs, [(1, 0)], True), axis=0, length=size)
     runs, count, zeros = ops.cumsum(opens) - 1, opens.sum(), filled((size,), "int64")
     firsts = ops.take(order, ops.argsort(~opens))
     if not sorted:
@@ -38,7 +41,7 @@ def _unique(site: Site, *, axis: int | None = None, sorted: int = 1) -> Any:
 
 def _lexical_order(keys: Any) -> Any:
     """The order of the columns of `keys`, in which the first row counts most."""
-    if len(keys) == 1:
+    if keys.shape[0] == 1:
         return ops.argsort(keys[0])
 
     def refine(order: Any, row: Any) -> tuple[Any, None]:

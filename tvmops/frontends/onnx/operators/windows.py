@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import maximum
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.operands import counting, filled, require_shape
@@ -52,7 +54,8 @@ def window_over(
 
 
 def kernel_of(weight: Any, kernel_shape: Any) -> Any:
-    if kernel_shape not in (None, kernel := weight.shape[2:]):
+    kernel = weight.shape[2:]
+    if kernel_shape is not None and not same_shape(kernel_shape, kernel):
         raise BadValue(f"kernel_shape {kernel_shape} is not that of the weight, {kernel}")
     return kernel
 
@@ -113,7 +116,7 @@ def _conv_transpose(
         sizes, kernel, steps, gaps, extras, wanted, strict=True
     ):
         spare = (n - 1) * step + (k - 1) * gap + 1 + extra - count
-        crop = max(0, spare)
+        crop = maximum(0, spare)
         pair = crop // 2, crop - crop // 2
         crops.append(pair if auto_pad == "SAME_UPPER" else pair[::-1])
         shortfalls.append((0, crop - spare))
@@ -130,13 +133,13 @@ def _conv_transpose(
 def _columns_to_image(
     site: Site, *, dilations: Any = None, pads: Any = None, strides: Any = None
 ) -> Any:
-    x, sizes = site[0], site.integers(1, "image shape") or ()
+    x, sizes = site[0], site.sizes(1, "image shape") or ()
     window = window_over(sizes, site.integers(2, "block shape"), strides, dilations, pads)
     taps, blocks = math.prod(window.kernel), math.prod(window.outputs)
     require_shape("its input", x, (None, None, blocks))
-    if x.shape[1] % taps:
+    if not assume(x.shape[1] % taps, "==", 0):
         raise BadValue(f"axis 1 of {x.spec} does not hold whole blocks of {taps} elements")
-    leading, targets, extents = (len(x), x.shape[1] // taps), filled((), "int64"), []
+    leading, targets, extents = (x.shape[0], x.shape[1] // taps), filled((), "int64"), []
     for positions, size, (before, after) in zip(tap_positions(window), sizes, window.pads):
         extents.append(before + size + after)
         targets = targets * extents[-1] + positions + before

@@ -4,6 +4,8 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import at_most
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
@@ -97,7 +99,9 @@ def _attend(
     if mask is not None:
         penalty = table(hidden, dtypes.arithmetic(query.dtype))
         masks.append(ops.where(_unpadded(mask, batch, keys), 0.0, penalty))
-    if causal and queries > 1:
+    if causal and not at_most(queries, 1):
+        if keys != start + queries:  # a lone query would see all keys
+            assume(2, "<=", queries)
         masks += heads.band(queries, keys, start, right=0)
     return heads.join_heads(heads.attend(query, key, value, masks, scale or None))
 
@@ -107,7 +111,7 @@ def _unpadded(mask: Any, batch: int, keys: int) -> Any:
         return (mask > 0)[:, None, None] if mask.ndim == 2 else (mask > 0)[:, None]
     if mask.ndim != 1:
         raise Unsupported(f"a mask of shape {mask.shape} is not supported; give it 1 to 3 axes")
-    if mask.size not in (batch, 2 * batch, 3 * batch + 2):
+    if mask.size not in (2 * batch, 3 * batch + 2) and not assume(mask.size, "==", batch):
         raise BadValue(f"a mask of {mask.size} lengths does not suit a batch of {batch}")
     places = counting(keys)
     before_end = places < heads.for_each_sequence(mask[:batch])

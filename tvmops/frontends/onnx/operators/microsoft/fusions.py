@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tvmops import ops
+from tvmops.core.dims.conditions import assume
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators.elementwise import hard_sigmoid
@@ -135,7 +136,7 @@ def _bias_softmax(site: Site, *, is_inner_broadcast: int, axis: int = 1) -> Any:
         return x
     rows = bias.size // width
     shape = (rows, -1, width) if is_inner_broadcast else (-1, rows, width)
-    bias = bias.reshape([1 if size < 0 else size for size in shape])
+    bias = bias.reshape([1 if size == -1 else size for size in shape])
     return ops.softmax(x.reshape(shape) + bias).reshape(x.shape)
 
 
@@ -180,7 +181,7 @@ def _embed_layer_normalization(
     tokens, segments, words, places, kinds, gain, shift, mask, order = map(
         site.__getitem__, range(9)
     )
-    if tokens.ndim != 2 or (order is None and tokens.shape[1] > len(places)):
+    if tokens.ndim != 2 or (order is None and not assume(tokens.shape[1], "<=", len(places))):
         raise BadValue(f"tokens of shape {tokens.shape} do not suit {len(places)} positions")
     order = counting(tokens.shape[1]) if order is None else order
     kind = None if segments is None else ops.take(kinds, segments, axis=0)

@@ -5,11 +5,14 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
+from tvmops.core.dims.size import at_most, differ, maximum
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, refuse_inputs
 from tvmops.frontends.onnx.operators.operands import counting, within
+from tvmops.graph.open_sizes import size_as_value
 
 
 @fused("GroupQueryAttention", inputs=(7, 17))
@@ -42,16 +45,22 @@ def _group_query_attention(
     else:
         query = heads.split_heads(site[0], num_heads)
         key, value = (heads.split_heads(site[n], kv_num_heads) for n in (1, 2))
-    (total,), queries = site.integers(6, "total_sequence_length") or (), query.shape[2]
+    (total,), queries = site.sizes(6, "total_sequence_length") or (), query.shape[2]
     cached = 0 if site[3] is None else site[3].shape[2]
-    if not queries == key.shape[2] <= total <= cached + queries:
+    fits = assume(queries, "<=", total) and assume(total, "<=", cached + queries)
+    if not (fits and assume(queries, "==", key.shape[2])):
         raise BadValue(
             f"{cached} cached and {key.shape[2]} new keys for {queries} queries "
             f"do not make a total_sequence_length of {total}"
         )
-    room, lengths = max(total, cached), heads.for_each_sequence(site[5]) + 1
+    room, lengths = maximum(total, cached), heads.for_each_sequence(site[5]) + 1
     # A first prompt may be padded on the right. Later tokens end at each sequence's own length.
-    start = 0 if total == queries else within(lengths - queries, size=total - queries + 1)
+    start: Any = 0
+    if total != queries and site[3] is not None:
+        start = lengths - queries
+        if not differ(total, queries):
+            start = ops.where(size_as_value(total - queries) == 0, 0, start)
+        start = within(start, size=total - queries + 1)
     if do_rotary:
         places = site[9]
         if places is None:
@@ -81,7 +90,7 @@ def _written(past: Any, new: Any, start: Any, room: int) -> Any:
         return ops.pad(new, pad_width=((0, 0), (0, 0), (0, room - count), (0, 0)))
     past = ops.pad(past, pad_width=((0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)))
     place = counting(room)[:, None] - start
-    if count > 1:
+    if not at_most(count, 1):
         new = ops.take_along_axis(new, ops.clip(place, 0, count - 1), axis=2)
     return ops.where(place < 0, past, ops.where(place < count, new, 0))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import ClassScores, Site, converts
 from tvmops.frontends.onnx.operators.ml.domain import DOMAIN, classes_of, labelled
@@ -20,7 +21,7 @@ from tvmops.runtime.arrays import Array
 @converts("ZipMap", domain=DOMAIN)
 def _zip_map(site: Site, *, classlabels_int64s: Any = None, classlabels_strings: Any = None) -> Any:
     scores, classes = site[0], classes_of(classlabels_int64s, classlabels_strings)
-    if scores.ndim not in (1, 2) or scores.shape[-1] != len(classes):
+    if scores.ndim not in (1, 2) or not assume(scores.shape[-1], "==", len(classes)):
         raise BadValue(f"it needs a column for each of {len(classes)} classes, not {scores.spec}")
     return ClassScores(scores[None] if scores.ndim == 1 else scores, classes)
 

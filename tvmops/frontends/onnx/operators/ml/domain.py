@@ -20,7 +20,7 @@ _WINITZKI = 0.147
 
 def as_items(x: Any, dtype: str = "float32") -> Any:
     """A row of features for each item. A vector is one item."""
-    return as_type(x[None] if x.ndim == 1 else x.reshape(len(x), math.prod(x.shape[1:])), dtype)
+    return as_type(x[None] if x.ndim == 1 else x.reshape(x.shape[0], math.prod(x.shape[1:])), dtype)
 
 
 def classes_of(integers: tuple[int, ...] | None, strings: tuple[str, ...] | None) -> Classes:

@@ -46,7 +46,7 @@ def _linear_classifier(
 ) -> Any:
     """`multi_class` says only how it was trained. Two classes may share one row."""
     classes = classes_of(classlabels_ints, classlabels_strings)
-    features = as_items(site[0]).shape[1]
+    features = int(as_items(site[0]).shape[1])
     if len(classes) == 2 and len(coefficients) == features:
         score = _linear_scores(site[0], coefficients, intercepts, 1)
         return labelled(score[:, 0] > 0, classes), both_classes(score, True, post_transform)

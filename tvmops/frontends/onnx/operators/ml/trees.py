@@ -7,6 +7,7 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import assume
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
@@ -64,7 +65,7 @@ def _leaves(x: Any, forest: _Forest, inner: Array) -> Any:
     """The leaf at which each item ends in each tree. `inner` marks the nodes that branch."""
     dtype = "float64" if "float64" in (x.dtype, forest.splits.dtype.name) else "float32"
     x = as_items(x, dtype)
-    if forest.features.min() < 0 or forest.features.max() >= x.shape[1]:
+    if forest.features.min() < 0 or not assume(int(forest.features.max()) + 1, "<=", x.shape[1]):
         raise BadValue(f"its trees read features that are not among the {x.shape[1]} of its input")
     features, successors = table(forest.features, "int32"), table(forest.successors, "int32")
 

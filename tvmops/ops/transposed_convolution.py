@@ -75,7 +75,7 @@ class _Spread:
         position = (output + self.before) // self.unit
         phase = position * pow(self.gap, -1, self.period) % self.period
         step = position // self.period - phase * self.gap // self.period
-        return tirx.EQ((output + self.before) % self.unit, 0), phase, step - self.steps().start
+        return ((output + self.before) % self.unit).equal(0), phase, step - self.steps().start
 
 
 def spreads(

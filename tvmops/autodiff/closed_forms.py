@@ -5,7 +5,6 @@ more passes, and keeps every intermediate of the forward pass alive. Tensors are
 last two are recognised by building them anew from their source.
 """
 
-import math
 from dataclasses import dataclass
 
 from tvmops.ir import index as ix
@@ -24,7 +23,7 @@ class _Rows:
 
     @property
     def length(self) -> int:
-        return math.prod(self.shape) // math.prod(self.kept)
+        return ix.extent_of(self.along)
 
     @property
     def along(self) -> list[Expr]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tvmops.autodiff.expression import Flow
 from tvmops.autodiff.inversion import Solution, invert
+from tvmops.core.dims.size import is_open, maximum, minimum
+from tvmops.core.dims.spans import Span
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor
 from tvmops.ir.rewrite import substitute
@@ -28,15 +30,17 @@ def collect(load: Expr, flow: Flow, variables: Sequence[Expr]) -> Tensor:
 
     # Sums are taken only within the box that is read. If the load moves in strides, the positions
     # of each phase within a stride get a sum of their own, over just the steps that reach them.
-    spans = [range(max(i.lo, 0), min(i.hi + 1, n)) for i, n in zip(indices, source.shape)]
+    box = [(maximum(i.lo, 0), minimum(i.hi + 1, n)) for i, n in zip(indices, source.shape)]
     periods = [_period(index) if whole.skips else 1 for index in indices]
     periods = periods if math.prod(periods) <= _MOST_PHASES else [1] * len(periods)
     body = const(0, flow.value.dtype)
     for phase in itertools.product(*map(range, periods)):
-        part = [span[first::period] for span, first, period in zip(spans, phase, periods)]
-        if not all(part):
+        part = [
+            Span(start + first, maximum(-((start + first - stop) // period), 0), period)
+            for (start, stop), first, period in zip(box, phase, periods)
+        ]
+        if 0 in (shape := tuple(span.length for span in part)):
             continue
-        shape = tuple(map(len, part))
         targets = [axis * span.step + span.start for axis, span in zip(ix.output_axes(shape), part)]
         sums = _sum(invert(indices, targets, steps), flow, source)
         offsets = [axis - span.start for axis, span in zip(source.axes, part)]
@@ -45,7 +49,7 @@ def collect(load: Expr, flow: Flow, variables: Sequence[Expr]) -> Tensor:
             for offset, span in zip(offsets, part)
             for test in (
                 offset >= 0,
-                offset < len(span) * span.step,
+                offset < span.length * span.step,
                 (offset % span.step).equals(0),
             )
         )
@@ -57,7 +61,7 @@ def collect(load: Expr, flow: Flow, variables: Sequence[Expr]) -> Tensor:
 
 def _period(index: Expr) -> int:
     terms = ix.linear_terms(index)[0]
-    if not terms or any(atom.op != "axis" for atom in terms):
+    if not terms or any(atom.op != "axis" or is_open(c) for atom, c in terms.items()):
         return 1
     return max(map(abs, terms.values()))
 
@@ -86,6 +90,6 @@ def _guard_one_factor(guard: Expr, value: Expr, source: Tensor) -> Expr | None:
     for padded, other in (value.args, value.args[::-1]):
         load = other.args[0] if other.op == "cast" else other
         if load.op == "load" and load.value is not source and guard.axes <= padded.axes:  # noqa: SIM102
-            if all(i.lo >= 0 and i.hi < n for i, n in zip(load.args, load.value.shape)):
+            if all(map(ix.lies_within, load.args, load.value.shape)):
                 return select(guard, padded, 0) * other
     return None

@@ -10,6 +10,7 @@ from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import share_tapes
+from tvmops.graph.resizing import decided_dims, with_sizes_of
 from tvmops.graph.run_keys import key_of, taking_key
 from tvmops.graph.scopes import ScopeNode, scope
 from tvmops.ir.bounds import Check
@@ -27,6 +28,11 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     A loop saves its tape and a branch its operands, from which the backward graph redoes a step.
     """
     whole = vjp(graph, wrt)
+    for dim in decided_dims(graph):
+        raise Unsupported(
+            f"the data decides the size {dim.name!r}, so what is saved has no known shape; "
+            "use vjp or value_and_grad"
+        )
     ahead = graph.ends
     both = share_tapes(scope(list(whole.arguments.values()), [*ahead, *whole.results.values()]))
     arguments = [*whole.arguments.values()]
@@ -66,7 +72,8 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     values |= dict(zip(leaves.values(), given.values()))
     _add_scopes("backward", [s for s in network.scopes if s not in early], values, leaves)
     made = _as_node("backward", grads, values, leaves)
-    return forward, Graph(graph.arguments | given | whole.arguments, dict(zip(whole.results, made)))
+    backward = Graph(graph.arguments | given | whole.arguments, dict(zip(whole.results, made)))
+    return with_sizes_of(whole, forward), with_sizes_of(whole, backward)
 
 
 def _only_moves(tensor: Tensor) -> bool:
@@ -82,8 +89,7 @@ def _add_scopes(
     name: str, scopes: Iterable[Opaque], values: dict[Tensor, Value], cuts: Mapping[Tensor, Tensor]
 ) -> None:
     for opaque in scopes:
-        if isinstance(opaque.form, Dim):
-            raise Unsupported(f"{name}: the data decides {opaque.form.name!r}; use vjp")
+        assert not isinstance(opaque.form, Dim)
         inputs = [*[None] * (opaque.control is None), *_as_node(name, opaque.inputs, values, cuts)]
         values.update(zip(opaque.outputs, ScopeNode(opaque.form, inputs).outputs))
 

@@ -9,10 +9,13 @@ from tvmops.autodiff.scopes import scope_gradients, varying_with
 from tvmops.autodiff.tensors import gradients
 from tvmops.autodiff.written import written_gradients
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import collecting
+from tvmops.core.dims.size import dims_in, strict_equality
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.graph import state
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph
+from tvmops.graph.resizing import decided_dims, with_sizes_of
 from tvmops.graph.scopes import ScopeNode
 from tvmops.ir.expr import Tensor
 
@@ -32,14 +35,21 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     arguments, seeds = dict(graph.arguments), []
     for name, value in graph.results.items():
         if value.dtype in dtypes.FLOATS:
+            for dim in dims_in(value.shape).intersection(decided_dims(graph)):
+                raise Unsupported(
+                    f"the data decides the size {dim.name!r} of output {name!r}, so no input can "
+                    "hold its gradient; reduce it to a loss first"
+                )
             seed = arguments[unused_name(f"grad_{name}", arguments)] = Value(value.spec)
             seeds.append((value, seed))
     if not seeds:
         raise BadType("the graph has no float output to differentiate")
     names = select_inputs(graph, wrt)
-    with state.recording():  # a written gradient is traced code
+    # A written gradient is traced code.
+    with state.recording(), collecting("a written gradient") as assumed, strict_equality():
         results = backpropagate(seeds, [graph.arguments[name] for name in names])
-    return Graph(arguments, {f"grad_{name}": value for name, value in zip(names, results)})
+    backward = Graph(arguments, {f"grad_{name}": value for name, value in zip(names, results)})
+    return with_sizes_of(graph, backward, assumed)
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
@@ -160,4 +170,5 @@ def _derive(
     found = gradients(list(zip(outputs, seeds)), list(leaves.values()), pooling)
     results = {n: found[leaf] for n, leaf in leaves.items() if leaf in found}
     inputs = (*forward.inputs, *seeds)
-    return Definition(inputs, tuple(results.values()), forward.checks, True), tuple(results)
+    made = Definition(inputs, (*results.values(),), forward.checks, True, (), (), forward.conditions)
+    return made, tuple(results)

@@ -7,6 +7,7 @@ from tvmops.autodiff.arrivals import zeros
 from tvmops.core import dtypes
 from tvmops.core.errors import BadValue
 from tvmops.graph.graph import Node, Value, nodes_behind, replayed
+from tvmops.graph.open_sizes import conformed
 from tvmops.graph.tracing import named_results
 from tvmops.ir.expr import Expr, Tensor, postorder, producers
 from tvmops.ir.scalar import Reduction
@@ -26,12 +27,10 @@ def written_gradients(node: Node, arriving: Sequence[Value | None]) -> list[Valu
         )
     values = [None if entry is None else named_results(entry)["output"] for entry in entries]
     for n, (value, given) in enumerate(zip(values, node.inputs)):
-        if (
-            value is not None
-            and given is not None
-            and given.dtype in dtypes.FLOATS
-            and value.spec != given.spec
-        ):
+        if value is None or given is None or given.dtype not in dtypes.FLOATS:
+            continue
+        values[n] = conformed(value, given.shape, f"the gradient of {op.name}")
+        if values[n] is None or value.dtype != given.dtype:
             name = op.signature.tensor_name(n)
             raise BadValue(
                 f"{op.name}: its gradient for {name!r} is {value.spec}, not {given.spec}"

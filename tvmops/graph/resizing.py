@@ -78,6 +78,15 @@ def settled(
     return _with_ties(graph, (), rest) if rest else graph
 
 
+def with_sizes_of(model: Graph, graph: Graph, assumed: Iterable[Condition] = ()) -> Graph:
+    """`graph`, made from the values of `model`, with all of its conditions and decisions."""
+    kept = {(c.left, c.relation, c.right) for c in conditions_of(graph)}
+    needed = undecided([*conditions_of(model), *assumed])
+    lost = [c for c in needed if (c.left, c.relation, c.right) not in kept]
+    decisions = [node.outputs[0] for node in model.nodes if node.definition.decides is not None]
+    return _with_ties(graph, decisions, lost) if decisions or lost else graph
+
+
 def _with_ties(graph: Graph, decided: Sequence[Value], conditions: Sequence[Condition]) -> Graph:
     results = {name: tied(value, decided, conditions) for name, value in graph.results.items()}
     return Graph(graph.arguments, results, graph.updates, labels=graph.labels)

@@ -8,19 +8,23 @@ Scatters find their targets in this way, and gradients the steps that read an el
 import itertools
 from collections.abc import Iterable
 
-from tvmops.core.dims.size import at_most, below, typical
+from tvmops.core.dims.size import at_most, below, is_open, typical, vanishes_only_with
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 
 
-def digits_among(unknowns: Iterable[Expr], equation: Expr) -> ix.Terms:
+def digits_among(unknowns: Iterable[Expr], equation: Expr, points: int = 1) -> ix.Terms:
     """Unknowns whose weighted sum is different for all their values, the highest digit first.
 
-    Where some must be left out, the longest are kept.
+    Where some must be left out, the longest are kept. An open weight may be 0 only where an axis
+    of the equation is empty, or `points` is 0.
     """
     terms = ix.linear_terms(equation)[0]
     chosen: list[Expr] = []
     signed = [a for a in terms.keys() & unknowns if at_most(0, terms[a]) or at_most(terms[a], 0)]
+    if any(is_open(terms[axis]) for axis in signed):
+        points *= ix.extent_of(equation.axes)
+        signed = [axis for axis in signed if vanishes_only_with(terms[axis], points)]
     weight = {axis: abs(typical(terms[axis])) for axis in signed}
     for axis in sorted(signed, key=lambda a: (-typical(a.extent), -weight[a], ix.by_name(a))):
         trial = sorted([*chosen, axis], key=weight.__getitem__)

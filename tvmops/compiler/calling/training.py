@@ -9,10 +9,13 @@ import numpy as np
 from tvmops.autodiff.vjp import Wrt, backpropagate, select_inputs, unused_name
 from tvmops.compiler.calling.jit import jit
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import collecting
+from tvmops.core.dims.size import strict_equality
 from tvmops.core.errors import BadType, BadValue
 from tvmops.graph import state
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.graph.resizing import with_sizes_of
 from tvmops.graph.trees import map_arrays
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import as_numpy
@@ -34,10 +37,12 @@ def value_and_grad(function: Graph | Callable[..., Any], wrt: Wrt = None) -> Any
     """
     if isinstance(function, Graph):
         names, results = select_inputs(function, wrt), dict(function.results)
-        grads = _of_loss(next(iter(results.values())), [function.arguments[n] for n in names])
+        with collecting("a written gradient") as assumed, strict_equality():
+            grads = _of_loss(next(iter(results.values())), [function.arguments[n] for n in names])
         for name, gradient in zip(names, grads):
             results[unused_name(f"grad_{name}", results)] = gradient
-        return Graph(function.arguments, results, function.updates, labels=function.labels)
+        whole = Graph(function.arguments, results, function.updates, labels=function.labels)
+        return with_sizes_of(function, whole, assumed)
 
     @functools.wraps(function, updated=())
     def both(*args: Any, **kwargs: Any) -> Any:

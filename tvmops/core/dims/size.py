@@ -372,6 +372,11 @@ def divides(b: int, a: int) -> bool:
     return exact_quotient(a, b) is not None
 
 
+def vanishes_only_with(a: int, b: int) -> bool:
+    """Whether it is proven that `a` is 0 only where `b` is."""
+    return differ(a, 0) or divides(a, b * math.gcd(*_terms(a).values()))
+
+
 def gcd(*sizes: int) -> int:
     """A common divisor: the greatest, unless polynomials share a factor that is none of them."""
     if not any(map(is_open, sizes)):

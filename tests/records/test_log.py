@@ -34,7 +34,9 @@ def write(folder, content):
 
 def keyed(key):
     """Stands for a kernel, since the fixture's records store none."""
-    return SimpleNamespace(key=key, stands_for=(), describe=str)
+    return SimpleNamespace(
+        record_key=key, stands_for=(), dims=(), twin=SimpleNamespace(describe=str)
+    )
 
 
 def found(folder):

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tvmops.compiler.backends.registry import backend_for
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir.kernel import Kernel
+from tvmops.records.kernels import static_twin
 from tvmops.records.log import Logs, Lookup, RecordWarning
 from tvmops.records.record import Record
 from tvmops.records.rekeying import records_for
@@ -69,11 +71,31 @@ def choose_schedules(
             else:
                 chosen[kernel] = Schedule(templates[record.template], record.knobs, record)
                 break
+        if kernel.dims and chosen[kernel] is default:
+            chosen[kernel] = _borrowed(default, records) or default
     if stale:
         more = f", and {len(stale) - 1} more" if len(stale) > 1 else ""
         message = f"skipped a stale tuning record ({stale[0]}){more}; tune again to replace it"
         warnings.warn(message, RecordWarning, 3)
     return chosen
+
+
+def _borrowed(default: Schedule, records: Lookup) -> Schedule | None:
+    """For an open kernel, from a record of its static twin.
+
+    A twin that has lost an axis, as a batch of one does, says little about other sizes. Nor does
+    its count of tasks, which an open kernel lowers by itself when a run is small.
+    """
+    kernel, machine = default.template.kernel, default.template.machine
+    if any(is_open(n) and typical(n) <= 1 for stage in kernel.stages for n in stage.shape):
+        return None
+    for record in records_for(static_twin(kernel), machine.threads, records):
+        template = {t.name: t for t in alternatives(default.template)}.get(record.template)
+        if template and not staleness(record := migrated(record, template), template):
+            tasks = {name: n for name, n in template.default().items() if name == "tasks"}
+            if template.accepts(knobs := record.knobs | tasks):
+                return Schedule(template, knobs, record)
+    return None
 
 
 def migrated(record: Record, template: Template | None) -> Record:

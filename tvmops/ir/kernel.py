@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvmops.core.cache import digest
-from tvmops.core.dims.size import Dim, Values, at, dims_in, divides, gcd, typical
+from tvmops.core.dims.size import Dim, Values, at, dims_in, divides, gcd, is_open, typical
 from tvmops.core.spec import show_shape
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
@@ -120,6 +120,28 @@ class Kernel:
         stages = [(stage.shape, stage.body.digest) for stage in self.stages]
         bounds = [sorted(dim.key for dim in self.dims)] if self.dims else []
         return digest([buffer.digest for buffer in self.inputs], stages, *bounds)[:20]
+
+    @functools.cached_property
+    def record_key(self) -> str:
+        """Under which it is tuned. The names and the bounds of its `Dim`s do not count."""
+        if not self.dims:
+            return self.key
+        extents = [(*s.shape, s.reduction and s.reduction.length) for s in self.stages]
+        return digest(self.twin.key, [list(map(is_open, each)) for each in extents])[:20]
+
+    @property
+    def typical_sizes(self) -> dict[str, int]:
+        """None is 0 if it can be more, since an empty kernel tells nothing."""
+        return {dim.name: dim.typical or min(1, dim.max) for dim in self.dims}
+
+    @property
+    def twin(self) -> Kernel:
+        """The kernel with its sizes fixed at the typical ones."""
+        return self._at_typical_sizes if self.dims else self
+
+    @functools.cached_property
+    def _at_typical_sizes(self) -> Kernel:
+        return self.at(self.typical_sizes)
 
     @functools.cached_property
     def dims(self) -> frozenset[Dim]:

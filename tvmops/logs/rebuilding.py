@@ -43,7 +43,7 @@ class Rebuilder:
 
     def __init__(self, entries: Iterable[LogLine], graphs: Iterable[Graph] = ()) -> None:
         self._kernels = {
-            call.kernel.key: call.kernel
+            call.kernel.record_key: call.kernel
             for graph in graphs
             for backend in BACKENDS.values()
             for call in plan(graph, backend.passes).calls

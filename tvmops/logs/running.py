@@ -40,5 +40,5 @@ def _request(schedules: list[Schedule], rounds: int) -> MeasureRequest:
     kernel, machine = schedules[0].template.kernel, schedules[0].template.machine
     entries = tuple(entry_for(schedule, 1) for schedule in schedules)
     return MeasureRequest(
-        kernel.key, entries, rounds, kernel.flops * 1e-9, backend_for(machine).on_host
+        kernel.key, entries, rounds, kernel.twin.flops * 1e-9, backend_for(machine).on_host
     )

@@ -37,7 +37,7 @@ class _Stored(msgspec.Struct, array_like=True):
 
 def with_kernel(record: Record, kernel: Kernel) -> Record:
     return msgspec.structs.replace(
-        record, key=kernel.key, key_version=key_version(), kernel=pack(kernel)
+        record, key=kernel.record_key, key_version=key_version(), kernel=pack(kernel)
     )
 
 
@@ -61,7 +61,7 @@ def unpack(record: Record) -> Kernel | None:
     if not record.kernel:
         return None
     kernel = _read(record.kernel)
-    if kernel.key == record.key:
+    if kernel.record_key == record.key:
         return kernel
     if record.key_version == key_version():
         raise BadValue("its kernel is not the one that its key names")
@@ -72,7 +72,12 @@ def unpack(record: Record) -> Kernel | None:
 def current_keys(packed: str) -> frozenset[str]:
     """The keys that a stored kernel may have here: a pass can keep axes that `canonical` merges."""
     kernel = _read(packed)
-    return frozenset([kernel.key, _canonical(kernel).key])
+    return frozenset([kernel.record_key, _canonical(kernel).record_key])
+
+
+def static_twin(kernel: Kernel) -> Kernel:
+    """What a graph with fixed shapes would have in the place of an open kernel."""
+    return _canonical(kernel.twin)
 
 
 def _canonical(kernel: Kernel) -> Kernel:

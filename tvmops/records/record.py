@@ -1,7 +1,7 @@
 """One line of a tuning log."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import fields
@@ -9,10 +9,14 @@ from msgspec.structs import fields
 from tvmops.core.cache import source_digest
 from tvmops.core.errors import BadValue
 
+if TYPE_CHECKING:
+    from tvmops.ir.kernel import Kernel
+
 FORMAT = 1
 Slot = tuple[str, str, int]
 _AXES = r"(\d{1,18}(?:x\d{1,18})*|)"
-_WORKLOAD = re.compile(rf"(.*) (\w+)\[{_AXES}\](?: over {_AXES})?")
+_OPEN = ", open"
+_WORKLOAD = re.compile(rf"(.*) (\w+)\[{_AXES}\](?: over {_AXES})?(?:{_OPEN})?")
 
 
 class NewerFormat(BadValue):
@@ -60,8 +64,13 @@ class WorkloadParts(NamedTuple):
     reduction: list[int]
 
 
+def workload_of(kernel: "Kernel") -> str:
+    """An open kernel is described at its typical sizes."""
+    return kernel.twin.describe() + _OPEN * bool(kernel.dims)
+
+
 def parse_workload(text: str) -> WorkloadParts | None:
-    """Reads what `Kernel.describe` writes. An empty axis counts as 1."""
+    """Reads what `workload_of` writes. An empty axis counts as 1."""
     if (found := _WORKLOAD.fullmatch(text)) is None:
         return None
     label, dtype, *axes = found.groups("")

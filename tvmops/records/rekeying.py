@@ -6,13 +6,13 @@ from tvmops.core.errors import BadValue
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import current_keys
 from tvmops.records.log import LogIndex, Lookup
-from tvmops.records.record import Record
+from tvmops.records.record import Record, workload_of
 
 
 def records_for(kernel: Kernel, threads: int, lookup: Lookup) -> Iterator[Record]:
     """The best first. In a folder, records under an outdated key come after the others."""
     for files in lookup.folders:
-        for key in (kernel.key, *kernel.stands_for):
+        for key in (kernel.record_key, *kernel.stands_for):
             yield from _by_time(file.records((key, lookup.target, threads)) for file in files)
         yield from _by_time(_rekeyed(file, kernel, lookup.target, threads) for file in files)
 
@@ -22,7 +22,7 @@ def _by_time(groups: Iterable[Iterable[Record]]) -> list[Record]:
 
 
 def _rekeyed(file: LogIndex, kernel: Kernel, target: str, threads: int) -> list[Record]:
-    keys, workload = {kernel.key, *kernel.stands_for}, kernel.describe()
+    keys, workload = {kernel.record_key, *kernel.stands_for}, workload_of(kernel)
     found, problems = [], []
     for n, record in file.outdated(workload):
         if record.key in keys or (record.target, record.threads) != (target, threads):

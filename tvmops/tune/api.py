@@ -132,7 +132,8 @@ def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]
     total = sum(weights[kernel] * count for kernel, count in calls.items())
     tasks = []
     for n, (kernel, count) in enumerate(calls.items()):
-        copies = _copies(weights[kernel], total, kernel.flops) if weights[kernel] else 1
+        flops = kernel.twin.flops
+        copies = _copies(weights[kernel], total, flops) if weights[kernel] else 1
         tasks.append(Task(default_schedule(kernel, machine), count, copies, 1000 * seed + n))
     return tasks
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Kernel, Stage, remap
 from tvmops.ir.rewrite import find
 from tvmops.runtime.arrays import Array, frozen_copy
+from tvmops.tune.sizes import Sizes, checked_sizes, timed_sizes
 
 _MALLOC_BYTES = 16
 
@@ -29,6 +30,8 @@ class KernelCase:
     expected: list[Array]
     rules: list[Rule]
     """These two have an entry for each of the kernel's results."""
+    sizes: Sizes = field(default_factory=dict)
+    timed: bool = False
 
 
 def index_inputs(kernel: Kernel) -> set[Tensor]:
@@ -42,7 +45,20 @@ def index_inputs(kernel: Kernel) -> set[Tensor]:
 
 
 def cases(kernel: Kernel) -> list[KernelCase]:
-    """Ordinary values, then the same with a NaN and both infinities planted in each input."""
+    """At each checked size: ordinary values, then a NaN and both infinities in each input too."""
+    found: list[KernelCase] = []
+    for sizes in checked_sizes(kernel):
+        constants = {t: a for case in found[:1] for t, a in case.inputs.items() if t.invariant}
+        fixed = kernel.at(sizes)
+        names = dict(zip(fixed.inputs, kernel.inputs))
+        for n, case in enumerate(_cases_of(fixed, constants)):
+            inputs = {names[tensor]: array for tensor, array in case.inputs.items()}
+            timed = n == 0 and sizes in timed_sizes(kernel)
+            found.append(replace(case, inputs=inputs, sizes=sizes, timed=timed))
+    return found
+
+
+def _cases_of(kernel: Kernel, constants: Mapping[Tensor, Array]) -> list[KernelCase]:
     rng = np.random.default_rng(0)
     positions = index_inputs(kernel)
     inputs = {
@@ -50,21 +66,23 @@ def cases(kernel: Kernel) -> list[KernelCase]:
         if t in positions
         else random_array(Spec(t.shape, t.dtype), rng)
         for t in kernel.sources
-    }
+        if t not in constants
+    } | dict(constants)
     floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
-    plain = _case(kernel, inputs)
-    if np.isfinite(plain.expected[-1]).mean() < 0.9:
+    floats = [t for t in floats if t.size and t not in constants]
+    plain = _case(kernel, inputs, constants)
+    if kernel.output.size and np.isfinite(plain.expected[-1]).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
-        plain = _case(kernel, inputs)
+        plain = _case(kernel, inputs, constants)
     planted = {t: inputs[t].copy() for t in floats if not t.invariant}
     for array in planted.values():
         array[rng.integers(array.size, size=3)] = np.nan, np.inf, -np.inf
-    return [plain, _case(kernel, inputs | planted)] if planted else [plain]
+    return [plain, _case(kernel, inputs | planted, constants)] if planted else [plain]
 
 
-def _case(kernel: Kernel, inputs: dict[Tensor, Array]) -> KernelCase:
-    placed = {tensor: _placed(tensor, array) for tensor, array in inputs.items()}
+def _case(kernel: Kernel, inputs: dict[Tensor, Array], shared: Container[Tensor]) -> KernelCase:
+    placed = {t: array if t in shared else _placed(t, array) for t, array in inputs.items()}
 
     def values(nudge: Nudge | None = None) -> dict[Tensor, Array]:
         arrays = dict(placed)
@@ -109,6 +127,8 @@ def stage_values(
     band: tuple[int, int] | None = None,
 ) -> Array:
     """In float64, for a `band` of its first axis or for all. `nudge` is that of `term_sizes`."""
+    if not stage.out.size:
+        return np.empty(0)
     body, axes, shape = _unrounded(kernel, stage), stage.axes, stage.shape
     if band:
         row = ix.axis("band", band[1] - band[0])

@@ -270,7 +270,7 @@ class Session:
 
 
 def _expected_work(task: Task) -> int:
-    return task.calls * sum(stage.work for stage in task.kernel.stages)
+    return task.calls * sum(stage.work for stage in task.kernel.twin.stages)
 
 
 def _candidate(schedule: Schedule, measured: Measurement) -> Candidate:

@@ -8,6 +8,7 @@ from tvmops.compiler.profiling import bytes_moved
 from tvmops.core import dtypes
 from tvmops.schedules.template import Template
 from tvmops.tune.measurement import Measurement
+from tvmops.tune.sizes import flops_of, timed_mean
 
 PATIENCE = 64
 _GAIN = 0.99
@@ -53,8 +54,8 @@ class Roof:
             return Roof(0, 0)
         saves = any(template.skips_work for template in templates)  # and integers have more lanes
         counted = kernel.output.dtype in dtypes.FLOATS and not saves
-        moved = bytes_moved(kernel)
-        return Roof(kernel.flops * counted, moved * (moved >= _UNCACHED_BYTES))
+        moved = timed_mean(kernel, bytes_moved)
+        return Roof(timed_mean(kernel, flops_of) * counted, moved * (moved >= _UNCACHED_BYTES))
 
     def wants_peaks(self, trials: int) -> bool:
         return trials >= _PEAKS_AFTER and bool(self.flops or self.nbytes)

@@ -12,12 +12,14 @@ from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import Choose, Once, Repeat, Step, expanded
 from tvmops.compiler.scheduling import Schedule, alternatives
+from tvmops.core.dims.size import typical
 from tvmops.core.timing import SELF_WARMING_SECONDS
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.template import Template
 from tvmops.tune.history import Trial
 from tvmops.tune.measurement import MeasureRequest, Submission
 from tvmops.tune.search import Search
+from tvmops.tune.sizes import timed_sizes
 from tvmops.tune.stopping import Roof, Stall
 from tvmops.tune.trial import entry_for
 
@@ -120,7 +122,7 @@ class Task:
 
     @property
     def final_seconds(self) -> float:
-        run = self.seconds * self.copies
+        run = self._run_seconds
         turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
         return 0.0 if self.searches is None else 0.2 + FINAL_ROUNDS * (FINALISTS + 2) * turn
 
@@ -133,7 +135,7 @@ class Task:
         A disturbance during the default's turns makes any candidate look good. It would then hold
         a finalist's place, and the search would breed from it.
         """
-        if self.seconds * self.copies > _BRIEF_SECONDS:
+        if self._run_seconds > _BRIEF_SECONDS:
             return []
         unconfirmed = [c for c in self.finalists if c.ratio < 1 and c not in self.doubted]
         self.doubted += unconfirmed
@@ -156,8 +158,12 @@ class Task:
             *(entry_for(candidate, self.copies) for candidate in candidates),
         )
         on_host = backend_for(self.default.template.machine).on_host
-        seconds = self.seconds or self.kernel.flops * 1e-9
+        seconds = self.seconds or self.kernel.twin.flops * 1e-9
         return MeasureRequest(self.kernel.key, entries, rounds, seconds, on_host, wants_peaks)
+
+    @property
+    def _run_seconds(self) -> float:
+        return self.seconds * self.copies * len(timed_sizes(self.kernel))
 
     @functools.cached_property
     def _default_entry(self) -> Submission:
@@ -191,5 +197,5 @@ def calls_per_run(plan: Plan) -> Counter[Kernel]:
 
 def _rounds(step: Choose | Repeat) -> int:
     if isinstance(step, Repeat) and step.loop.condition is None and step.count is None:
-        return step.loop.limit or 0
+        return typical(step.loop.limit or 0)
     return 1

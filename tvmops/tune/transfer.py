@@ -10,7 +10,7 @@ from tvmops.compiler.scheduling import Schedule, migrated, tvm_version
 from tvmops.core.cache import digest, source_digest
 from tvmops.core.errors import BadValue
 from tvmops.records.kernels import unpack
-from tvmops.records.record import Record, parse_workload
+from tvmops.records.record import Record, parse_workload, workload_of
 from tvmops.schedules.template import Knobs, Template
 from tvmops.tune.history import Family, History, Trial
 
@@ -37,13 +37,14 @@ class Past:
     ) -> None:
         kernel, knobs = schedule.template.kernel, schedule.knobs
         trial = Trial(
-            kernel.key, kernel.describe(), _name(default), knobs, features, ratio, failure
+            kernel.record_key, workload_of(kernel), _name(default), knobs, features, ratio, failure
         )
         self.history.add(_family(schedule.template), trial)
 
     def earlier(self, default: Schedule, template: Template) -> list[Trial]:
         """The last word on each candidate that was timed against this default."""
-        trials = [] if self.fresh else self.history.trials(_family(template), template.kernel.key)
+        key = template.kernel.record_key
+        trials = [] if self.fresh else self.history.trials(_family(template), key)
         baseline = _name(default)
         last = {repr(sorted(t.knobs.items())): t for t in trials if t.baseline == baseline}
         # A lost worker says nothing about the candidate that it had.
@@ -52,13 +53,13 @@ class Past:
     def hints(self, template: Template) -> list[Knobs]:
         """The knobs of the template's nearest records."""
         kernel, threads = template.kernel, template.machine.threads
-        own = kernel.describe()
+        own = workload_of(kernel)
         records = [
             record
             for record in ([] if self.fresh else self.records())
             if record.template == template.name
             and record.template_version in (template.version, *template.migrates)
-            and (record.key, record.threads) != (kernel.key, threads)
+            and (record.key, record.threads) != (kernel.record_key, threads)
         ][:_MOST_RECORDS]
         records.sort(key=lambda r: distance(own, r.workload) + abs(math.log2(r.threads / threads)))
         nearest = (_current_knobs(record, template) for record in records[: 4 * _HINTS])
@@ -66,9 +67,9 @@ class Past:
 
     def experience(self, template: Template) -> list[tuple[list[float], float]]:
         """The features and ratios of the trials of the template's nearest other kernels."""
-        family, own = _family(template), template.kernel.describe()
+        family, own = _family(template), workload_of(template.kernel)
         others = {} if self.fresh else self.history.workloads(family)
-        others.pop(template.kernel.key, None)
+        others.pop(template.kernel.record_key, None)
         nearest = sorted(others, key=lambda key: distance(own, others[key]))[:_NEIGHBOURS]
         share = _MOST_EXPERIENCE // max(1, len(nearest))
         trials = (trial for key in nearest for trial in self.history.trials(family, key)[-share:])

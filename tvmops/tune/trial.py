@@ -16,6 +16,7 @@ from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
+from tvmops.core.dims.size import at
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
 from tvmops.core.roofline import measure_peaks
@@ -30,6 +31,7 @@ from tvmops.schedules.template import WINOGRAD
 from tvmops.tune import oracle
 from tvmops.tune.locks import gpu_address
 from tvmops.tune.measurement import Measurement, Submission, Timed, code_digest
+from tvmops.tune.sizes import checked_sizes, timed_sizes
 
 
 class WrongOutput(Exception):
@@ -88,7 +90,8 @@ def prepare(folder: Path) -> None:
 
 
 def require_checkable(kernel: Kernel) -> None:
-    elements = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
+    size = sum(tensor.size for tensor in (*kernel.inputs, kernel.output))
+    elements = sum(at(size, sizes) for sizes in timed_sizes(kernel))
     require_memory(32 * elements, f"checking {kernel.describe()} in float64")
 
 
@@ -111,8 +114,9 @@ def measure(candidates: list[Built], rounds: int) -> list[Timed]:
     """Check each, then time them in turns. A wrong one raises, so it never gets a time."""
     runs, errors = zip(*map(_checked, candidates))
     times = candidates[0].artifact.backend.in_turns(runs, rounds)
+    sizes = len(timed_sizes(candidates[0].kernel))
     return [
-        Timed([seconds / built.copies for seconds in own], error)
+        Timed([seconds / (built.copies * sizes) for seconds in own], error)
         for built, own, error in zip(candidates, times, errors)
     ]
 
@@ -127,7 +131,8 @@ def plan_of(kernel: Kernel, copies: int, arrays: dict[Tensor, Array]) -> Plan:
         own |= {t: buffer(f"{t.name}_{n}", t.size, t.dtype) for t in kernel.results}
         calls.append(Call(kernel, tuple(own.get(t, t) for t in kernel.inputs), own[kernel.output]))
     inputs = [tensor for tensor in kernel.sources if not tensor.invariant]
-    return Plan(inputs, [own[tensor] for tensor in kernel.results], constants, calls, {})
+    outputs, dims = [own[tensor] for tensor in kernel.results], sorted(kernel.dims, key=str)
+    return Plan(inputs, outputs, constants, calls, {}, dims=tuple(dims))
 
 
 _cases = functools.lru_cache(maxsize=32)(oracle.cases)
@@ -136,7 +141,12 @@ _peaks = functools.cache(measure_peaks)
 
 @functools.lru_cache(maxsize=32)
 def _outputs(kernel: Kernel) -> list[Array]:
-    return [aligned_empty(result.shape, dtypes.NUMPY[result.dtype]) for result in kernel.results]
+    """Long enough for each of its cases."""
+    sizes = checked_sizes(kernel)
+    return [
+        aligned_empty((max(at(result.size, each) for each in sizes),), dtypes.NUMPY[result.dtype])
+        for result in kernel.results
+    ]
 
 
 _loaded: dict[Path, tuple[Callable[[], None], float]] = {}
@@ -153,19 +163,29 @@ def _checked(built: Built) -> tuple[Callable[[], None], float]:
 
 
 def _load_and_check(built: Built) -> tuple[Callable[[], None], float]:
-    kernel, errors, runs = built.kernel, [], []
-    cases, outputs = _cases(kernel), _outputs(kernel)
+    kernel, errors, timed = built.kernel, [], []
+    cases, backend = _cases(kernel), built.artifact.backend
     plan = plan_of(kernel, built.copies, cases[0].inputs)
-    backend = built.artifact.backend
     function = backend.loader(built.path).start(plan, built.artifact.library)
     for case in cases:
+        outputs = [room[: len(wanted)] for room, wanted in zip(_outputs(kernel), case.expected)]
         arrays = [exportable(array) for array in (*(case.inputs[t] for t in plan.inputs), *outputs)]
-        runs.append(functools.partial(function, *arrays))
+        values = np.array([case.sizes[dim.name] for dim in plan.dims], "int64")
+        sizes = {"sizes": values} if plan.dims else {}
         for array in arrays[len(plan.inputs) :]:
             array[:] = 0x7F  # an element that is never written must not pass
-        runs[-1]()
-        errors.append(max(map(relative_error, outputs, case.expected)))
+        function(*arrays, **sizes)
         for output, expected, rule in zip(outputs, case.expected, case.rules):
             if fault := mismatch(output, expected, rule.for_program(built.reordered)):
-                raise WrongOutput(f"in its output, {fault}")
-    return backend.repeatable(function, runs[0].args), errors[0]
+                where = "".join(f"at {name}={size}, " for name, size in sorted(case.sizes.items()))
+                raise WrongOutput(f"{where}in its output, {fault}")
+        if case.timed:
+            errors.append(max(map(relative_error, outputs, case.expected)))
+            timed.append((arrays, sizes))
+    runs = [backend.repeatable(function, arrays, **sizes) for arrays, sizes in timed]
+    return runs[0] if len(runs) == 1 else functools.partial(_each, runs), max(errors)
+
+
+def _each(runs: list[Callable[[], None]]) -> None:
+    for run in runs:
+        run()

@@ -9,9 +9,10 @@ from tvmops.core.errors import BadFile
 from tvmops.core.timing import ratio
 from tvmops.records.kernels import pack
 from tvmops.records.log import Logs, store
-from tvmops.records.record import Record, key_version
+from tvmops.records.record import Record, key_version, workload_of
 from tvmops.tune.measurement import CallFailed, Outcome
 from tvmops.tune.results import KernelResult
+from tvmops.tune.sizes import flops_of, timed_mean
 from tvmops.tune.tasks import Candidate, Task
 
 _GAIN = 0.98
@@ -61,8 +62,8 @@ class Verdicts:
     def _store(self, task: Task, winner: Candidate, before: float) -> None:
         template, knobs = winner.schedule.template, winner.schedule.knobs
         record = Record(
-            workload=task.kernel.describe(),
-            key=task.kernel.key,
+            workload=workload_of(task.kernel),
+            key=task.kernel.record_key,
             target=template.machine.target.name,
             threads=template.machine.threads,
             template=template.name,
@@ -95,8 +96,8 @@ def _blank(task: Task) -> KernelResult:
         task.calls,
         task.trials,
         problem=task.problem,
-        flops=task.kernel.flops,
-        bytes=bytes_moved(task.kernel),
+        flops=timed_mean(task.kernel, flops_of),
+        bytes=timed_mean(task.kernel, bytes_moved),
         stopped=task.stopped or (None if task.problem and not task.baseline else "budget"),
         earlier_trials=sum(map(len, task.earlier.values())),
     )
@@ -108,6 +109,6 @@ def _timed(task: Task, before: float, share: float, outcome: str) -> KernelResul
         _blank(task),
         before=before * 1e6,
         after=after * 1e6,
-        gflops=task.kernel.flops / after / 1e9,
+        gflops=timed_mean(task.kernel, flops_of) / after / 1e9,
         outcome=outcome,
     )

@@ -59,7 +59,9 @@ class TargetBackend(ABC):
         return start()
 
     @abstractmethod
-    def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
+    def repeatable(
+        self, function: Function, arrays: Sequence[Array], **sizes: Array
+    ) -> Callable[[], None]:
         """A call to time, which moves no data that a model would not move."""
 
     @abstractmethod

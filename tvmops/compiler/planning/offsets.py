@@ -37,7 +37,7 @@ def share_kernels(calls: Sequence[Call], alignment: int) -> list[Call]:
     shared: dict[Kernel, Kernel] = {}
     for common, family in families.items():
         if len(family) >= _FEWEST_SHARING:
-            keys = tuple(kernel.key for kernel in family)
+            keys = tuple(kernel.record_key for kernel in family)
             shared |= dict.fromkeys(family, replace(common, stands_for=keys))
 
     def moved(call: Call) -> Call:

@@ -70,8 +70,10 @@ class CpuBackend(TargetBackend):
     def loader(self, path: Path) -> Loader:
         return HostLoader(functools.partial(native_function, path), self.machine.threads)
 
-    def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
-        return functools.partial(function, *arrays)
+    def repeatable(
+        self, function: Function, arrays: Sequence[Array], **sizes: Array
+    ) -> Callable[[], None]:
+        return functools.partial(function, *arrays, **sizes)
 
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         return in_few_turns(runs, rounds)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tvmops.deploy.exporting import export
     from tvmops.frontends.graph_state import GraphState
     from tvmops.frontends.onnx.importer import from_onnx
+    from tvmops.frontends.onnx.session import InferenceSession
     from tvmops.frontends.pytorch.to_torch import to_torch
     from tvmops.graph.control_flow import cond, scan, while_loop
     from tvmops.graph.graph import Graph
@@ -40,6 +41,7 @@ __all__ = [
     "Error",
     "Graph",
     "GraphState",
+    "InferenceSession",
     "Op",
     "Program",
     "Sample",
@@ -72,6 +74,7 @@ _HOMES = {
     "Dim": "core.dims.size",
     "Graph": "graph.graph",
     "GraphState": "frontends.graph_state",
+    "InferenceSession": "frontends.onnx.session",
     "Op": "graph.op",
     "Program": "runtime.program",
     "Sample": "graph.samples",

@@ -15,6 +15,7 @@ from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import resolve_target
 from tvmops.frontends.onnx.backend import PreparedModel
 from tvmops.frontends.onnx.files.reading import Source
+from tvmops.frontends.onnx.open_build import Bounds
 from tvmops.frontends.onnx.support import Custom
 from tvmops.records.log import Logs
 
@@ -39,7 +40,7 @@ class Backend(base.Backend):
         seed: int | None = None,
         **kwargs: Any,
     ) -> PreparedModel:
-        """Read a model, and refuse it if any node is not supported. Its `run` compiles it.
+        """Read a model, and refuse it if any node is not supported. Its first `run` compiles it.
 
         Args:
             device: "CPU" or "CUDA".
@@ -54,7 +55,7 @@ class Backend(base.Backend):
         build = functools.partial(
             compile, target=target, threads=resolve_threads(threads), logs=logs
         )
-        return PreparedModel(model, custom, build, seed)
+        return PreparedModel(model, custom, build, seed, Bounds())
 
     @classmethod
     def is_compatible(cls, model: Source, device: str = "CPU", **kwargs: Any) -> bool:

@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 from comparing import assert_close, normal
 from planning import plan
+from tvm import te
 
 import tvmops
 from tvmops import Dim, Spec, ops
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import (
-    Schedule,
     choose_schedules,
     default_schedule,
     tvm_version,
 )
-from tvmops.graph.open_sizes import size_as_value
 from tvmops.records.kernels import with_kernel
 from tvmops.records.log import Lookup, store
 from tvmops.records.record import Record, workload_of
@@ -104,27 +103,37 @@ def test_a_right_schedule_passes_at_every_size(name, tmp_path):
 
 
 def test_a_schedule_that_is_wrong_only_at_ragged_sizes_gets_no_time(tmp_path):
-    right = schedule_of(tvmops.trace(lambda x: x * 2, Spec((N,))))
-    wrong = schedule_of(
-        tvmops.trace(lambda x: x * (2 + ops.cast(size_as_value(N % 2), "float32")), Spec((N,)))
+    @tvmops.op
+    def doubled_in_pairs(x):
+        return te.compute(x.shape, lambda i: te.if_then_else(i < N // 2 * 2, x[i] * 2, x[i]))
+
+    right, wrong = (
+        schedule_of(tvmops.trace(function, Spec((N,))))
+        for function in (lambda x: x * 2, doubled_in_pairs)
     )
-    built = trial.build_trial(Schedule(wrong.template, wrong.knobs), 1, tmp_path / "trial.so")
+    built = trial.build_trial(wrong, 1, tmp_path / "trial.so")
     built = dataclasses.replace(built, kernel=right.template.kernel)
     with pytest.raises(trial.WrongOutput, match="at n=15, in its output"):
         trial.measure([built], 1)
 
 
-def test_an_open_kernel_borrows_the_knobs_of_its_static_twin_but_not_its_tasks(tmp_path):
+def test_an_open_kernel_borrows_the_knobs_of_its_static_twin(tmp_path):
     graph = dense(Dim("n", typical=48))
     default = schedule_of(graph)
-    assert default.knobs["rows"] != 2
-    store_record(dense(48), tmp_path, rows=2, tasks=0)
+    assert not default.knobs["prefetch"]
+    store_record(dense(48), tmp_path, **default.knobs | {"prefetch": True})
     chosen = schedule_of(graph, tmp_path)
-    assert (chosen.knobs["rows"], chosen.knobs["tasks"]) == (2, default.knobs["tasks"])
+    assert chosen.knobs == default.knobs | {"prefetch": True}
     assert schedule_of(dense(Dim("n", typical=64)), tmp_path).record is None
-    store_record(graph, tmp_path, rows=3)
-    assert schedule_of(graph, tmp_path).knobs["rows"] == 3
-    assert schedule_of(dense(48), tmp_path).knobs["rows"] == 2
+    store_record(graph, tmp_path, unroll=4)
+    assert schedule_of(graph, tmp_path).knobs == default.knobs | {"unroll": 4}
+
+
+def test_a_small_twin_does_not_keep_large_runs_on_one_thread(tmp_path):
+    static, opened = (tvmops.trace(ops.tanh, Spec((n,))) for n in (48, Dim("n", typical=48)))
+    store_record(static, tmp_path, **schedule_of(opened).knobs | {"tasks": 0})
+    chosen = schedule_of(opened, tmp_path)
+    assert chosen.record.knobs["tasks"] == 0 < chosen.knobs["tasks"]
 
 
 def test_a_twin_of_one_row_lends_nothing(tmp_path):
@@ -144,7 +153,7 @@ def test_a_stored_record_of_an_open_kernel_is_still_found(tmp_path):
 
 @pytest.mark.full
 def test_a_tuned_record_serves_other_names_and_sizes_and_can_be_looked_after(
-    tmp_path, monkeypatch, command
+    tmp_path, monkeypatch, command, rng
 ):
     monkeypatch.setattr(local, "_MOST_WORKERS", 1)
     logs = tmp_path / "logs"
@@ -153,7 +162,7 @@ def test_a_tuned_record_serves_other_names_and_sizes_and_can_be_looked_after(
     program = tvmops.compile(dense(Dim("batch", max=99, typical=48)), threads=1, logs=logs)
     assert [kernel.tuned for kernel in program.kernels] == [True]
     for rows in (1, 13, 99):
-        x = normal((rows, 24))
+        x = normal(rng, rows, 24)
         assert_close(program(x), np.maximum(x.astype("float64") @ WEIGHTS, 0))
 
     other = tmp_path / "other"
@@ -161,7 +170,7 @@ def test_a_tuned_record_serves_other_names_and_sizes_and_can_be_looked_after(
     record = json.loads(file.read_text())
     assert record["workload"].endswith("float32[48x40] over 24, open")
     other.mkdir()
-    rival = record | {"knobs": record["knobs"] | {"rows": record["knobs"]["rows"] % 2 + 1}}
+    rival = record | {"knobs": record["knobs"] | {"unroll": record["knobs"]["unroll"] % 2 + 1}}
     (other / "records.jsonl").write_text(json.dumps(rival))
     status, out, _ = command(f"logs merge {other} --logs {logs} --json")
     assert (status, '"won"' in out, '"lost"' in out) == (0, True, True)

@@ -1,5 +1,6 @@
 """Turns a call's inputs into plain arrays, and a program's plain arrays into a model's outputs."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from tvmops.frontends.onnx.converters import (
     Nothing,
     Padded,
 )
+from tvmops.frontends.onnx.files.input_specs import converted
 from tvmops.frontends.onnx.files.reading import element_type
 from tvmops.graph.graph import Value
 from tvmops.runtime.arrays import Array, as_numpy
@@ -52,6 +54,10 @@ def flatten(what: str, given: Any, declared: onnx.TypeProto, arrays: list[Array]
 
 
 def _as_array(what: str, given: Any, dtype: str) -> Array:
+    if isinstance(given, list) and dtype in dtypes.ALL:
+        if (array := converted(given, dtype)) is None:
+            raise BadType(f"{what} is {dtype}, which cannot hold {reprlib.repr(given)}")
+        return array
     if type(given) is int and dtype in dtypes.INTEGERS:
         least, most = dtypes.extremes(dtype)
         if not least <= given <= most:

@@ -85,7 +85,7 @@ def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dic
     for name, given in constants.items():
         declared = _dimensions(inputs[name]) or []
         dtype = element_type(inputs[name].type.tensor_type.elem_type)
-        array = _converted(given, dtype)
+        array = converted(given, dtype)
         if array is None:
             raise BadType(f"input {name!r} is {dtype}, which cannot hold {reprlib.repr(given)}")
         single = not array.ndim and all(size == 1 for size in declared)
@@ -93,7 +93,7 @@ def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dic
     return arrays
 
 
-def _converted(given: Any, dtype: str) -> Array | None:
+def converted(given: Any, dtype: str) -> Array | None:
     """Only floats are rounded."""
     try:
         exact = np.asarray(given)

@@ -142,7 +142,7 @@ def _build(
     """The drafts by their final names, with the library last."""
     name, kind, first = library_name(library), _KINDS[library.suffix.lower()], targets[0]
     backend, architecture = export_for(first), first.architecture
-    interface, compiler = interface_of(name, graphs, backend), compiler_for(architecture)
+    compiler = compiler_for(architecture)
     if options.wheel:
         require_package_name(name)
         if backend.queues or kind == "static":
@@ -153,6 +153,7 @@ def _build(
     )
     machines = [Machine(target, threads, options.winograd) for target in targets]
     variants = [build_variant(graphs, machine, options.logs, store) for machine in machines]
+    interface = interface_of(name, graphs, [each.sizes for each in variants[0].entries], backend)
     weights = store.finish()
     if weights.embedded and weights.nbytes > _MOST_EMBEDDED_BYTES:
         raise Unsupported(

@@ -1,12 +1,12 @@
-"""What a library says of itself. Later formats may add keys to format 1, and keep those it has."""
+"""What a library says of itself. Format 2 is format 1 with open sizes."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from tvmops.compiler.scheduling import tvm_version
+from tvmops.core.dims.storing import to_data
 from tvmops.core.version import VERSION
-from tvmops.deploy import interface as c_interface
 from tvmops.deploy import weights as stored
 from tvmops.deploy.interface import EntrySignature, Interface, Parameter
 from tvmops.deploy.variants import Variant
@@ -23,9 +23,10 @@ def describe(
     threads: int,
     simulator: str | None,
 ) -> Manifest:
+    fields = [{"name": dim, "c_name": field} for dim, field in interface.fields.items()]
     driver = interface.backend.libraries(simulator)
     return {
-        "format": FORMAT,
+        "format": FORMAT if interface.fields else 1,
         "name": interface.name,
         "kind": kind,
         "device": interface.backend.device,
@@ -33,7 +34,7 @@ def describe(
         "versions": {
             "tvmops": VERSION,
             "tvm": tvm_version(),
-            "interface": c_interface.VERSION,
+            "interface": interface.version,
             "weights": stored.FORMAT,
         },
         "needs": ["libc.so.6", "libm.so.6", "libpthread.so.0", *driver],
@@ -46,7 +47,7 @@ def describe(
         },
         "entries": list(map(_entry, interface.entries)),
         "targets": [_target(interface, variant) for variant in variants],
-    }
+    } | ({"sizes": fields} if fields else {})
 
 
 def _entry(entry: EntrySignature) -> dict[str, Any]:
@@ -56,11 +57,28 @@ def _entry(entry: EntrySignature) -> dict[str, Any]:
         "inputs": list(map(_parameter, entry.inputs)),
         "outputs": [_output(p, entry.labels.get(p.name)) for p in entry.outputs],
         "updates": [entry.inputs[n].name for n in entry.state],
+    } | (_sizes(entry) if entry.sizes.roles else {})
+
+
+def _sizes(entry: EntrySignature) -> dict[str, Any]:
+    sizes = entry.sizes
+    return {
+        "shapes_symbol": entry.shapes_symbol,
+        "dims": [{"dim": to_data(dim), "role": role} for dim, role in sizes.roles.items()],
+        "readings": [
+            reading._asdict() | {"dim": reading.dim.name, "rest": to_data(reading.rest)}
+            for reading in sizes.readings
+        ],
+        "conditions": [
+            vars(condition) | {"left": to_data(condition.left), "right": to_data(condition.right)}
+            for condition in sizes.conditions
+        ],
     }
 
 
 def _parameter(p: Parameter) -> dict[str, Any]:
-    return {"name": p.name, "c_name": p.identifier, "shape": [*p.spec.shape], "dtype": p.spec.dtype}
+    shape = list(map(to_data, p.spec.shape))
+    return {"name": p.name, "c_name": p.identifier, "shape": shape, "dtype": p.spec.dtype}
 
 
 def _output(p: Parameter, labels: Sequence[int | str] | None) -> dict[str, Any]:
@@ -68,11 +86,12 @@ def _output(p: Parameter, labels: Sequence[int | str] | None) -> dict[str, Any]:
 
 
 def _target(interface: Interface, variant: Variant) -> dict[str, Any]:
+    arena, scratch = variant.typical_memory(f for each in variant.entries for f in each.functions)
     return {
         "name": variant.target.name,
         "features": list(variant.features),
-        "arena_bytes": variant.arena_bytes,
-        "scratch_bytes_per_thread": variant.scratch_bytes,
+        "arena_bytes": arena,
+        "scratch_bytes_per_thread": scratch,
         "folded_at_create_bytes": sum(b.nbytes for b in variant.blocks if b.offset < 0),
         "kernels": {
             entry.name: list(map(dataclasses.asdict, compiled.kernels))

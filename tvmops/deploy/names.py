@@ -20,6 +20,11 @@ unix unsigned using virtual void volatile while xor xor_eq
 """
 KEYWORDS = frozenset(_WORDS.split())
 """Of C and C++, with the lower-case macros that a program is likely to have defined."""
+_NO_FIELD = re.compile(
+    r"_[_A-Z].*|u?int\w*_t|(U?INT\w*|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)_(MIN|MAX|WIDTH)"
+    r"|NULL|EOF|I|NAN|INFINITY"
+)
+"""Reserved names, those of stdint.h, and the upper-case macros that a program is likely to have."""
 _TAKEN_PREFIXES = {
     "tvmops",
     "pthread",
@@ -57,6 +62,20 @@ def identifiers(names: Iterable[str], taken: Iterable[str], fallback: str) -> li
         used.add(word.lower())
         found.append(word)
     return found
+
+
+def field_names(names: Iterable[str], library: str) -> dict[str, str]:
+    """For the members of a struct. A name that can be one stays as it is, and others make way."""
+    names, macros = list(names), (f"{library.upper()}_", "TVMOPS_")
+    kept = [
+        name
+        for name in names
+        if name.isascii() and name.isidentifier() and name not in KEYWORDS
+        if not _NO_FIELD.fullmatch(name) and not name.startswith(macros)
+    ]
+    others = [name for name in names if name not in kept]
+    made = dict(zip(others, identifiers(map(str.lower, others), [*KEYWORDS, *kept], "size")))
+    return {name: made.get(name, name) for name in names}
 
 
 def literal(text: str) -> str:

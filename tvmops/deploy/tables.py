@@ -6,6 +6,7 @@ from tvmops.core import dtypes
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.interface import EntrySignature, Interface, Parameter, filled
 from tvmops.deploy.names import literal
+from tvmops.deploy.sizes import Terms
 from tvmops.deploy.variants import HostFunction, Variant
 from tvmops.deploy.weights import StoredWeights
 from tvmops.runtime.exported.manifest import SECTION
@@ -20,11 +21,18 @@ def library_source(
     lines = [line for n, variant in enumerate(variants) for line in _code(n, variant)]
     if weights.embedded:
         lines.append(f'TVMOPS_EMBED(tvmops_weights, ".rodata.weights", "{weights.file.name}");')
+    terms = [Terms(list(entry.sizes.roles)) for entry in interface.entries]
+    # A signature lists its entry's terms, so it is written after the variants have added theirs.
+    tables = [_variant(n, variant, terms) for n, variant in enumerate(variants)]
+    signatures = [_signature(*each, [*interface.fields]) for each in zip(interface.entries, terms)]
+    functions = [line for n in range(len(signatures)) for line in _entry(interface, n)]
+    functions += [filled("sizes.c.in", name=interface.name)] * bool(interface.fields)
     fields = {
         "entry_count": len(interface.entries),
         "variant_count": len(variants),
-        "signatures": _array("const tvmops_signature", map(_signature, interface.entries)),
-        "variants": _array("tvmops_variant", map(_variant, range(len(variants)), variants)),
+        "field_count": len(interface.fields),
+        "signatures": _array("const tvmops_signature", signatures),
+        "variants": _array("tvmops_variant", tables),
         "weights": "tvmops_weights" if weights.embedded else "NULL",
         "weights_file": literal(weights.file.name),
         "weights_bytes": weights.nbytes,
@@ -40,35 +48,62 @@ def library_source(
         host=interface.backend.header,
         section=SECTION,
         definitions="\n".join(lines),
-        entries="\n".join(_entry(interface, n) for n in range(len(interface.entries))),
+        entries="\n".join(functions),
     )
 
 
-def _entry(interface: Interface, number: int) -> str:
+def _entry(interface: Interface, number: int) -> Iterator[str]:
     entry = interface.entries[number]
     arrays = [f"(void *){p.identifier}" for p in entry.parameters]
     arrays += [arrays[n] for n in entry.state]
+    sizes = "sizes" if entry.sizes.roles else "NULL"
     stream = "stream" if interface.backend.queues else "NULL"
-    head = f"{entry.symbol}, {interface.prototype(entry)}, {number}, {stream}"
-    return f"TVMOPS_EXPORT({head}, {', '.join(arrays)})"
+    head = f"{entry.symbol}, {interface.prototype(entry)}, {number}, {sizes}, {stream}"
+    yield f"TVMOPS_EXPORT({head}, {', '.join(arrays)})"
+    if entry.shapes_symbol:
+        shapes = _array("int64_t *const", (p.identifier for p in entry.outputs))
+        body = f"return tvmops_shapes({number}, (const void *)sizes, {shapes});"
+        yield f"{interface.shapes_prototype(entry)} {{ {body} }}"
 
 
-def _signature(entry: EntrySignature) -> str:
-    arguments = [_argument(p, -1) for p in entry.parameters]
-    arguments += [_argument(entry.inputs[n], n) for n in entry.state]
-    counts = len(entry.inputs), len(entry.outputs), len(arguments)
-    return _braces(literal(entry.symbol), *counts, _array("const tvmops_argument", arguments))
+def _signature(entry: EntrySignature, terms: Terms, fields: list[str]) -> str:
+    arguments = [_argument(p, -1, terms) for p in entry.parameters]
+    arguments += [_argument(entry.inputs[n], n, terms) for n in entry.state]
+    roles = entry.sizes.roles
+    dims = [
+        _braces(literal(d.name), f"TVMOPS_{role.upper()}", fields.index(d.name), d.min, d.max)
+        for d, role in roles.items()
+    ]
+    readings = [
+        _braces(list(roles).index(r.dim), r.input, r.axis, terms(r.rest), r.slope)
+        for r in entry.sizes.readings
+    ]
+    conditions = [
+        _braces(literal(str(c)), terms(c.left), terms(c.right), int(c.relation == "=="))
+        for c in entry.sizes.conditions
+    ]
+    listed = [_braces(f"TVMOPS_{op}", a, b) for op, a, b in terms.listed]
+    return _braces(
+        literal(entry.symbol),
+        *map(len, (entry.inputs, entry.outputs, arguments)),
+        _array("const tvmops_argument", arguments),
+        *map(len, (dims, listed)),
+        _array("const tvmops_dim", dims),
+        _array("const tvmops_reading", readings),
+        _array("const tvmops_term", listed),
+        _array("const tvmops_condition", [*conditions, "{0}"]),
+    )
 
 
-def _argument(parameter: Parameter, state_of: int) -> str:
+def _argument(parameter: Parameter, state_of: int, terms: Terms) -> str:
     spec = parameter.spec
     return _braces(
         literal(f"{parameter.identifier} ({spec})"),
-        spec.nbytes,
+        terms.bytes_of(spec),
         _DLPACK_CODES[spec.dtype.rstrip("0123456789")],
         dtypes.itemsize(spec.dtype),
         len(spec.shape),
-        _array("const int64_t", spec.shape),
+        _array("const int", map(terms.axis, spec.shape)),
         state_of,
     )
 
@@ -84,7 +119,7 @@ def _code(number: int, variant: Variant) -> Iterator[str]:
     yield f"static void *tvmops_addresses_{number}[{len(variant.blocks) + 1}];"
 
 
-def _variant(number: int, variant: Variant) -> str:
+def _variant(number: int, variant: Variant, terms: Sequence[Terms]) -> str:
     backend = export_for(variant.target)
     features = [_braces(literal(name), *query) for name, query in variant.features.items()]
     kernels = [
@@ -97,6 +132,7 @@ def _variant(number: int, variant: Variant) -> str:
         _braces(
             *(_function(f, f"{number}_{n}") for f in (each.main, each.prepare)),
             _array("const int", [*each.folded, -1]),
+            *map(terms[n].bytes, variant.memory(each.main)),
         )
         for n, each in enumerate(variant.entries)
     ]
@@ -107,8 +143,7 @@ def _variant(number: int, variant: Variant) -> str:
         _array("const tvmops_feature", [*features, "{0}"]),
         _array("const tvmops_gpu_kernel", [*kernels, "{0}"]),
         _array("const tvmops_program", programs),
-        variant.arena_bytes,
-        variant.scratch_bytes,
+        *variant.typical_memory(each.prepare for each in variant.entries if each.prepare),
         len(blocks),
         _array("const tvmops_block", blocks),
         f"tvmops_addresses_{number}",
@@ -123,6 +158,7 @@ def _function(function: HostFunction | None, suffix: str) -> str:
     for number, message in enumerate(function.entry.faults, 1):
         before, index, after = message.partition("{index}")
         status = "TOO_MANY_STEPS" if number in function.entry.overruns else "BAD_INDEX"
+        status = "BAD_SIZE" if number in function.entry.misfits else status
         faults.append(_braces(f"TVMOPS_{status}", literal(before), literal(after) if index else 0))
     return _braces(
         f"(void (*)(void)){function.entry.symbol}_{suffix}",

@@ -1,18 +1,20 @@
 """Compiles a library's entries for one target."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tvmops.compiler.build import Artifact
 from tvmops.compiler.linking.assembly import Object
 from tvmops.compiler.linking.contents import ContentKeys
 from tvmops.compiler.scheduling import from_records
+from tvmops.core.dims.size import typical
 from tvmops.core.errors import Unavailable
 from tvmops.core.targets import Target
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.features import Query
 from tvmops.deploy.sharing import build_entries
+from tvmops.deploy.sizes import EntrySizes, sizes_of
 from tvmops.deploy.weights import Weights
 from tvmops.graph.graph import Graph
 from tvmops.harness.running.emulation import host_loader, require_runnable
@@ -50,6 +52,7 @@ class Compiled:
     prepare: HostFunction | None
     folded: list[int]
     kernels: list[KernelInfo]
+    sizes: EntrySizes
 
     @property
     def functions(self) -> list[HostFunction]:
@@ -67,15 +70,15 @@ class Variant:
     objects: dict[str, Object]
     ptx: dict[str, bytes]
 
-    @property
-    def arena_bytes(self) -> int:
-        return max(f.entry.arena_bytes for each in self.entries for f in each.functions)
+    def memory(self, function: HostFunction) -> tuple[int, int]:
+        """The bytes of its arena, and of a thread's scratch, which a GPU has in shared memory."""
+        entry = function.entry
+        return entry.arena_bytes, 0 if export_for(self.target).queues else entry.scratch_bytes
 
-    @property
-    def scratch_bytes(self) -> int:
-        """For each thread. On a GPU scratch is shared memory, which is not ours to allocate."""
-        sizes = [f.entry.scratch_bytes for each in self.entries for f in each.functions]
-        return 0 if export_for(self.target).queues else max(sizes)
+    def typical_memory(self, functions: Iterable[HostFunction]) -> tuple[int, int]:
+        """What serves them all, at typical sizes."""
+        arenas, scratches = zip((0, 0), *map(self.memory, functions))
+        return max(map(typical, arenas)), max(map(typical, scratches))
 
 
 def obstacle(target: Target) -> str | None:
@@ -100,9 +103,9 @@ def build_variant(
     distinct = {id(array): array for arrays in held for array in arrays.values()}
     largest_first = sorted(distinct.values(), key=lambda array: -array.nbytes)
     offsets = {id(array): weights.offset_of(array) for array in largest_first}
-    for built, arrays in zip(artifacts, held):
+    for graph, built, arrays in zip(graphs.values(), artifacts, held):
         stored = {tensor: offsets[id(array)] for tensor, array in arrays.items()}
-        entries.append(_compiled(built, stored, blocks, keys, folds_here))
+        entries.append(_compiled(graph, built, stored, blocks, keys, folds_here))
         called = set(re.findall(r"\w+", " ".join(f.source for f in entries[-1].functions)))
         for kernel, compiled in built.objects.items():
             if called.intersection(function.symbol for function in compiled.functions):
@@ -141,6 +144,7 @@ def _stored_arrays(built: Artifact, folds_here: bool) -> dict[Tensor, Array]:
 
 
 def _compiled(
+    graph: Graph,
     built: Artifact,
     offsets: Mapping[Tensor, int],
     blocks: _Constants,
@@ -157,8 +161,9 @@ def _compiled(
         for t in library.constants
     }
     main = HostFunction(second, library.main, list(numbers.values()))
+    about = built.kernels, sizes_of(graph, built.plan)
     if is_folded or not library.prepares:
-        return Compiled(main, None, [], built.kernels)
+        return Compiled(main, None, [], *about)
     given = [blocks.stored(offsets[t], t.nbytes, kept=False) for t in library.given]
     prepare = HostFunction(first + end, library.prepare, given)
-    return Compiled(main, prepare, [numbers[tensor] for tensor in library.folded], built.kernels)
+    return Compiled(main, prepare, [numbers[tensor] for tensor in library.folded], *about)

@@ -32,6 +32,13 @@ void tvmops_unload_code(const tvmops_variant *variant) { (void)variant; }
 void tvmops_stop(void) { tvmops_dismiss(); }
 void tvmops_free(void *block) { free(block); }
 
+static void idle(void *const *args, void *scratch, int64_t task) { (void)args, (void)scratch, (void)task; }
+
+void tvmops_start_threads(const tvmops_workspace *space) {
+  tvmops_context context = {.scratch = space->arena, .threads = space->threads};
+  tvmops_launch(&context, idle, NULL, space->threads);
+}
+
 int tvmops_allocate(int64_t bytes, void **block) {
   if ((*block = aligned_alloc(64, bytes / 64 * 64 + 64))) return TVMOPS_OK;
   return tvmops_fail(TVMOPS_NO_MEMORY, "out of memory for %lld bytes", (long long)bytes);
@@ -60,6 +67,7 @@ int tvmops_execute(const tvmops_function *function, const tvmops_workspace *spac
       .launch = tvmops_launch,
       .salt = space->salt,
       .run = space->run,
+      .sizes = space->sizes,
   };
   *check = ((tvmops_entry)function->code)(&context, io);
   *index = context.fault;

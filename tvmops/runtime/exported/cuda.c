@@ -121,6 +121,8 @@ void tvmops_unload_code(const tvmops_variant *variant) {
 
 int tvmops_default_threads(void) { return 1; }
 
+void tvmops_start_threads(const tvmops_workspace *space) { (void)space; }
+
 void tvmops_stop(void) {}
 
 int tvmops_wait(void) { return status_of(driver.wait(NULL), "preparing the weights"); }

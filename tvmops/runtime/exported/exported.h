@@ -15,14 +15,48 @@ enum {
   TVMOPS_BAD_WEIGHTS,
   TVMOPS_NO_MEMORY,
   TVMOPS_UNAVAILABLE,
+  TVMOPS_BAD_SIZE,
+  TVMOPS_NO_ROOM,
 };
 enum { TVMOPS_PATH_BYTES = 4096 };
 
+/* An entry's sizes are a list of terms, which its Dims open. Each later one is the number `a`, the
+ * earlier term `a` as a count of bytes, or an operation on the earlier terms `a` and `b`. */
+enum { TVMOPS_NUMBER, TVMOPS_BYTES, TVMOPS_ADD, TVMOPS_MULTIPLY, TVMOPS_DIVIDE, TVMOPS_MIN, TVMOPS_MAX };
+typedef struct {
+  int op;
+  int64_t a, b;
+} tvmops_term;
+
+typedef struct {
+  int64_t low, high;
+} tvmops_range;
+
+/* The caller gives a Dim, or the data decides it. No output has one that is internal. */
+enum { TVMOPS_GIVEN, TVMOPS_DECIDED, TVMOPS_INTERNAL };
 typedef struct {
   const char *name;
-  int64_t bytes;
+  int role, field; /* its place in the header's struct */
+  int64_t min, max;
+} tvmops_dim;
+
+/* That axis of that input is `slope * dim + rest`. Earlier readings give the term `rest`. */
+typedef struct {
+  int dim, input, axis, rest;
+  int64_t slope;
+} tvmops_reading;
+
+typedef struct {
+  const char *text;
+  int left, right; /* terms */
+  bool equal;      /* or else left <= right */
+} tvmops_condition;
+
+typedef struct {
+  const char *name;
+  int bytes; /* a term, as is each axis of `shape` */
   int dlpack_code, item_bytes, rank;
-  const int64_t *shape;
+  const int *shape;
   int state_of; /* the input of which it is the new value, or -1 */
 } tvmops_argument;
 
@@ -31,6 +65,11 @@ typedef struct {
   const char *name;
   int inputs, outputs, count;
   const tvmops_argument *arguments;
+  int dim_count, term_count;
+  const tvmops_dim *dims;         /* those that are given come first */
+  const tvmops_reading *readings; /* one for each of those */
+  const tvmops_term *terms;
+  const tvmops_condition *conditions; /* they end with an empty one */
 } tvmops_signature;
 
 typedef struct {
@@ -49,6 +88,7 @@ typedef struct {
 typedef struct {
   tvmops_function main, prepare;
   const int *folded;
+  int arena, scratch; /* the terms that count the bytes of `main`; scratch is for each thread */
 } tvmops_program;
 
 typedef struct {
@@ -74,7 +114,7 @@ typedef struct {
   const tvmops_feature *features;
   const tvmops_gpu_kernel *kernels;
   const tvmops_program *programs;
-  int64_t arena_bytes, scratch_bytes;
+  int64_t arena_bytes, scratch_bytes; /* for `prepare` */
   int block_count;
   const tvmops_block *blocks;
   void **addresses; /* of the blocks, while it has users */
@@ -82,7 +122,7 @@ typedef struct {
 } tvmops_variant;
 
 typedef struct {
-  int entry_count, variant_count;
+  int entry_count, variant_count, field_count;
   const tvmops_signature *signatures;
   tvmops_variant *variants; /* the most demanding first */
   const char *weights;      /* null if they are in `weights_file` */
@@ -103,9 +143,19 @@ extern const tvmops_description tvmops_library;
 /* sessions.c. A session is what the exported header calls a context. */
 typedef struct tvmops_session tvmops_session;
 tvmops_session *tvmops_create(int threads, const char *weights, const char *target);
-int tvmops_call(tvmops_session *, int entry, void *const *arrays, void *stream);
 const char *tvmops_target(const tvmops_session *);
 void tvmops_destroy(tvmops_session *);
+
+/* calls.c. `sizes` is the header's struct. */
+int tvmops_call(tvmops_session *, int entry, int64_t *sizes, void *const *arrays, void *stream);
+int tvmops_reserve(tvmops_session *, const int64_t *sizes);
+
+/* sizes.c. `tvmops_evaluate` fills in the terms that follow the Dims. `tvmops_measure` checks the
+ * caller's sizes, and fills in all. */
+int tvmops_evaluate(const tvmops_signature *, tvmops_range *terms);
+int tvmops_measure(const tvmops_signature *, const int64_t *sizes, tvmops_range *terms);
+int tvmops_out_of_range(const tvmops_signature *, const tvmops_dim *, int64_t value);
+int tvmops_shapes(int entry, const int64_t *sizes, int64_t *const *shapes);
 
 /* errors.c. `tvmops_fail` records the calling thread's error, and returns `status`. */
 __attribute__((format(printf, 2, 3))) int tvmops_fail(int status, const char *format, ...);
@@ -126,7 +176,7 @@ typedef struct {
   int64_t arena_bytes, scratch_bytes;
   int threads;
   void *stream;
-  int64_t salt, run; /* as in tvmops_context */
+  int64_t salt, run, *sizes; /* as in tvmops_context */
 } tvmops_workspace;
 
 extern const bool tvmops_on_gpu;
@@ -134,6 +184,8 @@ int tvmops_start(void);
 int tvmops_enter(void);
 void tvmops_leave(void);
 int tvmops_default_threads(void);
+/* Now, since starting a thread allocates. */
+void tvmops_start_threads(const tvmops_workspace *);
 /* How well the variant suits this machine. With 0 it cannot run, and an error says why. */
 int tvmops_fitness(const tvmops_variant *);
 int tvmops_load_code(const tvmops_variant *);
@@ -145,7 +197,7 @@ void tvmops_free(void *block);
 int tvmops_place(const char *weights, int64_t bytes, void **block);
 int tvmops_copy(void *to, const void *from, int64_t bytes, void *stream);
 int tvmops_wait(void);
-/* `check` gets the number of a failed check or 0, and `index` the index that failed it. */
+/* `check` gets what the function returns, and `index` the index that failed a check. */
 int tvmops_execute(const tvmops_function *, const tvmops_workspace *, void *const *constants,
                    void *const *io, int *check, int64_t *index);
 

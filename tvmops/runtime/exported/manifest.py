@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 from tvmops.core.errors import BadFile, BadType, BadValue, Unsupported
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A library without open sizes keeps format 1, which earlier releases read."""
 SECTION = ".tvmops.manifest"
 Manifest = dict[str, Any]
 

@@ -17,8 +17,12 @@ from tvmops.runtime.open_program import sides_at
 
 AWKWARD = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 33, 47, 49, 63, 64, 65, 67)
 """Empty, single, prime, and around the widths of vectors and tiles."""
-OPEN_TARGETS = ["llvm", *(pytest.param(name, marks=FULL) for name in (*TARGETS[1:], EMULATED))]
-"""To parametrise `target=` by: this CPU, and with `--full` its narrower vectors and qemu."""
+SIMULATED = "cuda-sim"
+OPEN_TARGETS = [
+    "llvm",
+    *(pytest.param(name, marks=FULL) for name in (*TARGETS[1:], EMULATED, SIMULATED)),
+]
+"""To parametrise `target=` by: this CPU, and with `--full` every other target."""
 
 
 def random_sizes(graph, rng, count, among=AWKWARD):

@@ -5,6 +5,7 @@ y[i] = exp(x[i])    in float32, gives a thread 4 neighbours to load, compute and
 
 from typing import Self
 
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage
@@ -30,13 +31,14 @@ def full_lanes(*stages: Stage) -> int:
     """How many elements fill a vector of the widest type that is moved in bulk."""
     read = {load.value for stage in stages for load in stage.loads}
     tensors = read - {stage.out for stage in stages} | {stages[-1].out}
-    largest = max(tensor.size for tensor in tensors)
-    return min(widest_run(tensor.dtype) for tensor in tensors if 2 * tensor.size > largest)
+    largest = max(typical(tensor.size) for tensor in tensors)
+    bulk = [tensor for tensor in tensors if 2 * typical(tensor.size) > largest] or tensors
+    return min(widest_run(tensor.dtype) for tensor in bulk)
 
 
 def waves(machine: Machine, threads: int) -> float:
     """How many times over that many threads fill the GPU."""
-    return threads / (gpu_of(machine).multiprocessors * _BUSY_THREADS)
+    return typical(threads) / (gpu_of(machine).multiprocessors * _BUSY_THREADS)
 
 
 class CudaElementwise(Template):

@@ -8,13 +8,14 @@ import math
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
 from tvmops.ir.products import Factors, factors, is_invariant
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
-from tvmops.schedules.cuda.printing import starts_a_vector, variable, widest_run
+from tvmops.schedules.cuda.printing import inside_buffer, starts_a_vector, variable, widest_run
 from tvmops.schedules.cuda.work import WorkStruct, dividing, point_at
 
 _FEWEST_ROWS = 4
@@ -80,7 +81,7 @@ class Operand:
             for n in (0, 1)
         )
         gap = second - first
-        return abs(gap.value) if gap.op == "const" and gap.value else math.inf
+        return abs(typical(gap.value) if ix.is_fixed(gap) else 0) or math.inf
 
     def _vector(self, lanes: int) -> tuple[Expr, Expr, list[Expr]]:
         """The side and the depth, one of them counted in vectors, and the vector's elements."""
@@ -97,7 +98,8 @@ class Operand:
             return None
         adjacent = all(load is first.value[first.args[0] + n] for n, load in enumerate(loads))
         aligned = starts_a_vector(first.value, first.args[0], lanes)
-        return (first, guards[0]) if adjacent and aligned else None
+        guard = guards[0] & inside_buffer(first.value, first.args[0])
+        return (first, guard) if adjacent and aligned else None
 
 
 def _unpadded(value: Expr) -> tuple[Expr, Expr]:
@@ -121,13 +123,17 @@ class FlatProduct:
         lhs = self.lhs
         return lhs.batch.extent, lhs.side.extent, self.rhs.side.extent, lhs.depth.extent
 
+    @property
+    def typical_sizes(self) -> tuple[int, ...]:
+        return tuple(max(1, typical(size)) if is_open(size) else size for size in self.sizes)
+
 
 def flat_product(stage: Stage) -> FlatProduct | None:
     pair = factors(stage.reduction)
     if pair is None or stage.reduction is None:
         return None
     found = Factors.of(pair, stage.axes)
-    if min(map(ix.extent_of, (found.rows, found.columns))) < _FEWEST_ROWS:
+    if min(map(ix.typical_extent, (found.rows, found.columns))) < _FEWEST_ROWS:
         return None
     if stage.axes.index(found.rows[-1]) > stage.axes.index(found.columns[-1]):
         found = found.transposed

@@ -7,6 +7,7 @@ A thread computes several neighbouring outputs, so that windows which overlap sh
 
 from typing import Self
 
+from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, postorder
 from tvmops.ir.kernel import Kernel
@@ -22,13 +23,17 @@ _MOST_STEPS = 400
 """Of a thread's work on data, beyond which registers run out and compiling is slow."""
 
 
+def _is_short(length: int) -> bool:
+    return not is_open(length) and length <= _LONGEST_WINDOW
+
+
 class CudaPooling(CudaElementwise):
     name = "pooling"
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         stage = kernel.stages[-1]
-        if (reduction := stage.reduction) is None or reduction.length > _LONGEST_WINDOW:
+        if (reduction := stage.reduction) is None or not _is_short(reduction.length):
             return None
         window = slides(reduction.sources[0], reduction.axes)
         short = reduction.length <= (_LONGEST_ROW if runs_along_terms(stage) else 2 * _LONGEST_ROW)

@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import Size, divides, greatest, is_open, least, maximum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
 from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.rewrite import find
 from tvmops.ir.scalar import TRUE
 from tvmops.schedules.emit.legalize import legalize
 
@@ -40,19 +42,40 @@ def starts_a_vector(tensor: Tensor, offset: Expr, lanes: int) -> bool:
     A buffer starts at a multiple of 16 bytes, or of its own size if it is one step of a loop.
     """
     terms, constant = ix.linear_terms(offset)
-    return (
-        lanes <= widest_run(tensor.dtype)
-        and not math.gcd(tensor.size, constant, *terms.values()) % lanes
-    )
+    multiples = tensor.size, constant, *terms.values()
+    return lanes <= widest_run(tensor.dtype) and all(divides(lanes, n) for n in multiples)
+
+
+def inside_buffer(tensor: Tensor, offset: Expr) -> Expr:
+    """Whether it may be read. An index that is clamped to an empty range is not valid."""
+    strays = any(least(clamp.value) <= 0 for clamp in find(offset, "inside"))
+    return node("within", "bool", (offset, ix.index(tensor.size))) if strays else TRUE
+
+
+class Parameters:
+    """Open sizes in C++. Their `atoms` are a kernel's parameters, which the host works out."""
+
+    def __init__(self) -> None:
+        self.atoms: dict[Size, str] = {}
+
+    def __call__(self, size: int, kind: str = "int64") -> str:
+        if not isinstance(size, Size):
+            return str(size)
+        names = {a: self.atoms.setdefault(a, f"size{len(self.atoms)}") for a in size.atoms}
+        terms = (
+            " * ".join([*(names[atom] for atom in monomial), *[str(c)] * (c != 1 or not monomial)])
+            for monomial, c in size.terms.items()
+        )
+        return f"{kind}({' + '.join(terms)})"
 
 
 class Body:
     """`names` are the axes that the function takes. `buffers` collects those that it touches."""
 
-    def __init__(self, names: Mapping[Expr, str], buffers: dict[Tensor, None]):
+    def __init__(self, names: Mapping[Expr, str], buffers: dict[Tensor, None], size: Parameters):
         self.lines: list[str] = []
         self._done = {axis: name for axis, name in names.items() if axis.op == "axis"}
-        self._buffers = buffers
+        self._buffers, self._size = buffers, size
 
     def value(self, expr: Expr) -> str:
         return self.values([expr])[0]
@@ -94,9 +117,15 @@ class Body:
     def _load_run(self, tensor: Tensor, start: Expr, lanes: int) -> None:
         elements = [tensor[start + n] for n in range(lanes)]
         if not all(element in self._done for element in elements):
-            name = self._hold("auto", f"load<{lanes}>({self.address(tensor, start)})")
+            text = f"load<{lanes}>({self.address(tensor, start)})"
+            zeros = f"Vector<{type_name(tensor.dtype)}, {lanes}>{{}}"
+            name = self._hold("auto", self._guarded(tensor, start, text, zeros))
             for n, element in enumerate(elements):
                 self._done.setdefault(element, _loaded(tensor, f"{name}.at[{n}]"))
+
+    def _guarded(self, tensor: Tensor, offset: Expr, read: str, otherwise: str) -> str:
+        test = inside_buffer(tensor, offset)
+        return read if test is TRUE else f"{self.value(test)} ? {read} : {otherwise}"
 
     def _define(self, expr: Expr) -> None:
         if expr not in self._done:
@@ -108,26 +137,38 @@ class Body:
         self.lines.append(f"const {kind} {name} = {text};")
         return name
 
+    def _divisor(self, size: int) -> str:
+        positive = maximum(size, 1)
+        text = self._size(positive, f"u{_type(ix.index(positive))}")
+        return text if is_open(positive) else f"{text}u"
+
     def _text(self, expr: Expr, args: list[str]) -> str:
         op, kind = expr.op, _type(expr)
         match op:
             case "const":
                 return _literal(expr)
+            case "size":
+                return self._size(expr.value, kind)
+            case "within":
+                return f"uint64({args[0]}) < uint64({args[1]})"
             case "operand":
                 return str(expr.value[1])
             case "load":
                 self._buffers[expr.value] = None
-                return _loaded(expr.value, f"{expr.value.name}[{args[0]}]")
+                element = _loaded(expr.value, f"{expr.value.name}[{args[0]}]")
+                return self._guarded(expr.value, expr.args[0], element, f"{kind}{{}}")
             case "linear":
-                terms = [f"{kind}({arg}) * {c}" for arg, c in zip(args, expr.value[0])]
-                return " + ".join([*terms, str(expr.value[1])])
+                terms = [
+                    f"{kind}({a}) * {self._size(c, kind)}" for a, c in zip(args, expr.value[0])
+                ]
+                return " + ".join([*terms, self._size(expr.value[1], kind)])
             case "quotient" | "residue":  # never of a negative number
                 sign = "/" if op == "quotient" else "%"
-                return f"u{_type(expr.args[0])}({args[0]}) {sign} {expr.value}u"
+                return f"u{_type(expr.args[0])}({args[0]}) {sign} {self._divisor(expr.value)}"
             case "inside":
-                return (
-                    f"{args[0]} < 0 ? 0 : {args[0]} < {expr.value} ? {args[0]} : {expr.value - 1}"
-                )
+                ends = expr.value, maximum(expr.value - 1, 0)
+                extent, last = (self._size(end, _type(ix.index(end))) for end in ends)
+                return f"{args[0]} < 0 ? 0 : {args[0]} < {extent} ? {args[0]} : {last}"
             case "select":
                 return f"{args[0]} ? {args[1]} : {args[2]}"
             case "cast" | "raw_cast":
@@ -159,8 +200,13 @@ def _type(expr: Expr) -> str:
     if expr.dtype != INDEX:
         return expr.dtype
     terms, constant = ix.linear_terms(expr)
-    reach = abs(constant) + sum(abs(c) * max(-atom.lo, atom.hi, 1) for atom, c in terms.items())
-    return "int32" if reach < 1 << 31 else "int64"
+    reach = sum(magnitude(c) * magnitude(atom.lo, atom.hi, 1) for atom, c in terms.items())
+    return "int32" if reach + magnitude(constant) < 1 << 31 else "int64"
+
+
+def magnitude(*sizes: int) -> int:
+    """The farthest from 0 that any of them can be."""
+    return max(max(-least(size), greatest(size)) for size in sizes)
 
 
 def _loaded(tensor: Tensor, element: str) -> str:
@@ -187,7 +233,9 @@ def _runs(loads: Sequence[Expr]) -> dict[Expr, tuple[Tensor, Expr, int]]:
         sharing = defaultdict(list)
         for load in loads:
             offset = load.args[0]
-            start = offset - ix.linear_terms(offset)[1] % lanes
+            if is_open(lane := ix.linear_terms(offset)[1] % lanes):
+                continue
+            start = offset - lane
             if load not in found and starts_a_vector(load.value, start, lanes):
                 sharing[load.value, start, lanes].append(load)
         for run, members in sharing.items():

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, canonical
 from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import reduce
+from tvmops.ir.scalar import cast, reduce
 from tvmops.schedules.cuda.elementwise import full_lanes, waves
 from tvmops.schedules.cuda.printing import Body
 from tvmops.schedules.cuda.work import (
@@ -33,7 +34,7 @@ from tvmops.schedules.cuda.work import (
 )
 from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 
-_MOST_PARTS = 256
+_MOST_PARTS, _MOST_FLOAT32_TERMS = 256, 1 << 12
 _WORTH_A_LAUNCH = 32
 """A second kernel pays only if each thread would otherwise take more steps than this."""
 
@@ -44,9 +45,9 @@ def runs_along_terms(stage: Stage) -> bool:
     loads = find(stage.reduction.sources[0], "load")
     if not loads or not stage.reduction.axes or stage.out.size == 1:
         return stage.out.size == 1
-    offset = max(loads, key=lambda load: min(load.value.size, ix.extent_of(load.axes))).args[0]
+    largest = max(loads, key=lambda e: min(typical(e.value.size), ix.typical_extent(e.axes)))
     terms, outputs = (
-        abs(ix.stride_along(offset, axes[-1]) or math.inf)
+        abs(typical(ix.stride_along(largest.args[0], axes[-1]) or 0) or math.inf)
         for axes in (stage.reduction.axes, stage.axes)
     )
     return terms < outputs
@@ -60,7 +61,7 @@ class Parts:
         self.stage, self.reduced, self.axis = stage, stage.reduced, ix.axis("part", count)
         size = stage.out.size * count
         partials = buffer(f"{stage.out.name}_parts", size, self.reduced.dtype)
-        self.written: Tensor = partials if count > 1 else stage.out
+        self.written: Tensor = partials if count != 1 else stage.out
 
     def store(self, body: Body, points: Sequence[Point], totals: Sequence[Expr]) -> None:
         if self.written is self.stage.out:
@@ -97,7 +98,7 @@ class Reducing(Template):
         return cls(kernel, machine) if reduction and reduction.kind != "custom" else None
 
     def space(self) -> Space:
-        length = self.reduction.length
+        length = typical(self.reduction.length)
         extent = self.reduction.axes[-1].extent if self.along else self.stage.shape[-1]
         return {
             "lanes": dividing(extent, full_lanes(self.stage)),
@@ -113,7 +114,7 @@ class Reducing(Template):
     def default(self) -> Knobs:
         space, threads = self.space(), 256
         lanes = space["lanes"][-1]
-        items, steps = self._sizes(lanes)
+        items, steps = map(typical, self._sizes(lanes))
         # Along the terms, a warp reads whole lines. Across them, eight vectors make one line.
         least = min(WARP, steps // 2) if self.along else min(steps, threads // max(items, 1))
         most = threads if self.along else max(least, threads * lanes // WARP)
@@ -141,7 +142,8 @@ class Reducing(Template):
         stage, reduction, lanes = self.stage, self.reduction, knobs["lanes"]
         items, steps = self._sizes(lanes)
         item, step = ix.axis("item", items), ix.axis("step", steps)
-        parts, dtype = Parts(stage, knobs["parts"]), reduction.sources[0].dtype
+        parts, given = Parts(stage, knobs["parts"]), reduction.sources[0].dtype
+        dtype = "float64" if self._may_drift(steps, knobs) else given
         totals = elements("totals", lanes, dtype)
         if self.along:
             outputs = [point_at(item, stage.axes)]
@@ -161,16 +163,27 @@ class Reducing(Template):
         declared = "Total (&totals)[LANES]"
         work.combiner(reduction.kind, dtype)
         with work.method("start", declared) as body:
-            body.assign(names_of(totals), reduction.identities * lanes)
+            body.assign(names_of(totals), [cast(reduction.identities[0], dtype)] * lanes)
         with work.method("fold", declared, item=item, step=step) as body:
-            folded = [fold(reduction, [total], point)[0] for total, point in zip(totals, terms)]
+            folded = [
+                fold(reduction, [total], point)[0]
+                if dtype == given
+                else total + cast(substitute(reduction.sources[0], point), dtype)
+                for total, point in zip(totals, terms)
+            ]
             body.assign(names_of(totals), folded)
         with work.method("finish", declared, item=item, part=parts.axis) as body:
-            parts.store(body, outputs, totals[: len(outputs)])
+            parts.store(body, outputs, [cast(total, given) for total in totals[: len(outputs)]])
         threads = knobs["threads"]
         blocks = ceil_div(items, threads // knobs["members"]) * knobs["parts"]
         shared = threads // WARP * 8 if self.along else threads * lanes * dtypes.itemsize(dtype)
         return [work.finish(parts.written, blocks, shared), *parts.total(self.machine)]
+
+    def _may_drift(self, steps: int, knobs: Knobs) -> bool:
+        """A sum of fixed length was cut up when it was planned. An open one may be far longer."""
+        adds = self.reduction.kind == "add" and self.reduction.sources[0].dtype == "float32"
+        most = _MOST_FLOAT32_TERMS * knobs["members"] * knobs["parts"]
+        return adds and is_open(steps) and greatest(steps) > most
 
     def _sizes(self, lanes: int) -> tuple[int, int]:
         outputs, terms = self.stage.out.size, self.reduction.length

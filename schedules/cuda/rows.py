@@ -6,10 +6,10 @@
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Self
 
+from tvmops.core.dims.size import gcd, greatest, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, with_loads
@@ -32,6 +32,8 @@ from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
 _MOST_THREADS, _MOST_HELD, _USUAL_HELD = 1024, 32, 16
 _REGISTERS = 1 << 14
 """How many elements of rows a block can hold, with room for what is computed from them."""
+_MOST_SPARE = 8
+"""Every run does the work of the widest row. Far above the typical one, passes are cheaper."""
 
 
 def _columns(stage: Stage) -> Sequence[Expr]:
@@ -39,14 +41,18 @@ def _columns(stage: Stage) -> Sequence[Expr]:
     return stage.reduction.axes if stage.reduction else stage.axes[1:]
 
 
+def _is_held(width: int) -> bool:
+    return greatest(width) <= min(_REGISTERS, _MOST_SPARE * typical(width))
+
+
 def _stays_in_registers(stages: Sequence[Stage]) -> bool:
     """Whether each pass gives one value for the row, or is read only where it was computed."""
     rows = stages[0].shape[0]
-    wide = {stage.out for stage in stages if stage.out.size > rows}
+    wide = {stage.out for stage in stages if stage.out.size != rows}
     for stage in stages:
         columns = _columns(stage)
         width = ix.extent_of(columns)
-        if width > _REGISTERS or (stage.reduction and stage.out in wide):
+        if not _is_held(width) or (stage.reduction and stage.out in wide):
             return False
         here = stage.axes[0] * width + ix.flatten(columns, [axis.extent for axis in columns])
         for load in stage.loads:
@@ -61,7 +67,7 @@ class CudaRows(Template):
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
         self.widths = [ix.extent_of(_columns(stage)) for stage in kernel.stages]
-        self.rows, self.width = self.stage.shape[0], max(self.widths)
+        self.rows, self.width = self.stage.shape[0], max(map(greatest, self.widths))
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -69,7 +75,7 @@ class CudaRows(Template):
         return cls(kernel, machine) if fits else None
 
     def space(self) -> Space:
-        common = math.gcd(*(width for width in self.widths if width > 1)) or 1
+        common = gcd(*(width for width in self.widths if width != 1)) or 1
         return {
             "lanes": dividing(common, full_lanes(*self.kernel.stages)),
             "members": powers_of_two(1, min(self.width, _MOST_THREADS)),
@@ -150,7 +156,7 @@ class _Passes:
         """This thread's vectors of the row. One past the end repeats the last, and is not valid."""
         columns = _columns(stage)
         count, found = ix.extent_of(columns) // self.lanes, []
-        for first in range(0, count, self.member.extent):
+        for first in range(0, greatest(count), self.member.extent):
             start = ix.inside(self.member + first, count) * self.lanes
             run = [point_at(start + n, columns) for n in range(self.lanes)]
             found.append((self.member + first < count, run))

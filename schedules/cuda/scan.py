@@ -6,6 +6,7 @@ y[i] = sum(x[k], k <= i)    runs as    total += x[i]; y[i] = total
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
@@ -33,10 +34,10 @@ class CudaScanning(Template):
         return cls(kernel, machine) if isinstance(kernel.stages[-1].shortcut, Scan) else None
 
     def space(self) -> Space:
-        return {"members": powers_of_two(1, min(self.scan.axis.extent, _MOST_MEMBERS))}
+        return {"members": powers_of_two(1, min(typical(self.scan.axis.extent), _MOST_MEMBERS))}
 
     def default(self) -> Knobs:
-        lines, length = ix.extent_of(self.others), self.scan.axis.extent
+        lines, length = ix.extent_of(self.others), typical(self.scan.axis.extent)
         options = self.space()["members"]
         enough = (n for n in options if n * n >= length or waves(self.machine, n * lines) >= 0.5)
         return {"members": next(enough, options[-1])}
@@ -67,11 +68,11 @@ class CudaScanning(Template):
         with work.method("start", "Total &total") as body:
             body.assign(["total"], [identity(kind, carried)])
         with work.method("fold", "Total &total", line=line, step=step, inner=inner) as body:
-            here = {scan.source: step.hi - step if scan.source_backwards else step}
+            here = {scan.source: ix.index(step.hi) - step if scan.source_backwards else step}
             term = substitute(scan.value, point | point_at(inner, rest) | here)
             body.assign(["total"], [call(kind, total, cast(term, carried))])
         with work.method("finish", "Total total", line=line, output=output) as body:
-            here = {scan.axis: output.hi - output if scan.axis_backwards else output}
+            here = {scan.axis: ix.index(output.hi) - output if scan.axis_backwards else output}
             store_results(body, self.stage, [point | here], [cast(total, scan.value.dtype)])
         blocks = ceil_div(line.extent, threads // members)
         return [work.finish(self.stage.out, blocks, threads * dtypes.itemsize(carried))]

@@ -5,6 +5,7 @@ y[i, j] = sum(x[k, j] if at[k] == i else 0)    runs as    for k: y[at[k], j] += 
 
 from typing import Self
 
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, buffer, canonical
@@ -39,13 +40,13 @@ class CudaScattering(Template):
         return cls(kernel, machine) if isinstance(kernel.stages[-1].shortcut, Scatter) else None
 
     def space(self) -> Space:
-        most = min(self.scatter.saving, _MOST_BANDS)
+        most = min(typical(self.scatter.saving), _MOST_BANDS)
         return {"members": (1, WARP), "bands": powers_of_two(1, most)}
 
     def default(self) -> Knobs:
-        slabs, columns = ix.extent_of(self.slabs), ix.extent_of(self.columns)
+        slabs, columns = ix.typical_extent(self.slabs), ix.typical_extent(self.columns)
         busy = waves(self.machine, slabs * columns) > 0.25
-        members = 1 if self.reduction.length < WARP or (busy and columns < WARP) else WARP
+        members = 1 if typical(self.reduction.length) < WARP or (busy and columns < WARP) else WARP
         threads, bands = self._owners(members, 1) * members, self.space()["bands"]
         enough = (n for n in bands if waves(self.machine, threads * n) >= 1)
         return {"members": members, "bands": next(enough, bands[-1])}

@@ -3,9 +3,11 @@
 import math
 import random
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, maximum, minimum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
@@ -63,7 +65,7 @@ class TiledProduct(Template):
         return operand.reads_deep
 
     def space(self) -> Space:
-        batch, m, n, k = self.product.sizes
+        batch, m, n, k = self.product.typical_sizes
         most = min(k // _SHORTEST_PART, _LARGEST_PARTIALS // (batch * m * n))
         parts = tuple(count for count in _PARTS if count <= max(1, most))
         least = min(ceil_div(k, _LONGEST_PART), parts[-1])
@@ -90,9 +92,9 @@ class TiledProduct(Template):
     def sample(self, rng: random.Random) -> Knobs:
         """A sum is split only a little more often than it pays, as that takes memory and time."""
         knobs = super().sample(rng)
-        _, m, n, _ = self.product.sizes
+        batch, m, n, _ = self.product.typical_sizes
         rows, columns = _shape(knobs["tile"])[:2]
-        blocks = self.product.sizes[0] * ceil_div(m, rows) * ceil_div(n, columns)
+        blocks = batch * ceil_div(m, rows) * ceil_div(n, columns)
         parts = self.space()["parts"]
         useful = [count for count in parts if count * blocks <= 8 * self.gpu.multiprocessors]
         return knobs | {"parts": rng.choice(useful or parts[:1])}
@@ -107,6 +109,23 @@ class TiledProduct(Template):
         return [*super().features(knobs), *derived]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
+        """An open sum takes more parts where it is long. Phases that are not due get no blocks."""
+        packing = [CudaElementwise.phase_for(stage, self.machine) for stage in self.packing]
+        k, parts = self.product.sizes[3], knobs["parts"]
+        if not is_open(k) or greatest(k) <= parts * _LONGEST_PART:
+            return [*packing, *self._multiply(knobs)]
+        if parts > 1:
+            more = maximum(parts, ceil_div(k, _LONGEST_PART))
+            return [*packing, *self._multiply(knobs | {"parts": more})]
+        is_long = minimum(1, k // _LONGEST_PART)
+        split = self._multiply(knobs | {"parts": k // _LONGEST_PART + is_long})
+        return [
+            *packing,
+            *(replace(phase, tasks=phase.tasks * (1 - is_long)) for phase in self._multiply(knobs)),
+            *(replace(phase, tasks=phase.tasks * is_long) for phase in split),
+        ]
+
+    def _multiply(self, knobs: Knobs) -> list[Phase]:
         batch, m, n, k = self.product.sizes
         rows, columns, height, width = _shape(knobs["tile"])
         parts, lanes = Parts(self.stage, knobs["parts"]), self._lanes(knobs)
@@ -141,7 +160,6 @@ class TiledProduct(Template):
             parts.store(body, points, elements("totals", lanes, self.total))
         resident = min(self._resident(knobs), max(1, 512 // self._threads(knobs)))
         return [
-            *(CudaElementwise.phase_for(stage, self.machine) for stage in self.packing),
             work.finish(parts.written, self._blocks(knobs), self._shared_bytes(knobs), resident),
             *parts.total(self.machine),
         ]
@@ -161,7 +179,8 @@ class TiledProduct(Template):
 
     def _blocks(self, knobs: Knobs) -> int:
         (batch, m, n, _), (rows, columns, _, _) = self.product.sizes, _shape(knobs["tile"])
-        return batch * ceil_div(m, rows) * ceil_div(n, columns) * int(knobs["parts"])
+        parts: int = knobs["parts"]
+        return batch * ceil_div(m, rows) * ceil_div(n, columns) * parts
 
     def _shared_bytes(self, knobs: Knobs) -> int:
         """As product.cuh lays out its panels, and then the totals in their place."""
@@ -181,9 +200,9 @@ class TiledProduct(Template):
 
     def _cycles(self, knobs: Knobs) -> float:
         """The busiest multiprocessor's time, and that of adding up the parts."""
-        (batch, m, n, k), (rows, columns, _, _) = self.product.sizes, _shape(knobs["tile"])
+        (batch, m, n, k), (rows, columns, _, _) = self.product.typical_sizes, _shape(knobs["tile"])
         depth, parts = knobs["depth"], knobs["parts"]
-        blocks = ceil_div(self._blocks(knobs), self.gpu.multiprocessors)
+        blocks = ceil_div(max(1, typical(self._blocks(knobs))), self.gpu.multiprocessors)
         warps = min(blocks, self._resident(knobs)) * self._threads(knobs) / WARP
         rate = self.tiles[knobs["tile"]] * min(1, warps / 4, 0.6 + warps / 20)
         steps = (ceil_div(ceil_div(k, depth), parts) + 2) * depth

@@ -8,6 +8,7 @@ A block reads a square tile along i, and writes it along j, so both accesses are
 from typing import Self
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, dominant_load
@@ -30,12 +31,15 @@ class CudaTransposition(Template):
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         stage = kernel.stages[-1]
         load = None if stage.reduction else dominant_load(stage.body)
-        if load is None or stage.shape[-1] < _NARROWEST:
+        if load is None or typical(stage.shape[-1]) < _NARROWEST:
             return None
-        if abs(ix.stride_along(load.args[0], stage.axes[-1]) or 0) < _NARROWEST:
+        if abs(typical(ix.stride_along(load.args[0], stage.axes[-1]) or 0)) < _NARROWEST:
             return None
         for axis in stage.axes[:-1]:
-            if axis.extent >= _NARROWEST and ix.stride_along(load.args[0], axis) in (1, -1):
+            if typical(axis.extent) >= _NARROWEST and ix.stride_along(load.args[0], axis) in (
+                1,
+                -1,
+            ):
                 return cls(kernel, machine, load, axis)
         return None
 
@@ -43,7 +47,7 @@ class CudaTransposition(Template):
         return {"side": (16, 32, 64), "threads": (128, 256)}
 
     def default(self) -> Knobs:
-        shortest = min(self.row.extent, self.column.extent)
+        shortest = min(typical(self.row.extent), typical(self.column.extent))
         side = 16 if shortest <= 16 else 64 if shortest >= 256 else 32
         return {"side": side, "threads": 256 if side == 64 else 128}
 

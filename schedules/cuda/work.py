@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tvmops.core.dims.size import Size, divides
 from tvmops.core.targets import Gpu
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call
-from tvmops.schedules.cuda.printing import Body, type_name, variable
+from tvmops.schedules.cuda.printing import Body, Parameters, magnitude, type_name, variable
 from tvmops.schedules.template import Machine, Phase
 
 SKELETONS = Path(__file__).parent / "kernels"
@@ -41,17 +42,21 @@ def cuda_source(phases: Sequence[Phase]) -> str:
 
 
 class WorkStruct:
-    """`constants` become members of the struct: numbers as they are, and text as a dtype."""
+    """`constants` become members of the struct: numbers as they are, and text as a dtype.
+
+    An open size is a member that is set when the kernel starts, and any other is `constexpr`.
+    """
 
     def __init__(self, skeleton: str, machine: Machine, **constants: int | str) -> None:
         self._skeleton, self._constants = skeleton, constants
         self._buffers: dict[Tensor, None] = {}
         self._methods: list[str] = []
+        self._size = Parameters()
 
     @contextlib.contextmanager
     def method(self, name: str, *others: str, **axes: Expr) -> Iterator[Body]:
         """Its parameters are the `axes`, and then the `others` as they are declared."""
-        body = Body({axis: word for word, axis in axes.items()}, self._buffers)
+        body = Body({axis: word for word, axis in axes.items()}, self._buffers, self._size)
         yield body
         parameters = ", ".join([*(f"Index {word}" for word in axes), *others])
         head = f"__device__ __forceinline__ void {name}({parameters}) const {{"
@@ -69,32 +74,43 @@ class WorkStruct:
         """`resident` blocks must fit on a multiprocessor at once, which caps their registers."""
         buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)
         pointers = [f"{'const ' * (t is not writes)}{type_name(t.dtype)} *" for t in buffers]
-        numbers = [value for value in self._constants.values() if isinstance(value, int)]
+        sizes = {n: v for n, v in self._constants.items() if isinstance(v, Size)}
+        derived = [f"const Index {n} = {self._size(v, 'Index')};" for n, v in sizes.items()]
+        for tensor in buffers:
+            self._size(tensor.nbytes)  # from which the simulator learns its bounds
+        atoms = self._size.atoms
+        numbers = [value for value in self._constants.values() if not isinstance(value, str)]
+        largest = magnitude(*numbers, blocks if atoms else 0)
         members = [
-            f"using Index = {'int32' if max(numbers) < 1 << 30 else 'int64'};",
-            *(_member(name, value) for name, value in self._constants.items()),
+            f"using Index = {'int32' if largest < 1 << 30 else 'int64'};",
+            *(_member(name, value) for name, value in self._constants.items() if name not in sizes),
             *(f"{pointer}{tensor.name};" for pointer, tensor in zip(pointers, buffers)),
+            *(f"int64 {name};" for name in atoms.values()),
+            *derived,
             *self._methods,
         ]
+        names = [*(tensor.name for tensor in buffers), *atoms.values()]
+        numbered = [*atoms.values(), "first"] if atoms else []
+        parameters = [f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)]
+        kinds = [*pointers, *["int64"] * len(numbered)]
         threads = int(self._constants["THREADS"])
         text = (
             (SKELETONS / "phase.cu.in")
             .read_text()
             .format(
                 members=textwrap.indent("\n".join(members), "  "),
-                parameters=", ".join(
-                    f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)
-                ),
-                names=", ".join(tensor.name for tensor in buffers),
-                arguments=", ".join(f"({pointer})a.at[{n}]" for n, pointer in enumerate(pointers)),
-                count=len(buffers),
+                parameters=", ".join([*parameters, *(f"int64 {name}" for name in numbered)]),
+                names=", ".join(names),
+                block=", Work@::Index(first + blockIdx.x)" if atoms else "",
+                arguments=", ".join(f"({kind})a.at[{n}]" for n, kind in enumerate(kinds)),
+                count=len(kinds),
                 skeleton=self._skeleton,
                 threads=threads,
                 resident=resident,
             )
         )
         code = DeviceCode(self._skeleton, text)
-        return Phase(code, buffers, writes, blocks, shared_bytes, threads)
+        return Phase(code, buffers, writes, blocks, shared_bytes, threads, parameters=tuple(atoms))
 
 
 def _member(name: str, value: int | str) -> str:
@@ -154,4 +170,4 @@ def powers_of_two(least: int, most: int) -> tuple[int, ...]:
 
 def dividing(extent: int, most: int) -> tuple[int, ...]:
     """The counts of lanes, up to `most`, that leave no ragged vector."""
-    return tuple(lanes for lanes in powers_of_two(1, most) if extent % lanes == 0)
+    return tuple(lanes for lanes in powers_of_two(1, most) if divides(lanes, extent))

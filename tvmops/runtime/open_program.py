@@ -78,6 +78,13 @@ class OpenProgram(Program):
             raise BadValue(f"out= and req= need sizes that are known, but the data decides {names}")
         return self._deciding(args, shapes)
 
+    def fixed_for(self, args: Sequence[Any]) -> Program:
+        """The program that runs on these. If the data decides sizes, one run finds their room."""
+        shapes = tuple(map(_shape_of, args, self.inputs))
+        if self._decided:
+            self._deciding(args, shapes)
+        return self._at_shapes(shapes, self._capacities)[0]
+
     def _deciding(self, args: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
         while True:
             program, sizes = self._at_shapes(shapes, capacities := self._capacities)

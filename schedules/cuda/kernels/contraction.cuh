@@ -66,6 +66,7 @@ template <class W> struct RegisterTile {
   }
 };
 
-template <class W> __device__ __forceinline__ void contraction(const W &work) {
-  product<RegisterTile<W>>(work);
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void contraction(const W &work, Block block = blockIdx.x) {
+  product<RegisterTile<W>>(work, block);
 }

@@ -2,17 +2,18 @@
 #pragma once
 #include <scalars.cuh>
 
-template <class W> __device__ __forceinline__ void elementwise(const W &work) {
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void elementwise(const W &work, Block block = blockIdx.x) {
   using Index = typename W::Index;
-  const Index first = Index(blockIdx.x) * (W::THREADS * W::UNROLL) + threadIdx.x;
-  if (first >= W::ITEMS) return;
+  const Index first = Index(block) * (W::THREADS * W::UNROLL) + threadIdx.x;
+  if (first >= work.ITEMS) return;
   typename W::Value values[W::UNROLL][W::LANES];
 #pragma unroll
   for (int n = 0; n < W::UNROLL; n++) {
     const Index item = first + n * W::THREADS;
-    work.compute(item < W::ITEMS ? item : first, values[n]);
+    work.compute(item < work.ITEMS ? item : first, values[n]);
   }
 #pragma unroll
   for (int n = 0; n < W::UNROLL; n++)
-    if (first + n * W::THREADS < W::ITEMS) work.write(first + n * W::THREADS, values[n]);
+    if (first + n * W::THREADS < work.ITEMS) work.write(first + n * W::THREADS, values[n]);
 }

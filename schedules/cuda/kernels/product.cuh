@@ -18,8 +18,8 @@ template <class T, int SIDE, int DEPTH, bool DEEP> struct Panel {
   // Neighbouring threads take neighbouring vectors of LANES elements, along the depth or the side.
   // Past the last row the last is repeated, and past the last depth both operands are zero.
   template <class W, int LANES, bool READS_DEEP, class Index, class Fetch>
-  static __device__ __forceinline__ void fill(T *panel, Index side0, Index sides, Index depth0,
-                                              Fetch fetch) {
+  static __device__ __forceinline__ void fill(const W &work, T *panel, Index side0, Index sides,
+                                              Index depth0, Fetch fetch) {
     constexpr int SIDE_RUN = READS_DEEP ? 1 : LANES, DEPTH_RUN = READS_DEEP ? LANES : 1;
     constexpr int LINE = (READS_DEEP ? DEPTH : SIDE) / LANES, VECTORS = SIDE * DEPTH / LANES;
 #pragma unroll
@@ -31,7 +31,7 @@ template <class T, int SIDE, int DEPTH, bool DEEP> struct Panel {
       const int side = READS_DEEP ? line : along, depth = READS_DEEP ? along : line;
       Index row = side0 / SIDE_RUN + side, step = depth0 / DEPTH_RUN + depth;
       if (sides % SIDE) row = least<Index>(row, sides / SIDE_RUN - 1);
-      const bool valid = W::K % DEPTH == 0 || step < W::K / DEPTH_RUN;
+      const bool valid = work.K % DEPTH == 0 || step < work.K / DEPTH_RUN;
       fetch(row, valid ? step : 0, valid, panel + at(side * SIDE_RUN, depth * DEPTH_RUN));
     }
   }
@@ -41,36 +41,39 @@ template <class W> using Left = Panel<typename W::Element, W::ROWS, W::DEPTH, W:
 template <class W> using Right = Panel<typename W::Element, W::COLUMNS, W::DEPTH, W::RHS_LIES_DEEP>;
 
 // Neighbouring blocks go down a band of tiles before they go across, to share operands in L2.
-template <class W> __device__ __forceinline__ void place_tile(int number, int &down, int &across) {
-  constexpr int DOWN = (W::M + W::ROWS - 1) / W::ROWS, ACROSS = (W::N + W::COLUMNS - 1) / W::COLUMNS;
-  constexpr int BAND = DOWN < 8 ? DOWN : 8;
-  const int top = number / (BAND * ACROSS) * BAND, within = number % (BAND * ACROSS);
-  const int height = DOWN % BAND ? least(BAND, DOWN - top) : BAND;
+template <class W, class Count>
+__device__ __forceinline__ void place_tile(const W &work, Count number, Count &down, Count &across) {
+  const Count DOWN = (work.M + W::ROWS - 1) / W::ROWS, ACROSS = (work.N + W::COLUMNS - 1) / W::COLUMNS;
+  const Count BAND = DOWN < 8 ? DOWN : 8;
+  const Count top = number / (BAND * ACROSS) * BAND, within = number % (BAND * ACROSS);
+  const Count height = DOWN % BAND ? least(BAND, DOWN - top) : BAND;
   down = top + within % height, across = within / height;
 }
 
-template <class Core, class W> __device__ __forceinline__ void product(const W &work) {
+template <class Core, class W, class Block>
+__device__ __forceinline__ void product(const W &work, Block block) {
   using Index = typename W::Index;
+  using Count = decltype(work.BATCH * work.M * work.N * work.K);  // an int, if they all are
   using Element = typename W::Element;
   constexpr int STAGE = Left<W>::SIZE + Right<W>::SIZE, STEPS = W::DEPTH / Core::STEP;
-  constexpr int TILES = (W::M + W::ROWS - 1) / W::ROWS * ((W::N + W::COLUMNS - 1) / W::COLUMNS);
-  constexpr int SLICES = (W::K + W::DEPTH - 1) / W::DEPTH, SPAN = (SLICES + W::PARTS - 1) / W::PARTS;
+  const Count TILES = (work.M + W::ROWS - 1) / W::ROWS * ((work.N + W::COLUMNS - 1) / W::COLUMNS);
+  const Count SLICES = (work.K + W::DEPTH - 1) / W::DEPTH, SPAN = (SLICES + work.PARTS - 1) / work.PARTS;
   static_assert(STEPS % 2 == 0, "the two sets of fragments take turns");
-  int down, across;
-  place_tile<W>(blockIdx.x % TILES, down, across);
+  Count down, across;
+  place_tile<W, Count>(work, block % TILES, down, across);
   const Index top = Index(down) * W::ROWS, left = Index(across) * W::COLUMNS;
-  const Index part = blockIdx.x / TILES % W::PARTS, batch = blockIdx.x / TILES / W::PARTS;
-  const int slices = least<int>(SPAN, SLICES - part * SPAN);
+  const Index part = block / TILES % work.PARTS, batch = block / TILES / work.PARTS;
+  const int slices = least<Count>(SPAN, SLICES - part * SPAN);
   Element *const stages = (Element *)shared_memory();
 
   const auto fetch = [&](int slice, int stage) {
     if (slice < slices) {
       const Index depth = (part * SPAN + slice) * W::DEPTH;
       Left<W>::template fill<W, W::LHS_LANES, W::LHS_READS_DEEP, Index>(
-          stages + stage * STAGE, top, W::M, depth,
+          work, stages + stage * STAGE, top, work.M, depth,
           [&](Index row, Index step, bool valid, Element *to) { work.lhs(batch, row, step, valid, to); });
       Right<W>::template fill<W, W::RHS_LANES, W::RHS_READS_DEEP, Index>(
-          stages + stage * STAGE + Left<W>::SIZE, left, W::N, depth,
+          work, stages + stage * STAGE + Left<W>::SIZE, left, work.N, depth,
           [&](Index row, Index step, bool valid, Element *to) { work.rhs(batch, row, step, valid, to); });
     }
     commit_copies();
@@ -109,7 +112,7 @@ template <class Core, class W> __device__ __forceinline__ void product(const W &
 #pragma unroll 2
   for (int n = threadIdx.x; n < W::ROWS * LINE; n += W::THREADS) {
     const Index row = top + n / LINE, vector = left / W::LANES + n % LINE;
-    if (row < W::M && vector < W::N / W::LANES) {
+    if (row < work.M && vector < work.N / W::LANES) {
       constexpr int RUN = sizeof(*totals) * W::LANES > 16 ? 16 / sizeof(*totals) : W::LANES;
       typename W::Total values[W::LANES];
 #pragma unroll

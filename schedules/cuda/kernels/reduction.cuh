@@ -5,16 +5,17 @@
 #pragma once
 #include <groups.cuh>
 
-template <class W> __device__ __forceinline__ void reduction(const W &work) {
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void reduction(const W &work, Block block = blockIdx.x) {
   using Index = typename W::Index;
   using Total = typename W::Total;
   constexpr int GROUPS = W::THREADS / W::MEMBERS;
-  constexpr Index BLOCKS = (W::ITEMS + GROUPS - 1) / GROUPS;
-  constexpr Index SPAN = (W::STEPS + W::PARTS - 1) / W::PARTS;
+  const Index BLOCKS = (work.ITEMS + GROUPS - 1) / GROUPS;
+  const Index SPAN = (work.STEPS + W::PARTS - 1) / W::PARTS;
   const int member = W::ALONG ? threadIdx.x % W::MEMBERS : threadIdx.x / GROUPS;
   const int group = W::ALONG ? threadIdx.x / W::MEMBERS : threadIdx.x % GROUPS;
-  const Index part = blockIdx.x / BLOCKS, item = blockIdx.x % BLOCKS * GROUPS + group;
-  const Index stop = item < W::ITEMS ? least<Index>((part + 1) * SPAN, W::STEPS) : 0;
+  const Index part = block / BLOCKS, item = block % BLOCKS * GROUPS + group;
+  const Index stop = item < work.ITEMS ? least<Index>((part + 1) * SPAN, work.STEPS) : 0;
 
   Total totals[W::LANES];
   work.start(totals);
@@ -44,5 +45,5 @@ template <class W> __device__ __forceinline__ void reduction(const W &work) {
           work.combine(totals[n], partials[n * W::THREADS + half * GROUPS]);
     }
   }
-  if (member == 0 && item < W::ITEMS) work.finish(item, part, totals);
+  if (member == 0 && item < work.ITEMS) work.finish(item, part, totals);
 }

@@ -5,22 +5,23 @@
 #pragma once
 #include <scalars.cuh>
 
-template <class W> __device__ __forceinline__ void scatter(const W &work) {
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void scatter(const W &work, Block block = blockIdx.x) {
   using Index = typename W::Index;
   constexpr int MEMBERS = W::MEMBERS;
-  constexpr Index STRIPS = (W::COLUMNS + MEMBERS - 1) / MEMBERS;
-  constexpr Index BAND = (W::PLACES + W::BANDS - 1) / W::BANDS;
-  const Index owner = Index(blockIdx.x) * (W::THREADS / MEMBERS) + threadIdx.x / MEMBERS;
-  if (owner >= W::OWNERS) return;
+  const Index STRIPS = (work.COLUMNS + MEMBERS - 1) / MEMBERS;
+  const Index BAND = (work.PLACES + W::BANDS - 1) / W::BANDS;
+  const Index owner = Index(block) * (W::THREADS / MEMBERS) + threadIdx.x / MEMBERS;
+  if (owner >= work.OWNERS) return;
   const int member = threadIdx.x % MEMBERS;
-  const Index column = owner % STRIPS * MEMBERS + member, slab = owner / STRIPS % W::SLABS;
-  const Index first = owner / STRIPS / W::SLABS * BAND, stop = least<Index>(first + BAND, W::PLACES);
-  const bool owns = column < W::COLUMNS;
+  const Index column = owner % STRIPS * MEMBERS + member, slab = owner / STRIPS % work.SLABS;
+  const Index first = owner / STRIPS / work.SLABS * BAND, stop = least<Index>(first + BAND, work.PLACES);
+  const bool owns = column < work.COLUMNS;
 
   for (Index place = first; owns && place < stop; place++) work.clear(slab, place, column);
-  for (Index start = 0; start < W::STEPS; start += MEMBERS) {
+  for (Index start = 0; start < work.STEPS; start += MEMBERS) {
     Index place = -1;
-    if (start + member < W::STEPS) work.aim(slab, start + member, place);
+    if (start + member < work.STEPS) work.aim(slab, start + member, place);
     const bool mine = place >= first && place < stop;
     if constexpr (MEMBERS == 1) {
       if (mine) work.update(slab, place, column, start);

@@ -8,12 +8,13 @@ template <class First, class... Rest> struct States<First, Rest...> {
   States<Rest...> rest;
 };
 
-template <class W> __device__ __forceinline__ void serial(const W &work) {
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void serial(const W &work, Block block = blockIdx.x) {
   using Index = typename W::Index;
-  const Index item = Index(blockIdx.x) * W::THREADS + threadIdx.x;
-  if (item >= W::ITEMS) return;
+  const Index item = Index(block) * W::THREADS + threadIdx.x;
+  if (item >= work.ITEMS) return;
   typename W::State state;
   work.start(item, state);
-  for (Index step = 0; step < W::STEPS; step++) work.fold(item, step, state);
+  for (Index step = 0; step < work.STEPS; step++) work.fold(item, step, state);
   work.finish(item, state);
 }

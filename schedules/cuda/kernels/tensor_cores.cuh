@@ -52,6 +52,7 @@ template <class W> struct WarpTile {
   }
 };
 
-template <class W> __device__ __forceinline__ void tensor_cores(const W &work) {
-  product<WarpTile<W>>(work);
+template <class W, class Block = unsigned>
+__device__ __forceinline__ void tensor_cores(const W &work, Block block = blockIdx.x) {
+  product<WarpTile<W>>(work, block);
 }

@@ -1,11 +1,11 @@
 """The back end for NVIDIA's GPUs: cubins inside a library whose C launches them by the driver."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.linking.assembly import Library, Object
+from tvmops.compiler.linking.c_sizes import CSizes
 from tvmops.compiler.linking.loading import Loader
 from tvmops.compiler.planning.planner import Passes
 from tvmops.core.cache import cached_bytes, digest, source_digest
@@ -17,7 +17,7 @@ from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
-from tvmops.runtime.cuda.program import Deferred, DeviceProgram
+from tvmops.runtime.cuda.program import Deferred, DeviceProgram, device_function
 from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.native import SOURCES, Entry, Runs
 from tvmops.runtime.program import Function
@@ -26,6 +26,9 @@ from tvmops.schedules.cuda import catalogue
 from tvmops.schedules.cuda.printing import VECTOR_BYTES
 from tvmops.schedules.cuda.work import SKELETONS, cuda_source, gpu_of
 from tvmops.schedules.template import Phase, Template
+
+_MOST_BLOCKS = (1 << 31) - 1
+"""Of a grid along x, the only axis that is used."""
 
 
 class CudaBackend(TargetBackend):
@@ -60,10 +63,11 @@ class CudaBackend(TargetBackend):
         return _DeviceLoader(self.machine.target, path)
 
     def deferred(self, start: Callable[[], Function]) -> Function:
-        return Deferred(lambda: _on_device(start()))
+        return Deferred(lambda: device_function(start())[0])
 
     def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
-        return functools.partial(_on_device(function).queue, _on_device(function).stage(*arrays))
+        loaded, sizes = device_function(function)
+        return loaded.repeatable(arrays, **sizes)
 
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         return device_turns(gpu_driver(), runs, rounds)
@@ -97,16 +101,18 @@ class _DeviceLoader(Loader):
         return DeviceFunction(self._driver, self._path, entry, constants, outputs, runs)
 
 
-def _on_device(function: Function) -> DeviceFunction:
-    assert isinstance(function, DeviceFunction)
-    return function
-
-
 def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
     """The lines of C that say how each of its phases is launched."""
     for phase, function in enumerate(compiled.functions):
-        launch = ", ".join(map(str, (function.threads, function.scratch_bytes, *function.sizes)))
-        yield f'TVMOPS_DEFINE({function.symbol}, {module}, "phase{phase}", {launch});'
+        named = f'{function.symbol}, {module}, "phase{phase}"'
+        launch = f"{named}, {function.threads}, {function.scratch_bytes}"
+        if not function.parameters:
+            yield f"TVMOPS_DEFINE({launch}, {', '.join(map(str, function.sizes))});"
+            continue
+        size = CSizes(function.parameters, "(intptr_t)sizes")
+        lines = [f"bytes[{n}] = {size(nbytes)};" for n, nbytes in enumerate(function.sizes)]
+        measure = " ".join([*size.declarations(), *lines])
+        yield f"TVMOPS_DEFINE_OPEN({launch}, {len(lines)}, {_MOST_BLOCKS}, {measure});"
 
 
 def portable_code(phases: Iterable[Phase], target: Gpu) -> bytes:

@@ -1,6 +1,7 @@
 """Open sizes in C. Each atom is a variable, named by its number: no user's text is written."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim, Size
@@ -12,9 +13,9 @@ _FUNCTIONS = {"floordiv": "tvmops_divide", "min": "tvmops_min", "max": "tvmops_m
 class CSizes:
     """`array` is the C expression for the values of `dims`."""
 
-    def __init__(self, dims: Sequence[Dim], array: str) -> None:
-        self._names: dict[Size, str] = {dim: f"size{n}" for n, dim in enumerate(dims)}
-        self._values: dict[Size, str] = {dim: f"{array}[{n}]" for n, dim in enumerate(dims)}
+    def __init__(self, dims: Sequence[int], array: str) -> None:
+        self._names: dict[Any, str] = {dim: f"size{n}" for n, dim in enumerate(dims)}
+        self._values: dict[Any, str] = {dim: f"{array}[{n}]" for n, dim in enumerate(dims)}
 
     def __call__(self, size: int) -> str:
         """An operand."""

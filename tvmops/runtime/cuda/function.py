@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,10 @@ import numpy as np
 from tvmops.core.cuda_driver import DeviceMemory, Driver
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.launching import Launcher
-from tvmops.runtime.native import Entry, Runs
+from tvmops.runtime.native import NEEDS_ROOM, Entry, Runs
 from tvmops.runtime.simulator import driver_path
+
+_MOST_SIZES = 256
 
 
 @functools.cache
@@ -40,20 +42,34 @@ class DeviceFunction:
         runs: Runs = None,
     ) -> None:
         self.driver, self._entry, self._outputs, self._runs = driver, entry, outputs, runs
-        self._launcher = Launcher(driver, library, entry.symbol, entry.arena_bytes, constants)
+        arena_bytes = 0 if entry.is_open else entry.arena_bytes
+        self._launcher = Launcher(driver, library, entry.symbol, arena_bytes, constants)
+        self._bytes_at = functools.lru_cache(_MOST_SIZES)(entry.bytes_at)
         self._lock = threading.RLock()
         self._staging: list[DeviceMemory] = []
+        self._cut_short: list[int] = []  # runs to make again, with the same random numbers
 
-    def queue(self, addresses: Sequence[int], stream: int = 0) -> None:
-        """The addresses are of contiguous buffers, each on a multiple of 16 bytes."""
+    def queue(self, addresses: Sequence[int], stream: int = 0, sizes: Array | None = None) -> None:
+        """The addresses are of contiguous buffers, each on a multiple of 16 bytes.
+
+        With open sizes it takes `sizes`, an int64 array, which its caller has checked.
+        """
         with self._lock:
-            status, fault = self._launcher(addresses, stream, next(self._runs) if self._runs else 0)
+            if sizes is not None:
+                self._launcher.reserve(self._bytes_at(tuple(sizes.tolist()))[0], stream)
+            run = self._cut_short.pop() if self._cut_short else next(self._runs or iter([0]))
+            known = 0 if sizes is None else sizes.ctypes.data
+            status, fault = self._launcher(addresses, stream, run, known)
+            if status == NEEDS_ROOM:
+                self._cut_short.append(run)
         if status:
             raise self._entry.error(status, fault)
 
     def stage(self, *arrays: Array) -> list[int]:
-        """Copy arrays in the host's memory to buffers that the next such call overwrites."""
-        self._staging = self._staging or [DeviceMemory(self.driver, a.nbytes) for a in arrays]
+        """Copy arrays in the host's memory to buffers that last until the next such call."""
+        if [block.nbytes for block in self._staging] != [array.nbytes for array in arrays]:
+            self._staging = []  # freed before the next are taken
+            self._staging = [DeviceMemory(self.driver, array.nbytes) for array in arrays]
         inputs = [np.ascontiguousarray(array) for array in arrays[: len(arrays) - self._outputs]]
         with self.driver:
             for block, array in zip(self._staging, inputs):
@@ -64,11 +80,17 @@ class DeviceFunction:
             self.driver.wait()
         return [block.address for block in self._staging]
 
-    def __call__(self, *arrays: Array) -> None:
+    def repeatable(self, arrays: Sequence[Array], sizes: Array | None = None) -> Callable[[], None]:
+        """Queues a run on copies of the arrays, each time that it is called."""
+        self.stage(*arrays)
+        blocks = self._staging
+        return lambda: self.queue([block.address for block in blocks], 0, sizes)
+
+    def __call__(self, *arrays: Array, sizes: Array | None = None) -> None:
         """Run on arrays in the host's memory, of which the outputs must be contiguous."""
         with self._lock:
             addresses = self.stage(*arrays)
-            self.queue(addresses)
+            self.queue(addresses, 0, sizes)
             with self.driver:
                 for address, array in list(zip(addresses, arrays))[len(arrays) - self._outputs :]:
                     self.driver.download(array.ctypes.data, address, array.nbytes)

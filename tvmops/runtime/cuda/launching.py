@@ -21,6 +21,7 @@ class _Context(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("driver", "stream", "constants", "arena", "interrupted")),
         *((name, c_int64) for name in ("fault", "error", "salt", "run")),
+        ("sizes", c_void_p),
     )
 
 
@@ -48,18 +49,29 @@ class Launcher:
         self._table = (c_void_p * len(constants))(*(block.address for block in constants))
         self._streams: dict[int, tuple[_Context, DeviceMemory]] = {}
 
-    def __call__(self, addresses: Sequence[int], stream: int = 0, run: int = 0) -> tuple[int, int]:
-        """Queue a run on the inputs and outputs. Gives the failed check or 0, and its index."""
-        context = (self._streams.get(stream) or self._open(stream))[0]
-        context.error, context.run = 0, run
+    def reserve(self, arena_bytes: int, stream: int) -> None:
+        """Let the stream's arena grow to this. That waits for the runs in the old one."""
+        if stream not in self._streams or self._streams[stream][1].nbytes < arena_bytes:
+            self._streams.pop(stream, None)
+            self._open(stream, arena_bytes)
+
+    def __call__(
+        self, addresses: Sequence[int], stream: int = 0, run: int = 0, sizes: int = 0
+    ) -> tuple[int, int]:
+        """Queue a run on the inputs and outputs. Gives the failed check or 0, and its index.
+
+        `sizes` is the address of the open sizes, in the host's memory.
+        """
+        context = (self._streams.get(stream) or self._open(stream, self._arena_bytes))[0]
+        context.error, context.run, context.sizes = 0, run, sizes
         with self._driver:
             status = self._entry(ctypes.byref(context), (c_void_p * len(addresses))(*addresses))
         if context.error:
             raise self._driver.error(context.error)
         return status, context.fault
 
-    def _open(self, stream: int) -> tuple[_Context, DeviceMemory]:
-        arena = DeviceMemory(self._driver, self._arena_bytes)
+    def _open(self, stream: int, arena_bytes: int) -> tuple[_Context, DeviceMemory]:
+        arena = DeviceMemory(self._driver, arena_bytes)
         context = _Context(
             driver=ctypes.addressof(_functions(self._driver)),
             stream=stream,

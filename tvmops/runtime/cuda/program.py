@@ -13,7 +13,8 @@ from tvmops.runtime.cuda.arrays import CuPy, gpu_spec, is_on_gpu, library_of
 from tvmops.runtime.cuda.function import DeviceFunction
 from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.destinations import given_outputs, write_requests
-from tvmops.runtime.program import Program, checked_array, require_spec
+from tvmops.runtime.open_program import OpenProgram
+from tvmops.runtime.program import Function, Program, checked_array, require_spec
 from tvmops.runtime.torch_tensors import note_write
 
 
@@ -23,8 +24,15 @@ class Deferred:
     def __init__(self, load: Callable[[], DeviceFunction]) -> None:
         self.loaded = functools.cache(load)
 
-    def __call__(self, *arrays: Array) -> None:
-        self.loaded()(*arrays)
+    def __call__(self, *arrays: Array, **sizes: Array) -> None:
+        self.loaded()(*arrays, **sizes)
+
+
+def device_function(function: Function) -> tuple[DeviceFunction, dict[str, Array]]:
+    """What runs when `function` is called, and the `sizes=` that were bound to it, if any."""
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    inner: Any = function.func if isinstance(function, functools.partial) else function
+    return inner.loaded() if isinstance(inner, Deferred) else inner, bound
 
 
 class DeviceProgram(Program):
@@ -66,8 +74,8 @@ class DeviceProgram(Program):
             run.write(f"input {name!r}, which is updated,", args[n], spec)
         if self._state or set(requests) != {"null"}:
             function = self._function if set(requests) == {"write"} else self._variant(requests)
-            assert isinstance(function, Deferred)
-            function.loaded().queue(run.addresses, library.stream())
+            loaded, sizes = device_function(function)
+            loaded.queue(run.addresses, library.stream(), **sizes)
             for target, draft in run.drafts:
                 target[...] = draft
 
@@ -76,11 +84,11 @@ def device_seconds(program: Program, inputs: Sequence[Array], rounds: int) -> li
     """The GPU's own time for a run, in each round, once the arrays are there."""
     if program.target == "cuda-sim":
         raise BadValue("cuda-sim is a simulation, and is never timed")
-    assert isinstance(program._function, Deferred)
-    function = program._function.loaded()
+    program = program.fixed_for(inputs) if isinstance(program, OpenProgram) else program
+    function, sizes = device_function(program._function)
     results = [np.empty(spec.nbytes, np.uint8) for spec in program.outputs.values()]
-    addresses = function.stage(*inputs, *results, *(inputs[n] for n in program._state))
-    return device_turns(function.driver, [lambda: function.queue(addresses)], rounds)[0]
+    arrays = *inputs, *results, *(inputs[n] for n in program._state)
+    return device_turns(function.driver, [function.repeatable(arrays, **sizes)], rounds)[0]
 
 
 class _Run:

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 import pytest
 from comparing import assert_close
-from levels import FULL, RELEASE, one_in
+from levels import one_in
 from open_builds import AWKWARD, open_program, run_fenced
 
 import tvmops
@@ -101,9 +101,8 @@ OPENING = list(filter(opens, OPERATORS))
 
 @pytest.mark.parametrize(
     "op",
-    [
-        pytest.param(built_in()[name], id=name) for name in QUICK
-    ] + one_in(6, [op for op in OPENING if op.name not in QUICK]),
+    [pytest.param(built_in()[name], id=name) for name in QUICK]
+    + one_in(6, [op for op in OPENING if op.name not in QUICK]),
 )
 def test_one_build_matches_fixed_sizes(op):
     assert sweep(op)

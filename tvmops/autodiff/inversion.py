@@ -5,7 +5,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tvmops.core.dims.size import at_most, divides, gcd, greatest, is_open, maximum, typical, vanishes_only_with
+from tvmops.core.dims.size import (
+    at_most,
+    divides,
+    gcd,
+    greatest,
+    is_open,
+    maximum,
+    typical,
+    vanishes_only_with,
+)
 from tvmops.ir import index as ix
 from tvmops.ir.digits import digits_among, solve_digits
 from tvmops.ir.expr import Expr, postorder

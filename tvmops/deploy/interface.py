@@ -154,7 +154,10 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
         lines += [f"{interface.prototype(entry)};", f"#define {next(macros)} {number}"]
         lines += [f"#define {next(macros)} {p.spec.size}" for p in _of_fixed_shape(entry)]
         if entry.shapes_symbol:
-            lines += ["", "/* The shapes of its outputs at these sizes. Any of them may be NULL. */"]
+            lines += [
+                "",
+                "/* The shapes of its outputs at these sizes. Any of them may be NULL. */",
+            ]
             lines.append(f"{interface.shapes_prototype(entry)};")
         lines.append("")
     device = "gpu" if interface.backend.queues else "cpu"

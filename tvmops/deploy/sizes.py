@@ -1,6 +1,6 @@
 """An entry's open sizes, and their arithmetic as the list of terms that exported/sizes.c works out.
 
-    4*n + 1    becomes    0: n    1: NUMBER 4    2: MULTIPLY 1, 0    3: NUMBER 1    4: ADD 2, 3
+4*n + 1    becomes    0: n    1: NUMBER 4    2: MULTIPLY 1, 0    3: NUMBER 1    4: ADD 2, 3
 """
 
 import functools

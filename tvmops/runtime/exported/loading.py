@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -13,7 +13,6 @@ import numpy as np
 
 from tvmops.core import errors
 from tvmops.core.cuda_driver import Driver, gpu_driver
-from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.storing import from_data
 from tvmops.core.errors import BadValue, Error, Unavailable, Unsupported, suggestion
 from tvmops.core.limits import resolve_threads
@@ -23,8 +22,6 @@ from tvmops.runtime.cuda.function import DeviceFunction
 from tvmops.runtime.cuda.program import Deferred, DeviceProgram
 from tvmops.runtime.exported.binding import Binding
 from tvmops.runtime.exported.manifest import Manifest, manifest_in, opened
-from tvmops.runtime.native import NeedsRoom
-from tvmops.runtime.open_program import OpenProgram
 from tvmops.runtime.program import KernelInfo, Program
 
 ERRORS: dict[str, type[Exception]] = {
@@ -104,7 +101,10 @@ def _programs(
     programs, lock = {}, threading.RLock()
     for number, entry in enumerate(manifest["entries"]):
         inputs, outputs = (
-            {each["name"]: Spec(map(from_data, each["shape"]), each["dtype"]) for each in entry[side]}
+            {
+                each["name"]: Spec(map(from_data, each["shape"]), each["dtype"])
+                for each in entry[side]
+            }
             for side in ("inputs", "outputs")
         )
         state = entry["updates"]

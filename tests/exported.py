@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx_models import Model
 
 import tvmops
-from tvmops import Spec, ops
+from tvmops import Dim, Spec, ops
 from tvmops.core.toolchain import compiler_for
 from tvmops.harness.running.emulation import emulator
 
@@ -59,3 +60,13 @@ def run_c(name, folder, *libraries, flags=(), architecture=None, cpu=None):
         need(qemu)
         command = [shutil.which(qemu), *options, "-cpu", cpu or "max"]
     return output_of(*command, folder / name, env={})
+
+
+def open_entries():
+    """One with a size that the caller gives, and one with a size that the data decides."""
+    tokens, m = Dim("tokens", max=512, typical=20), Model()
+    proto = m.proto(m.NonZero(m.input(np.zeros(1, "float32"), "x", ["n"])))
+    return {
+        "scores": tvmops.trace(lambda x: (x @ x.T) @ (x @ x.T), Spec((tokens, 4))),
+        "positions": tvmops.from_onnx(proto, dims={"n": tokens}),
+    }

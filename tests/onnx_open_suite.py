@@ -1,6 +1,6 @@
 """ONNX's node tests with the axes of their inputs left open.
 
-python tests/onnx_open_suite.py PATTERN...   prints those that do not pass; --evaluate skips compiling
+python tests/onnx_open_suite.py PATTERN...   prints those that fail; --evaluate skips compiling
 """
 
 import functools

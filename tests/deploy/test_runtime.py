@@ -3,14 +3,17 @@
 import ctypes
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from exported import affine, dense, need, output_of, pick, run_c
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.linalg import norm
 
 import tvmops
 from tvmops import Spec
@@ -218,3 +221,31 @@ def test_minilm_runs_from_c_with_the_bits_of_python(tmp_path):
     result = tvmops.compile(graph, threads=2)(**feed)
     expected = result if isinstance(result, tuple) else (result,)
     assert [a.tobytes() for a in from_c.outputs()] == [a.tobytes() for a in expected]
+
+
+@pytest.mark.full
+def test_the_c_example_embeds_any_length_with_one_copy_of_the_weights(tmp_path, rng):
+    model = model_file("minilm")
+    built_example("minilm_c", tmp_path, f"-DMODEL={model}")
+    sentences = [rng.integers(1000, 30000, (1, n)) for n in (9, 1, 512, 513, 70)]
+    text = "".join(" ".join(map(str, ids[0])) + "\n" for ids in sentences)
+    answers = output_of(tmp_path / "embed", input=text, env={}).splitlines()
+    assert (answers.pop(3), sentences.pop(3).size) == ("", 513)
+    session = onnxruntime.InferenceSession(model)
+    for ids, answer in zip(sentences, answers, strict=True):
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        total = session.run(None, feed)[0][0].sum(0)
+        np.testing.assert_allclose(np.array(answer.split(), "f"), total / norm(total), atol=1e-5)
+    assert (tmp_path / "embed").stat().st_size < 1.03 * model.stat().st_size
+
+
+@pytest.mark.release
+def test_the_c_example_speaks_as_onnx_runtime_does(tmp_path):
+    model = model_file("piper")
+    built_example("piper_c", tmp_path, f"-DMODEL={model}", "-DSCALES=0,2,0")
+    session = onnxruntime.InferenceSession(model)
+    for ids in ([1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2], [1, 0, 14, 0, 2]):
+        spoken = subprocess.check_output([tmp_path / "speak", *map(str, ids)], env={})
+        feed = {"input": [ids], "input_lengths": [len(ids)], "scales": [0.0, 2.0, 0.0]}
+        expected = session.run(None, feed)[0].ravel()
+        np.testing.assert_allclose(np.frombuffer(spoken, "float32"), expected, atol=1e-3)

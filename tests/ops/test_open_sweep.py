@@ -10,8 +10,9 @@ import zlib
 import numpy as np
 import pytest
 from comparing import assert_close
+from hosts import EMULATED
 from levels import one_in
-from open_builds import AWKWARD, open_program, run_fenced
+from open_builds import AWKWARD, SIMULATED, open_program, run_fenced
 
 import tvmops
 from tvmops.core.dtypes import FLOATS
@@ -19,6 +20,7 @@ from tvmops.core.errors import BadIndex, BadSize, BadValue
 from tvmops.graph.evaluation import evaluate_graph
 from tvmops.graph.open_samples import open_sample
 from tvmops.graph.registry import built_in
+from tvmops.graph.resizing import accepts
 from tvmops.harness.inputs.samples import dtypes_for
 
 OPERATORS = [op for _, op in sorted(built_in().items())]
@@ -68,12 +70,12 @@ def sweep(op, backward=False, draws=5, **options):
             try:
                 static = tvmops.trace(op, *given, **sample.attrs)
             except BadValue:
-                assert not opened.accepts(values)
+                assert not accepts(opened.graph, values)
                 if not backward:
                     with pytest.raises(BadSize):
                         run_fenced(program, arrays)
                 continue
-            assert opened.accepts(values)
+            assert accepts(opened.graph, values)
             static = derived(static)
             upstream = list(static.inputs.values())[len(arrays) :]
             arrays += [rng.standard_normal(spec.shape).astype(spec.dtype) for spec in upstream]
@@ -106,3 +108,18 @@ OPENING = list(filter(opens, OPERATORS))
 )
 def test_one_build_matches_fixed_sizes(op):
     assert sweep(op)
+
+
+DIFFERENTIABLE = [op for op in OPENING if op.differentiable and set(op.dtypes) & set(FLOATS)]
+
+
+@pytest.mark.parametrize("op", one_in(12, DIFFERENTIABLE, 1))
+def test_one_build_of_the_gradient_matches_fixed_sizes(op):
+    assert sweep(op, backward=True, draws=3)
+
+
+@pytest.mark.parametrize("target", [EMULATED, SIMULATED])
+@pytest.mark.parametrize("op", one_in(40, OPENING, 2))
+def test_other_targets_match_in_both_directions(op, target):
+    assert sweep(op, draws=2, target=target)
+    assert op not in DIFFERENTIABLE or sweep(op, backward=True, draws=1, target=target)

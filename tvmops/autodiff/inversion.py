@@ -50,7 +50,7 @@ def invert(indices: Sequence[Expr], targets: Sequence[Expr], variables: Sequence
 class _Solver:
     """Each equation is an index that must be 0.
 
-    Where an open size makes `elements` 0 there is no target, and where it makes `points` 0, no step.
+    Where an open size makes `elements` 0 there is no target, and where `points`, no step.
     """
 
     def __init__(self, equations: list[Expr], variables: Sequence[Expr], elements: int) -> None:

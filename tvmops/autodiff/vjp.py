@@ -170,7 +170,5 @@ def _derive(
     found = gradients(list(zip(outputs, seeds)), list(leaves.values()), pooling)
     results = {n: found[leaf] for n, leaf in leaves.items() if leaf in found}
     inputs = (*forward.inputs, *seeds)
-    made = Definition(
-        inputs, (*results.values(),), forward.checks, True, (), (), forward.conditions
-    )
-    return made, tuple(results)
+    grads, assumed = tuple(results.values()), forward.conditions
+    return Definition(inputs, grads, forward.checks, True, conditions=assumed), tuple(results)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import print_json
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadValue, Unsupported
 
 
 def bundle(
@@ -37,6 +37,7 @@ def bundle(
     from tvmops.bundle.writing import SearchOptions, workload_tasks, write_bundle
     from tvmops.core.limits import resolve_threads
     from tvmops.core.targets import resolve_target
+    from tvmops.graph.resizing import at_typical_sizes, decided_dims, input_dims
     from tvmops.schedules.template import Machine
     from tvmops.work.loading import load_work
 
@@ -56,9 +57,10 @@ def bundle(
         work = load_work(name, flags)
         typed = filter(None, ([name], flags.shapes, flags.dims, flags.dtypes, flags.attrs))
         label = " ".join(map(" ".join, typed)) + ", backward" * flags.backward
-        tasks = workload_tasks(
-            [Workload.of(label, work.graph, work.op, work.attrs)], machine, search
-        )
+        if decided := decided_dims(work.graph):
+            raise Unsupported(f"a bundle has fixed sizes, but the data decides {decided[0].name!r}")
+        graph = at_typical_sizes(work.graph) if input_dims(work.graph) else work.graph
+        tasks = workload_tasks([Workload.of(label, graph, work.op, work.attrs)], machine, search)
     written = write_bundle(output.expanduser(), machine, tasks, _report)
     if json:
         print_json(written)

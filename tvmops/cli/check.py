@@ -1,6 +1,7 @@
 """`tvmops check`."""
 
 import contextlib
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from tvmops.cli.output import print_json, print_table
 from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.imports import import_without_torch
-from tvmops.work.options import Attrs, Dims, GraphOptions, Shapes
+from tvmops.work.options import Attrs, Constants, Dims, GraphOptions, Shapes
 
 if TYPE_CHECKING:
     from tvmops.harness.report import Result
@@ -31,12 +32,15 @@ def check(
     ] = None,
     shape: Shapes = None,
     dim: Dims = None,
+    constant: Constants = None,
     dtype: Annotated[
         list[str] | None, Option(help="The dtypes to check in; or with --shape, of each input.")
     ] = None,
     attr: Attrs = None,
     sample: Annotated[int | None, Option(min=0, help="Only this sample, counted from 0.")] = None,
-    only: Annotated[list[str] | None, Option(help="forward, backward, arrays or leaks.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help="forward, backward, arrays, leaks or sizes.")
+    ] = None,
     schedule: Annotated[
         list[str] | None, Option(help="tuned, default, unscheduled or sampled; by default all.")
     ] = None,
@@ -56,7 +60,7 @@ def check(
     json: options.Json = False,
 ) -> int:
     """Check operators or a model against float64, on each target."""
-    flags = GraphOptions(shape, dim, dtype, attr, backward)
+    flags = GraphOptions(shape, dim, dtype, attr, backward, constant)
     page = planned_page(report_path, name or "all operators", flags)
     golden = name if name and name.lower().endswith(".golden") else None
     if operator and not golden:
@@ -72,14 +76,13 @@ def check(
         ):
             raise BadValue(
                 "--vs runs a model forwards on one target; it goes with --shape, --dim, --input, "
-                "--target, --threads, --logs, --seed, --report and --json"
+                "--constant, --target, --threads, --logs, --seed, --report and --json"
             )
         settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
         return check_versus(vs, name, flags, inputs, seed, json, page, **settings)
     from tvmops.harness.operators import operator_results
     from tvmops.harness.report import Report
     from tvmops.harness.running.runners import runners_for
-    from tvmops.work.loading import refuse_dims
     from tvmops.work.operators import named_operators, samples_given
 
     runners = runners_for(target or ["llvm"], schedule, threads, seed, logs)
@@ -94,7 +97,11 @@ def check(
             results += _of_graph(name, flags, inputs, runners, seed)
         else:
             operators = named_operators(name) if name is None else operators
-            refuse_dims(dim)
+            if dim or constant:
+                raise BadValue(
+                    "--dim and --constant are for models; an operator takes --shape, and its "
+                    "check 'sizes' opens every axis"
+                )
             if inputs:
                 raise BadValue("--input is for models; an operator's inputs are drawn from --seed")
             if len(operators) > 1 and (shape or attr or sample is not None):
@@ -162,14 +169,13 @@ def _of_graph(
     drawn = inputs_for(graph.inputs, given, seed)  # which refuses inputs too large for memory
     arrays = checked_inputs(graph, drawn if given else None, seed)
     fills = {} if given else filled_inputs(graph, arrays, seed)
-    typed = flags.shapes, flags.dims, flags.dtypes, flags.attrs, files
-    pairs = zip(("--shape", "--dim", "--dtype", "--attr", "--input"), typed)
+    typed = flags.shapes, flags.dims, flags.dtypes, flags.attrs, flags.constants, files
+    pairs = zip(("--shape", "--dim", "--dtype", "--attr", "--constant", "--input"), typed)
     words = [name, *(w for flag, texts in pairs for t in texts or () for w in (flag, t))]
     words += ["--backward"] * flags.backward
     direction = "backward" if flags.backward else "forward"
-    return graph_results(
-        name, graph, arrays, runners, None, direction, lambda p: command(words, p, seed), fills
-    )
+    repeat, sizes = functools.partial(command, words, seed=seed), None if given else seed
+    return graph_results(name, graph, arrays, runners, None, direction, repeat, fills, sizes)
 
 
 def _print(results: list["Result"], targets: list[str]) -> None:

@@ -70,13 +70,14 @@ def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks") -> di
     from tvmops.compiler.profiling import bytes_moved
 
     schedule, kernel = profile.schedule, profile.schedule.template.kernel
-    flops, nbytes = kernel.flops, bytes_moved(kernel)
+    flops, nbytes = profile.sized.flops, bytes_moved(profile.sized)
     each = profile.seconds / profile.calls if profile.calls else None
     return {
         "workload": kernel.describe(),
         "key": kernel.key,
         "fused": kernel.operators,
         "template": schedule.template.name,
+        "static_template": profile.static_template,
         "knobs": schedule.knobs,
         "tuned": schedule.record is not None,
         "calls": profile.calls,
@@ -118,6 +119,11 @@ def _print(document: dict[str, Any]) -> None:
         f"{document['peak_flops_per_second'] / 1e9:.0f} GFLOP/s and "
         f"{document['peak_bytes_per_second'] / 1e9:.1f} GB/s"
     )
+    for entry in (entry for entry in entries if entry["static_template"]):
+        print(
+            "Kernel {number} has an open size, which sent it to {template}. With fixed sizes it "
+            "would get {static_template}.".format(**entry)
+        )
     for entry in entries:
         for kind in [kind for kind in ("tir", "asm") if kind in entry]:
             print(f"\n# {kind} of kernel {entry['number']}: {entry['workload']}\n{entry[kind]}")

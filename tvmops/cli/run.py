@@ -47,9 +47,9 @@ def run(
     exported = exported_program(name, target, threads, flags)
     if exported is None and names_model(name) and not flags.backward:
         # The inputs are at hand, so the model's shapes may depend on their values.
-        model, specs = load_model(name, flags, given)
+        model, specs, fixed = load_model(name, flags, given)
         require_suffix(output, len(model.proto.graph.output))
-        feed = inputs_for(specs, given, seed or 0)
+        feed = inputs_for(specs, given, seed or 0) | fixed
         with naming(name):
             arrays = flattened(tvmops_outputs(model, feed, build, seed))
         require_suffix(output, len(arrays))

@@ -45,8 +45,8 @@ def check_versus(
     if name is None or not names_model(name):
         raise BadValue("--vs onnxruntime needs a model, as in: tvmops check model.onnx --vs ...")
     given = read_inputs(files)
-    model, specs = load_model(name, flags, given)
-    feed = inputs_for(specs, given, seed)
+    model, specs, fixed = load_model(name, flags, given)
+    feed = inputs_for(specs, given, seed) | fixed
     build = functools.partial(compile, **settings)
     with naming(name):
         comparison = compare(model, feed, functools.partial(tvmops_outputs, build=build))

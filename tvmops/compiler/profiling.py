@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tvmops.compiler.build import build
-from tvmops.compiler.scheduling import Schedule, from_records
+from tvmops.compiler.scheduling import Schedule, alternatives, default_schedule, from_records
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
+from tvmops.records.kernels import canonical_kernel
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.open_program import OpenProgram
 from tvmops.schedules.template import Machine
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000
@@ -22,11 +24,24 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """In one run of the program, the kernel has so many `calls`, which take `seconds` together."""
+    """In one run of the program, the kernel has so many `calls`, which take `seconds` together.
+
+    `sized` is the kernel at that run's sizes.
+    """
 
     schedule: Schedule
     calls: int
     seconds: float
+    sized: Kernel
+
+    @property
+    def static_template(self) -> str | None:
+        """What the kernel would get with fixed sizes, if its own template cannot be that."""
+        own = self.schedule.template
+        if not own.kernel.dims or not self.sized.stages[-1].out.size:
+            return None
+        name = default_schedule(canonical_kernel(self.sized), own.machine).template.name
+        return None if name in (each.name for each in alternatives(own)) else name
 
 
 def profile(
@@ -53,14 +68,15 @@ def profile(
     # Later runs write into the results of the first, so they touch no fresh page.
     results, deadline = program(*inputs), time.perf_counter() + _SECONDS
     runs: list[list[int]] = []
+    sizes = program.sizes_for(inputs) if isinstance(program, OpenProgram) else {}
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
         for clock in clocks.values():
             clock[:] = [0, 0]
-        program(*inputs, out=results)
+        program(*inputs, out=None if planned.decided else results)
         runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
     return [
-        KernelProfile(schedules[k], clocks[objects[k].functions[-1].symbol][1], float(median) / 1e9)
-        for k, median in zip(kernels, np.median(runs, axis=0))
+        KernelProfile(schedules[k], clocks[objects[k].functions[-1].symbol][1], time, k.at(sizes))
+        for k, time in zip(kernels, (np.median(runs, axis=0) / 1e9).tolist())
     ]
 
 

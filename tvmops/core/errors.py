@@ -27,6 +27,9 @@ class Unsupported(BadValue, NotImplementedError):
 class NeedsSize(Unsupported, TypeError):
     """Python, or an operator, needs the value of a size that is chosen at run time."""
 
+    names: tuple[str, ...] = ()
+    """Of the `Dim`s, where they are known."""
+
 
 class BadSize(BadValue):
     """The sizes of a call are out of range, or break what the graph assumes of them."""

@@ -45,7 +45,7 @@ class Spec:
 def as_shape(sizes: Any) -> Shape:
     """A checked shape, from integers or from text such as `1x3x224`, `1,3,224` or `(1, 3)`."""
     if isinstance(sizes, str):
-        sizes = _parse_shape(sizes)
+        sizes = parse_shape(sizes)
     try:
         given = sizes if isinstance(sizes, Iterable) else [sizes]
         shape = tuple(size if is_open(size) else operator.index(size) for size in given)
@@ -72,7 +72,7 @@ def spec_at(spec: Spec, values: Values) -> Spec:
     return Spec(at(spec.shape, values), spec.dtype) if dims_in(spec.shape) else spec
 
 
-def _parse_shape(text: str) -> list[int]:
+def parse_shape(text: str) -> list[int]:
     bare = text.strip().lower().strip("()[]").strip().removesuffix(",")
     if bare in ("", "scalar"):
         return []

@@ -184,7 +184,7 @@ def _build(
         plain = replace(options, wheel=False)
         _, _, checks = _build(folder / "seeded", library, twins, targets, plain, inputs)
     elif options.check:
-        checks = tuple(check_library(shared, name, graphs, variants, inputs, options.seed))
+        checks = tuple(check_library(shared, graphs, variants, inputs, options.seed))
     else:
         checks = tuple(
             ExportCheck(e, t.name, False, "it was switched off") for e in graphs for t in targets

@@ -148,7 +148,7 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
     ]
     statuses = [f"{upper}_{word}" for word in _statuses(is_open)]
     macros = (word.upper() for word in identifiers(wanted, interface.symbols + statuses, upper))
-    lines = []
+    lines: list[str] = []
     for number, entry in enumerate(interface.entries):
         lines += _comment(entry, interface.fields)
         lines += [f"{interface.prototype(entry)};", f"#define {next(macros)} {number}"]
@@ -156,7 +156,7 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
         if entry.shapes_symbol:
             lines += [
                 "",
-                "/* The shapes of its outputs at these sizes. Any of them may be NULL. */",
+                "/* The shapes of its outputs at these sizes. Any may be NULL. */",
             ]
             lines.append(f"{interface.shapes_prototype(entry)};")
         lines.append("")

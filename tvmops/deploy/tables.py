@@ -85,9 +85,12 @@ def _signature(entry: EntrySignature, terms: Terms, fields: list[str]) -> str:
     listed = [_braces(f"TVMOPS_{op}", a, b) for op, a, b in terms.listed]
     return _braces(
         literal(entry.symbol),
-        *map(len, (entry.inputs, entry.outputs, arguments)),
+        len(entry.inputs),
+        len(entry.outputs),
+        len(arguments),
         _array("const tvmops_argument", arguments),
-        *map(len, (dims, listed)),
+        len(dims),
+        len(listed),
         _array("const tvmops_dim", dims),
         _array("const tvmops_reading", readings),
         _array("const tvmops_term", listed),

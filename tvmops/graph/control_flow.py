@@ -76,7 +76,7 @@ def scan(
     if not lengths:
         raise BadValue("scan: give xs to go through, or length=")
     steps = lengths[-1]
-    if None in lengths or any(differ(each, steps) for each in lengths):
+    if steps is None or None in lengths or any(differ(each, steps) for each in lengths):
         given = [str(x.spec) for x in leaves(xs)] + [f"length={length}"] * (length is not None)
         raise BadValue(f"scan: xs must have first axes of one length, not {', '.join(given)}")
     xs = shaped_like(xs, [conformed(x, (steps, *x.shape[1:]), "scan") for x in leaves(xs)])
@@ -280,7 +280,7 @@ def _value(given: Any, what: str, beside: Sequence[str] = ()) -> Value:
     if isinstance(given, Value):
         return state.current(given)
     if is_open(given):
-        return size_as_value(given, dtypes.of_scalar(0, beside))
+        return size_as_value(given, dtypes.of_scalar(0, list(beside)))
     return constant(array_or_number(given, what, beside))
 
 

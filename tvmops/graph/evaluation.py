@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.conditions import bounds_of
 from tvmops.core.errors import BadIndex, TooManySteps
 from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.resizing import conditions_of, is_open_graph, resized, sizes_given
 from tvmops.graph.scopes import Loop, ScopeNode
 from tvmops.ir.bounds import NO_FAULT
 from tvmops.ir.evaluate import evaluate
@@ -19,6 +21,27 @@ def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
 
     It raises what the program would, for an index out of range or a loop past `max_steps`.
     """
+    return _evaluated(fixed_for(graph, inputs), inputs)
+
+
+def fixed_for(graph: Graph, inputs: Sequence[Any]) -> Graph:
+    """Without open sizes: at those that these inputs have, and that their values decide."""
+    return resized(graph, sizes_for(graph, inputs)) if is_open_graph(graph) else graph
+
+
+def sizes_for(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
+    values, conditions = sizes_given(graph, inputs), conditions_of(graph)
+    for node in graph.nodes:
+        if (dim := node.definition.decides) is not None:
+            part = resized(Graph(graph.arguments, {dim.name: node.operands[0]}), values)
+            values[dim.name] = int(_evaluated(part, inputs)[0])
+            for condition in (*bounds_of(dim, dim), *conditions):
+                if dim in condition.dims and {d.name for d in condition.dims} <= values.keys():
+                    condition.require(values)
+    return values
+
+
+def _evaluated(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
     known = dict(zip(graph.arguments.values(), map(_widened, inputs), strict=True))
 
     def array(value: Value) -> Array:
@@ -40,7 +63,7 @@ def evaluate_scope(node: ScopeNode, inputs: Sequence[Any]) -> list[Array]:
     form, (control, *passed) = node.form, inputs
     if isinstance(form, Loop):
         return _loop(form, control, list(map(_widened, passed)))
-    return evaluate_graph(form.if_true if control else form.if_false, passed)
+    return _evaluated(form.if_true if control else form.if_false, passed)
 
 
 def _widened(given: Any) -> Array:
@@ -65,7 +88,7 @@ def _loop(loop: Loop, count: Array | None, passed: list[Array]) -> list[Array]:
     stacks = [_widened(np.zeros(spec.shape, dtypes.NUMPY[spec.dtype])) for spec in specs]
 
     def step(row: int) -> None:
-        results = evaluate_graph(loop.body, [*carried, *(x[row] for x in sequences), *captured])
+        results = _evaluated(loop.body, [*carried, *(x[row] for x in sequences), *captured])
         carried[:] = results[: loop.carried]
         for stack, result in zip(stacks, results[loop.carried :]):
             stack[row] = result
@@ -76,7 +99,7 @@ def _loop(loop: Loop, count: Array | None, passed: list[Array]) -> list[Array]:
             step(row)
         return [*carried, *stacks]
     steps = 0
-    while evaluate_graph(loop.condition, [*carried, *captured])[0]:
+    while _evaluated(loop.condition, [*carried, *captured])[0]:
         if steps == loop.limit:
             raise TooManySteps(loop.overrun)
         step(steps)

@@ -18,7 +18,7 @@ from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec, as_shape
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
-from tvmops.graph.resizing import conditions_of, input_dims
+from tvmops.graph.resizing import input_dims
 from tvmops.graph.samples import Sample, Uniform
 from tvmops.graph.tracing import trace
 
@@ -33,11 +33,6 @@ class OpenSample:
     @property
     def dims(self) -> list[Dim]:
         return input_dims(self.graph)
-
-    def accepts(self, values: Values) -> bool:
-        """Whether the graph runs with these values of all its `dims`."""
-        bounded = all(dim.min <= values[dim.name] <= dim.max for dim in self.dims)
-        return bounded and all(c.at(values).is_proven for c in conditions_of(self.graph))
 
     def at(self, values: Values) -> Sample:
         """An ordinary sample. Its indices may be out of range, as they must be in an empty axis."""

@@ -7,9 +7,12 @@ No operator's Python runs again.
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from tvmops.core.dims.conditions import Condition, bounds_of, solve, undecided
-from tvmops.core.dims.size import LARGEST, Dim, Values, at, sizes_in
+from tvmops.core.dims.size import LARGEST, Dim, Values, at, is_open, sizes_in
 from tvmops.core.spec import spec_at
 from tvmops.graph.definition import Definition
 from tvmops.graph.graph import Graph, Node, Value
@@ -18,7 +21,7 @@ from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
 from tvmops.ir.bounds import index_checks
 from tvmops.ir.expr import producers
 from tvmops.ir.resizing import Resizing
-from tvmops.runtime.shapes import dims_of
+from tvmops.runtime.shapes import Binding, dims_of
 
 
 def conditions_of(graph: Graph) -> tuple[Condition, ...]:
@@ -46,6 +49,28 @@ def dims_within(graph: Graph) -> list[Dim]:
         if isinstance(node, ScopeNode) and isinstance(node.form, Loop):
             found.append(node.form.limit)
     return list({d.key: d for size in sizes_in(found) for d in sorted(size.dims, key=str)}.values())
+
+
+def is_open_graph(graph: Graph) -> bool:
+    return bool(input_dims(graph) or decided_dims(graph))
+
+
+def accepts(graph: Graph, values: Values) -> bool:
+    """Whether a run may start with these values of its inputs' `Dim`s."""
+    dims, shapes = input_dims(graph), (spec.shape for spec in graph.inputs.values())
+    on_entry = (c for c in conditions_of(graph) if c.dims <= {*dims})
+    return (
+        all(dim.min <= values[dim.name] <= dim.max for dim in dims)
+        and all(size >= 0 for shape in shapes for size in at(shape, values))
+        and all(condition.at(values).is_proven for condition in on_entry)
+    )
+
+
+def sizes_given(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
+    """The values of its inputs' `Dim`s, checked as a run would."""
+    dims, shapes = input_dims(graph), {name: spec.shape for name, spec in graph.inputs.items()}
+    on_entry = (c for c in conditions_of(graph) if c.dims <= {*dims})
+    return Binding(shapes, dims, on_entry)([np.shape(array) for array in inputs])
 
 
 def at_typical_sizes(graph: Graph) -> Graph:
@@ -134,5 +159,5 @@ def _definition(node: Node, resizing: Resizing, values: Values) -> Definition:
         outputs=tuple(outputs),
         checks=tuple(index_checks(outputs, node.op.name)) if old.checks else (),
         conditions=undecided(condition.at(values) for condition in old.conditions),
-        decides=at(old.decides, values),
+        decides=decides if is_open(decides := at(old.decides, values)) else None,
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import typical
 from tvmops.core.spec import Shape, Spec
 from tvmops.runtime.arrays import Array
 
@@ -68,8 +69,9 @@ def random_array(spec: Spec, rng: np.random.Generator) -> Array:
 
 
 def random_inputs(specs: Mapping[str, Spec], seed: int) -> dict[str, Array]:
-    """For a graph. Integers are 0 or 1, which suits any index, mask or token type."""
+    """For a graph, at typical sizes. Integers are 0 or 1, which suits any index or mask."""
     rng = np.random.default_rng(seed)
+    specs = {name: Spec(map(typical, spec.shape), spec.dtype) for name, spec in specs.items()}
     return {
         name: np.asarray(rng.integers(0, 2, spec.shape), spec.dtype)
         if spec.dtype in dtypes.INTEGERS

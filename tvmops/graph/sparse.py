@@ -4,9 +4,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tvmops.core.dims.size import Dim
 from tvmops.core.errors import BadType, BadValue
+from tvmops.core.spec import Spec
 from tvmops.graph import routes
 from tvmops.runtime.arrays import Array
+
+_ENTRIES = Dim("entries", typical=1 << 14)
 
 
 def is_sparse(value: object) -> bool:
@@ -32,6 +36,20 @@ def call_with_sparse(op: Any, tensors: Sequence[Any], **options: Any) -> Any:
     if matrix is tensors[0]:
         return operators["csr_matmul"](*arrays, tensors[1], **options)
     return operators["matmul_csr"](tensors[0], *arrays, **options)
+
+
+def with_open_entries(op: Any, specs: tuple[Spec | None, ...]) -> tuple[Spec | None, ...]:
+    """For an eager call, so that one program serves matrices with any number of entries."""
+    names = op.signature.tensors
+    if not op.is_built_in or "indptr" not in names:
+        return specs
+    data, indices = (specs[names.index(name)] for name in ("data", "indices"))
+    if data is None or indices is None or data.shape != indices.shape or len(data.shape) != 1:
+        return specs
+    return tuple(
+        Spec([_ENTRIES], spec.dtype) if spec and name in ("data", "indices") else spec
+        for name, spec in zip(names, specs)
+    )
 
 
 def _csr_arrays(owner: str, matrix: Any) -> tuple[Array, Array, Array]:

@@ -55,7 +55,7 @@ class _Definition(msgspec.Struct, omit_defaults=True):
     overridden: list[str]
     gradient: Literal["derived", "written", "none"]
     conditions: list[tuple[Extent, Relation, Extent, str]] = []
-    decides: Extent = None
+    decides: Extent | None = None
     built_in: bool = False
 
 
@@ -85,7 +85,7 @@ class _Loop(msgspec.Struct, tag="loop"):
     condition: _Graph | None
     carried: int
     sequences: int
-    limit: Extent
+    limit: Extent | None
     reverse: bool
 
 
@@ -222,7 +222,7 @@ class _Writer:
                         (to_data(c.left), c.relation, to_data(c.right), c.owner)
                         for c in definition.conditions
                     ],
-                    definition.decides and to_data(definition.decides),
+                    None if definition.decides is None else to_data(definition.decides),
                     _is_built_in(node),
                 )
             )

@@ -31,8 +31,13 @@ def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Grap
         for name, example in zip(names, examples)
     ]
     arguments = {name: value for name, value in zip(names, values) if value is not None}
+    return record_settled(arguments, lambda: function(*values, **attrs))
+
+
+def record_settled(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:
+    """As `record`, for a whole graph: with what `run` assumes of its open sizes."""
     with collecting("the traced function") as assumed, strict_equality():
-        graph = record(arguments, lambda: function(*values, **attrs))
+        graph = record(arguments, run)
     return settled(graph, assumed)
 
 

@@ -9,13 +9,17 @@ import numpy as np
 
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadType, BadValue
+from tvmops.core.spec import spec_at
+from tvmops.graph.evaluation import fixed_for
 from tvmops.graph.graph import Graph, Node, Value, require_graph
+from tvmops.graph.resizing import decided_dims, input_dims, sizes_given
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.graph.samples import random_array
 from tvmops.graph.scopes import has_scopes
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.inputs import magnitudes
 from tvmops.harness.inputs.positions import inputs_with_positions, reads_in_range
+from tvmops.harness.inputs.sizes import at_awkward_sizes, values_at
 from tvmops.harness.oracle import structure
 from tvmops.harness.oracle.allowances import Allowances
 from tvmops.harness.oracle.comparison import reorders, widened
@@ -49,7 +53,8 @@ def check_graph(
     """Check a graph or a model, and raise `AssertionError` with the first node that is wrong.
 
     Args:
-        inputs: in order or by name; by default random, and then large, tiny and mixed ones.
+        inputs: in order or by name; by default random, and then large, tiny and mixed ones. Open
+            sizes are then also tried at 0, 1, primes, their bounds, and around vectors' widths.
         backward: check its `vjp` too.
         against: a target to compare with; by default the graph's expressions in float64.
     """
@@ -59,13 +64,24 @@ def check_graph(
     other = None if against is None else runners_for([against], seed=seed, logs=logs)[0][0]
     arrays = checked_inputs(graph, inputs, seed)
     fills = {} if inputs is not None else filled_inputs(graph, arrays, seed)
-    results = list(graph_results("the graph", graph, arrays, runners, other, fills=fills))
+    sizes = None if inputs is not None else seed
+    results = list(
+        graph_results("the graph", graph, arrays, runners, other, fills=fills, sizes=sizes)
+    )
     if backward:
         whole, rng = vjp(graph), np.random.default_rng([seed, 1])
-        upstream = [random_array(spec, rng) for spec in list(whole.inputs.values())[len(arrays) :]]
+        values, specs = sizes_given(graph, arrays), list(whole.inputs.values())[len(arrays) :]
+        upstream = [random_array(spec_at(spec, values), rng) for spec in specs]
         fills = {name: fills[name] + upstream for name in magnitudes.FEW if name in fills}
         results += graph_results(
-            "the graph", whole, arrays + upstream, runners, other, "backward", fills=fills
+            "the graph",
+            whole,
+            arrays + upstream,
+            runners,
+            other,
+            "backward",
+            fills=fills,
+            sizes=sizes,
         )
     return concluded(results)
 
@@ -79,13 +95,20 @@ def graph_results(
     check: str = "forward",
     work: Callable[[TargetRunner], str] = lambda runner: "",
     fills: Mapping[str, list[Array]] = {},
+    sizes: int | None = None,
 ) -> Iterator[Result]:
-    """`work` gives the command that repeats the check on a runner. `fills` are further inputs."""
+    """`work` gives the command that repeats the check on a runner. `fills` are further inputs.
+
+    `sizes` is a seed for inputs at other values of the graph's open sizes.
+    """
     graph = reseeded(graph, targets[0][0].seed) if is_unseeded(graph) else graph
-    baselines, size = [_Baseline(graph, arrays, against)], _size(graph)
+    baselines, size = [_Baseline(graph, arrays, against)], values_at(graph, {})
     for fill, inputs in (fills or {_GIVEN: arrays}).items() if _takes_fills(graph) else ():
         extreme = fill in magnitudes.FILLS and magnitudes.FILLS[fill].extreme
         baselines.append(_Baseline(graph, inputs, against, fill, extreme or check == "backward"))
+    if sizes is not None and input_dims(graph):
+        others = at_awkward_sizes(graph, sizes)
+        baselines += [_Baseline(graph, inputs, against, name=name) for name, inputs in others]
     for runners in targets:
         if reason := why_not(runners[0]):
             yield Result(subject, check, runners[0].target, "", "", "skipped", reason)
@@ -106,18 +129,15 @@ def filled_inputs(graph: Graph, arrays: list[Array], seed: int) -> dict[str, lis
     for name in magnitudes.FILLS if _takes_fills(graph) else ():
         rng = np.random.default_rng([seed, *name.encode()])
         inputs = magnitudes.filled(name, arrays, anywhere, structure.has_reduction(graph), rng)
-        if inputs and reads_in_range(graph, inputs):
+        if inputs and reads_in_range(fixed_for(graph, inputs), inputs):
             found[name] = inputs
     return found
 
 
 def _takes_fills(graph: Graph) -> bool:
-    """A loop might not end on them."""
-    return not has_scopes(graph) and _size(graph) <= _WORTH_FILLS
-
-
-def _size(graph: Graph) -> int:
-    return sum(value.spec.size for node in graph.nodes for value in node.outputs)
+    """A loop might not end on them, and a size that the data decides might be huge."""
+    plain = not has_scopes(graph) and not decided_dims(graph)
+    return plain and values_at(graph, {}) <= _WORTH_FILLS
 
 
 def _faults(graph: Graph, baselines: Sequence["_Baseline"], runner: TargetRunner) -> list[str]:
@@ -141,10 +161,16 @@ class _Baseline:
         runner: TargetRunner | None,
         fill: str = "",
         any_overflow: bool = False,
+        name: str = "",
     ) -> None:
-        self._graph, self._arrays, self._runner = graph, arrays, runner
+        self._given, self._arrays, self._runner = graph, arrays, runner
+        self._label = name or fill or "its inputs"
         self._fill, self._any_overflow = fill, any_overflow
         self._name = "float64" if runner is None else f"{runner.target} ({runner.label})"
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return fixed_for(self._given, self._arrays)
 
     @functools.cached_property
     def _values(self) -> dict[Value, Array]:
@@ -152,10 +178,12 @@ class _Baseline:
 
     @functools.cached_property
     def whole(self) -> Case:
-        return self._case(self._graph)
+        case = self._case(self._graph)
+        vars(self).pop("_values", None)  # a model's values at every size would not fit in memory
+        return case
 
     def _case(self, graph: Graph) -> Case:
-        fill, arrays = self._fill or "its inputs", self._arrays
+        fill, arrays = self._label, self._arrays
         if self._fill:
             rules = Allowances(graph, arrays, any_overflow=self._any_overflow).rules()
         else:
@@ -219,7 +247,8 @@ def checked_inputs(
     if len(given) != len(graph.inputs) or set(named) != set(graph.inputs):
         raise BadValue(f"inputs must be one array for each of {list(graph.inputs)}")
     arrays = [as_numpy(named[name], f"input {name!r}") for name in graph.inputs]
+    values = sizes_given(graph, arrays) if input_dims(graph) else {}
     for array, (name, spec) in zip(arrays, graph.inputs.items()):
-        if spec_of(array) != spec:
+        if spec_of(array) != spec_at(spec, values):
             raise BadType(f"input {name!r} must be {spec}, not {spec_of(array)}")
     return arrays

@@ -5,11 +5,13 @@ from functools import partial
 
 from tvmops.core.errors import Unavailable
 from tvmops.graph.op import Op
+from tvmops.graph.open_samples import open_sample
 from tvmops.graph.samples import Sample
 from tvmops.harness.cases import SampleGraphs, edge_trials, faults_on
 from tvmops.harness.commands import command, operator_words
 from tvmops.harness.inputs.samples import as_op, dtypes_for, samples_for
 from tvmops.harness.leaks import leak_faults
+from tvmops.harness.open_sizes import size_faults
 from tvmops.harness.report import Report, Result, concluded, outcome
 from tvmops.harness.requests import array_faults
 from tvmops.harness.running.names import selection
@@ -17,7 +19,7 @@ from tvmops.harness.running.runners import TargetRunner, runners_for, why_not
 from tvmops.harness.slopes import slope_faults
 from tvmops.records.log import Logs
 
-_CHECKS = ("forward", "backward", "arrays", "leaks")
+_CHECKS = ("forward", "backward", "arrays", "leaks", "sizes")
 
 
 def check_op(
@@ -38,7 +40,7 @@ def check_op(
     Args:
         targets: one or several, or "all". One that cannot run here is reported as skipped.
         samples, dtypes: by default the operator's own.
-        checks: among "forward", "backward", "arrays" and "leaks"; by default all.
+        checks: among "forward", "backward", "arrays", "leaks" and "sizes"; by default all.
         schedules: among "tuned", "default", "unscheduled" and "sampled"; by default all.
         threads: by default one, and several.
         seed: of the inputs and of sampled knobs.
@@ -77,6 +79,10 @@ def operator_results(
                 for name, edge in edge_trials(op, sample, dtype, seed):
                     edge_record = partial(_result, trial, f"{name} {edge.sample} in {dtype}")
                     yield from _numerical(edge, wanted, firsts, edge_record, False)
+            due = "sizes" in wanted and (full or (first and thorough))
+            if due and (opened := open_sample(op, sample, dtype)):
+                for runner in everywhere if full else firsts:
+                    yield record("sizes", runner, partial(size_faults, trial, opened, runner))
             for runner in (runner for runner in firsts if not runner.simulated):
                 if "arrays" in wanted and (full or (first and thorough)):
                     yield record(

@@ -65,22 +65,22 @@ def unpack(record: Record) -> Kernel | None:
         return kernel
     if record.key_version == key_version():
         raise BadValue("its kernel is not the one that its key names")
-    return _canonical(kernel)
+    return canonical_kernel(kernel)
 
 
 @functools.lru_cache(maxsize=4096)
 def current_keys(packed: str) -> frozenset[str]:
     """The keys that a stored kernel may have here: a pass can keep axes that `canonical` merges."""
     kernel = _read(packed)
-    return frozenset([kernel.record_key, _canonical(kernel).record_key])
+    return frozenset([kernel.record_key, canonical_kernel(kernel).record_key])
 
 
 def static_twin(kernel: Kernel) -> Kernel:
     """What a graph with fixed shapes would have in the place of an open kernel."""
-    return _canonical(kernel.twin)
+    return canonical_kernel(kernel.twin)
 
 
-def _canonical(kernel: Kernel) -> Kernel:
+def canonical_kernel(kernel: Kernel) -> Kernel:
     rows = int(len(kernel.stages) > 1)
     try:
         stages = tuple(canonical(s.out, s.axes, s.body, fixed=rows) for s in kernel.stages)

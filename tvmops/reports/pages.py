@@ -73,8 +73,8 @@ def _profiled(profile: KernelProfile) -> KernelResult:
         after=profile.seconds / profile.calls * 1e6 if profile.calls else None,
         outcome="default" if schedule.record is None else "tuned",
         knobs=schedule.knobs,
-        flops=kernel.flops,
-        bytes=bytes_moved(kernel),
+        flops=profile.sized.flops,
+        bytes=bytes_moved(profile.sized),
     )
 
 

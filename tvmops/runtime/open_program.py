@@ -76,7 +76,15 @@ class OpenProgram(Program):
         if out is not None or req != "write":
             names = ", ".join(repr(dim.name) for dim in self._decided)
             raise BadValue(f"out= and req= need sizes that are known, but the data decides {names}")
-        return self._deciding(args, shapes)
+        flat, values = self._deciding(args, shapes)
+        shapes = tuple(at(spec.shape, values) for spec in self.outputs.values())
+        results = tuple(map(_trimmed, flat if len(shapes) > 1 else [flat], shapes))
+        return results if len(shapes) > 1 else results[0]
+
+    def sizes_for(self, args: Sequence[Any]) -> dict[str, int]:
+        """If the data decides any of them, it runs once."""
+        shapes = tuple(map(_shape_of, args, self.inputs))
+        return self._deciding(args, shapes)[1] if self._decided else self._binding(shapes)
 
     def fixed_for(self, args: Sequence[Any]) -> Program:
         """The program that runs on these. If the data decides sizes, one run finds their room."""
@@ -85,21 +93,18 @@ class OpenProgram(Program):
             self._deciding(args, shapes)
         return self._at_shapes(shapes, self._capacities)[0]
 
-    def _deciding(self, args: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
+    def _deciding(
+        self, args: Sequence[Any], shapes: tuple[Shape, ...]
+    ) -> tuple[Any, dict[str, int]]:
         while True:
             program, sizes = self._at_shapes(shapes, capacities := self._capacities)
             try:
-                flat = program(*args)
-                break
+                return program(*args), dict(zip(self._names, sizes.tolist()))
             except NeedsRoom:
                 found = zip(self._decided, capacities, sizes[-len(capacities) :].tolist())
                 self._capacities = tuple(
                     room if size <= room else _room_for(dim, size) for dim, room, size in found
                 )
-        values = dict(zip(self._names, sizes.tolist()))
-        shapes = tuple(at(spec.shape, values) for spec in self.outputs.values())
-        results = tuple(map(_trimmed, flat if len(shapes) > 1 else [flat], shapes))
-        return results if len(shapes) > 1 else results[0]
 
 
 def sides_at(program: Program, args: Sequence[Any]) -> tuple[dict[str, Spec], dict[str, Spec]]:
@@ -110,6 +115,16 @@ def sides_at(program: Program, args: Sequence[Any]) -> tuple[dict[str, Spec], di
     sides = program.inputs, {} if program._decided else program.outputs
     inputs, outputs = ({n: spec_at(spec, values) for n, spec in side.items()} for side in sides)
     return inputs, outputs
+
+
+def takes(program: Program, shapes: Sequence[Shape]) -> bool:
+    if not isinstance(program, OpenProgram):
+        return [spec.shape for spec in program.inputs.values()] == list(shapes)
+    try:
+        program._at_shapes(tuple(shapes), program._capacities)
+    except BadValue:
+        return False
+    return True
 
 
 def _room_for(dim: Dim, size: int) -> int:

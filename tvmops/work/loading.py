@@ -11,9 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from tvmops.autodiff.vjp import vjp
+from tvmops.core.dims.size import differ, dims_in
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
-from tvmops.core.spec import Shape, Spec, as_shape
-from tvmops.frontends.onnx.files.input_specs import input_specs, run_time_inputs
+from tvmops.core.spec import Spec
+from tvmops.frontends.onnx.files.input_specs import (
+    constant_inputs,
+    dimension_names,
+    input_specs,
+    run_time_inputs,
+)
 from tvmops.frontends.onnx.files.reading import Model, naming, read_model
 from tvmops.frontends.onnx.importer import from_onnx
 from tvmops.frontends.onnx.support import Support
@@ -25,10 +31,8 @@ from tvmops.harness.inputs.attributes import parsed
 from tvmops.runtime.arrays import Array, spec_of
 from tvmops.runtime.exported.loading import load
 from tvmops.runtime.program import Program
+from tvmops.work.dimensions import UNSEEN, constants, dimensions, has_range, shapes
 from tvmops.work.options import GraphOptions
-
-_UNSEEN = "\N{ZERO WIDTH NO-BREAK SPACE} \t\r\n"
-"""What clings to a name that a script took from a text file."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,11 @@ class Work:
     model: Model | None = None
     op: Op | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    constants: Mapping[str, Array] = field(default_factory=dict)
 
 
 def load_work(name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]] = ()) -> Work:
-    """Inputs from files give their own shapes, unless `shapes` are given too."""
+    """Inputs from files give their own shapes, unless shapes or a range are given too."""
     own = [(key, a) for key, a in inputs if not (flags.backward and key.startswith("grad_"))]
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
@@ -52,48 +57,51 @@ def load_work(name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]
 
 def load_model(
     name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]]
-) -> tuple[Model, dict[str, Spec]]:
-    """An ONNX file as it is, and the specs of its inputs."""
+) -> tuple[Model, dict[str, Spec], dict[str, Array]]:
+    """An ONNX file as it is, the specs of its inputs, and the values of those that are fixed."""
     if flags.dtypes or flags.attrs:
         raise BadValue("--dtype and --attr are for operators; a model has its own")
-    given = _shapes(flags.shapes) or [(key, array.shape) for key, array in inputs]
-    sizes = dimensions(flags.dims)
+    sizes, values = dimensions(flags.dims), constants(flags.constants)
+    given = shapes(flags.shapes, sizes)
+    given = given or [(key, array.shape) for key, array in inputs if not has_range(sizes)]
+    # A name that only --shape has is not the model's.
+    own = {dim.name for _, shape in given for dim in dims_in(shape)}
     with naming(name):
-        model = read_model(name if os.path.lexists(name) else name.strip(_UNSEEN))
+        model = read_model(name if os.path.lexists(name) else name.strip(UNSEEN))
         Support(model.proto, None)  # nobody should look up the sizes of a model that cannot run
         graph = model.proto.graph
         # A weight that is listed as an input can be given, but only by its name.
-        names = [value.name for value in run_time_inputs(graph)]
+        fixed = constant_inputs(graph, values)
+        names = [value.name for value in run_time_inputs(graph) if value.name not in fixed]
         names += [v.name for v in graph.input if v.name in dict(given) and v.name not in names]
-        specs = input_specs(graph, by_name(given, names), sizes)
+        sizes = {
+            key: size for key, size in sizes.items() if key not in own - dimension_names(graph)
+        }
+        specs = input_specs(graph, by_name(given, names), sizes, fixed, keep_open=True)
         for key, array in by_name(list(inputs), list(specs)).items():
-            if array.shape != specs[key].shape:
+            shape = specs[key].shape
+            if len(shape) != array.ndim or any(map(differ, shape, array.shape)):
                 raise BadValue(f"input {key!r} is {specs[key]}, but its file has {spec_of(array)}")
-        return model, specs
+        return model, specs, fixed
 
 
 def _forward(name: str, flags: GraphOptions, inputs: list[tuple[str, Array]]) -> Work:
     if names_model(name):
-        model, specs = load_model(name, flags, inputs)
+        model, specs, fixed = load_model(name, flags, inputs)
         with naming(name):
-            graph = from_onnx(model, shapes={key: spec.shape for key, spec in specs.items()})
-        return Work(graph, model=model)
+            graph = from_onnx(model, shapes={k: s.shape for k, s in specs.items()}, constants=fixed)
+        return Work(graph, model=model, constants=fixed)
     if name.lower().endswith(".py"):
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
-    refuse_dims(flags.dims)
-    given: list[tuple[str, Any]] = [*_shapes(flags.shapes)] or [(k, spec_of(a)) for k, a in inputs]
+    if flags.constants:
+        raise BadValue("--constant is for the inputs of an ONNX model; an operator has --attr")
+    sizes = dimensions(flags.dims)
+    if unused := [key for key in sizes if key not in " ".join(flags.shapes or ())]:
+        raise BadValue(f"--dim {unused[0]} is in no --shape; write it there, as in {unused[0]},768")
+    given: list[tuple[str, Any]] = [*shapes(flags.shapes, sizes)]
+    given = given or [(key, spec_of(array)) for key, array in inputs]
     file, _, attribute = name.rpartition(":")
     return _traced(from_file(Path(file), attribute) if file else get_op(name), given, flags)
-
-
-def refuse_dims(dims: list[str] | None) -> None:
-    if dims:
-        raise BadValue("--dim is for the named dimensions of an ONNX model; use --shape")
-
-
-def _shapes(texts: list[str] | None) -> list[tuple[str, Shape]]:
-    pairs = [text.rpartition("=") for text in texts or ()]
-    return [(key.strip(_UNSEEN), as_shape(sizes.strip(_UNSEEN))) for key, _, sizes in pairs]
 
 
 def names_model(name: str) -> bool:
@@ -193,19 +201,6 @@ def _traced(
     return Work(graph, op=op, attrs=op.signature.check_attributes(attrs) if op else attrs)
 
 
-def dimensions(texts: list[str] | None) -> dict[str, int]:
-    """From `batch=1`, or several such with commas or spaces between them."""
-    sizes: dict[str, int] = {}
-    for text in texts or ():
-        entry = r"([^=]+)=\s*([0-9]{1,18})(?:[,;\s]++|$)"
-        if not re.fullmatch(f"(?:{entry})+", text):
-            raise BadValue(f"--dim takes NAME=SIZE, as in batch=1,sequence=128, not {text!r}")
-        for key, size in re.findall(entry, text):
-            if sizes.setdefault(key := key.strip(_UNSEEN), int(size)) != int(size):
-                raise BadValue(f"--dim gives {key!r} both as {sizes[key]} and as {size}")
-    return sizes
-
-
 def attributes(texts: list[str] | None) -> dict[str, str]:
     return dict(map(_attribute, texts or ()))
 
@@ -226,8 +221,8 @@ def exported_program(
         return None
     if flags:
         raise BadValue(
-            f"the entries of {found[1]} are fixed; --shape, --dim, --dtype, --attr and --backward "
-            "go to tvmops export"
+            f"the entries of {found[1]} are fixed; --shape, --dim, --constant, --dtype, --attr and "
+            "--backward go to tvmops export"
         )
     named = None if target == "llvm" else target.strip().lower()
     program = load(found[1], entry=found[2], threads=threads, target=named)

@@ -11,7 +11,11 @@ Shapes = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    Option("--dim", help="A model's named dimension, as batch=1 or batch=1,sequence=128."),
+    Option("--dim", help="A named dimension, fixed or left open: batch=1,sequence=1..512."),
+]
+Constants = Annotated[
+    list[str] | None,
+    Option("--constant", help="Fix a model's input, as rate=16000 or table=file.npy. Repeat it."),
 ]
 Dtypes = Annotated[
     list[str] | None,
@@ -29,6 +33,7 @@ class GraphOptions:
     dtypes: Dtypes = None
     attrs: Attrs = None
     backward: Annotated[bool, Option("--backward", help="Work on the gradient instead.")] = False
+    constants: Constants = None
 
     def __bool__(self) -> bool:
         return any(astuple(self))

@@ -38,6 +38,7 @@ def _onnxruntime(work: Work, feed: dict[str, Array], threads: int) -> Callable[[
     if work.model is None:
         raise BadValue("--vs onnxruntime runs a model forwards; for an operator use --vs numpy")
     session = onnxruntime_session(work.model, threads=threads, optimised=True)
+    feed = {**feed, **work.constants}
     try:
         session.run(None, feed)
     except Exception as error:

@@ -47,7 +47,7 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
 
 
 def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> Fetch:
-    """Of one run. With an open count of loops the pace is open too, but not the requests in each."""
+    """Of one run. An open count of loops leaves the pace open, but not the requests in each."""
     pace, line = -(-stream.length // (loops * steps)), _line(stream.source)
     if not is_open(pace):
         return fetch_run(b, stream.source, stream.start + nth * (pace * steps), pace)

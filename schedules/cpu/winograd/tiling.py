@@ -98,7 +98,7 @@ class Counts(NamedTuple):
 class WinogradTiling:
     """The knobs of `Winograd`, and the sizes that follow. A batch is `rows` tiles.
 
-    The counts of tiles, batches and blocks are those that estimates take. `counts` has the true ones.
+    The counts of tiles, batches and blocks are for estimates. `counts` has the true ones.
     """
 
     filtering: Filtering

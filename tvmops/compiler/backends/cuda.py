@@ -65,9 +65,10 @@ class CudaBackend(TargetBackend):
     def deferred(self, start: Callable[[], Function]) -> Function:
         return Deferred(lambda: device_function(start())[0])
 
-    def repeatable(self, function: Function, arrays: Sequence[Array]) -> Callable[[], None]:
-        loaded, sizes = device_function(function)
-        return loaded.repeatable(arrays, **sizes)
+    def repeatable(
+        self, function: Function, arrays: Sequence[Array], **sizes: Array
+    ) -> Callable[[], None]:
+        return device_function(function)[0].repeatable(arrays, **sizes)
 
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         return device_turns(gpu_driver(), runs, rounds)

@@ -16,6 +16,7 @@ from tvmops.graph.graph import Value
 from tvmops.graph.op import COLD, Op, attribute_key
 from tvmops.graph.signature import Attrs
 from tvmops.graph.snapshots import Snapshot
+from tvmops.graph.sparse import with_open_entries
 from tvmops.graph.tracing import trace
 from tvmops.runtime.arrays import Array, is_array, spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu, target_for
@@ -42,6 +43,8 @@ def run_eagerly(
     if not all(numbers.fits(t, dtypes.of_scalar(t, beside)) for t in data if type(t) is int):
         key = None  # another number stands for it
     specs = tuple(None if array is None else spec_of(array) for array in typed)
+    if (opened := with_open_entries(op, specs)) is not specs:
+        specs, key = opened, None
     target, captures = target_for(tensors), _captures_of(op, attrs)
     snapshot = captures.snapshot() if captures else None
     identity = op, specs, attribute_key(attrs), target, snapshot

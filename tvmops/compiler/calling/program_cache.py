@@ -24,6 +24,7 @@ _now = itertools.count().__next__
 class CachedProgram:
     """`call` runs the program for its owner. `on_eviction` drops other references to it."""
 
+    program: Program
     call: Callable[..., Any]
     nbytes: int
     used: int = field(default_factory=_now)
@@ -57,7 +58,7 @@ class ProgramCache:
                 "to keep them all, hold what tvmops.compile gives"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        entry = self._entries[key] = CachedProgram(call or program, held_bytes(program))
+        entry = self._entries[key] = CachedProgram(program, call or program, held_bytes(program))
         newest_first = sorted(self._entries.copy().items(), key=lambda item: -item[1].used)
         totals = itertools.accumulate(kept.nbytes for _, kept in newest_first)
         for count, ((old, _), total) in enumerate(zip(newest_first, totals), 1):

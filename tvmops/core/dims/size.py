@@ -126,7 +126,8 @@ class Size(_Whole):
         return _divide(self, other) if whole else self._with_foreign(operator.floordiv, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _divide(other, self) if isinstance(other, _WHOLE) else NotImplemented
+        whole = isinstance(other, _WHOLE)
+        return _divide(other, self) if whole else NotImplemented
 
     def __mod__(self, other: Any) -> Any:
         whole = isinstance(other, _WHOLE)
@@ -197,11 +198,14 @@ class Size(_Whole):
         self._refuse(f"the value of {self}")
 
     def _refuse(self, question: str, other: object = 0) -> NoReturn:
-        names = " and ".join(sorted(repr(dim.name) for dim in dims_in((self, other))))
-        raise NeedsSize(
-            f"Python needs to know {question}, but {names} is chosen at run time; compute with the "
-            "size through tvmops.ops or TE, bound it with Dim(min=, max=), or give it a number"
+        names = sorted(dim.name for dim in dims_in((self, other)))
+        error = NeedsSize(
+            f"Python needs to know {question}, but {' and '.join(map(repr, names))} is chosen at "
+            "run time; compute with the size through tvmops.ops or TE, bound it with "
+            "Dim(min=, max=), or give it a number"
         )
+        error.names = tuple(names)
+        raise error
 
     def __tvm_ffi_object__(self) -> Any:
         return Size.as_te(self)
@@ -443,7 +447,7 @@ def _term_text(monomial: Monomial, coefficient: int) -> str:
     return "-" * (coefficient < 0) + "*".join(factors)
 
 
-def _atom(op: str, a: int, b: int) -> Size:
+def _atom(op: str, a: int, b: int) -> int:
     key = _short(repr((op, *(x.key if isinstance(x, Size) else x for x in (a, b)))))
     new = object.__new__(Size)
     new.op, new.args, new.key, new.dims = op, (a, b), key, dims_in((a, b))

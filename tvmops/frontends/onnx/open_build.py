@@ -30,13 +30,14 @@ class Bounds:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
 
     def require(self, name: str, declared: onnx.TypeProto, shape: Shape) -> None:
-        for axis, size in zip(declared.tensor_type.shape.dim, shape):
-            allowed = self.dims.get(axis.dim_param, size)
+        for n, (axis, size) in enumerate(zip(declared.tensor_type.shape.dim, shape)):
+            label = axis.dim_param if axis.dim_param in self.dims else f"{name}_{n}"
+            allowed = self.dims.get(label, size)
             lo, hi = least(allowed), greatest(allowed)
             if not lo <= size <= hi:
                 limit = lo if lo == hi else f"at least {lo}" if size < lo else f"at most {hi}"
                 raise BadSize(
-                    f"{axis.dim_param!r} must be {limit}, but input {name!r} of shape "
+                    f"{label!r} must be {limit}, but input {name!r} of shape "
                     f"{show_shape(shape)} makes it {size}; pass other sizes, or change dims="
                 )
 
@@ -66,11 +67,8 @@ class OpenBuild:
             graph = Graph({name: graph.arguments[name] for name in specs}, graph.results)
         self._program = build(graph)
         self._dtypes = [(name, dtypes.NUMPY[spec.dtype]) for name, spec in specs.items()]
-        self.outputs = {
-            name: graph.outputs[f"out{ends.index(result)}"]
-            for name, result in results.items()
-            if isinstance(result, Value)
-        }
+        found = dict(zip(ends, graph.outputs.values()))
+        self.outputs = {name: found[v] for name, v in results.items() if isinstance(v, Value)}
 
     def arrays_in(self, feed: Mapping[str, Any]) -> list[Array] | None:
         """In order, if the feed has just its inputs, as NumPy arrays of the right types."""

@@ -122,8 +122,8 @@ def _called(op: str, args: Sequence[Any], given: str, dtype: str) -> Any:
         operands = tuple(node("const", given, (), arg) for arg in args)
         return evaluate_over(node(op, dtype, operands), (), {}, ()).item()
     if given in dtypes.FLOATS:
-        a, b = _ratio(args[0]), _ratio(args[-1])
-        return _on_ratios(op, a, b, dtype) if a and b else None
+        first, last = _ratio(args[0]), _ratio(args[-1])
+        return _on_ratios(op, first, last, dtype) if first and last else None
     a, b = (arg if is_open(arg) else int(arg) for arg in (args[0], args[-1]))
     if op == "cast":
         return _cast(a, dtype)

@@ -15,6 +15,7 @@ from tvmops.core import dtypes
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.op import Op
+from tvmops.graph.resizing import at_typical_sizes, decided_dims, input_dims
 from tvmops.graph.samples import Positions, Sample, Uniform, random_inputs
 from tvmops.graph.scopes import has_scopes
 from tvmops.graph.tracing import trace
@@ -72,9 +73,11 @@ def with_positions(op: Op, sample: Sample, dtype: str) -> Sample:
 
 def inputs_with_positions(graph: Graph, seed: int) -> dict[str, Array]:
     """Random inputs. An integer that subscripts nothing is 0 or 1, which suits a mask."""
+    graph = at_typical_sizes(graph) if input_dims(graph) else graph
     arrays, rng = random_inputs(graph.inputs, seed), np.random.default_rng([seed, 2])
     integers = [name for name, spec in graph.inputs.items() if spec.dtype in dtypes.INTEGERS]
-    found = ranges(graph, arrays, integers) if integers and not has_scopes(graph) else {}
+    plain = not has_scopes(graph) and not decided_dims(graph)
+    found = ranges(graph, arrays, integers) if integers and plain else {}
     wide = dict(arrays)
     for name, span in found.items():
         spec = graph.inputs[name]

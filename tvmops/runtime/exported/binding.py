@@ -79,7 +79,7 @@ class Binding:
         self, context: int, entry: int, addresses: Sequence[int], stream: int, sizes: Sizes | None
     ) -> bool:
         arrays = (c_void_p * len(addresses))(*addresses)
-        if sizes:
+        if sizes is not None and self._fields:
             fields = (c_int64 * len(self._fields))(*(sizes.get(name, 0) for name in self._fields))
             status = self._c["call_sized"](context, entry, fields, arrays, stream)
             sizes.update((name, n) for name, n in zip(self._fields, fields) if name in sizes)

@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from tvmops.core import errors
 from tvmops.core.cuda_driver import Driver, gpu_driver
+from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.storing import from_data
 from tvmops.core.errors import BadValue, Error, Unavailable, Unsupported, suggestion
 from tvmops.core.limits import resolve_threads
@@ -22,6 +23,8 @@ from tvmops.runtime.cuda.function import DeviceFunction
 from tvmops.runtime.cuda.program import Deferred, DeviceProgram
 from tvmops.runtime.exported.binding import Binding
 from tvmops.runtime.exported.manifest import Manifest, manifest_in, opened
+from tvmops.runtime.native import NeedsRoom
+from tvmops.runtime.open_program import OpenProgram
 from tvmops.runtime.program import KernelInfo, Program
 
 ERRORS: dict[str, type[Exception]] = {
@@ -99,14 +102,16 @@ def _programs(
 ) -> dict[str, Program]:
     (variant,) = (each for each in manifest["targets"] if each["name"] == binding.target)
     programs, lock = {}, threading.RLock()
+    kind: Callable[..., Program]
+    parts: tuple[Any, ...]
     for number, entry in enumerate(manifest["entries"]):
         inputs, outputs = (
-            {
-                each["name"]: Spec(map(from_data, each["shape"]), each["dtype"])
-                for each in entry[side]
-            }
+            {a["name"]: Spec(map(from_data, a["shape"]), a["dtype"]) for a in entry[side]}
             for side in ("inputs", "outputs")
         )
+        roles: dict[Any, str] = {from_data(d["dim"]): d["role"] for d in entry.get("dims", ())}
+        given, decided = ([d for d in roles if roles[d] == role] for role in ("given", "decided"))
+        call = _Entry(binding, number, [dim.name for dim in (*given, *decided)])
         state = entry["updates"]
         kernels = [
             KernelInfo(k["workload"], k["template"], k["tuned"], k["calls"])
@@ -114,40 +119,63 @@ def _programs(
         ]
         about = _no_variant, inputs, outputs, state, binding.target
         if manifest["device"] == "cpu":
-            run = functools.partial(_run, binding, number)
-            programs[entry["name"]] = Program(run, *about, threads, kernels)
+            kind, parts = Program, (call, *about, threads, kernels)
         else:
             simulator = manifest["simulator"]
             driver = _simulator(str(folder / simulator)) if simulator else gpu_driver()
-            start = functools.partial(
-                _Queued, driver, binding, number, len(outputs) + len(state), lock
-            )
-            programs[entry["name"]] = DeviceProgram(Deferred(start), *about, 1, kernels)
+            start = functools.partial(_Queued, driver, call, len(outputs) + len(state), lock)
+            kind, parts = DeviceProgram, (Deferred(start), *about, 1, kernels)
+        if roles:
+            kind = functools.partial(OpenProgram, kind, given, decided, _conditions(entry))
+        programs[entry["name"]] = kind(*parts)
     return programs
 
 
-def _run(binding: Binding, entry: int, *arrays: Array) -> None:
-    whole = [
-        a if a.flags.c_contiguous and a.flags.aligned else np.array(a, order="C") for a in arrays
+def _conditions(entry: Manifest) -> list[Condition]:
+    return [
+        Condition(from_data(c["left"]), c["relation"], from_data(c["right"]), c["owner"])
+        for c in entry["conditions"]
     ]
-    binding.call(entry, [array.ctypes.data for array in whole])
-    for array, copy in zip(arrays, whole):
-        if copy is not array and array.flags.c_contiguous and array.flags.writeable:
-            array[...] = copy  # it may be an output that is not aligned
+
+
+class _Entry:
+    """`names` are those of the `Dim`s in a call's `sizes`."""
+
+    def __init__(self, binding: Binding, number: int, names: Sequence[str]) -> None:
+        self._binding, self._number, self._names = binding, number, names
+
+    def __call__(self, *arrays: Array, sizes: Array | None = None) -> None:
+        whole = [
+            a if a.flags.c_contiguous and a.flags.aligned else np.array(a, order="C")
+            for a in arrays
+        ]
+        self.run([array.ctypes.data for array in whole], None, sizes)
+        for array, copy in zip(arrays, whole):
+            if copy is not array and array.flags.c_contiguous and array.flags.writeable:
+                array[...] = copy  # it may be an output that is not aligned
+
+    def run(self, addresses: Sequence[int], stream: int | None, sizes: Array | None) -> None:
+        named = None if sizes is None else dict(zip(self._names, sizes.tolist()))
+        if stream is None:
+            had_room = self._binding.call(self._number, addresses, named)
+        else:
+            had_room = self._binding.queue(self._number, addresses, stream, named)
+        if sizes is not None and named:
+            sizes[:] = [*named.values()]
+        if not had_room:
+            raise NeedsRoom
 
 
 class _Queued(DeviceFunction):
     """An entry whose weights and arena belong to the library."""
 
-    def __init__(
-        self, driver: Driver, binding: Binding, number: int, outputs: int, lock: Any
-    ) -> None:
+    def __init__(self, driver: Driver, entry: _Entry, outputs: int, lock: Any) -> None:
         self.driver, self._outputs, self._lock, self._staging = driver, outputs, lock, []
-        self._binding, self._number = binding, number
+        self._run = entry.run
 
-    def queue(self, addresses: Sequence[int], stream: int = 0) -> None:
+    def queue(self, addresses: Sequence[int], stream: int = 0, sizes: Array | None = None) -> None:
         with self._lock:
-            self._binding.queue(self._number, addresses, stream)
+            self._run(addresses, stream, sizes)
 
 
 def _no_variant(requests: Sequence[str]) -> NoReturn:

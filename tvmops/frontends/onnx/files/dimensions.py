@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from tvmops.core.dims.size import is_open
+from tvmops.core.dims.size import Size, is_open
 from tvmops.core.errors import NeedsSize
 
 Dimensions = list[int | str] | None
@@ -45,7 +45,7 @@ def size_of(dimension: str, sizes: Mapping[str, int]) -> int | None:
     if dimension in sizes:
         return sizes[dimension]
     size = _value(dimension, sizes)
-    if size is None or is_open(size):
+    if size is None or isinstance(size, Size):
         return size
     return int(size) if size >= 0 and size.denominator == 1 else None
 

@@ -4,7 +4,7 @@ import numbers
 import reprlib
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -51,8 +51,10 @@ def input_specs(
     needed = {value.name for value in run_time_inputs(graph)}
     inputs = {v.name: v for v in graph.input if v.name in needed or v.name in shapes}
     _require_inputs(shapes, inputs)
-    declared = {name: _dimensions(value) for name, value in inputs.items()}
-    chosen = _checked_dims({} if dims is None else dims, declared)
+    if not isinstance(dims := {} if dims is None else dims, Mapping):
+        raise BadType(f"dims maps the name of a dimension to its size, and cannot be {dims!r}")
+    declared = {name: _dimensions(value, dims) for name, value in inputs.items()}
+    chosen = _checked_dims(dims, declared)
     given = {name: as_shape(shape) for name, shape in shapes.items()}
     for name, shape in given.items():
         _require_fit(name, declared[name], shape, chosen)
@@ -74,6 +76,10 @@ def input_specs(
     if still_open:
         raise NeedsSize(_open_sizes(still_open, sizes))
     return specs
+
+
+def dimension_names(graph: onnx.GraphProto) -> set[str]:
+    return set(_names(map(_dimensions, run_time_inputs(graph))))
 
 
 def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dict[str, Array]:
@@ -113,7 +119,8 @@ def _require_inputs(names: Iterable[str], inputs: Collection[str]) -> None:
             raise BadValue(f"there is no input {name!r}{hint}")
 
 
-def _dimensions(value: onnx.ValueInfoProto) -> Dimensions:
+def _dimensions(value: onnx.ValueInfoProto, given: Container[str] = ()) -> Dimensions:
+    """One without a name goes by that of its `Dim`, such as `image_0`, if that is `given`."""
     if not value.type.HasField("tensor_type"):
         raise Unsupported(f"input {value.name!r} is not a tensor")
     if not value.type.tensor_type.HasField("shape"):
@@ -121,8 +128,10 @@ def _dimensions(value: onnx.ValueInfoProto) -> Dimensions:
     return [
         d.dim_value
         if d.HasField("dim_value") and d.dim_value >= 0
-        else ("?" if d.dim_param in _NO_NAMES else d.dim_param)
-        for d in value.type.tensor_type.shape.dim
+        else d.dim_param
+        if d.dim_param not in _NO_NAMES
+        else (label if (label := f"{value.name}_{axis}") in given else "?")
+        for axis, d in enumerate(value.type.tensor_type.shape.dim)
     ]
 
 
@@ -130,11 +139,13 @@ def _named(dimensions: Dimensions) -> list[str]:
     return [d for d in dimensions or () if isinstance(d, str) and d != "?"]
 
 
+def _names(declared: Iterable[Dimensions]) -> list[str]:
+    named = [d for dimensions in declared for d in _named(dimensions)]
+    return list(dict.fromkeys([*(name for d in named for name in names_in(d)), *named]))
+
+
 def _checked_dims(dims: Mapping[str, int], declared: Mapping[str, Dimensions]) -> dict[str, int]:
-    if not isinstance(dims, Mapping):
-        raise BadType(f"dims maps the name of a dimension to its size, and cannot be {dims!r}")
-    named = [d for dimensions in declared.values() for d in _named(dimensions)]
-    known = list(dict.fromkeys([*(name for d in named for name in names_in(d)), *named]))
+    known = _names(declared.values())
     for name, size in dims.items():
         if name not in known:
             listed = f"; they have {', '.join(known)}" if known else "; none of theirs has a name"

@@ -228,7 +228,7 @@ def _has_open_line(axis: _Axis, transformation: str) -> bool:
     if axis.scale is None or not dims_in((axis.size, axis.count)):
         return axis.scale is None
     if transformation == "pytorch_half_pixel":
-        return axis.scale.denominator > 1  # or else a count of 1 has a scale of 1
+        return bool(axis.scale.denominator > 1)  # or else a count of 1 has a scale of 1
     return transformation in ("align_corners", "half_pixel_symmetric")
 
 

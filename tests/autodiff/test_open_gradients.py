@@ -152,6 +152,15 @@ def test_a_gradient_checks_the_conditions_of_nodes_that_it_does_not_run(rng):
         program(x, normal(rng, 3, 3), x)
 
 
+def test_a_gradient_whose_dims_are_unified_still_checks_its_indices(rng):
+    def function(x, y, at):
+        return gradient_of(lambda x, at: ops.take(x, at, axis=0))(x, at)[0] + y
+
+    program = tvmops.compile(tvmops.trace(function, Spec(M), Spec(N), Spec(1, "int32")))
+    with pytest.raises(IndexError, match="index 3 is out of range"):
+        program(normal(rng, 3), normal(rng, 3), np.array([3], "int32"))
+
+
 def test_a_written_gradient_computes_with_sizes():
     @tvmops.op
     def average(x):

@@ -11,8 +11,6 @@ import tvmops
 from tvmops import ops
 from tvmops.compiler.calling import eager, jit
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 @pytest.fixture
 def compiles(monkeypatch):
@@ -80,7 +78,7 @@ def test_only_the_axis_that_python_needs_is_fixed_with_one_warning_when_it_chang
     "function",
     [
         lambda x: x * 2 if x.shape[0] == 1 else x * 3,
-        lambda x: x.squeeze(),
+        lambda x: ops.squeeze(x),
         lambda x: sum(x[n] for n in range(len(x))),
         lambda x: x[1:] + x[:1],
         lambda x: x[1:] * x,

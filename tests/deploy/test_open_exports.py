@@ -51,7 +51,7 @@ def test_the_wheel_reads_them_too(exported, tmp_path):
     script = """
 import numpy as np, sized
 print(sized.scores(np.ones((2, 4), "float32")).tolist(), sized.fixed(np.zeros(4, "float32")))
-print(sized.positions(np.arange(400, dtype="float32")).shape, sized.positions(np.zeros(3, "f")).shape)
+print(sized.positions(np.arange(400, dtype="f")).shape, sized.positions(np.zeros(3, "f")).shape)
 for shape in ((513, 4), (2, 5)):
     try:
         sized.scores(np.ones(shape, "float32"))

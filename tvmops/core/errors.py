@@ -30,6 +30,12 @@ class NeedsSize(Unsupported, TypeError):
     names: tuple[str, ...] = ()
     """Of the `Dim`s, where they are known."""
 
+    @classmethod
+    def of(cls, names: Iterable[str], message: str) -> "NeedsSize":
+        error = cls(message)
+        error.names = tuple(names)
+        return error
+
 
 class BadSize(BadValue):
     """The sizes of a call are out of range, or break what the graph assumes of them."""

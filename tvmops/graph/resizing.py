@@ -18,7 +18,6 @@ from tvmops.graph.definition import Definition
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.open_sizes import tied
 from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
-from tvmops.ir.bounds import index_checks
 from tvmops.ir.expr import producers
 from tvmops.ir.resizing import Resizing
 from tvmops.runtime.shapes import Binding, dims_of
@@ -157,7 +156,7 @@ def _definition(node: Node, resizing: Resizing, values: Values) -> Definition:
         old,
         inputs=tuple(leaf and resizing.tensor(leaf) for leaf in old.inputs),
         outputs=tuple(outputs),
-        checks=tuple(index_checks(outputs, node.op.name)) if old.checks else (),
+        checks=tuple(check.resized(resizing, values) for check in old.checks),
         conditions=undecided(condition.at(values) for condition in old.conditions),
         decides=decides if is_open(decides := at(old.decides, values)) else None,
     )

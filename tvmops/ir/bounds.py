@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from tvmops.core.dims.size import at_most
+from tvmops.core.dims.size import Values, at, at_most
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, producers
+from tvmops.ir.resizing import Resizing
 from tvmops.ir.rewrite import guarded_loads, substitute
 
 NO_FAULT = -(1 << 63)
@@ -18,6 +19,14 @@ class Check:
     fault: Tensor
     message: str
     """What to report, with `{index}` in it."""
+    extent: int | None = None
+    """The size with which the message ends, if it is known."""
+
+    def resized(self, resizing: Resizing, values: Values) -> "Check":
+        extent = at(self.extent, values)
+        message = self.message.removesuffix(str(self.extent)) + str(extent)
+        fault = resizing.tensor(self.fault)
+        return Check(fault, self.message if extent is None else message, extent)
 
 
 def index_checks(outputs: list[Tensor], owner: str) -> list[Check]:
@@ -32,7 +41,7 @@ def index_checks(outputs: list[Tensor], owner: str) -> list[Check]:
                     where = f"axis {position} of {load.value.name or 'an intermediate tensor'}"
                     message = f"{owner}: index {{index}} is out of range for {where}"
                     fault = _fault(guard & (violations[0] | violations[1]), index)
-                    checks.append(Check(fault, f"{message}, of size {extent}"))
+                    checks.append(Check(fault, f"{message}, of size {extent}", extent))
     return checks
 
 

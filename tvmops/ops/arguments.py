@@ -63,7 +63,8 @@ def divisible(size: int, divisor: int) -> bool:
 def require_fixed(name: str, value: object) -> None:
     if dims := dims_in(value):
         names = " and ".join(sorted(repr(dim.name) for dim in dims))
-        raise NeedsSize(f"{name} cannot be chosen at run time; give {names} a number")
+        message = f"{name} cannot be chosen at run time; give {names} a number"
+        raise NeedsSize.of((dim.name for dim in dims), message)
 
 
 def position_dtype(length: int) -> str:

@@ -2,9 +2,10 @@
 
 import bisect
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from tvmops.core.dims.envelope import most
-from tvmops.core.dims.size import Dim, at_most, maximum, typical
+from tvmops.core.dims.size import Dim, at_most, largest_of, typical
 from tvmops.ir.expr import Tensor
 from tvmops.runtime.arrays import ALIGNMENT
 
@@ -28,20 +29,28 @@ def _slots(
 ) -> list[tuple[int, list[Tensor]]]:
     """Each slot's size, and the buffers that take turns in it."""
     last_use = {tensor: n for n, buffers in enumerate(steps) for tensor in buffers}
-    sizes: list[int] = []
-    members: list[list[Tensor]] = []
+    slots: list[_Slot] = []
     for tensor, first in _first_uses(steps).items():
         size = most(tensor.nbytes, capped)
-        free = [n for n, held in enumerate(members) if last_use[held[-1]] < first]
-        if fitting := [n for n in free if at_most(size, sizes[n])]:
-            slot = min(fitting, key=lambda n: typical(sizes[n]))
-        elif free:
-            slot = max(free, key=lambda n: (at_most(sizes[n], size), typical(sizes[n])))
-        else:
-            slot, sizes, members = len(sizes), [*sizes, size], [*members, []]
-        sizes[slot] = maximum(sizes[slot], size)
-        members[slot].append(tensor)
-    return list(zip(sizes, members))
+        free = [slot for slot in slots if last_use[slot.members[-1]] < first]
+        free.sort(key=lambda slot: max(map(typical, slot.sizes)))
+        if (slot := next((each for each in free if each.holds(size)), None)) is None:
+            if not free:
+                slots.append(_Slot([], []))
+            slot = (free or slots)[-1]
+            slot.sizes[:] = [size, *(n for n in slot.sizes if not at_most(n, size))]
+        slot.members.append(tensor)
+    return [(largest_of(slot.sizes), slot.members) for slot in slots]
+
+
+class _Slot(NamedTuple):
+    """It is as large as each of `sizes`, of which none is proven to be the largest."""
+
+    sizes: list[int]
+    members: list[Tensor]
+
+    def holds(self, size: int) -> bool:
+        return any(at_most(size, own) for own in self.sizes)
 
 
 def _first_uses(steps: Sequence[Collection[Tensor]]) -> dict[Tensor, int]:

@@ -5,7 +5,6 @@ what a buffer holds only through the macros of host.h, so buffers may be in a de
 """
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from tvmops.compiler.planning.steps import (
     writes,
 )
 from tvmops.core.dims.envelope import most
-from tvmops.core.dims.size import Dim, greatest, is_open, least, maximum
+from tvmops.core.dims.size import Dim, greatest, is_open, largest_of, least
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import buffer
 from tvmops.runtime.arrays import ALIGNMENT
@@ -62,10 +61,10 @@ def host_function(
     source = "\n".join([*lines, writer.finished(offsets)])
 
     def largest(sizes: Iterable[int]) -> int:
-        return functools.reduce(maximum, (most(n, plan.decided) for n in dict.fromkeys(sizes)), 0)
+        return largest_of(most(size, plan.decided) for size in dict.fromkeys(sizes))
 
     spare = -(-largest(writer.strays) // ALIGNMENT) * ALIGNMENT
-    arena, scratch = maximum(arena_bytes, spare), largest(f.scratch_bytes for f in functions)
+    arena, scratch = arena_bytes + spare, largest(f.scratch_bytes for f in functions)
     checks = tuple(writer.faults), tuple(writer.overruns), tuple(writer.misfits)
     return f"{source}\n", Entry(symbol, arena, scratch, *checks, plan.dims, plan.decided)
 

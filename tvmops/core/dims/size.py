@@ -22,7 +22,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 from tvmops.core.errors import BadType, BadValue, NeedsSize
 
@@ -31,7 +31,9 @@ LARGEST = (1 << 31) - 1
 _USUAL = 128
 _LONGEST_NAME = 200
 _DEEPEST_PROOF = 6
+_MOST_REMEMBERED = 1 << 14
 
+_Result = TypeVar("_Result")
 Monomial = tuple["Size", ...]
 Polynomial = dict[Monomial, int]
 Values = Mapping[str, int]
@@ -64,7 +66,13 @@ class Size(_Whole):
 
     @functools.cached_property
     def _typical(self) -> int:
-        return self.at({dim.name: dim.typical for dim in self.dims})
+        if self.op == "sum":
+            return sum(math.prod((a._typical for a in m), start=c) for m, c in self.terms.items())
+        return (
+            self.typical
+            if isinstance(self, Dim)
+            else combined_by(self.op, *map(typical, self.args))
+        )
 
     @functools.cached_property
     def _range(self) -> tuple[int, int]:
@@ -72,7 +80,7 @@ class Size(_Whole):
 
     @functools.cached_property
     def _never_negative(self) -> bool:
-        return _proves(self, _DEEPEST_PROOF)
+        return self._typical >= 0 and _proves(self, _DEEPEST_PROOF)
 
     @functools.cached_property
     def atoms(self) -> tuple[Size, ...]:
@@ -86,26 +94,17 @@ class Size(_Whole):
         return sum(math.prod(map(known.__getitem__, m), start=c) for m, c in self.terms.items())
 
     def __add__(self, other: Any) -> Any:
-        if not isinstance(other, _WHOLE):
-            return self._with_foreign(operator.add, other)
-        total = dict(self.terms)
-        for monomial, coefficient in _terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return _sum(total)
+        whole = isinstance(other, _WHOLE)
+        return _add(self, other) if whole else self._with_foreign(operator.add, other)
 
     def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, _WHOLE):
-            return self._with_foreign(operator.mul, other)
-        total: Polynomial = {}
-        for (m, c), (n, d) in itertools.product(self.terms.items(), _terms(other).items()):
-            both = tuple(sorted(m + n, key=_TEXT)) if m and n else m + n
-            total[both] = total.get(both, 0) + c * d
-        return _sum(total)
+        whole = isinstance(other, _WHOLE)
+        return _multiply(self, other) if whole else self._with_foreign(operator.mul, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> int:
-        return _sum({monomial: -c for monomial, c in self.terms.items()})
+        return _multiply(self, -1)
 
     def __pos__(self) -> int:
         return self
@@ -146,7 +145,7 @@ class Size(_Whole):
         return math.prod([self] * power) if type(power) is int and power >= 0 else self.__index__()
 
     def __truediv__(self, other: Any) -> Any:
-        return self.__index__() if isinstance(other, float | _WHOLE) else NotImplemented
+        return self.__index__() if isinstance(other, (float, *_WHOLE)) else NotImplemented
 
     def __rtruediv__(self, other: Any) -> Any:
         return self.__index__()
@@ -199,13 +198,12 @@ class Size(_Whole):
 
     def _refuse(self, question: str, other: object = 0) -> NoReturn:
         names = sorted(dim.name for dim in dims_in((self, other)))
-        error = NeedsSize(
+        raise NeedsSize.of(
+            names,
             f"Python needs to know {question}, but {' and '.join(map(repr, names))} is chosen at "
             "run time; compute with the size through tvmops.ops or TE, bound it with "
-            "Dim(min=, max=), or give it a number"
+            "Dim(min=, max=), or give it a number",
         )
-        error.names = tuple(names)
-        raise error
 
     def __tvm_ffi_object__(self) -> Any:
         return Size.as_te(self)
@@ -283,7 +281,7 @@ class Dim(Size):
         return functools.partial(Dim, **bounds), (self.name,)
 
 
-_WHOLE = int | Size | numbers.Integral
+_WHOLE = int, Size, numbers.Integral
 _TEXT = operator.attrgetter("text")
 
 
@@ -300,6 +298,39 @@ def strict_equality() -> Iterator[None]:
 def _asked_by_user() -> bool:
     package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
     return package not in ("tvmops", "numpy", "collections", "tvm")
+
+
+def _remembered(function: Callable[[Any, Any], _Result]) -> Callable[[Any, Any], _Result]:
+    """By the sizes' keys: `lru_cache` would confuse equal sizes whose bounds differ."""
+    results: dict[tuple[Any, Any], _Result] = {}
+
+    @functools.wraps(function)
+    def remembering(a: Any, b: Any) -> _Result:
+        key = getattr(a, "key", a), getattr(b, "key", b)
+        if (result := results.get(key)) is None:
+            if len(results) >= _MOST_REMEMBERED:
+                results.clear()
+            result = results[key] = function(a, b)
+        return result
+
+    return remembering
+
+
+@_remembered
+def _add(a: int, b: int) -> int:
+    total = dict(_terms(a))
+    for monomial, coefficient in _terms(b).items():
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return _sum(total)
+
+
+@_remembered
+def _multiply(a: int, b: int) -> int:
+    total: Polynomial = {}
+    for (m, c), (n, d) in itertools.product(_terms(a).items(), _terms(b).items()):
+        both = tuple(sorted(m + n, key=_TEXT)) if m and n else m + n
+        total[both] = total.get(both, 0) + c * d
+    return _sum(total)
 
 
 def is_open(size: object) -> bool:
@@ -360,6 +391,15 @@ def maximum(a: int, b: int) -> int:
     return a if at_most(b, a) else b if at_most(a, b) else _extremum("max", a, b)
 
 
+def largest_of(sizes: Iterable[int]) -> int:
+    """As `maximum`, of many. It compares only pairs, as proofs about nested maxima are slow."""
+    kept: list[int] = []
+    for size in sorted(dict.fromkeys(sizes), key=typical, reverse=True):
+        if not any(at_most(size, other) for other in kept):
+            kept.append(size)
+    return functools.reduce(functools.partial(_extremum, "max"), kept or [0])
+
+
 def _extremum(op: str, a: int, b: int) -> int:
     return _atom(op, *sorted((a, b), key=lambda size: (not is_open(size), str(size))))
 
@@ -394,6 +434,7 @@ def gcd(*sizes: int) -> int:
     return factor
 
 
+@_remembered
 def divide_terms(a: int, b: int) -> tuple[int, int]:
     """`whole` and `rest`, with a == whole * b + rest. No term of `rest` has `b`'s first in it."""
     first, scale = next(iter(_terms(b).items()))
@@ -461,6 +502,7 @@ def _short(key: str) -> str:
     return hashlib.blake2b(key.encode(), digest_size=12).hexdigest()
 
 
+@_remembered
 def _divide(a: int, b: int) -> int:
     """Rounds down. An open divisor is taken to be at least 1, and counts as 1 where it is not."""
     a, b = (x if isinstance(x, Size) else int(x) for x in (a, b))

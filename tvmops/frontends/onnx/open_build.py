@@ -62,7 +62,7 @@ class OpenBuild:
             taken += "'"
         graph = knowledge.settled(Graph({**arguments, taken: key}, outputs))
         key = graph.arguments[taken]
-        self.draws = key in graph.ends or any(key in node.operands for node in graph.nodes)
+        self.draws = key in {*graph.ends, *(v for node in graph.nodes for v in node.operands)}
         if not self.draws:
             graph = Graph({name: graph.arguments[name] for name in specs}, graph.results)
         self._program = build(graph)

@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import assume, same_shape
-from tvmops.core.dims.size import minimum
+from tvmops.core.dims.size import at_most, minimum
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.codes import moves
@@ -52,6 +52,8 @@ def _scatter_rows(x: Any, targets: Any, updates: Any, reduction: str) -> Any:
     if reduction == "none":
         last = _collect(targets, counting(targets.size), rows=rows, reduction="max")
         written = (last >= 0).reshape(rows, *[1] * (x.ndim - 1))
+        if not at_most(1, targets.size):  # rows that are not written read the first update
+            updates = ops.pad(updates, pad_width=((0, 1), *[(0, 0)] * (x.ndim - 1)))
         return ops.where(written, ops.take(updates, ops.maximum(last, 0), axis=0), x)
     if reduction == "mean":
         return _mean(x, targets, updates)

@@ -21,6 +21,8 @@ Space = dict[str, Sequence[Any]]
 
 WINOGRAD = "winograd"
 """The name of the template that `Machine.winograd` allows."""
+LARGER = 8
+"""Defaults for open sizes also allow for runs with so many times the typical work."""
 
 _OPERATIONS_PER_TASK = 1 << 15
 """Handing a task to another thread costs about as much as this much work."""

@@ -10,6 +10,10 @@ from open_builds import assert_open_matches_static, templates_of
 import tvmops
 from tvmops import Dim, Spec, ops
 from tvmops.compiler import scheduling
+from tvmops.compiler.build import build
+from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.scheduling import from_records
+from tvmops.core.dims.size import at
 from tvmops.graph.resizing import at_typical_sizes
 
 n, m, k, batch = Dim("n"), Dim("m"), Dim("k"), Dim("batch", typical=1, max=3)
@@ -121,3 +125,28 @@ def test_a_sum_far_longer_than_typical_does_not_drift(axis):
     program = tvmops.compile(tvmops.trace(lambda x: x.sum(axis), Spec(shape)), threads=1)
     x = np.full([1 << 21 if size is n else size for size in shape], 0.1, "float32")
     np.testing.assert_allclose(program(x), x.astype("float64").sum(axis), rtol=1e-4)
+
+
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=FULL)])
+def test_winograd_has_a_direct_version_for_small_images_on_the_same_weights(backward):
+    filters = (np.random.default_rng(0).standard_normal((384, 384, 3, 3)) / 60).astype("float32")
+
+    def layer(x):
+        y = ops.conv2d(ops.transpose(x, axes=(0, 3, 1, 2)), filters, padding=1)
+        return ops.transpose(y, axes=(0, 2, 3, 1))
+
+    def gradient(x):
+        return tvmops.value_and_grad(lambda y: (layer(y) * ops.stop_gradient(y)).sum())(x)[1]
+
+    function = gradient if backward else layer
+    spec = Spec((Dim("batch", typical=1), Dim("h", typical=7), Dim("w", typical=7), 384))
+    sizes = [dict(zip(("batch", "h", "w"), each)) for each in ((1, 1, 1), (3, 2, 3), (2, 16, 19))]
+    assert "winograd" in templates_of(
+        assert_open_matches_static(function, spec, sizes=sizes, roundings=512)
+    )
+    graph = tvmops.trace(function, spec)
+    built = build(graph, machine_for(graph, "llvm", 2), from_records(None))
+    assert sum(t.nbytes for t in built.library.constants) < 1.1 * filters.nbytes
+    (own,) = (built.objects[k] for k, s in built.schedules.items() if s.template.name == "winograd")
+    running = [[at(f.tasks, each) > 0 for f in own.functions[-2:]] for each in (sizes[0], sizes[2])]
+    assert running == [[True, False], [False, True]]

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from tvmops.core.dims.size import Dim, at
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.template import LARGER
 
 Sizes = dict[str, int]
 
@@ -21,6 +22,7 @@ _SPREAD = math.sqrt(2)
 """Of the product of its `Dim`s, either way."""
 _LEAST_MADE_ODD = 8
 _PRIMES = (7, 3, 17, 5)
+_MOST_CHECKED_FLOPS = 1 << 32
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,11 +38,17 @@ def timed_sizes(kernel: Kernel) -> list[Sizes]:
 
 @functools.lru_cache(maxsize=1024)
 def checked_sizes(kernel: Kernel) -> list[Sizes]:
-    """Those that are timed, and then small ones: unequal primes, ones, and each `Dim`'s least."""
+    """Those that are timed, and then small ones: unequal primes, ones, and each `Dim`'s least.
+
+    A large one comes last, as a template may have another version for those.
+    """
     dims, timed = _in_order(kernel), timed_sizes(kernel)
     primes = {dim.name: dim.min + n for dim, n in zip(dims, itertools.cycle(_PRIMES))}
     small = [primes, dict.fromkeys(primes, 1), *(primes | {dim.name: dim.min} for dim in dims)]
-    return [*timed, *_usable(kernel, small, timed)]
+    step = LARGER ** (1 / max(1, len(dims)))
+    large = [{dim.name: _odd(round(dim.typical * step)) for dim in dims}]
+    affordable = kernel.twin.flops * LARGER <= _MOST_CHECKED_FLOPS
+    return [*timed, *_usable(kernel, small + large * affordable, timed)]
 
 
 def timed_mean(kernel: Kernel, amount: Callable[[Kernel], int]) -> int:

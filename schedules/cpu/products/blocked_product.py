@@ -11,7 +11,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import combined, substitute
-from tvmops.ir.scalar import call, const, select
+from tvmops.ir.scalar import call, cast, const, select
 from tvmops.schedules.cpu.nest import (
     Point,
     finish,
@@ -53,7 +53,9 @@ class _Block:
 
 
 class BlockedProduct:
-    def __init__(self, stage: Stage, blocking: Blocking, machine: Machine) -> None:
+    """`panel_width` is that of the packed `rhs`, if it is not the usual one."""
+
+    def __init__(self, stage: Stage, blocking: Blocking, machine: Machine, panel_width: int = 0):
         assert stage.reduction is not None
         self.stage, self.reduction = stage, stage.reduction
         self.plan, self.machine = blocking, machine
@@ -61,7 +63,9 @@ class BlockedProduct:
         self.dtype = self.product.rhs.dtype
         self.lanes = machine.lanes(self.dtype)
         self.packed_batch: list[Expr] = []
-        self.packed_width = packed_width(self.product, blocking.width, machine)
+        self.packed_width = panel_width or packed_width(self.product, blocking.width, machine)
+        self.rows_wrap = any(axis.dims for axis in self.product.rows[1:])
+        self.places: Tensor | None = None
 
     def phases(self) -> list[Phase]:
         plan, before, after = self.plan, [], []
@@ -120,6 +124,7 @@ class BlockedProduct:
         first_tile = held_once(b, block.row_block * plan.row_tiles // plan.grid[1])
         with b.share(plan.row_tiles, block.row_block, plan.grid[1]) as row_tile:
             nth = b.narrow(row_tile - first_tile, plan.block_rows // plan.rows)
+            self.places = self.located(b, row_tile) if self.rows_wrap else None
             with b.loop(panels) as panel:
                 fetches = self.prefetches(b, following, nth, panel)
                 corner = nth * plan.rows * plan.block_width + panel * plan.width
@@ -127,17 +132,47 @@ class BlockedProduct:
                     for columns in self.column_tile(b, block.first_panel + panel):
                         self.compute_tile(b, block, panel, rows, columns, fetches, corner)
 
+    def located(self, b: Builder, number: Expr) -> Tensor:
+        """The indices of a tile's rows. Those past the last repeat it.
+
+        Each follows from the one before, as divisions by open sizes take a fifth of a stem's time.
+        """
+        axes, rows, m = self.product.rows, self.plan.rows, self.product.extents[1]
+        places, count = b.local(rows * len(axes), "int64"), len(axes)
+        for n, place in enumerate(point_at(b.narrow(number * rows, m), axes).values()):
+            b.store(places, n, cast(place, "int64"))
+        with b.loop(rows - 1) as row:
+            carries = number * rows + row + 1 < m
+            for n, axis in reversed(list(enumerate(axes))):
+                place = places[row * count + n] + cast(carries, "int64")
+                carries = place.equals(cast(ix.index(axis.extent), "int64"))
+                b.store(places, (row + 1) * count + n, select(carries, 0, place))
+        return places
+
+    def row_at(self, b: Builder, top: Expr, row: Expr | int) -> Point:
+        axes, m = self.product.rows, self.product.extents[1]
+        if self.places is None:
+            return point_at(b.narrow(top + row, m) if is_open(m) else top + row, axes)
+        places = (cast(self.places[row * len(axes) + n], INDEX) for n in range(len(axes)))
+        return {axis: b.narrow(place, axis.extent) for axis, place in zip(axes, places)}
+
     def row_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
         """The first row and the height.
 
         Open rows that are left over take a whole tile that reaches back into the one before. If
         they are few, they take lower tiles, which repeat the last row where they have too many.
+        Rows that wrap around an image are never evenly spaced, so any tile of them may do that.
         """
         m, rows = self.product.extents[1], self.plan.rows
         if not is_open(m % rows):
             yield from b.tile(number, m, rows)
             return
         low = -(-rows // 3)
+        if self.rows_wrap:
+            yield from (
+                (number * rows, rows if n else low) for n in b.cases(m - number * rows > low)
+            )
+            return
         for whole in b.cases((m - number * rows > low) & (ix.index(m) >= rows)):
             if whole:
                 yield number * rows, rows
@@ -239,8 +274,8 @@ class BlockedProduct:
 
     def row_points(self, b: Builder, top: Expr, count: int) -> list[Point]:
         rows, m = self.product.rows, self.product.extents[1]
-        if not is_open(m):
-            return [point_at(top + n, rows) for n in range(count)]
+        if not is_open(m) or self.rows_wrap:
+            return [self.row_at(b, top, n) for n in range(count)]
         if count == self.plan.rows:
             top = b.narrow(call("min", top, m - count), m - count + 1)
             return [point_at(top + n, rows) for n in range(count)]
@@ -279,7 +314,7 @@ class BlockedProduct:
         _, m, n, _ = self.product.extents
         ragged = is_open(n % plan.width)
         stored = call("min", m - top, count) if is_open(m) else ix.index(count)
-        repeated = count - stored if count == plan.rows else 0
+        repeated = count - stored if count == plan.rows and not self.rows_wrap else 0
 
         def slots() -> Iterator[Expr]:
             if not ragged:
@@ -289,8 +324,7 @@ class BlockedProduct:
                 yield start + lane(self.lanes)
 
         def finish_row(row: Expr | int, total: Callable[[Expr], Expr]) -> None:
-            position = b.narrow(top + row, m) if is_open(m) else top + row
-            point = block.batch | point_at(position, self.product.rows)
+            point = block.batch | self.row_at(b, top, row)
             point = {axis: held_once(b, place) for axis, place in point.items()}
             for slot in slots():
                 finish(b, self.stage, point | {self.product.column: left + slot}, total(slot))

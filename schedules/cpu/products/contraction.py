@@ -13,7 +13,7 @@ from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
 from tvmops.schedules.cpu.products.product import Product, as_product
-from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template, fill
+from tvmops.schedules.template import LARGER, Knobs, Machine, Phase, Space, Template, fill
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
@@ -176,7 +176,7 @@ class Contraction(Template):
         elif depth < k:
             row_blocks = max(row_blocks, m * panels * width * size / budget / 2)
         bound = self._streams or m <= (_FEW_ROWS if pack == "none" else _BOUND_ROWS)
-        keep_rows = pack != "task" and m > n
+        keep_rows = pack != "task" and min(greatest(self.product.extents[1]), m * LARGER) > n
         if keep_rows and n > panels * width:
             row_blocks = max(row_blocks, m * k * size / budget / 2)
         return {
@@ -262,6 +262,13 @@ class Contraction(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         return BlockedProduct(self.stage, self._blocking(knobs), self.machine).phases()
+
+    def phases_reading(self, width: int) -> list[Phase]:
+        """By default knobs, but with `rhs` packed in panels of this width."""
+        tiles = (tile for tile in self._tiles() if tile[1] * self.lanes % width == 0)
+        rows, vectors = min(tiles, key=self._tile_cycles)
+        knobs = self.default() | {"tile": f"{rows}x{vectors}", "unroll": unroll_for(rows, vectors)}
+        return BlockedProduct(self.stage, self._blocking(knobs), self.machine, width).phases()
 
     def _blocking(self, knobs: Knobs) -> Blocking:
         rows, vectors = map(int, knobs["tile"].split("x"))

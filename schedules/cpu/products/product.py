@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,13 +34,13 @@ class Product:
     overreads: bool = False
     """Whether a whole vector of `rhs` may be read from its last columns."""
 
-    @property
+    @functools.cached_property
     def sizes(self) -> tuple[int, int, int, int]:
         """The batch, then M, N and K, as they typically are."""
         batch, m, n, k = (max(1, typical(extent)) for extent in self.extents)
         return batch, m, n, k
 
-    @property
+    @functools.cached_property
     def extents(self) -> tuple[int, int, int, int]:
         """The same, but perhaps open."""
         m, k = ix.extent_of(self.rows), ix.extent_of(self.depth)

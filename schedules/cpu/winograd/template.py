@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import random
-from collections.abc import Callable
 from typing import Self
 
 from tvmops.core.dims.size import greatest, typical
@@ -16,16 +15,35 @@ from tvmops.schedules.cpu.products.blocking import register_tiles, unroll_for
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.cpu.winograd.loops import WinogradLoops
 from tvmops.schedules.cpu.winograd.packing import as_runs
+from tvmops.schedules.cpu.winograd.small_images import (
+    direct_lead,
+    shares_weights,
+    with_direct_version,
+)
 from tvmops.schedules.cpu.winograd.tiling import SIZES, Filtering, WinogradTiling, as_filtering
-from tvmops.schedules.template import WINOGRAD, Alternative, Knobs, Machine, Phase, Space, fill
+from tvmops.schedules.template import (
+    LARGER,
+    WINOGRAD,
+    Alternative,
+    Knobs,
+    Machine,
+    Phase,
+    Space,
+    fill,
+)
 
 _KILOBYTES = (64, 128, 192, 256, 384, 512, 640, 768, 1024, 2048)
 _FEWEST_CHANNELS, _MOST_CHANNELS = 4, {2: 1024, 3: 2048, 5: 2048}
 """By the size of the filter. A longer sum could round by more than the contract allows."""
 _TILES_PER_METHOD, _MANY_BLOCKS = 3, 4
-_LARGER, _WEIGHT_OF_LARGER = 8, 1 / 3
+_WEIGHT_OF_LARGER = 1 / 3
 _DEPTH_BYTES = 2 << 10
 """Of one tap's weights. Nine times as much stays in the first-level cache."""
+
+
+def _blended(usual: float, larger: float) -> float:
+    """A geometric mean. One method must serve open images that are larger than typical too."""
+    return float(usual * (larger / usual) ** _WEIGHT_OF_LARGER) if usual else 0
 
 
 class Winograd(Alternative):
@@ -63,8 +81,10 @@ class Winograd(Alternative):
         return cls(kernel, machine, filtering) if fits else None
 
     def preferred(self) -> bool:
-        direct = self._at_all_scales(lambda f: costs.direct_cycles(f, self.stage, self.machine))
-        return self._cycles(self.default()) < costs.MARGIN * direct
+        knobs, direct = self.default(), self._direct_cycles(self._larger)
+        if self._direct_lead(knobs) is not None:
+            return self._cycles_at(knobs, self._larger) < costs.MARGIN * direct
+        return self._cycles(knobs) < costs.MARGIN * _blended(self._usual_direct_cycles, direct)
 
     def space(self) -> Space:
         depth = _DEPTH_BYTES // (4 * self.lanes)
@@ -127,7 +147,18 @@ class Winograd(Alternative):
         return self._cycles(self.default())
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        return WinogradLoops(self.stage, self._plan(knobs)).phases()
+        loops = WinogradLoops(self.stage, self._plan(knobs))
+        if (lead := self._direct_lead(knobs)) is None:
+            return loops.phases()
+        shared = self.filtering, loops.phases(), loops.packed_width
+        return with_direct_version(self.kernel, self.machine, *shared, lead)
+
+    def _direct_lead(self, knobs: Knobs) -> int | None:
+        own = functools.partial(self._cycles_at, knobs)
+        return direct_lead(self._plan(knobs), self._larger, own, self._direct_cycles)
+
+    def _direct_cycles(self, filtering: Filtering) -> float:
+        return costs.direct_cycles(filtering, self.stage, self.machine)
 
     @property
     def _parts(self) -> list[int]:
@@ -191,22 +222,26 @@ class Winograd(Alternative):
         }
 
     def _cycles(self, knobs: Knobs) -> float:
-        return self._at_all_scales(
-            lambda f: costs.winograd_cycles(self._plan(knobs, f), self.stage)
-        )
-
-    def _at_all_scales(self, cycles: Callable[[Filtering], float]) -> float:
-        """A geometric mean. One method must serve open images that are larger than typical too."""
-        usual = cycles(self.filtering)
+        plan = self._plan(knobs)
+        usual = costs.winograd_cycles(plan, self.stage)
         if self._larger.scale == 1:
             return usual
-        return float(usual * (cycles(self._larger) / usual) ** _WEIGHT_OF_LARGER)
+        if shares_weights(plan, self._larger):
+            usual = min(usual, self._usual_direct_cycles)
+        return _blended(usual, self._cycles_at(knobs, self._larger))
+
+    @functools.cached_property
+    def _usual_direct_cycles(self) -> float:
+        return self._direct_cycles(self.filtering)
+
+    def _cycles_at(self, knobs: Knobs, filtering: Filtering) -> float:
+        return costs.winograd_cycles(self._plan(knobs, filtering), self.stage)
 
     @functools.cached_property
     def _larger(self) -> Filtering:
         positions = self.stage.out.size
         room = greatest(positions) // max(1, typical(positions))
-        return dataclasses.replace(self.filtering, scale=max(1, min(room, _LARGER)))
+        return dataclasses.replace(self.filtering, scale=max(1, min(room, LARGER)))
 
     def _plan(self, knobs: Knobs, filtering: Filtering | None = None) -> WinogradTiling:
         size, weights, tile = knobs["method"].split()

@@ -19,6 +19,7 @@ import numbers
 import operator
 import sys
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -65,14 +66,20 @@ class Size(_Whole):
     dims: frozenset[Dim]
 
     @functools.cached_property
-    def _typical(self) -> int:
-        if self.op == "sum":
-            return sum(math.prod((a._typical for a in m), start=c) for m, c in self.terms.items())
-        return (
-            self.typical
-            if isinstance(self, Dim)
-            else combined_by(self.op, *map(typical, self.args))
+    def _probes(self) -> tuple[int, ...]:
+        """Its values at a few points, the typical one first. They refute most false claims."""
+        if isinstance(self, Dim):
+            turn = zlib.crc32(self.name.encode())
+            steps = 0, 1, 2, turn % 7, turn // 7 % 40, self.typical * 9 + turn % 13, LARGEST
+            return self.typical, *(min(self.min + step, self.max) for step in steps)
+        if self.op != "sum":
+            a, b = (getattr(x, "_probes", None) or itertools.repeat(x) for x in self.args)
+            return tuple(map(_ON_ATOMS[self.op], a, b))
+        products = (
+            map(math.prod, zip(itertools.repeat(c), *(atom._probes for atom in monomial)))
+            for monomial, c in self.terms.items()
         )
+        return tuple(map(sum, zip(*products)))
 
     @functools.cached_property
     def _range(self) -> tuple[int, int]:
@@ -80,7 +87,7 @@ class Size(_Whole):
 
     @functools.cached_property
     def _never_negative(self) -> bool:
-        return self._typical >= 0 and _proves(self, _DEEPEST_PROOF)
+        return _proves(self, _DEEPEST_PROOF)
 
     @functools.cached_property
     def atoms(self) -> tuple[Size, ...]:
@@ -338,7 +345,7 @@ def is_open(size: object) -> bool:
 
 
 def typical(size: int) -> int:
-    return size._typical if isinstance(size, Size) else size
+    return size._probes[0] if isinstance(size, Size) else size
 
 
 def least(size: int) -> int:
@@ -575,10 +582,12 @@ def _proves(size: int, depth: int) -> bool:
     """That it is never negative: from its atoms' ranges, or with one replaced by what bounds it."""
     if not isinstance(size, Size):
         return size >= 0
+    if min(size._probes) < 0:
+        return False
     if least(size) >= 0:
         return True
     others = sorted((a for a in size.atoms if a.op != "dim"), key=lambda a: -len(a.text))
-    if not depth or not others or typical(size) < 0 or _negative_at_a_corner(size):
+    if not depth or not others:
         return False
     for atom in others:
         slope, rest = along(size, atom) or (0, size)
@@ -594,10 +603,3 @@ def _proves(size: int, depth: int) -> bool:
         ):
             return True
     return False
-
-
-def _negative_at_a_corner(size: Size) -> bool:
-    corners: Iterable[dict[str, int]] = (
-        {dim.name: getattr(dim, end) for dim in size.dims} for end in ("min", "max")
-    )
-    return any(size.at(corner) < 0 for corner in corners)

@@ -6,15 +6,17 @@ A vector of each row is loaded, and shuffles deal their lanes out in turn.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from tvmops.core.dims.size import greatest, is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage
 from tvmops.ir.rewrite import find, substitute
 from tvmops.schedules.cpu.borders import overshooting
-from tvmops.schedules.cpu.nest import lanes_for, point_at, vectors
+from tvmops.schedules.cpu.nest import held_once, lanes_for, masked_vectors, point_at, vectors
 from tvmops.schedules.cpu.registers import interleave, whole_width
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -52,7 +54,7 @@ def as_strands(stage: Stage, period: int) -> Strands | None:
     else:
         return None
     length = ix.extent_of(row)
-    if length < period * _SHORTEST:
+    if typical(length) < period * _SHORTEST:
         return None
     steps = tuple(ix.axis("step", -(-(length - n) // period)) for n in range(period))
     bodies = tuple(
@@ -68,6 +70,7 @@ def as_strands(stage: Stage, period: int) -> Strands | None:
 
 class Interleaving(Alternative):
     name = "interleaving"
+    takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, strands: Strands) -> None:
         super().__init__(kernel, machine)
@@ -92,22 +95,44 @@ class Interleaving(Alternative):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         strands, out = self.strands, self.stage.out
-        slot = lane(whole_width(strands.steps[0].extent, lanes_for(self.machine, self.stage)))
+        longest = greatest(strands.steps[0].extent)
+        slot = lane(whole_width(longest, lanes_for(self.machine, self.stage)))
         period = len(strands.bodies)
         grid = ix.extent_of(strands.outer), -(-strands.length // (period * slot.extent))
-        b = Builder(self.machine, total_tasks(self.machine, knobs))
+        b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
         # Rows are cut only if there are too few of them.
-        segments = min(grid[1], b.tasks // math.gcd(grid[0], b.tasks))
+        tasks = greatest(b.tasks)
+        segments = min(greatest(grid[1]), tasks // math.gcd(typical(grid[0]), tasks))
         with b.share(grid[0] * segments) as item:
             row = b.narrow(item // segments, grid[0])
+            where = {a: held_once(b, at) for a, at in point_at(row, strands.outer).items()}
             with b.share(grid[1], item % segments, segments) as piece:
-                for left, width in b.tile(piece, strands.length, period * slot.extent):
-                    where, place = point_at(row, strands.outer), left // period + slot
+                for left, width in _runs(b, piece, strands.length, period * slot.extent):
+                    place = left // period + slot
                     values = [
                         overshooting(body, where, {step: place})
                         for step, body in zip(strands.steps, strands.bodies)
                     ]
                     woven = interleave(b, values, slot)
-                    for part in vectors(0, width, slot.extent):
+                    for part in _parts(b, width, slot.extent):
                         b.store(out, row * strands.length + left + part, woven[part])
         return [b.finish(out)]
+
+
+def _runs(b: Builder, number: Expr, length: int, step: int) -> Iterator[tuple[Expr, int]]:
+    """As `b.tile`, but the width of the last may be open."""
+    if not is_open(length % step):
+        yield from b.tile(number, length, step)
+        return
+    for whole in b.cases(number < length // step):
+        yield (
+            (b.narrow(number, length // step) * step, step)
+            if whole
+            else (number * step, length % step)
+        )
+
+
+def _parts(b: Builder, width: int, lanes: int) -> Iterable[Expr]:
+    if not is_open(width):
+        return vectors(0, width, lanes)
+    return (start + lane(lanes) for start in masked_vectors(b, width, lanes))

@@ -35,17 +35,17 @@ def vectors(start: Expr | int, width: int, lanes: int) -> list[Expr]:
     return [lane(min(lanes, width - n)) + start + n for n in range(0, width, lanes)]
 
 
-def vector_loop(b: Builder, extent: int, lanes: int) -> Iterator[tuple[Expr, Expr]]:
+def vector_loop(b: Builder, extent: Expr | int, lanes: int) -> Iterator[tuple[Expr, Expr]]:
     """The start and the lane of a vector: inside a loop over whole ones, then for the rest."""
-    whole, rest = extent // lanes, extent % lanes
-    if whole:
+    whole, rest = ix.index(extent) // lanes, ix.index(extent) % lanes
+    if whole.hi:
         with b.loop(whole) as n:
             yield n * lanes, lane(lanes)
-    if is_open(rest):
-        with b.when(ix.index(rest) > 0), b.masked(ix.index(rest), lanes):
-            yield ix.index(extent - rest), lane(lanes)
-    elif rest:
-        yield ix.index(extent - rest), lane(rest)
+    if rest.op != "const":
+        with b.when(rest > 0), b.masked(rest, lanes):
+            yield whole * lanes, lane(lanes)
+    elif rest.value:
+        yield whole * lanes, lane(rest.value)
 
 
 def vector_tile(b: Builder, number: Expr, extent: int, lanes: int) -> Iterator[tuple[Expr, int]]:
@@ -290,8 +290,8 @@ def sweep_row(
                     compute_points(b, part, [point | {last: c} for c in columns], unroll)
             if is_open(rest):
                 with b.when(segment.equals(segments - 1)):
-                    for left in masked_vectors(b, b.narrow(ix.index(rest), step), lanes):
-                        column = stop - rest + left + lane(lanes)
+                    for left in _ragged_end(b, stage, stop - start, step, lanes):
+                        column = start + left + lane(lanes)
                         compute_points(b, part, [point | {last: column}], unroll)
             elif rest:
                 with b.when(segment.equals(segments - 1)):
@@ -299,17 +299,35 @@ def sweep_row(
                     compute_points(b, part, [point | {last: c} for c in columns], unroll)
 
 
+def _ragged_end(b: Builder, stage: Stage, width: int, step: int, lanes: int) -> Iterator[Expr]:
+    """The start of each vector after the whole steps of an open row.
+
+    Where there are many rows, the last reaches back into the one before, as masks are slower.
+    """
+    rest = b.narrow(ix.index(width % step), step)
+    repeatable = len(stage.axes) > 1 and all(load.value is not stage.out for load in stage.loads)
+    for overlaps in b.cases(ix.index(width) >= lanes) if repeatable else [False]:
+        if not overlaps:
+            yield from (width - rest + left for left in masked_vectors(b, rest, lanes))
+            continue
+        with b.loop((rest + lanes - 1) // lanes) as n:
+            yield b.narrow(call("min", width - rest + n * lanes, width - lanes), width - lanes + 1)
+
+
 def _pieces(stage: Stage) -> list[tuple[int, int]]:
     """Ranges of the last axis within which no test on that axis alone changes, as in a concat."""
     last, cuts = stage.axes[-1], {0, stage.shape[-1]}
-    if last.dims:
-        return [(0, last.extent)]
     for test in find(stage.body, "lt"):
         terms, constant = ix.linear_terms(test.args[0])
-        if test.args[0].dtype == INDEX and terms.keys() == {last} and not test.dims:
+        if test.args[0].dtype == INDEX and terms.keys() == {last} and not is_open(terms[last]):
             slope = terms[last]
             cuts.add(-(constant // slope) if slope > 0 else constant // -slope + 1)
-    return list(itertools.pairwise(sorted(cuts))) if len(cuts) <= _MOST_PIECES else [(0, max(cuts))]
+    ordered = [0]
+    for cut in sorted(cuts - {0, last.extent}, key=lambda cut: (typical(cut), str(cut))):
+        if at_most(ordered[-1], cut) and at_most(cut, last.extent):
+            ordered.append(cut)
+    few = len(ordered) < _MOST_PIECES
+    return list(itertools.pairwise([*ordered, last.extent])) if few else [(0, last.extent)]
 
 
 def _branches(b: Builder, body: Expr, point: Mapping[Expr, Expr], last: Expr) -> Iterator[Expr]:

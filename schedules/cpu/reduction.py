@@ -6,10 +6,12 @@ y[j] = sum(x[k, j])    adds whole vectors of j, one row after another
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Self
 
 from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, buffer, reduces_along_rows
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import call, reduce
@@ -24,6 +26,7 @@ from tvmops.schedules.cpu.nest import (
 )
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
+    LARGER,
     Knobs,
     Machine,
     Phase,
@@ -96,11 +99,12 @@ class ColumnReduction(Template):
 
     def _strips(self) -> list[int]:
         stage, reduction = self.stage, self.stage.reduction
-        if reduction is None or is_open(stage.shape[-1]):
+        if reduction is None:
             return [0]
         tall = len(reduction.axes) == 1 and typical(reduction.length) >= 8 * _BAND
-        count = stage.shape[-1] // lanes_for(self.machine, stage) if tall else 0
-        return [0, *(n for n in (16, 32, 64, 128, 256) if n < 2 * count and count >= 16)]
+        count = typical(stage.shape[-1]) // lanes_for(self.machine, stage) if tall else 0
+        most = 2 * count * (LARGER if is_open(stage.shape[-1]) else 1)
+        return [0, *(n for n in (16, 32, 64, 128, 256) if n < most and count >= 16)]
 
     def default(self) -> Knobs:
         stage = self.stage
@@ -154,6 +158,14 @@ class ColumnReduction(Template):
         return [b.finish(partials), last.finish(stage.out)]
 
 
+def _strip(b: Builder, number: Expr, extent: int, size: int) -> Iterator[tuple[Expr, Expr | int]]:
+    if is_open(extent % size):
+        left = b.narrow(number * size, extent)
+        yield left, b.narrow(call("min", extent - left, size), size + 1)
+    else:
+        yield from b.tile(number, extent, size)
+
+
 def _in_strips(b: Builder, stage: Stage, count: int) -> None:
     reduction, (*outer, across), lanes = stage.reduction, stage.axes, lanes_for(b.machine, stage)
     assert reduction is not None
@@ -161,7 +173,7 @@ def _in_strips(b: Builder, stage: Stage, count: int) -> None:
     strips, totals = -(-across.extent // size), b.scratch(size, source.dtype)
     with b.share(ix.extent_of(outer) * strips) as item:
         point = point_at(item // strips, outer)
-        for left, width in b.tile(item % strips, across.extent, size):
+        for left, width in _strip(b, item % strips, across.extent, size):
             for start, slot in vector_loop(b, width, lanes):
                 b.store(totals, start + slot, reduction.identities[0])
             with b.loop(-(-down.extent // _BAND)) as band:

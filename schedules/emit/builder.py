@@ -22,8 +22,11 @@ from tvmops.ir.scalar import FALSE, TRUE, call, select
 from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.emit.legalize import legalize
 from tvmops.schedules.emit.memory import Memory, int64
-from tvmops.schedules.emit.translate import Translator, lane_of
+from tvmops.schedules.emit.translate import Translator, lane, lane_of
 from tvmops.schedules.template import Machine, Phase
+
+_MASKING_BYTES = 64
+"""Narrower vectors have no masked store, or one that takes AMD's cores some 40 cycles."""
 
 
 class Builder:
@@ -187,20 +190,40 @@ class Builder:
 
     def store(self, target: Tensor, offset: Expr | int, value: Expr) -> None:
         offset = ix.index(offset)
-        lane = lane_of(offset)
-        assert value.dtype == target.dtype and lane_of(value) in (None, lane)
-        if lane is not None and ix.stride_along(offset, lane) != 1:
-            staged = self.local(lane.extent, value.dtype)
-            self.store(staged, lane, value)
-            for n in range(lane.extent):
+        slot = lane_of(offset)
+        assert value.dtype == target.dtype and lane_of(value) in (None, slot)
+        if slot is not None and ix.stride_along(offset, slot) != 1:
+            staged = self.local(slot.extent, value.dtype)
+            self.store(staged, slot, value)
+            for n in range(slot.extent):
                 for _ in filter(
                     None, self.cases(TRUE if self._active is None else n < self._active)
                 ):
-                    self.store(target, substitute(offset, {lane: ix.index(n)}), staged[n])
+                    self.store(target, substitute(offset, {slot: ix.index(n)}), staged[n])
+            return
+        in_part = self._active is not None and not self._memory.is_local(target)
+        if slot is not None and in_part and self.machine.cpu.vector_bytes < _MASKING_BYTES:
+            self._store_active(target, substitute(offset, {slot: ix.index(0)}), slot, value)
             return
         value = legalize(value, self.machine.cpu)
         translator = self._translator(value, offset)
         self._blocks[-1].append(translator.store(target, offset, value))
+
+    def _store_active(self, target: Tensor, start: Expr, slot: Expr, value: Expr) -> None:
+        """The whole vector if all lanes are active, or a piece for each bit of their count."""
+        staged, active, lanes = self.local(slot.extent, value.dtype), self._active, slot.extent
+        assert active is not None
+        self.store(staged, slot, value)
+        self._active, start = None, self.narrow(start, target.size)
+        for whole in self.cases(active >= lanes):
+            if whole:
+                self.store(target, start + slot, staged[slot])
+                continue
+            for size in (1 << n for n in range((lanes - 1).bit_length())):
+                with self.when((active // size % 2).equals(1)):
+                    piece = self.narrow(active // (2 * size) * 2 * size, lanes) + lane(size)
+                    self.store(target, start + piece, staged[piece])
+        self._active = active
 
     def prefetch(self, source: Tensor, offset: Expr) -> None:
         """Ask for a line in the second-level cache. The offset may be out of range."""

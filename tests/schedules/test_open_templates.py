@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from forcing import sampled
+from levels import FULL
 from open_builds import assert_open_matches_static, templates_of
 
 import tvmops
@@ -75,6 +76,10 @@ CASES = {
     "strided": ("convolution", channels_last(lambda x: conv(x, 24, stride=2, padding=1)), IMAGE),
     "stem": ("planar_convolution", lambda x: conv(x, 4, 5, padding=2), (batch, 3, height, width)),
     "winograd": ("winograd", channels_last(lambda x: conv(x, 48, padding=1)), IMAGE),
+    "upsampled": ("interleaving", lambda x: ops.repeat(x, repeats=2, axis=1), (n, m)),
+    "rolled": ("elementwise", lambda x: ops.roll(x, shift=-3, axis=1), (n, m)),
+    "open_strips": ("column_reduction", lambda x: x.sum(0), (n, Dim("m", typical=300))),
+    "pointwise": ("contraction", lambda x: conv(x, 24, 1), (batch, 40, height, width)),
     "planar_winograd": ("winograd", lambda x: conv(x, 64, padding=1), (batch, 40, height, width)),
     "depthwise": ("depthwise", channels_last(lambda x: conv(x, 32, padding=1, groups=32)), IMAGE),
     "planar_depthwise": ("depthwise", lambda x: conv(x, 8, stride=2, padding=1, groups=8), IMAGE),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import te
 
-from tvmops.core.dims.size import at_most, maximum, minimum
+from tvmops.core.dims.size import at_most, is_open, maximum, minimum
 from tvmops.core.dtypes import ALL
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
@@ -160,7 +160,21 @@ def roll(x: te.Tensor, *, shift: Sizes, axis: Axes = None) -> te.Tensor:
     totals = [0] * x.ndim
     for by, along in moves:
         totals[one_axis(along, x.ndim)] += by
+    if totals and totals[-1] and is_open(shape[-1]):
+        x, totals[-1] = _rolled_rows(x, totals[-1]), 0
     sizes = [size or 1 for size in shape]
     return te.compute(
         shape, lambda *i: x(*((index + -by % n) % n for index, by, n in zip(i, totals, sizes)))
+    )
+
+
+def _rolled_rows(x: te.Tensor, by: int) -> te.Tensor:
+    """In two runs, as a remainder by an open size would be worked out for each element."""
+    length = shape_of(x)[-1]
+    cut = minimum(maximum(by % length, 0), length)
+    return te.compute(
+        x.shape,
+        lambda *i: te.if_then_else(
+            i[-1] < cut, x(*i[:-1], i[-1] + (length - cut)), x(*i[:-1], i[-1] - cut)
+        ),
     )

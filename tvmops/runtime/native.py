@@ -162,23 +162,36 @@ class OpenFunction(NativeFunction):
         weakref.finalize(self, lambda: workspace.release(largest[0])).atexit = False
 
     def __call__(self, *arrays: Array, sizes: Any = None) -> None:
+        self.at(sizes)(*arrays)
+
+    def at(self, sizes: Array) -> Callable[..., None]:
+        """The function of the arrays alone, with all that follows from the sizes worked out."""
         arena, scratch = self._bytes_at(tuple(sizes.tolist()))
         if (needed := arena + scratch * self._threads) > self._largest[0]:
             require_memory(needed, "a run at these sizes")
             self._largest[0] = needed
-        run, block = _last(self._idle) or self._new_run(), workspace.borrow(needed)
+        layout = needed, arena, scratch, sizes.ctypes.data, sizes
+        return functools.partial(self._call, layout)
+
+    def _call(self, layout: tuple[int, int, int, int, Array], *arrays: Array) -> None:
+        needed, arena, scratch, address, _ = layout
+        run = _last(self._idle) or self._new_run()
         context = run.context
         if self._runs:
             context.run = next(self._runs) if (again := _last(self._cut_short)) is None else again
-        context.arena, context.scratch = block.address, block.address + arena
-        context.scratch_bytes, context.sizes = scratch, sizes.ctypes.data
+        context.sizes = address
+        if needed:
+            block = workspace.borrow(needed)
+            context.arena, context.scratch = block.address, block.address + arena
+            context.scratch_bytes = scratch
         try:
             status = self._run(run.address, *arrays)
         except BufferError:
             status = _NOT_CONTIGUOUS
         if status == _NOT_CONTIGUOUS:
             status = self._run(run.address, *map(exportable, arrays))
-        workspace.give_back(block)
+        if needed:
+            workspace.give_back(block)
         if status == NEEDS_ROOM and self._runs:
             self._cut_short.append(context.run)
         if status:

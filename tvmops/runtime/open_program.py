@@ -13,8 +13,8 @@ from tvmops.core.dims.size import Dim, at
 from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, Spec, spec_at
-from tvmops.runtime.arrays import CarriesLayout, as_numpy, is_array
-from tvmops.runtime.native import NeedsRoom
+from tvmops.runtime.arrays import Array, CarriesLayout, as_numpy, is_array
+from tvmops.runtime.native import NeedsRoom, OpenFunction
 from tvmops.runtime.program import Function, Program
 from tvmops.runtime.shapes import Binding
 
@@ -56,12 +56,11 @@ class OpenProgram(Program):
             sizes = np.array([values[dim.name] for dim in (*dims, *decided)], "int64")
             sides = [{n: spec_at(s, values) for n, s in side.items()} for side in (inputs, results)]
             require_memory(sum(spec.nbytes for spec in sides[1].values()), "holding the outputs")
-            run = functools.partial(function, sizes=sizes)
 
             def other(requests: tuple[str, ...]) -> Function:
-                return functools.partial(variant(requests), sizes=sizes)
+                return _at(variant(requests), sizes)
 
-            return fixed(run, other, *sides, state, *rest), sizes
+            return fixed(_at(function, sizes), other, *sides, state, *rest), sizes
 
         # A run writes the sizes that it decides, so it cannot share them.
         self._at_shapes = at_shapes if decided else functools.lru_cache(_MOST_SHAPES)(at_shapes)
@@ -125,6 +124,12 @@ def takes(program: Program, shapes: Sequence[Shape]) -> bool:
     except BadValue:
         return False
     return True
+
+
+def _at(function: Function, sizes: Array) -> Function:
+    if isinstance(function, OpenFunction):
+        return function.at(sizes)
+    return functools.partial(function, sizes=sizes)
 
 
 def _room_for(dim: Dim, size: int) -> int:

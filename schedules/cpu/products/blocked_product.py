@@ -11,7 +11,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import combined, substitute
-from tvmops.ir.scalar import call, cast, const, select
+from tvmops.ir.scalar import TRUE, call, cast, const, select
 from tvmops.schedules.cpu.nest import (
     Point,
     finish,
@@ -214,14 +214,16 @@ class BlockedProduct:
 
     def pack_block(self, b: Builder, block: _Block, panels: Expr) -> None:
         """Row by row, so that the reads are as long as they can be."""
-        plan = self.plan
+        plan, n = self.plan, self.product.column.extent
         for point, number, _ in self.depth_steps(b, block, 1):
             with b.loop(panels) as panel:
                 for left, width in self.column_tile(b, block.first_panel + panel):
                     row = (panel * plan.block_depth + number) * plan.width
-                    for slot in vectors(0, width, self.lanes):
-                        where = {**block.batch, **point, self.product.column: left + slot}
-                        b.store(self.packed, row + slot, substitute(self.product.rhs, where))
+                    for whole in b.cases(left + width <= n if is_open(n % width) else TRUE):
+                        for slot in vectors(0, width, self.lanes):
+                            column = left + slot if whole else ix.inside(left + slot, n)
+                            where = {**block.batch, **point, self.product.column: column}
+                            b.store(self.packed, row + slot, substitute(self.product.rhs, where))
                     for slot in vectors(width, -width % self.lanes, self.lanes):
                         b.store(self.packed, row + slot, const(0, self.dtype))
 
@@ -254,8 +256,10 @@ class BlockedProduct:
                 b.store(total, slot, self.reduction.identities[0])
         _, m, n, _ = map(greatest, product.extents)
         whole = (len(starts), width) == (min(plan.rows, m), min(plan.width, n))
-        for point, number, turn in self.depth_steps(b, block, plan.unroll if whole else 1):
-            for fetch in fetches if turn else ():
+        # A low tile of open rows may be the only one. Its loads then run ahead by themselves.
+        low = is_open(product.extents[1]) and not whole
+        for point, number, turn in self.depth_steps(b, block, plan.unroll if whole or low else 1):
+            for fetch in fetches if turn and not low else ():
                 fetch(number, turn)
             if plan.pack == "none":
                 where = block.batch | point

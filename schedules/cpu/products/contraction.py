@@ -104,9 +104,10 @@ class Contraction(Template):
 
     def packs(self) -> list[str]:
         product = self.product
-        if is_invariant(product.rhs) or product.column.dims:
+        if is_invariant(product.rhs):
             return ["ahead"]
-        return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * product.rhs_is_plain
+        in_place = product.rhs_is_plain and not product.column.dims
+        return ["ahead"] + ["task"] * product.rhs_in_runs + ["none"] * in_place
 
     @property
     def _streams(self) -> bool:

@@ -7,7 +7,7 @@ All three passes finish a block of rows before the next block begins.
 
 from typing import Self
 
-from tvmops.core.dims.size import greatest, typical
+from tvmops.core.dims.size import greatest, is_open, maximum, minimum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import substitute
@@ -34,6 +34,14 @@ _FIRST_LEVEL_BYTES = 16 << 10
 def rows_in_cache(row_bytes: int) -> int:
     """How many rows to take through the passes together."""
     return max(n for n in (1, 2, 4, 8) if n == 1 or n * typical(row_bytes) <= _FIRST_LEVEL_BYTES)
+
+
+def at_run_time(rows: int, row_bytes: int) -> int:
+    """Fewer, where open rows turn out longer than they typically are."""
+    if not is_open(row_bytes):
+        return rows
+    room = max(_FIRST_LEVEL_BYTES, rows * typical(row_bytes))
+    return minimum(rows, maximum(1, room // maximum(row_bytes, 1)))
 
 
 class Rows(Template):
@@ -96,6 +104,8 @@ class Rows(Template):
         sums = [stage for stage in self.kernel.stages if stage.shape[0] != rows]
         chunk = rows // sums[0].shape[0] if sums else min(knobs["rows"], greatest(rows))
         size = min(knobs["rows"], chunk)
+        if not sums:
+            size = at_run_time(size, sum(s.out.nbytes for s in self.kernel.stages) // rows)
         work = sum(stage.work for stage in self.kernel.stages)
         b = Builder(self.machine, total_tasks(self.machine, knobs, work))
         running = {stage: _running_sum(stage, rows) for stage in sums}

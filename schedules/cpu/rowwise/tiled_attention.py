@@ -15,7 +15,7 @@ from tvmops.ir.scalar import call, const, select
 from tvmops.ir.softmax import cheapened
 from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vector_loop, vectors
 from tvmops.schedules.cpu.rowwise.row_passes import HeldRow, RowBlock, in_block, write_passes
-from tvmops.schedules.cpu.rowwise.rows import rows_in_cache
+from tvmops.schedules.cpu.rowwise.rows import at_run_time, rows_in_cache
 from tvmops.schedules.cpu.transposition import transpose_tile
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -236,7 +236,8 @@ class TiledAttention:
         exposed = {*self.kernel.results, *(load.value for load in last.loads)}
         stages = cheapened([scores, *passes], exposed)
         widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
-        size = rows_in_cache(sum(out.nbytes for out in widths) // first.shape[0])
+        row_bytes = sum(out.nbytes for out in widths) // first.shape[0]
+        size = at_run_time(rows_in_cache(row_bytes), row_bytes)
         lasting = {out: HeldRow(self.scores, self.pitch) for out in (products, form.weights)}
         lasting |= {
             out: HeldRow(b.scratch(self.size * width, out.dtype), width)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical
 from tvmops.ir.rewrite import combined, substitute
-from tvmops.ir.scalar import TRUE, call, cast, const, select
+from tvmops.ir.scalar import FALSE, TRUE, call, cast, const, select
 from tvmops.schedules.cpu.nest import (
     Point,
     finish,
@@ -161,6 +162,7 @@ class BlockedProduct:
 
         Open rows that are left over take a whole tile that reaches back into the one before. If
         they are few, they take lower tiles, which repeat the last row where they have too many.
+        One alone has a tile of its own.
         Rows that wrap around an image are never evenly spaced, so any tile of them may do that.
         """
         m, rows = self.product.extents[1], self.plan.rows
@@ -177,8 +179,10 @@ class BlockedProduct:
             if whole:
                 yield number * rows, rows
                 continue
-            with b.loop((b.narrow(ix.index(m % rows), rows) + low - 1) // low) as part:
-                yield number * rows + part * low, low
+            left = b.narrow(ix.index(m % rows), rows)
+            for alone in b.cases(left.equals(1) if low > 1 else FALSE):
+                with b.loop(1 if alone else (left + low - 1) // low) as part:
+                    yield number * rows + part * low, 1 if alone else low
 
     def column_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
         """Open columns are packed with zeros to whole tiles."""
@@ -250,15 +254,18 @@ class BlockedProduct:
         exact = plan.pack == "none" and not product.overreads
         padded = width if exact else width + -width % self.lanes
         slots = vectors(0, padded, self.lanes)
-        totals = [b.local(padded, self.dtype) for _ in starts]
-        for total in totals:
-            for slot in slots:
-                b.store(total, slot, self.reduction.identities[0])
         _, m, n, _ = map(greatest, product.extents)
         whole = (len(starts), width) == (min(plan.rows, m), min(plan.width, n))
         # A low tile of open rows may be the only one. Its loads then run ahead by themselves.
         low = is_open(product.extents[1]) and not whole
-        for point, number, turn in self.depth_steps(b, block, plan.unroll if whole or low else 1):
+        # One row has too few sums to hide their latency, so its steps take turns with several.
+        ways = min(plan.unroll, plan.rows) if low and len(starts) == 1 else 1
+        totals = [b.local(padded, self.dtype) for _ in starts * ways]
+        for total in totals:
+            for slot in slots:
+                b.store(total, slot, self.reduction.identities[0])
+        steps = self.depth_steps(b, block, plan.unroll if whole or low else 1)
+        for nth, (point, number, turn) in enumerate(steps):
             for fetch in fetches if turn and not low else ():
                 fetch(number, turn)
             if plan.pack == "none":
@@ -270,11 +277,13 @@ class BlockedProduct:
                 ]
             else:
                 right = [self.packed[self.packed_offset(block, panel, number, s)] for s in slots]
-            for total, start in zip(totals, starts):
+            for total, start in zip(totals[nth % ways :], starts):
                 scalar = substitute(start, point)
                 for slot, vector in zip(slots, right):
                     b.store(total, slot, self.accumulate(total[slot], scalar, vector))
-        return totals
+        for other, slot in itertools.product(totals[len(starts) :], slots):
+            b.store(totals[0], slot, *combined(self.reduction, [totals[0][slot]], [other[slot]]))
+        return totals[: len(starts)]
 
     def row_points(self, b: Builder, top: Expr, count: int) -> list[Point]:
         rows, m = self.product.rows, self.product.extents[1]

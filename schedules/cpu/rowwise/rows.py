@@ -17,6 +17,7 @@ from tvmops.schedules.cpu.nest import sweep_row
 from tvmops.schedules.cpu.rowwise.row_passes import HeldRow, RowBlock, write_passes
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
+    LARGER,
     Knobs,
     Machine,
     Phase,
@@ -76,7 +77,8 @@ class Rows(Template):
     def _streams(self) -> bool:
         buffers = (*self.kernel.inputs, self.kernel.output)
         nbytes = sum(typical(t.nbytes) for t in buffers if typical(t.size) <= self._widest)
-        return nbytes > 2 * self.machine.cpu.l2_bytes
+        larger = min(LARGER, greatest(self.stage.out.size) // max(1, typical(self.stage.out.size)))
+        return nbytes * max(1, larger) > 2 * self.machine.cpu.l2_bytes
 
     @property
     def _computes(self) -> bool:

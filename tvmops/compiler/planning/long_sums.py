@@ -10,7 +10,7 @@ is not, the templates add it up in chunks themselves.
 from collections.abc import Iterator
 
 from tvmops.compiler.planning.row_groups import multiplies_matrices
-from tvmops.core.dims.size import typical
+from tvmops.core.dims.size import fixed_factor, typical
 from tvmops.ir import index as ix
 from tvmops.ir.kernel import Stage, buffer, canonical, reduces_along_rows
 from tvmops.ir.rewrite import substitute
@@ -34,7 +34,8 @@ def split_long_reductions(stage: Stage) -> Iterator[Stage]:
 
     first, *rest = reduction.axes
     wanted = max(1, limit // 4 // max(1, ix.typical_extent(rest)))
-    even = next((n for n in range(wanted, wanted // 4, -1) if first.extent % n == 0), None)
+    factor = fixed_factor(first.extent)
+    even = next((n for n in range(wanted, wanted // 4, -1) if factor % n == 0), None)
     step = even or wanted
     chunk, within = ix.axis("chunk", -(-first.extent // step)), ix.axis("within", step)
     position = chunk * step + within

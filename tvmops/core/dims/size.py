@@ -423,9 +423,14 @@ def divides(b: int, a: int) -> bool:
     return exact_quotient(a, b) is not None
 
 
+def fixed_factor(size: int) -> int:
+    """The greatest number that divides all its terms."""
+    return math.gcd(*_terms(size).values())
+
+
 def vanishes_only_with(a: int, b: int) -> bool:
     """Whether it is proven that `a` is 0 only where `b` is."""
-    return differ(a, 0) or divides(a, b * math.gcd(*_terms(a).values()))
+    return differ(a, 0) or divides(a, b * fixed_factor(a))
 
 
 def gcd(*sizes: int) -> int:

@@ -155,3 +155,26 @@ def test_winograd_has_a_direct_version_for_small_images_on_the_same_weights(back
     (own,) = (built.objects[k] for k, s in built.schedules.items() if s.template.name == "winograd")
     running = [[at(f.tasks, each) > 0 for f in own.functions[-2:]] for each in (sizes[0], sizes[2])]
     assert running == [[True, False], [False, True]]
+
+
+@pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=FULL) for turn in range(1, 7))])
+@pytest.mark.parametrize("wraps", [False, True])
+def test_each_count_of_leftover_rows_adds_up_its_blocks_of_depth(wraps, turn, monkeypatch):
+    default, matrix = scheduling.default_schedule, weights(200, 52)
+
+    def in_blocks(kernel, machine):
+        chosen = default(kernel, machine)
+        if "block_depth" not in (space := chosen.template.space()):
+            return chosen
+        tiles = sorted(space["tile"], key=lambda tile: -int(tile.partition("x")[0]))
+        small = {name: min(space[name]) for name in ("block_rows", "block_depth")}
+        return scheduling.Schedule(chosen.template, chosen.knobs | small | {"tile": tiles[turn]})
+
+    monkeypatch.setattr(scheduling, "default_schedule", in_blocks)
+    if wraps:
+        function, spec = lambda x: x[:, :-1] @ matrix, Spec((n, m + 1, 200))
+    else:
+        function, spec = lambda x: x @ matrix, Spec((n, 200))
+    sizes = [{"n": rows // (1 + rows % 3), "m": 1 + rows % 3} for rows in range(30)]
+    sizes += [{"n": rows, "m": 1} for rows in range(30)]
+    assert_open_matches_static(function, spec, sizes=sizes, roundings=256)

@@ -66,6 +66,7 @@ class BlockedProduct:
         self.packed_batch: list[Expr] = []
         self.packed_width = panel_width or packed_width(self.product, blocking.width, machine)
         self.rows_wrap = any(axis.dims for axis in self.product.rows[1:])
+        self.ragged_rows = is_open(self.product.extents[1] % blocking.rows)
         self.places: Tensor | None = None
 
     def phases(self) -> list[Phase]:
@@ -88,7 +89,8 @@ class BlockedProduct:
         if plan.pack == "task":
             self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)
         if plan.depth_steps != 1:
-            self.partial = b.scratch(plan.block_rows * plan.block_width, self.dtype)
+            rows = plan.block_rows + plan.rows * self.ragged_rows  # low tiles may overhang
+            self.partial = b.scratch(rows * plan.block_width, self.dtype)
         with b.share(plan.items) as item, b.loop(plan.depth_steps) as depth:
             steps = (item * plan.depth_steps + depth + n for n in (0, 1))
             self.multiply_block(b, *(self.block_at(b, step) for step in steps))
@@ -128,8 +130,9 @@ class BlockedProduct:
             self.places = self.located(b, row_tile) if self.rows_wrap else None
             with b.loop(panels) as panel:
                 fetches = self.prefetches(b, following, nth, panel)
-                corner = nth * plan.rows * plan.block_width + panel * plan.width
                 for rows in self.row_tile(b, row_tile):
+                    below = rows[0] - row_tile * plan.rows if self.ragged_rows else 0
+                    corner = (nth * plan.rows + below) * plan.block_width + panel * plan.width
                     for columns in self.column_tile(b, block.first_panel + panel):
                         self.compute_tile(b, block, panel, rows, columns, fetches, corner)
 
@@ -166,7 +169,7 @@ class BlockedProduct:
         Rows that wrap around an image are never evenly spaced, so any tile of them may do that.
         """
         m, rows = self.product.extents[1], self.plan.rows
-        if not is_open(m % rows):
+        if not self.ragged_rows:
             yield from b.tile(number, m, rows)
             return
         low = -(-rows // 3)

@@ -152,7 +152,7 @@ class Translator:
             case "const":
                 return _literal(expr)
             case "size":
-                return self.memory.size(expr.value)
+                return self.size(expr.value)
             case "axis":
                 return self.variables[expr] if lanes == 1 else tirx.Ramp(int64(0), int64(1), lanes)
             case "linear":
@@ -178,7 +178,7 @@ class Translator:
                 # Of a cast, TVM works out the range, and fails if it cannot rule out negatives.
                 return tirx.Cast(dtype, divide(tirx.reinterpret(unsigned, args[0]), divisor))
             case "inside":
-                last = _spread(self.memory.size(expr.value - 1), lanes)
+                last = _spread(self.size(expr.value - 1), lanes)
                 return tirx.Max(tirx.Min(args[0], last), _spread(int64(0), lanes))
             case "select":
                 return tirx.Select(*args)
@@ -211,10 +211,13 @@ class Translator:
         # LLVM would put other functions, which round otherwise, in place of a call on a literal.
         return self.libm(code.name, expr.dtype, [self.bind(_fenced(arg)) for arg in args], lanes)
 
+    def size(self, size: int) -> Any:
+        return self.memory.size(size) if is_open(size) else int64(size)
+
     def divisor(self, size: int) -> Any:
         if not is_open(size):
             return tirx.IntImm("uint64", size)
-        return tirx.reinterpret("uint64", self.memory.size(maximum(size, 1)))
+        return tirx.reinterpret("uint64", self.size(maximum(size, 1)))
 
     def linear(self, expr: Expr, lanes: int) -> Any:
         terms, constant = ix.linear_terms(expr)
@@ -227,9 +230,9 @@ class Translator:
         for atom, coefficient in terms.items():
             term = self.value(atom)
             if coefficient != 1:
-                term = tirx.Mul(term, _spread(self.memory.size(coefficient), lanes))
+                term = tirx.Mul(term, _spread(self.size(coefficient), lanes))
             total = term if total is None else tirx.Add(total, term)
-        return tirx.Add(total, self.memory.size(constant)) if constant and lanes == 1 else total
+        return tirx.Add(total, self.size(constant)) if constant and lanes == 1 else total
 
     def short_ramp(self, expr: Expr) -> Any:
         """An index that is linear in the lane as 32-bit integers, of which a vector holds more."""

@@ -28,7 +28,7 @@ def convolution(size=3, filters=6, groups=1, op=ops.conv2d, **options):
 
 CASES = {
     "dense": (lambda x, w, b: ops.relu(x @ w + b), Spec((N, M, 8)), Spec((8, 5)), Spec(5)),
-    "reshape": (lambda x: ops.reshape(x, (M, 2, N * 2)), Spec((N, 4, M))),
+    "reshape": (lambda x: ops.reshape(x, (x.shape[2], 2, x.shape[0] * 2)), Spec((N, 4, M))),
     "slice": (lambda x: x[1:, ::-3], MATRIX),
     "strided_convolution": convolution(stride=2, padding=1),
     "layer_norm": (ops.layer_norm, MATRIX, Spec(M), Spec(M)),
@@ -36,7 +36,7 @@ CASES = {
     "product": (ops.matmul, Spec((N, K)), Spec((K, M))),
     "flatten": (lambda x: ops.reshape(x, (-1,)), Spec((N, 3, M, K))),
     "unflatten": (lambda x, y: ops.reshape(x, y.shape) * y, Spec(N * M), MATRIX),
-    "turned_reshape": (lambda x: ops.reshape(ops.transpose(x), (N, M)), MATRIX),
+    "turned_reshape": (lambda x: ops.reshape(ops.transpose(x), x.shape), MATRIX),
     "prefix": (lambda x, y: x[: y.shape[0]] * y, Spec(80), Spec(N)),
     "concat": (lambda x, y: ops.concat([x, y, x], axis=1), MATRIX, Spec((N, K))),
     "pad": (lambda x: ops.pad(x, pad_width=((1, 2), (0, 3))), MATRIX),

@@ -181,7 +181,7 @@ def test_tune_ends_with_a_table(command):
         ("tune cut.onnx", "cut.onnx: .*truncated"),
         ("tune cut.onnx --shape 2x3", "cut.onnx: .*truncated"),
         ("run absent.onnx --shape 2x3", "absent.onnx: cannot be read"),
-        ("tune model.onnx", "model.onnx: .*open sizes; give them with --shape x=1x3"),
+        ("tune model.onnx --dim rows=9..2", "'rows' needs 0 <= min <= typical <= max"),
         ("run model.onnx --shape y=2x3", "no input 'y'"),
         ("run exotic.onnx", "RegexFullMatch, StringSplit"),
         ("run relu --shape 1000000x1000000", "memory"),

@@ -205,7 +205,7 @@ def test_common_slips_lead_to_the_right_command(command):
     for place in ("mine", file):
         status, _, err = command(f"logs verify {place}")
         assert (status, "with --logs" in err) == (2, True)
-    assert "--dim is for the named dimensions" in command("logs prune relu --dim n=1")[2]
+    assert "--dim n is in no --shape" in command("logs prune relu --dim n=1")[2]
     status, out, _ = command("logs")
     assert (status, "prune" in out) == (0, True)
 

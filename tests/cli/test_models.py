@@ -82,15 +82,15 @@ def test_every_command_takes_dim(verb, command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run model.onnx", "--dim batch=1,width=128"),
+        ("run model.onnx --input x.npy --dim batch=3..", "but its file has"),
         ("run model.onnx --dim batch", "NAME=SIZE"),
         ("run model.onnx --dim batch=-1", "NAME=SIZE"),
         (f"run model.onnx --dim '{'batch=1, ' * 50}width'", "NAME=SIZE"),
         ("run model.onnx --dim batch=1,batch=2", "both as 1 and as 2"),
         ("run model.onnx --dim batch=1 --input x.npy", "'batch' is 1"),
         ("run model.onnx --shape 1x3 --input x.npy", "its file has float32[2x3]"),
-        ("run tanh --dim n=1", "--dim is for"),
-        ("check tanh --dim n=1", "--dim is for"),
+        ("run tanh --dim n=1", "is in no --shape"),
+        ("check tanh --dim n=1", "are for models"),
         ("check tanh --vs onnxruntime", "needs a model"),
         ("check model.onnx --vs torch", "unknown peer"),
         ("check model.onnx --vs onnxruntime --backward", "forwards"),

@@ -85,7 +85,7 @@ def test_open_kernels_come_back_the_same():
     for call in plan(tvmops.trace(work, Spec((ROWS, 3, WIDTH, Dim("a"))))).calls:
         packed = kernels.pack(call.kernel)
         assert packed.startswith("2:" if call.kernel.dims else "1:")
-        assert kernels.current_keys(packed) >= {call.kernel.key}
+        assert kernels.current_keys(packed) >= {call.kernel.record_key}
 
 
 def test_text_and_pictures_show_the_sizes():

@@ -35,7 +35,7 @@ def scaled(x, *, by: float = 2.0):
 
 def test_every_schedule_and_check_runs_by_default():
     results = check_op("sum", samples=Sample((5, 70), axis=1), dtypes="float32").results
-    assert {r.check for r in results} == {"forward", "backward", "arrays", "leaks"}
+    assert {r.check for r in results} == {"forward", "backward", "arrays", "leaks", "sizes"}
     schedules = {r.schedule.partition(",")[0] for r in results}
     assert schedules == {"tuned", "default", "unscheduled", "sampled", "finite differences"}
     assert any(r.schedule.endswith("threads") for r in results)

@@ -18,6 +18,7 @@ from tvmops import Sample, Spec, ops
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.layouts import Layout
 from tvmops.graph.op import Op
+from tvmops.graph.resizing import input_dims
 from tvmops.harness import (
     Executor,
     Golden,
@@ -169,7 +170,8 @@ class Sabotaged(TargetRunner):
     meddle: Callable | None = None
 
     def build(self, graph):
-        return Meddling(super().build(graph), self.meddle)
+        program = super().build(graph)
+        return program if input_dims(graph) else Meddling(program, self.meddle)
 
     def compile(self, graph):
         return Meddling(super().compile(graph), self.meddle)

@@ -86,7 +86,7 @@ def test_products_of_small_integers_are_exact_in_any_orientation(sizes, turned, 
     [
         ("transposition", "transposition", "  __syncthreads();\n", "", "race"),
         ("product", "product", "await_copies<W::STAGES - 2>();", "", "race|cop"),
-        ("elementwise", "elementwise", "if (first >= W::ITEMS) return;", "", "overrun|bounds"),
+        ("elementwise", "elementwise", "if (first >= work.ITEMS) return;", "", "overrun|bounds"),
         (
             "row sum",
             "groups",

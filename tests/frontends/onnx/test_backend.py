@@ -10,6 +10,7 @@ from tvm import te
 import tvmops
 from tvmops import onnx_backend
 from tvmops.frontends.onnx import stages
+from tvmops.frontends.onnx.backend import PreparedModel
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -26,25 +27,34 @@ def compiles(monkeypatch):
     return graphs
 
 
-def test_it_compiles_once_for_each_shape_and_each_value_that_decides_one(compiles):
+def specialising(proto):
+    """A model that goes without an open build, as one does that cannot have it."""
+    return PreparedModel(proto, None, onnx_backend.compile)
+
+
+@pytest.mark.parametrize(("prepare", "count"), [(onnx_backend.prepare, 1), (specialising, 3)])
+def test_it_compiles_once_or_for_each_shape_and_each_value_that_decides_one(
+    prepare, count, compiles
+):
     m = Model()
     x, shape = m.input(X, "x", ["rows", 3]), m.input(np.array([3, 2]), "shape")
-    prepared = onnx_backend.prepare(m.proto(m.Neg(m.Reshape(x, m.Mul(shape, 1)))))
+    prepared = prepare(m.proto(m.Neg(m.Reshape(x, m.Mul(shape, 1)))))
     calls = [(X, [3, 2]), (X + 1, [3, 2]), (X, [1, 6]), (X[:1], [3, 1]), (X + 2, [3, 2])]
     for array, sizes in calls:
         (result,) = prepared.run([array, np.array(sizes)])
         assert result.tolist() == (-array).reshape(sizes).tolist()
-    assert len(compiles) == 3
+    assert len(compiles) == count
 
 
-def test_a_size_computed_from_data_is_computed_by_a_kernel_on_each_call(compiles):
+@pytest.mark.parametrize(("prepare", "builds"), [(onnx_backend.prepare, 1), (specialising, 3)])
+def test_a_size_computed_from_data_is_computed_by_a_kernel_on_each_call(prepare, builds, compiles):
     m = Model()
     x = m.input(X)
     count = m.Cast(m.ReduceMax(m.Flatten(x, axis=0), [1], keepdims=0), to=onnx.TensorProto.INT64)
-    prepared = onnx_backend.prepare(m.proto(m.Slice(m.Reshape(x, [-1]), [0], count)))
+    prepared = prepare(m.proto(m.Slice(m.Reshape(x, [-1]), [0], count)))
     for array in (X, X / 2, X + 0.5, X):
         assert prepared.run(array)[0].tolist() == array.ravel()[: int(array.max())].tolist()
-    assert len(compiles) == 3
+    assert len(compiles) == builds
 
 
 def test_inputs_go_by_name_and_may_replace_a_listed_initializer():
@@ -122,7 +132,7 @@ def test_a_new_size_compiles_only_what_comes_after_it(compiles, rng):
     m, weights = Model(), normal(rng, 3, 8)
     scores = m.Tanh(m.MatMul(m.input(X[:1]), weights))
     count = m.ReduceSum(m.Cast(m.Greater(scores, np.float32(0)), to=7), [1], keepdims=0)
-    prepared = onnx_backend.prepare(m.proto(m.Slice(scores, [0], count, [1]), m.Neg(scores)))
+    prepared = specialising(m.proto(m.Slice(scores, [0], count, [1]), m.Neg(scores)))
     for x in normal(rng, 12, 1, 3):
         (kept, negated), expected = prepared.run(x), np.tanh(x @ weights)
         assert_close(kept, expected[:, : (expected > 0).sum()])
@@ -134,7 +144,7 @@ def test_a_new_size_compiles_only_what_comes_after_it(compiles, rng):
 def test_programs_are_dropped_once_their_weights_take_too_much_memory(compiles, monkeypatch):
     monkeypatch.setattr(stages, "usable_memory", lambda: 8 * 2 * X.nbytes)
     m = Model()
-    prepared = onnx_backend.prepare(m.proto(m.MatMul(m.input(X, "x", ["rows", 3]), X.T)))
+    prepared = specialising(m.proto(m.MatMul(m.input(X, "x", ["rows", 3]), X.T)))
     for rows, count in [(1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4)]:
         assert prepared.run(np.ones((rows, 3), "float32"))[0].tolist() == [[3, 12]] * rows
         assert len(compiles) == count

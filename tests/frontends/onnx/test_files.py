@@ -172,7 +172,6 @@ def test_open_dimensions_are_filled(declared, options, expected):
 @pytest.mark.parametrize(
     ("declared", "options", "message"),
     [
-        (CACHED, {"dims": {"batch": 1}}, "--dim length=128,past=128"),
         (CACHED, {"dims": {"Batch": 1}}, "no dimension 'Batch'; did you mean 'batch'"),
         (CACHED, {"dims": {"batch": -1}}, "whole number"),
         (CACHED, {"dims": {"batch": 1.5}}, "whole number"),
@@ -182,13 +181,23 @@ def test_open_dimensions_are_filled(declared, options, expected):
             {"dims": {"batch": 1}, "shapes": {"ids": (2, 5)}},
             "'batch' is 1, but input 'ids'",
         ),
-        ({"a": [-1], "b": [-1]}, {"shapes": {"a": (2,)}}, r"'b' \(\?\) has open"),
-        ({"a": ["-1"], "b": ["-1"]}, {"shapes": {"a": (2,)}}, r"'b' \(\?\) has open"),
-        ({"a": ["n", "n"], "b": ["n"]}, {"shapes": {"a": (2, 3)}}, r"'b' \(n\) has open"),
-        ({"a": ["n", "n**n**n**n", "exit(n)", "n/0"]}, {"dims": {"n": 9}}, "open sizes"),
         ({"a": None}, {}, "any shape"),
     ],
 )
-def test_dimensions_are_never_guessed(declared, options, message):
+def test_bad_dimensions_are_refused(declared, options, message):
     with pytest.raises(tvmops.Error, match=message):
         shapes_of(declared, **options)
+
+
+@pytest.mark.parametrize(
+    ("declared", "options", "names"),
+    [
+        (CACHED, {"dims": {"batch": 1}}, [1, "past"]),
+        ({"a": [-1], "b": [-1]}, {"shapes": {"a": (2,)}}, ["b_0"]),
+        ({"a": ["-1"], "b": ["-1", None]}, {"dims": {"b_1": 4}}, ["b_0", 4]),
+        ({"a": ["n", "n"], "b": ["n"]}, {"shapes": {"a": (2, 3)}}, ["n"]),
+        ({"a": ["n", "n**n**n", "exit(n)"]}, {"dims": {"n": 9}}, [9, "n**n**n", "exit(n)"]),
+    ],
+)
+def test_dimensions_that_nothing_fixes_stay_open(declared, options, names):
+    assert [getattr(n, "name", n) for n in shapes_of(declared, **options)[-1]] == names

@@ -145,8 +145,8 @@ def test_a_loop_that_stops_at_random_stacks_the_draws_that_stopped_it():
     stacks = [prepared.run(X)[0] for _ in range(6)]
     assert all((u[:-1] < 0.5).all() and u[-1] >= 0.5 for u in stacks)
     assert len(set(map(len, stacks))) > 1
-    with pytest.raises(tvmops.Error, match="depends on random numbers"):
-        tvmops.from_onnx(proto)
+    program = tvmops.compile(tvmops.from_onnx(proto, seed=0))
+    assert [program(X).tolist() for _ in stacks] == [u.tolist() for u in stacks]
 
 
 def test_a_backward_pass_sees_the_mask_of_its_forward_pass():

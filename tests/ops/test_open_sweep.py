@@ -12,15 +12,18 @@ import pytest
 from comparing import assert_close
 from hosts import EMULATED
 from levels import one_in
-from open_builds import AWKWARD, SIMULATED, open_program, run_fenced
+from open_builds import AWKWARD, SIMULATED, assert_open_matches_static, open_program, run_fenced
 
 import tvmops
+from tvmops import Dim, Spec, ops
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import BadIndex, BadSize, BadValue
 from tvmops.graph.evaluation import evaluate_graph
 from tvmops.graph.open_samples import open_sample
 from tvmops.graph.registry import built_in
 from tvmops.graph.resizing import accepts
+from tvmops.harness.cases import SampleGraphs
+from tvmops.harness.inputs.positions import reads_in_range
 from tvmops.harness.inputs.samples import dtypes_for
 
 OPERATORS = [op for _, op in sorted(built_in().items())]
@@ -51,7 +54,7 @@ def compare(program, static, arrays):
             run_fenced(program, arrays)
         return
     for actual, wanted in zip(run_fenced(program, arrays), expected):
-        assert_close(actual, wanted, 256)
+        assert_close(actual, wanted.astype(actual.dtype), 256)  # a long product may underflow
 
 
 def sweep(op, backward=False, draws=5, **options):
@@ -76,6 +79,8 @@ def sweep(op, backward=False, draws=5, **options):
                         run_fenced(program, arrays)
                 continue
             assert accepts(opened.graph, values)
+            if backward and not reads_in_range(static, arrays):
+                continue  # a fixed gradient that is empty checks nothing
             static = derived(static)
             upstream = list(static.inputs.values())[len(arrays) :]
             arrays += [rng.standard_normal(spec.shape).astype(spec.dtype) for spec in upstream]
@@ -91,7 +96,7 @@ def gradient_of(graph):
 
 
 def opens(op):
-    """Not those whose samples have no shape to open: `test_open_sizes.py` has them."""
+    """Not those whose samples have no shape to open: the last test has them."""
     return op.name not in (
         *("arange", "eye", "full", "ones", "zeros", "random_normal", "random_uniform"),
         *("broadcast_to", "csr_to_dense"),
@@ -110,16 +115,33 @@ def test_one_build_matches_fixed_sizes(op):
     assert sweep(op)
 
 
-DIFFERENTIABLE = [op for op in OPENING if op.differentiable and set(op.dtypes) & set(FLOATS)]
+def has_gradient(op):
+    return SampleGraphs(op, op.samples[0], dtypes_for(op)[0]).has_gradient
 
 
-@pytest.mark.parametrize("op", one_in(12, DIFFERENTIABLE, 1))
+@pytest.mark.parametrize("op", one_in(12, OPENING, 1))
 def test_one_build_of_the_gradient_matches_fixed_sizes(op):
-    assert sweep(op, backward=True, draws=3)
+    assert not has_gradient(op) or sweep(op, backward=True, draws=3)
 
 
 @pytest.mark.parametrize("target", [EMULATED, SIMULATED])
 @pytest.mark.parametrize("op", one_in(40, OPENING, 2))
 def test_other_targets_match_in_both_directions(op, target):
     assert sweep(op, draws=2, target=target)
-    assert op not in DIFFERENTIABLE or sweep(op, backward=True, draws=1, target=target)
+    assert not has_gradient(op) or sweep(op, backward=True, draws=1, target=target)
+
+
+def test_operators_that_take_their_shape_as_an_attribute():
+    def filled(x):
+        n, m = x.shape
+        ones = ops.ones((n, m)) + ops.zeros((m,)) + ops.full((n, 1), m, dtype="float32")
+        return ones + ops.eye(n, m), ops.arange(1, n * m, 3), ops.broadcast_to(x, shape=(m, n, m))
+
+    assert_open_matches_static(filled, Spec((Dim("n"), Dim("m"))))
+
+
+def test_random_operators_draw_what_they_do_at_fixed_sizes():
+    def drawn(x, seed):
+        return [op(seed, shape=x.shape) for op in (ops.random_uniform, ops.random_normal)]
+
+    assert_open_matches_static(drawn, Spec((Dim("n"), Dim("m"))), Spec((), "int64"), sizes=4)

@@ -104,6 +104,9 @@ def call(op: str, *operands: Operand) -> Expr:
     """
     args = _operands(*operands)
     dtype = args[0].dtype
+    if dtype == INDEX and op in ("floordiv", "floormod") and is_open(operands[1]):
+        # The compiler divides by extents, which a condition may keep from being negative.
+        return (ix.floordiv if op == "floordiv" else ix.floormod)(args[0], args[1].value)
     if dtype == INDEX:
         return _call_on_indices(op, args)
     if dtype == "bool" and (simple := _call_on_conditions(op, args)) is not None:

@@ -13,7 +13,7 @@ from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import CompiledPhase, Run, Step, Verify, expanded, reads, walk
 from tvmops.core import dtypes
 from tvmops.core.cache import digest
-from tvmops.core.dims.size import least, maximum, minimum
+from tvmops.core.dims.size import least, maximum
 from tvmops.core.dims.storing import Extent
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Tensor
@@ -135,4 +135,4 @@ def _strays(call: Call) -> tuple[tuple[Tensor, int], ...]:
             last = sum(maximum(atom.hi * c, 0) for atom, c in terms.items())
             nbytes = (last + maximum(constant, 0) + 1) * dtypes.itemsize(load.dtype)
             reach[source] = maximum(nbytes, reach.get(source, 0))
-    return tuple((source, n * (1 - minimum(source.size, 1))) for source, n in reach.items())
+    return tuple(reach.items())

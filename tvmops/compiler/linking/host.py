@@ -64,7 +64,7 @@ def host_function(
         return largest_of(most(size, plan.decided) for size in dict.fromkeys(sizes))
 
     spare = -(-largest(writer.strays) // ALIGNMENT) * ALIGNMENT
-    arena, scratch = arena_bytes + spare, largest(f.scratch_bytes for f in functions)
+    arena, scratch = largest_of([arena_bytes, spare]), largest(f.scratch_bytes for f in functions)
     checks = tuple(writer.faults), tuple(writer.overruns), tuple(writer.misfits)
     return f"{source}\n", Entry(symbol, arena, scratch, *checks, plan.dims, plan.decided)
 

@@ -31,7 +31,7 @@ LARGEST = (1 << 31) - 1
 """The greatest value of a `Dim` that names none."""
 _USUAL = 128
 _LONGEST_NAME = 200
-_DEEPEST_PROOF = 6
+_DEEPEST_PROOF, _LONGEST_PROOF = 6, 48
 _MOST_REMEMBERED = 1 << 14
 
 _Result = TypeVar("_Result")
@@ -87,7 +87,7 @@ class Size(_Whole):
 
     @functools.cached_property
     def _never_negative(self) -> bool:
-        return _proves(self, _DEEPEST_PROOF)
+        return _proves(self, _DEEPEST_PROOF, iter(range(_LONGEST_PROOF, 0, -1)))
 
     @functools.cached_property
     def atoms(self) -> tuple[Size, ...]:
@@ -583,11 +583,14 @@ def _floor(size: int) -> int:
     return sum(c * math.prod(each) for c, each in widths if c < 0 or not each)
 
 
-def _proves(size: int, depth: int) -> bool:
-    """That it is never negative: from its atoms' ranges, or with one replaced by what bounds it."""
+def _proves(size: int, depth: int, steps: Iterator[int]) -> bool:
+    """That it is never negative: from its atoms' ranges, or with one replaced by what bounds it.
+
+    The search would take exponential time, so it gives up when the `steps` run out.
+    """
     if not isinstance(size, Size):
         return size >= 0
-    if min(size._probes) < 0:
+    if min(size._probes) < 0 or not next(steps, 0):
         return False
     if least(size) >= 0:
         return True
@@ -601,10 +604,10 @@ def _proves(size: int, depth: int) -> bool:
         a, b = atom.args
         if atom.op != "floordiv":
             needed = all if rising == (atom.op == "min") else any
-            if needed(_proves(slope * x + rest, depth - 1) for x in (a, b)):
+            if needed(_proves(slope * x + rest, depth - 1, steps) for x in (a, b)):
                 return True
         elif least(b) >= 1 and _proves(
-            slope * (a - rising * (b - 1)) + b * rest + b - 1, depth - 1
+            slope * (a - rising * (b - 1)) + b * rest + b - 1, depth - 1, steps
         ):
             return True
     return False

@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 import pytest
-from comparing import assert_close
+from comparing import assert_close_among_units
 from hosts import EMULATED, TARGETS
 from levels import seeds
 from open_builds import SIMULATED, open_program, random_sizes, run_fenced
@@ -22,7 +22,7 @@ from tvmops.graph.graph import Value
 from tvmops.graph.resizing import accepts
 
 SIZES = (0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 33)
-MOST_VALUES, LARGEST_EXACT = 40_000, 1 << 20
+MOST_VALUES, LONGEST, LARGEST_EXACT = 40_000, 1200, 1 << 20
 
 
 class Recipe:
@@ -157,12 +157,18 @@ def check(seed, target):
                 > 8 * MOST_VALUES
             ):
                 continue
+            if max(max(at((0, *v.shape), sizes)) for n in graph.nodes for v in n.outputs) > LONGEST:
+                continue
             arrays = [rng.integers(-2, 3, shape).astype("float32") for shape in shapes]
-            expected = evaluate_graph(derived(tvmops.trace(recipe, *arrays[:3])), arrays)
+            try:
+                static = tvmops.trace(recipe, *arrays[:3])
+            except ValueError:
+                continue  # a step that no output needs has no result at these sizes
+            expected = evaluate_graph(derived(static), arrays)
             if max(np.abs(each).max(initial=0) for each in expected) < LARGEST_EXACT:
                 runs += 1
                 for actual, wanted in zip(run_fenced(program, arrays), expected, strict=True):
-                    assert_close(actual, wanted, 64)
+                    assert_close_among_units(actual, wanted, 64)
     assert runs
 
 

@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 import pytest
-from comparing import assert_close
+from comparing import assert_close_among_units
 from hosts import EMULATED
 from levels import one_in
 from open_builds import AWKWARD, SIMULATED, assert_open_matches_static, open_program, run_fenced
@@ -54,7 +54,7 @@ def compare(program, static, arrays):
             run_fenced(program, arrays)
         return
     for actual, wanted in zip(run_fenced(program, arrays), expected):
-        assert_close(actual, wanted.astype(actual.dtype), 256)  # a long product may underflow
+        assert_close_among_units(actual, wanted, 256)
 
 
 def sweep(op, backward=False, draws=5, **options):

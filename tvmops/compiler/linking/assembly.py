@@ -118,7 +118,8 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
                 buffers = tuple(actual[name] for name in function.buffers)
                 others = [tensor for tensor in call.results[:-1] if tensor in buffers]
                 own = 1 if writes.invariant else needed
-                yield Run(function, buffers, (*others, writes), work, offsets, own, strays)
+                read = tuple(each for each in strays if each[0] in buffers)
+                yield Run(function, buffers, (*others, writes), work, offsets, own, read)
                 packed.update([writes] if writes.invariant else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 

@@ -521,7 +521,7 @@ def _divide(a: int, b: int) -> int:
     if not isinstance(b, Size) and b <= 0:
         return _divide(-a, -b) if b else 1 // b
     whole, rest = divide_terms(a, b)
-    if isinstance(rest, Size) and next(iter(rest.terms.values())) < 0:
+    if _starts_negative(rest) and not _starts_negative(divide_terms(b - 1 - rest, b)[1]):
         return whole - _divide(b - 1 - rest, b)
     if isinstance(b, Size):
         if rest == 0 or (at_most(0, rest) and below(rest, b)):
@@ -541,6 +541,10 @@ def _divide(a: int, b: int) -> int:
     if isinstance(inner, Size) and inner.op == "floordiv" and not is_open(inner.args[1]):
         return whole + _divide(inner.args[0] + constant * inner.args[1], b * inner.args[1])
     return whole + _atom("floordiv", rest, b)
+
+
+def _starts_negative(size: int) -> bool:
+    return isinstance(size, Size) and next(iter(size.terms.values())) < 0
 
 
 def _quotient(a: int, b: int) -> int:

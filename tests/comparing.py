@@ -26,12 +26,6 @@ def assert_close(actual, expected, roundings=16):
     np.testing.assert_allclose(widened(actual), expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def assert_close_among_units(actual, expected, roundings):
-    """For results of terms around 1, which may cancel or underflow to next to nothing."""
-    assert actual.shape == expected.shape
-    assert_close(np.append(actual, np.ones(1, actual.dtype)), np.append(expected, 1), roundings)
-
-
 def as_tuple(result):
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 

@@ -12,6 +12,8 @@ from levels import FULL
 import tvmops
 from tvmops.core.dims.size import at
 from tvmops.graph.evaluation import evaluate_graph
+from tvmops.harness.cases import Case, rules_for
+from tvmops.harness.oracle.comparison import reorders
 from tvmops.harness.running.runners import runner_for, why_not
 from tvmops.runtime.open_program import sides_at
 
@@ -64,6 +66,12 @@ def run_fenced(program, arrays, like=None):
     for first, second in zip(*results):
         np.testing.assert_array_equal(first, second)
     return results[0]
+
+
+def assert_as_static(program, static, arrays, expected):
+    """By the rule of `tvmops check`, which allows for terms that cancel."""
+    case = Case("", arrays, expected, rules_for(static, arrays))
+    assert not case.mismatches(static, run_fenced(program, arrays), reorders(program.kernels))
 
 
 def open_program(graph, target="llvm", threads=2, schedule="tuned", seed=0, **options):

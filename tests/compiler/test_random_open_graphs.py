@@ -8,10 +8,9 @@ import random
 
 import numpy as np
 import pytest
-from comparing import assert_close_among_units
 from hosts import EMULATED, TARGETS
 from levels import seeds
-from open_builds import SIMULATED, open_program, random_sizes, run_fenced
+from open_builds import SIMULATED, assert_as_static, open_program, random_sizes
 
 import tvmops
 from tvmops import Dim, Spec, ops
@@ -161,14 +160,13 @@ def check(seed, target):
                 continue
             arrays = [rng.integers(-2, 3, shape).astype("float32") for shape in shapes]
             try:
-                static = tvmops.trace(recipe, *arrays[:3])
+                static = derived(tvmops.trace(recipe, *arrays[:3]))
             except ValueError:
                 continue  # a step that no output needs has no result at these sizes
-            expected = evaluate_graph(derived(static), arrays)
+            expected = evaluate_graph(static, arrays)
             if max(np.abs(each).max(initial=0) for each in expected) < LARGEST_EXACT:
                 runs += 1
-                for actual, wanted in zip(run_fenced(program, arrays), expected, strict=True):
-                    assert_close_among_units(actual, wanted, 64)
+                assert_as_static(program, static, arrays, expected)
     assert runs
 
 

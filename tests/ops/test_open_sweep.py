@@ -9,10 +9,16 @@ import zlib
 
 import numpy as np
 import pytest
-from comparing import assert_close_among_units
 from hosts import EMULATED
 from levels import one_in
-from open_builds import AWKWARD, SIMULATED, assert_open_matches_static, open_program, run_fenced
+from open_builds import (
+    AWKWARD,
+    SIMULATED,
+    assert_as_static,
+    assert_open_matches_static,
+    open_program,
+    run_fenced,
+)
 
 import tvmops
 from tvmops import Dim, Spec, ops
@@ -53,8 +59,7 @@ def compare(program, static, arrays):
         with pytest.raises(BadIndex):
             run_fenced(program, arrays)
         return
-    for actual, wanted in zip(run_fenced(program, arrays), expected):
-        assert_close_among_units(actual, wanted, 256)
+    assert_as_static(program, static, arrays, expected)
 
 
 def sweep(op, backward=False, draws=5, **options):

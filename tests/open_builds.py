@@ -69,9 +69,21 @@ def run_fenced(program, arrays, like=None):
 
 
 def assert_as_static(program, static, arrays, expected):
-    """By the rule of `tvmops check`, which allows for terms that cancel."""
-    case = Case("", arrays, expected, rules_for(static, arrays))
-    assert not case.mismatches(static, run_fenced(program, arrays), reorders(program.kernels))
+    """By the rule of `tvmops check`.
+
+    A result may cancel or underflow whole, so that the static build misses that rule too. The open
+    one must then be about as close as it.
+    """
+    case, results = (
+        Case("", arrays, expected, rules_for(static, arrays)),
+        run_fenced(program, arrays),
+    )
+    if faults := case.mismatches(static, results, reorders(program.kernels)):
+        fixed = as_tuple(tvmops.compile(static)(*arrays))
+        assert case.mismatches(static, fixed, False), faults
+        for ours, theirs, wanted in zip(results, fixed, expected):
+            errors = [np.abs(each - wanted).max(initial=0) for each in (ours, theirs)]
+            assert errors[0] <= 4 * errors[1], faults
 
 
 def open_program(graph, target="llvm", threads=2, schedule="tuned", seed=0, **options):

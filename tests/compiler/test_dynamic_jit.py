@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from comparing import assert_close, normal
+from tvm import te
 
 import tvmops
 from tvmops import ops
@@ -82,6 +83,14 @@ def test_only_the_axis_that_python_needs_is_fixed_with_one_warning_when_it_chang
         lambda x: sum(x[n] for n in range(len(x))),
         lambda x: x[1:] + x[:1],
         lambda x: x[1:] * x,
+        lambda x: x * {1: 2, 2: 3}.get(x.shape[0], 5),
+        lambda x: x * 2 if x.shape[0] in {2, 8} else x * 3,
+        lambda x: x * 2 if np.array_equal(x.shape, (2, 3)) else x * 3,
+        lambda x: x * 2 if x.shape[0] == 2.0 else x * 3,
+        lambda x: x * 2 if isinstance(x.shape[0], int) else x * 3,
+        lambda x: x * float(np.sqrt(x.shape[0] ** 2)),
+        lambda x: x * -(x.shape[1] // -x.shape[0]) + x.shape[1] % -x.shape[0],
+        lambda x: x * (x.shape[0] // (x.shape[1] - 5)),
     ],
 )
 def test_code_that_depends_on_a_size_gives_what_numpy_does(function, rng):
@@ -89,6 +98,40 @@ def test_code_that_depends_on_a_size_gives_what_numpy_does(function, rng):
     for rows in (2, 1, 2):
         x = normal(rng, rows, 3)
         np.testing.assert_array_equal(compiled(x), function(x), strict=True)
+
+
+def test_a_first_or_last_row_broadcasts_in_one_program(compiles, rng):
+    def function(x):
+        return (x - x[:1]) * x[:, -1:]
+
+    compiled = tvmops.jit(function, dynamic=True)
+    for shape in ((4, 3), (1, 7), (9, 1)):
+        assert_close(compiled(x := normal(rng, *shape)), function(x))
+    assert len(compiles) == 1
+
+
+def test_a_result_of_which_only_the_shape_is_read_keeps_its_conditions():
+    ones = tvmops.jit(lambda x, y: ops.ones((x + y).shape), dynamic=True)
+    assert ones(np.ones(5), np.ones(5)).shape == ones(np.ones(1), np.ones(5)).shape == (5,)
+    with pytest.raises(ValueError, match="broadcast"):
+        ones(np.ones(2), np.ones(5))
+
+
+def test_a_size_must_fit_the_type_that_is_filled_with_it():
+    filled = tvmops.jit(lambda x: ops.full((), x.shape[0], dtype="int8"), dynamic=True)
+    assert filled(np.ones(127)) == 127
+    with pytest.raises(ValueError, match="int8"):
+        filled(np.ones(300))
+
+
+def test_an_operator_whose_python_needs_a_size_gets_a_number(rng):
+    @tvmops.op
+    def over_length(x):
+        return te.compute(x.shape, lambda i: x[i] / int(x.shape[0]))
+
+    assert_close(tvmops.jit(over_length, dynamic=True)(x := normal(rng, 4)), x / 4)
+    with pytest.raises(TypeError, match="chosen at run time: 'n'"):
+        tvmops.trace(over_length, tvmops.Spec((tvmops.Dim("n"),)))
 
 
 def test_a_changed_capture_is_noticed(rng):

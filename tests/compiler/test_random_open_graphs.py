@@ -159,10 +159,7 @@ def check(seed, target):
             if max(max(at((0, *v.shape), sizes)) for n in graph.nodes for v in n.outputs) > LONGEST:
                 continue
             arrays = [rng.integers(-2, 3, shape).astype("float32") for shape in shapes]
-            try:
-                static = derived(tvmops.trace(recipe, *arrays[:3]))
-            except ValueError:
-                continue  # a step that no output needs has no result at these sizes
+            static = derived(tvmops.trace(recipe, *arrays[:3]))
             expected = evaluate_graph(static, arrays)
             if max(np.abs(each).max(initial=0) for each in expected) < LARGEST_EXACT:
                 runs += 1

@@ -122,6 +122,15 @@ def test_a_decided_size_that_no_output_has_needs_no_room_from_the_caller(tmp_pat
         assert_close(program(x), theirs.run(None, {"x": x})[0])
 
 
+def test_an_output_may_shrink_as_a_decided_size_grows(tmp_path):
+    m = Model()
+    x = m.input(X, "x", ["n"])
+    proto = m.proto(m.Slice(x, m.Shape(m.NonZero(x), start=1), m.Shape(x)))
+    program = tvmops.load(tvmops.export(tvmops.from_onnx(proto), tmp_path / "librest.so"))
+    for x in (X, X * 0, np.tile(X, 80), X):
+        np.testing.assert_array_equal(program(x), x[np.count_nonzero(x) :], strict=True)
+
+
 def test_weights_are_stored_once_and_state_is_updated(tmp_path, rng):
     def normalised(x, mean, variance):
         return ops.batch_norm(x, mean, variance, training=True)

@@ -50,7 +50,7 @@ def as_shape(sizes: Any) -> Shape:
         given = sizes if isinstance(sizes, Iterable) else [sizes]
         shape = tuple(size if is_open(size) else operator.index(size) for size in given)
     except TypeError:
-        raise BadType(f"a shape is a sequence of integers, not {sizes!r}") from None
+        raise BadType(f"a shape is a sequence of integers and Dims, not {sizes!r}") from None
     if any(greatest(size) < 0 for size in shape):
         raise BadValue(f"shape {shape} has a negative size")
     if len(shape) > MAX_RANK:

@@ -111,6 +111,8 @@ class ArrayMethods:
                 cuts.append(entry)
                 shape.append(_span(entry, extent).length)
             elif isinstance(entry, list | ArrayMethods) or getattr(entry, "ndim", 0) > 0:
+                if getattr(entry, "dtype", None) == "bool":
+                    raise BadType("a mask cannot index a traced value; choose with ops.where")
                 picks.append((entry, len(shape)))
                 cuts.append(slice(None))
                 shape.append(extent)

@@ -12,7 +12,7 @@ import inspect
 import numbers
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -20,7 +20,9 @@ import tvm
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import dims_in
 from tvmops.core.errors import BadType, BadValue
+from tvmops.core.spec import Spec
 
 _watched = ContextVar("watched", default=False)
 
@@ -49,11 +51,12 @@ _ADVICE = {
         "a Python loop or list needs a Python number; write te.reduce_axis or te.if_then_else"
     ),
 }
+_NO_NUMBER = (
+    "Python needs a number, but this is an axis or a size that is chosen at run time; keep it "
+    "in TE, as in te.reduce_axis((0, n)) and n.astype(dtype), or trace with a fixed size"
+)
 _OF_TVM = {
-    r"(not|^) ?'Var'": (
-        "Python needs a number, but this is an axis or a size that is chosen at run time; keep it "
-        "in TE, as in te.reduce_axis((0, n)) and n.astype(dtype), or trace with a fixed size"
-    ),
+    r"(not|^) ?'Var'": _NO_NUMBER,
     r"MatchesCode\(.*kDLInt": "// and % need integers; for floats write te.floor(a / b) or te.fmod",
     r"power only applies to float": "te.power needs floats; cast with astype, or write ops.power",
     r"module 'tvm\.te' has no attribute '(log1p|hypot|atan2|exp2|exp10|copysign|ldexp)'": (
@@ -101,6 +104,13 @@ def advice(error: Exception) -> str | None:
     found = (words for pattern, words in _ADVICE.items() if re.search(pattern, text))
     known = (words for pattern, words in _OF_TVM.items() if re.search(pattern, text))
     return next(known, next(found, None) if about_te else None)
+
+
+def with_sizes(message: str, specs: Sequence[Spec | None]) -> str:
+    """With the `Dim`s that may be the values that Python lacked."""
+    names = sorted(repr(dim.name) for dim in dims_in([spec.shape for spec in specs if spec]))
+    lacked = names and message in (_NO_TRUTH, _NO_NUMBER)
+    return f"{message} (sizes chosen at run time: {', '.join(names)})" if lacked else message
 
 
 def _spelling(name: str) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.dims.conditions import assume, collecting, undecided
+from tvmops.core.dims.conditions import collecting, needed_by_a_node, undecided
 from tvmops.core.dims.size import is_open, sizes_in
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
@@ -23,14 +23,13 @@ from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Node, Value, constant
-from tvmops.graph.open_sizes import fitting, size_as_value
+from tvmops.graph.open_sizes import size_as_value, size_in_te
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs
 from tvmops.graph.sparse import call_with_sparse, is_sparse
 from tvmops.ir.bounds import index_checks
 from tvmops.ir.expr import Tensor
 from tvmops.ir.from_te import read_te, sizes_from_te
-from tvmops.ir.te_sizes import variable_for
 from tvmops.runtime.arrays import as_numpy
 
 Specs = tuple[Spec | None, ...]
@@ -166,6 +165,7 @@ class Op(Operator):
         attrs = self.signature.check_attributes(attrs)
         definition = self.define(tuple(None if v is None else v.spec for v in inputs), attrs)
         outputs = Node(self, inputs, attrs, definition).outputs
+        needed_by_a_node(definition.conditions)
         visible = len(outputs) - len(definition.updates)
         for n, new in zip(definition.updates, outputs[visible:]):
             if (old := given[n]) is not None:
@@ -264,12 +264,13 @@ class Op(Operator):
                 definition = self._define(specs, attrs)
             return dataclasses.replace(definition, conditions=undecided(conditions))
         except Error as error:
-            raise type(error)(f"{self.name}: {error}") from error.__cause__
+            message = mistakes.with_sizes(str(error), specs)
+            raise type(error)(f"{self.name}: {message}") from error.__cause__
         except RecursionError:
             raise Unsupported(f"{self.name}: an expression is nested too deeply") from None
         except Exception as error:
             if advice := mistakes.advice(error):
-                raise BadType(f"{self.name}: {advice}") from error
+                raise BadType(f"{self.name}: {mistakes.with_sizes(advice, specs)}") from error
             given = ", ".join(str(spec) for spec in specs if spec)
             kind = BadType if isinstance(error, TypeError) else BadValue
             cause = str(error).strip().partition("\n")[0]
@@ -315,9 +316,7 @@ def _closed(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _size_in_te(size: Any, dtype: str) -> Any:
-    for condition in fitting(size, dtype):
-        assume(condition.left, condition.relation, condition.right)
-    return te.compute((), lambda: variable_for(size).astype(dtype), name="size")
+    return te.compute((), lambda: size_in_te(size, dtype), name="size")
 
 
 def _stays_weak(data: Sequence[Any], attrs: Mapping[str, Any]) -> bool:

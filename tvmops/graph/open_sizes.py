@@ -1,15 +1,17 @@
 """The nodes through which open sizes enter a graph: as values, as conditions, and from data."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tvmops.core import dtypes
-from tvmops.core.dims.conditions import Condition, collecting, same_shape, undecided
+from tvmops.core.dims.conditions import Condition, assume, collecting, same_shape, undecided
 from tvmops.core.dims.size import Dim, is_open
 from tvmops.core.spec import Shape
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Node, Value
 from tvmops.ir.expr import Tensor
 from tvmops.ir.scalar import const
+from tvmops.ir.te_sizes import variable_for
 
 
 def size_as_value(size: int, dtype: str = "int64") -> Value:
@@ -17,6 +19,13 @@ def size_as_value(size: int, dtype: str = "int64") -> Value:
     scalar = Tensor.computed((), const(size, dtype))
     definition = Definition((), (scalar,), (), False, conditions=fitting(size, dtype))
     return Node(internal("size"), (), {}, definition).outputs[0]
+
+
+def size_in_te(size: Any, dtype: str) -> Any:
+    """As a TE scalar, for an operator's function. A run checks that it fits."""
+    for condition in fitting(size, dtype):
+        assume(condition.left, condition.relation, condition.right)
+    return variable_for(size).astype(dtype)
 
 
 def fitting(size: int, dtype: str) -> tuple[Condition, ...]:

@@ -79,7 +79,7 @@ def at_typical_sizes(graph: Graph) -> Graph:
 def settled(
     graph: Graph, assumed: Iterable[Condition] = (), decided: Sequence[Value] = ()
 ) -> Graph:
-    """`assumed` are conditions that belong to no node, and `decided` the results of `decide`."""
+    """`assumed` are conditions that it must check, and `decided` the results of `decide`."""
     if decided:
         graph = _with_ties(graph, decided, ())
     nodes = list(at_every_depth(graph.nodes))
@@ -97,18 +97,21 @@ def settled(
     if any(values[dim.name] is not dim for dim in dims):
         graph = resized(graph, values)
     assumed = [condition.at(values) for condition in assumed]
-    assumed += [condition for dim in dims for condition in bounds_of(dim, values[dim.name])]
-    rest = [c for c in undecided(assumed) if c.right != LARGEST]
+    assumed += [c for dim in dims for c in bounds_of(dim, values[dim.name]) if c.right != LARGEST]
+    rest = _unchecked(graph, assumed)
     return _with_ties(graph, (), rest) if rest else graph
 
 
 def with_sizes_of(model: Graph, graph: Graph, assumed: Iterable[Condition] = ()) -> Graph:
     """`graph`, made from the values of `model`, with all of its conditions and decisions."""
-    kept = {(c.left, c.relation, c.right) for c in conditions_of(graph)}
-    needed = undecided([*conditions_of(model), *assumed])
-    lost = [c for c in needed if (c.left, c.relation, c.right) not in kept]
+    lost = _unchecked(graph, [*conditions_of(model), *assumed])
     decisions = [node.outputs[0] for node in model.nodes if node.definition.decides is not None]
     return _with_ties(graph, decisions, lost) if decisions or lost else graph
+
+
+def _unchecked(graph: Graph, conditions: Iterable[Condition]) -> list[Condition]:
+    kept = {(c.relation, c.right - c.left) for c in conditions_of(graph)}
+    return [c for c in undecided(conditions) if (c.relation, c.right - c.left) not in kept]
 
 
 def _with_ties(graph: Graph, decided: Sequence[Value], conditions: Sequence[Condition]) -> Graph:

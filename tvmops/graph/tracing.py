@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tvmops.core.dims.conditions import collecting
+from tvmops.core.dims.conditions import collecting, collecting_from_nodes
 from tvmops.core.dims.size import is_open, strict_equality
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
@@ -12,7 +12,7 @@ from tvmops.graph import state
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
 from tvmops.graph.open_sizes import size_as_value
-from tvmops.graph.resizing import settled
+from tvmops.graph.resizing import input_dims, settled
 from tvmops.runtime.arrays import spec_of
 from tvmops.runtime.cuda.arrays import gpu_spec, is_on_gpu
 from tvmops.runtime.program import array_or_number
@@ -36,9 +36,14 @@ def trace(function: Callable[..., Any], /, *examples: Any, **attrs: Any) -> Grap
 
 def record_settled(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:
     """As `record`, for a whole graph: with what `run` assumes of its open sizes."""
-    with collecting("the traced function") as assumed, strict_equality():
+    with (
+        collecting("the traced function") as assumed,
+        collecting_from_nodes() as needed,
+        strict_equality(),
+    ):
         graph = record(arguments, run)
-    return settled(graph, assumed)
+    given = {dim.name for dim in input_dims(graph)}
+    return settled(graph, [*assumed, *(c for c in needed if {d.name for d in c.dims} <= given)])
 
 
 def record(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:

@@ -11,6 +11,7 @@ from tvmops.core.dims.conditions import assume, same_shape
 from tvmops.core.dims.size import LARGEST, Size, at_most, dims_in
 from tvmops.core.errors import BadType, BadValue, NeedsSize
 from tvmops.core.spec import Shape, show_shape
+from tvmops.graph.open_sizes import size_in_te
 from tvmops.ir.from_te import extent_in_te
 
 Axes = int | tuple[int, ...] | None
@@ -105,7 +106,7 @@ def common_float(*tensors: te.Tensor | None) -> str:
 def literal(name: str, value: float, dtype: str) -> Any:
     """An attribute as a TE constant, converted as NumPy does when storing it into an array."""
     if isinstance(value, Size):
-        return Size.as_te(value).astype(dtype)
+        return size_in_te(value, dtype)
     try:
         with np.errstate(over="ignore"):
             stored = np.array(

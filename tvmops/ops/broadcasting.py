@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import assume, same_shape
-from tvmops.core.dims.size import Size, is_open
+from tvmops.core.dims.size import Size, at_most, is_open, typical
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
 from tvmops.graph.numbers import OutOfRange
@@ -22,15 +22,22 @@ BINARY_SAMPLES = (Sample((3, 37), (3, 37)), Sample((2, 1, 19), (4, 1)), Sample((
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """An open size never broadcasts: it is assumed to equal any size but 1 that it meets."""
+    """An open size is assumed to equal any size but 1 that it meets. That of `x[:1]` is 1."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        first, *others = sorted((n for n in sizes if n != 1), key=simplicity) or [1]
+        met = [n for n in sizes if n != 1]
+        if not all(map(_is_one_or_empty, met)):
+            met = [n for n in met if not (_is_one_or_empty(n) and assume(n, "==", 1))]
+        first, *others = sorted(met, key=simplicity) or [1]
         if not all(assume(first, "==", other) for other in others):
             listed = " and ".join(map(show_shape, shapes))
             raise BadValue(f"shapes {listed} cannot be broadcast together")
         result.append(first)
     return tuple(reversed(result))
+
+
+def _is_one_or_empty(size: int) -> bool:
+    return isinstance(size, Size) and size.op != "dim" and typical(size) == 1 and at_most(size, 1)
 
 
 def broadcasts_to(shape: Shape, wanted: Shape) -> bool:
@@ -44,7 +51,8 @@ def simplicity(size: int) -> int:
 
 def broadcast_indices(shape: Shape, indices: Sequence[Any]) -> list[Any]:
     """The indices into `shape` of an element of a result that it is broadcast to."""
-    return [0 if n == 1 else i for n, i in zip(shape, indices[len(indices) - len(shape) :])]
+    pairs = zip(shape, indices[len(indices) - len(shape) :])
+    return [0 if n == 1 or _is_one_or_empty(n) else i for n, i in pairs]
 
 
 def elementwise(function: Callable[..., Any], *tensors: te.Tensor, dtype: str = "") -> te.Tensor:

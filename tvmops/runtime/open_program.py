@@ -10,7 +10,7 @@ import numpy as np
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.envelope import most
 from tvmops.core.dims.size import Dim, at
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadIndex, BadValue
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, Spec, spec_at
 from tvmops.runtime.arrays import Array, CarriesLayout, as_numpy, is_array
@@ -71,7 +71,11 @@ class OpenProgram(Program):
             args = self._bind(args, named)
         shapes = tuple(map(_shape_of, args, self.inputs))
         if not self._decided:
-            return self._at_shapes(shapes, ())[0](*args, out=out, req=req)
+            try:
+                return self._at_shapes(shapes, ())[0](*args, out=out, req=req)
+            except BadIndex as error:
+                sizes = ", ".join(f"{name}={n}" for name, n in self._binding(shapes).items())
+                raise BadIndex(f"{error}, in a run with {sizes}") from None
         if out is not None or req != "write":
             names = ", ".join(repr(dim.name) for dim in self._decided)
             raise BadValue(f"out= and req= need sizes that are known, but the data decides {names}")

@@ -188,7 +188,7 @@ class BlockedProduct:
                     yield number * rows + part * low, 1 if alone else low
 
     def column_tile(self, b: Builder, number: Expr) -> Iterator[tuple[Expr, int]]:
-        """Open columns are packed with zeros to whole tiles."""
+        """Open columns are packed to whole tiles. What lies past their end is never stored."""
         n, width = self.product.extents[2], self.plan.width
         yield from [(number * width, width)] if is_open(n % width) else b.tile(number, n, width)
 

@@ -166,6 +166,34 @@ def test_a_model_that_cannot_stay_open_is_specialised_with_one_warning(rng):
     assert len(caught) == 1
 
 
+def test_an_open_size_of_zero_makes_reshape_copy_the_inputs():
+    m = Model()
+    x, other = m.input(X, "x", ["a", "b"]), m.input(X[0], "other", ["c"])
+    sessions = both(m.proto(m.Reshape(x, m.Concat(m.Shape(other), m.Shape(x, start=1), axis=0))))
+    assert_agree(sessions, None, {"x": X, "other": X[:, 0]})
+    with pytest.warns(UserWarning, match="compiled for this call"):
+        assert_agree(sessions, None, {"x": X[:, :0], "other": X[0, :0]})
+
+
+def test_resizing_to_the_same_size_keeps_the_neighbours_of_an_infinity():
+    m = Model()
+    x, like = m.input(X, "x", [2, "a"]), m.input(X, "like", [2, "b"])
+    session = InferenceSession(m.proto(m.Resize(x, "", "", m.Shape(like), mode="linear")))
+    given = np.where(X == 1, np.inf, X)
+    np.testing.assert_array_equal(session.run(None, {"x": given, "like": X})[0], given)
+
+
+def test_a_graph_warns_of_a_choice_by_size_that_a_session_makes_for_each_call():
+    m = Model()
+    proto = m.proto(m.Squeeze(m.input(X, "x", ["batch", 3])))
+    with pytest.warns(UserWarning, match="Squeeze drops axes as at batch=1"):
+        assert tvmops.from_onnx(proto).inputs["x"].shape == (1, 3)
+    sessions = both(proto)
+    assert_agree(sessions, None, {"x": X[:1]})
+    with pytest.warns(UserWarning, match="compiled for this call"):
+        assert_agree(sessions, None, {"x": X})
+
+
 def test_sizes_that_no_build_could_take_stay_errors():
     with pytest.raises(tvmops.Error, match="'b' must have shape n x 3, not 5x3: 'n' is 2"):
         InferenceSession(sum_of_two()).run(None, {"a": X, "b": np.ones((5, 3), "float32")})

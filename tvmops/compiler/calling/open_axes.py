@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tvmops.core.dims.size import Dim
-from tvmops.core.errors import BadValue, NeedsSize
+from tvmops.core.errors import BadType, BadValue, NeedsSize
 from tvmops.core.spec import Shape
 
 Axis = tuple[int, int]
@@ -39,13 +39,13 @@ def most_open(
     while True:
         try:
             return trace(opened(shapes, fixed)), fixed, reason
-        except (NeedsSize, BadValue) as error:
+        except (NeedsSize, BadType, BadValue) as error:
             if fixed == sizes.keys():
                 raise
             names = {name for each in _causes(error) for name in getattr(each, "names", ())}
             needed = {axis for axis in sizes if _name(*axis) in names} - fixed
             ones = {axis for axis, size in sizes.items() if size == 1} - fixed
-            reason = str(error) if needed or not ones else reason
+            reason = str(error).partition(";")[0] if needed or not ones else reason
             fixed |= needed or ones or set(sizes)
 
 

@@ -28,6 +28,7 @@ from tvmops.core.errors import BadSize, NeedsSize
 
 Relation = Literal["==", "<="]
 _collected: ContextVar[tuple[str, list["Condition"]] | None] = ContextVar("found", default=None)
+_of_nodes: ContextVar[list["Condition"] | None] = ContextVar("of_nodes", default=None)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,21 @@ def collecting(owner: str, into: list[Condition] | None = None) -> Iterator[list
         yield found
     finally:
         _collected.reset(token)
+
+
+@contextlib.contextmanager
+def collecting_from_nodes() -> Iterator[list[Condition]]:
+    """What the nodes made meanwhile need. A shape read from one holds only under that."""
+    token = _of_nodes.set(found := list[Condition]())
+    try:
+        yield found
+    finally:
+        _of_nodes.reset(token)
+
+
+def needed_by_a_node(conditions: Iterable[Condition]) -> None:
+    if (found := _of_nodes.get()) is not None:
+        found += conditions
 
 
 def assume(left: int, relation: Relation, right: int) -> bool:

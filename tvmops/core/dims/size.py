@@ -129,24 +129,25 @@ class Size(_Whole):
 
     def __floordiv__(self, other: Any) -> Any:
         whole = isinstance(other, _WHOLE)
-        return _divide(self, other) if whole else self._with_foreign(operator.floordiv, other)
+        return _divided(self, other) if whole else self._with_foreign(operator.floordiv, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
         whole = isinstance(other, _WHOLE)
-        return _divide(other, self) if whole else NotImplemented
+        return _divided(other, self) if whole else NotImplemented
 
     def __mod__(self, other: Any) -> Any:
-        whole = isinstance(other, _WHOLE)
-        return self - self // other * other if whole else self._with_foreign(operator.mod, other)
+        if not isinstance(other, _WHOLE):
+            return self._with_foreign(operator.mod, other)
+        return self - _divided(self, other) * other
 
     def __rmod__(self, other: Any) -> Any:
-        return other - other // self * self if isinstance(other, _WHOLE) else NotImplemented
+        return other - _divided(other, self) * self if isinstance(other, _WHOLE) else NotImplemented
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other
+        return _divided(self, other), self % other
 
     def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
+        return _divided(other, self), other % self
 
     def __pow__(self, power: Any, modulus: Any = None) -> Any:
         return math.prod([self] * power) if type(power) is int and power >= 0 else self.__index__()
@@ -184,6 +185,8 @@ class Size(_Whole):
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _WHOLE):
+            if isinstance(other, numbers.Real) and _strict.get() and _asked_by_user():
+                self._refuse(f"whether {self} == {other}")
             return NotImplemented
         if isinstance(other, Size) and other.text == self.text:
             return True
@@ -198,18 +201,29 @@ class Size(_Whole):
         return True
 
     def __hash__(self) -> int:
+        if _strict.get() and _asked_by_user():
+            self._refuse(f"the value of {self} to look it up")
         return hash(self.text)
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            """So that a traced function's `isinstance(size, int)` takes its usual branch."""
+            return int if _strict.get() and _asked_by_user() else type(self)
 
     def __index__(self) -> int:
         self._refuse(f"the value of {self}")
 
+    sqrt = log = log2 = __index__  # which NumPy's functions call on an object
+
     def _refuse(self, question: str, other: object = 0) -> NoReturn:
         names = sorted(dim.name for dim in dims_in((self, other)))
+        subject = " and ".join(map(repr, names)) + (" is" if len(names) == 1 else " are")
         raise NeedsSize.of(
             names,
-            f"Python needs to know {question}, but {' and '.join(map(repr, names))} is chosen at "
-            "run time; compute with the size through tvmops.ops or TE, bound it with "
-            "Dim(min=, max=), or give it a number",
+            f"Python needs to know {question}, but {subject} chosen at run time; compute with the "
+            "size through tvmops.ops or TE, bound it with Dim(min=, max=), or give it a number",
         )
 
     def __tvm_ffi_object__(self) -> Any:
@@ -290,6 +304,7 @@ class Dim(Size):
 
 _WHOLE = int, Size, numbers.Integral
 _TEXT = operator.attrgetter("text")
+_GO_BETWEENS = sys.stdlib_module_names | {"numpy"}
 
 
 @contextlib.contextmanager
@@ -302,9 +317,22 @@ def strict_equality() -> Iterator[None]:
         _strict.reset(token)
 
 
-def _asked_by_user() -> bool:
-    package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-    return package not in ("tvmops", "numpy", "collections", "tvm")
+def _asked_by_user(depth: int = 2) -> bool:
+    """NumPy and Python's own library ask on behalf of whoever called them."""
+    frame = sys._getframe(depth)
+    while (package := frame.f_globals.get("__name__", "").partition(".")[0]) in _GO_BETWEENS:
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return package not in ("tvmops", "tvm", "tvm_ffi")
+
+
+def _divided(a: Any, b: Any) -> int:
+    """For the operators of a `Size`. The compiler's own divisors are never negative."""
+    either_sign = isinstance(b, Size) and least(b) < 0 < greatest(b)
+    if either_sign and _asked_by_user(3) and not at_most(0, b):
+        b._refuse(f"the sign of the divisor {b}")
+    return _divide(a, b)
 
 
 def _remembered(function: Callable[[Any, Any], _Result]) -> Callable[[Any, Any], _Result]:
@@ -516,9 +544,9 @@ def _short(key: str) -> str:
 
 @_remembered
 def _divide(a: int, b: int) -> int:
-    """Rounds down. An open divisor is taken to be at least 1, and counts as 1 where it is not."""
+    """Rounds down. An open divisor that can be positive counts as 1 where it is not."""
     a, b = (x if isinstance(x, Size) else int(x) for x in (a, b))
-    if not isinstance(b, Size) and b <= 0:
+    if greatest(b) <= 0 and (least(b) < 0 or not isinstance(b, Size)):
         return _divide(-a, -b) if b else 1 // b
     whole, rest = divide_terms(a, b)
     if _starts_negative(rest) and not _starts_negative(divide_terms(b - 1 - rest, b)[1]):

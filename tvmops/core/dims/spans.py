@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from tvmops.core.dims.conditions import assume
 from tvmops.core.dims.size import LARGEST, at_most, below, is_open, maximum, minimum, typical
 
+_ENDLESS = 1 << 62
+
 
 class Span(NamedTuple):
     """`length` positions from `start`, `step` apart."""
@@ -31,6 +33,8 @@ def span_of(cut: slice, extent: int) -> Span:
         if given is None:
             return default
         if not is_open(given) and abs(given := operator.index(given)) >= LARGEST:
+            if abs(given) < _ENDLESS:
+                assume(extent, "<=", abs(given))
             return high if given > 0 else low  # how ONNX says "to the end"
         if counts_from_the_end(given):
             return maximum(given + extent, low)

@@ -162,8 +162,9 @@ class PreparedModel(BackendRep):
             due, self._free_builds = not (self._warned or self._free_builds), 0
             self._warned |= due
         if due:
+            cause = reason.partition(";")[0]  # its advice is for a graph
             message = "the model is compiled for this call, and will be again for new shapes"
-            warnings.warn(f"{message}, because {reason}", SpecialisedWarning, 5)
+            warnings.warn(f"{message}, because {cause}", SpecialisedWarning, 5)
 
     def _complete(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         for name in feed:

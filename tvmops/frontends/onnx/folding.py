@@ -5,7 +5,7 @@ Such a value is a number, an open size, or else a new `Dim` that each run sets f
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -24,7 +24,7 @@ from tvmops.graph.evaluation import evaluate_operator
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.open_sizes import decide, size_as_value
 from tvmops.graph.pruning import prune_scopes
-from tvmops.graph.resizing import conditions_of, settled
+from tvmops.graph.resizing import settled
 from tvmops.graph.scopes import ScopeNode, at_every_depth
 from tvmops.ir.expr import producers, topological
 from tvmops.runtime.arrays import Array
@@ -78,6 +78,10 @@ class Knowledge:
         self.unread: Callable[[], Iterable[Value]] = list
         """Gives the values of the outermost graph that some node has yet to read."""
         self.streams = Streams(key)
+        self.names: Mapping[Value, str] = {}
+        """Of the arguments, for messages."""
+        self.choices: dict[str, None] = {}
+        """Each that was made `as_typical`, in words."""
 
     def constant(self, value: Value) -> Array | None:
         """Its array, unless it depends on an input or on an open size."""
@@ -151,10 +155,11 @@ class Knowledge:
             (value,) = node.operands
         return value
 
-    @staticmethod
-    def as_typical(size: int) -> int:
+    def as_typical(self, size: int, what: str) -> int:
         """Its typical value, for a choice that one graph cannot leave open. Each run checks it."""
         assume(size, "==", typical(size))
+        if dims := sorted(dims_in(size), key=str):
+            self.choices[f"{what} as at " + ", ".join(f"{d.name}={d.typical}" for d in dims)] = None
         return typical(size)
 
     def converting(self, owner: str) -> contextlib.AbstractContextManager[object]:
@@ -188,8 +193,7 @@ class Knowledge:
 
     def settled(self, graph: Graph) -> Graph:
         """With all that was assumed and decided on the way."""
-        own = set(conditions_of(graph))
-        assumed = [c for c in dict.fromkeys([*self._assumed, *self._of_folding]) if c not in own]
+        assumed = dict.fromkeys([*self._assumed, *self._of_folding])
         return settled(graph, assumed, [value for _, value in self._decisions.values()])
 
     def _unseen_makers(self, node: Node) -> list[Node]:
@@ -250,10 +254,12 @@ class Knowledge:
 
     def refusal(self, what: str, value: Value) -> NeedsInputs:
         drawn = self._key in self.sources_of(value)
+        names = sorted(repr(self.names[v]) for v in self.sources_of(value) if v in self.names)
         cause = "random numbers" if drawn else "the values of the model's inputs"
+        cause += f" ({', '.join(names)})" if names and not drawn else ""
         return NeedsInputs(
             f"{what} depends on {cause}, but a graph must know it in advance; give the input a "
-            "value with constants=, or run the model with tvmops.onnx_backend"
+            "value with constants= (--constant), or run the model with tvmops.onnx_backend"
         )
 
     def _found(self, value: Value, what: str) -> Array:

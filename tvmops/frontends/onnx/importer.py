@@ -1,5 +1,6 @@
 """`from_onnx`: a model as one graph."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -89,6 +90,7 @@ def _graph(
 
     asking = ask if weights else None
     knowledge = Knowledge(arguments.values(), key, asking, deciding=True, weights=names)
+    knowledge.names = {value: name for name, value in arguments.items()}
     results = walk(model, support, knowledge, {**arguments, **fixed})
     labels: dict[str, tuple[int | str, ...]] = {}
     for name, result in results.items():
@@ -106,6 +108,12 @@ def _graph(
     graph = knowledge.settled(Graph(arguments, results))
     read = {*graph.ends, *(v for node in graph.nodes for v in node.operands)}
     kept = {name: v for name, v in graph.arguments.items() if name in specs or v in read}
+    if knowledge.choices:
+        warnings.warn(
+            f"{' and '.join(knowledge.choices)}, so the graph refuses sizes at which the model "
+            "would do otherwise; give another typical size, or use an InferenceSession",
+            stacklevel=3,
+        )
     return Graph(kept, graph.results, labels=labels)
 
 

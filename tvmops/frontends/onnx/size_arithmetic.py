@@ -30,7 +30,7 @@ _EXACT_UP_TO = {"float32": 1 << 24, "float64": 1 << 53}
 _PLAIN_FACTOR = 1 << 10
 """A float whose ratio has larger terms would leave too little room for the size that it scales."""
 _NEVER_WRAPS = 1 << 40
-"""With no larger coefficient, int64 arithmetic on sizes overflows only past any memory."""
+"""A larger coefficient is left to the run, which wraps around. Below it, int64 counts as exact."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import os
 import platform
 import threading
@@ -155,15 +156,23 @@ class _Entry:
                 array[...] = copy  # it may be an output that is not aligned
 
     def run(self, addresses: Sequence[int], stream: int | None, sizes: Array | None) -> None:
-        named = None if sizes is None else dict(zip(self._names, sizes.tolist()))
-        if stream is None:
-            had_room = self._binding.call(self._number, addresses, named)
-        else:
-            had_room = self._binding.queue(self._number, addresses, stream, named)
+        room = [] if sizes is None else sizes.tolist()
+        named = None if sizes is None else dict(zip(self._names, room))
+        had_room = self._called(addresses, stream, named)
+        # C takes outputs to have the shapes at the capacities, but these hold any up to them.
+        while not had_room and named and all(map(operator.le, named.values(), room)):
+            had_room = self._called(addresses, stream, named)
         if sizes is not None and named:
             sizes[:] = [*named.values()]
         if not had_room:
             raise NeedsRoom
+
+    def _called(
+        self, addresses: Sequence[int], stream: int | None, named: dict[str, int] | None
+    ) -> bool:
+        if stream is None:
+            return self._binding.call(self._number, addresses, named)
+        return self._binding.queue(self._number, addresses, stream, named)
 
 
 class _Queued(DeviceFunction):

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import is_open
+from tvmops.core.dims.size import greatest, is_open, least
 from tvmops.core.errors import BadType, BadValue, NeedsSize, Unsupported, suggestion
 from tvmops.core.spec import Shape, Spec, as_shape, show_shape
 from tvmops.frontends.onnx.files.dimensions import Dimensions, names_in, size_of, solved
@@ -165,9 +165,10 @@ def _require_fit(name: str, declared: Dimensions, shape: Shape, chosen: Mapping[
     if len(declared) != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
         raise BadValue(f"input {name!r} has shape {_shown(declared)}, not {show_shape(shape)}")
     for d, n in pairs:
-        if isinstance(d, str) and (size := size_of(d, chosen)) not in (None, n):
+        if isinstance(d, str) and (size := size_of(d, chosen)) is not None and size != n:
+            stated = f"open, from {least(size)} to {greatest(size)}" if is_open(size) else size
             raise BadValue(
-                f"dimension {d!r} is {size}, but input {name!r} {_shown(declared)} was given as "
+                f"dimension {d!r} is {stated}, but input {name!r} {_shown(declared)} was given as "
                 f"{show_shape(shape)}; make the two agree"
             )
 

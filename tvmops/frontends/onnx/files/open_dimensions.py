@@ -12,7 +12,7 @@ from tvmops.frontends.onnx.files.dimensions import Dimensions, size_of
 
 _IMAGE_SIDE, _MOST_COLOURS, _LONGEST_NAME = 224, 4, 180
 _BATCH = re.compile("batch", re.IGNORECASE)
-_LENGTH = re.compile("seq|len|time|token|step|frame|sample", re.IGNORECASE)
+_LENGTH = re.compile("seq|len|time|token|step|frame|sample|past|cache", re.IGNORECASE)
 
 
 def with_dims(inputs: Mapping[str, Dimensions], known: Mapping[str, int]) -> dict[str, Dimensions]:

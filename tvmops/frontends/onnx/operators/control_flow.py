@@ -41,7 +41,8 @@ def _if(site: Site, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
             (holds,) = site.integers(0, "choice of a branch") or ()
     except NeedsInputs as error:
         raise type(error)(f"{error} (the branches cannot share a graph: {failure})") from None
-    return then_branch() if site.knowledge.as_typical(holds) else else_branch()
+    holds = site.knowledge.as_typical(holds, "an If takes its branch")
+    return then_branch() if holds else else_branch()
 
 
 @converts("Loop", takes=ANYTHING)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvmops import ops
 from tvmops.core.dims.conditions import assume, same_shape
-from tvmops.core.dims.size import dims_in, maximum
+from tvmops.core.dims.size import dims_in, least, maximum, minimum, vanishes_only_with
 from tvmops.core.dims.spans import counts_from_the_end
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import as_shape
@@ -24,7 +24,7 @@ from tvmops.ops.broadcasting import broadcast_shape
 
 @moves("Reshape")
 def _reshape(site: Site, *, allowzero: int = 0) -> Any:
-    """An open size is taken at its word: where it is 0, it does not copy the input's."""
+    """A size of 0 copies the input's, so a run checks that an open one is 0 only with that."""
     x = site[0]
 
     def kept(axis: int, size: Any) -> Any:
@@ -32,6 +32,8 @@ def _reshape(site: Site, *, allowzero: int = 0) -> Any:
             return size
         if isinstance(size, Value):
             return ops.where(size == 0, x.shape[axis], size)
+        if size != 0 and least(size) == 0 and not vanishes_only_with(size, x.shape[axis]):
+            assume(minimum(x.shape[axis], 1), "<=", size)
         return x.shape[axis] if size == 0 else size
 
     sizes = [kept(axis, size) for axis, size in enumerate(site.amounts(1, "shape") or ())]
@@ -67,7 +69,8 @@ def _squeeze(site: Site, *, axes: Any = None) -> Any:
     if not dims_in(x.shape):
         return ops.squeeze(x, axis=given)
     if given is None:
-        given = tuple(n for n in range(x.ndim) if site.knowledge.as_typical(equal(x.shape[n], 1)))
+        ones = (site.knowledge.as_typical(equal(n, 1), "a Squeeze drops axes") for n in x.shape)
+        given = tuple(axis for axis, is_one in enumerate(ones) if is_one)
     dropped = many_axes(given, x.ndim)
     if not all(assume(x.shape[axis], "==", 1) for axis in dropped):
         raise BadValue(f"the axes {given} of {x.spec} do not all have size 1")

@@ -17,7 +17,7 @@ from tvm import te
 from tvmops import ops
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import assume
-from tvmops.core.dims.size import below, dims_in, is_open, least, maximum, minimum, typical
+from tvmops.core.dims.size import below, differ, dims_in, is_open, least, maximum, minimum, typical
 from tvmops.core.errors import BadValue, NeedsSize
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.converters import Site, converts
@@ -30,6 +30,7 @@ from tvmops.frontends.onnx.operators.operands import (
     require_choice,
     require_shape,
 )
+from tvmops.graph.open_sizes import size_as_value
 from tvmops.ops.arguments import many_axes
 from tvmops.ops.resizing import SourcePositions, resample
 
@@ -277,7 +278,12 @@ def _along_line(x: Any, axis: _Axis, method: _Method) -> Any:
     if axis.count == axis.size and axis.scale == 1:
         return x
     if _has_open_line(axis, method.transformation):
-        return _at_positions(x, axis, _open_positions(axis, method), method)
+        resampled = _at_positions(x, axis, _open_positions(axis, method), method)
+        if axis.scale is not None or method.mode == "nearest" or differ(axis.size, axis.count):
+            return resampled
+        # A weight of 0 would turn the neighbours of an infinity into NaN.
+        copied = ops.take(x, ops.minimum(counting(axis.count), axis.size - 1), axis=axis.number)
+        return ops.where(size_as_value(axis.size - axis.count) == 0, copied, resampled)
     step, start = _line(axis, method.transformation)
     blurs = method.antialias and axis.scale < 1
     if method.mode == "cubic" or (method.mode == "linear" and blurs):

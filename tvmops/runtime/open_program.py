@@ -47,6 +47,7 @@ class OpenProgram(Program):
             {name: spec.shape for name, spec in inputs.items()}, dims, on_entry
         )
         self._capacities = tuple(dim.typical for dim in decided)
+        self._latest = [0] * len(decided)
         # Until the run has decided their sizes, outputs are flat, and as long as they can get.
         rooms = {n: Spec([most(s.size, decided)], s.dtype) for n, s in outputs.items()}
         results = rooms if decided else outputs
@@ -102,12 +103,20 @@ class OpenProgram(Program):
         while True:
             program, sizes = self._at_shapes(shapes, capacities := self._capacities)
             try:
-                return program(*args), dict(zip(self._names, sizes.tolist()))
+                results = program(*args)
             except NeedsRoom:
-                found = zip(self._decided, capacities, sizes[-len(capacities) :].tolist())
-                self._capacities = tuple(
-                    room if size <= room else _room_for(dim, size) for dim, room, size in found
-                )
+                self._capacities = self._grown(capacities, sizes[-len(capacities) :].tolist())
+                continue
+            self._latest = sizes[-len(capacities) :].tolist()
+            return results, dict(zip(self._names, sizes.tolist()))
+
+    def _grown(self, capacities: Shape, found: Sequence[int]) -> Shape:
+        """Sizes that were equal in the latest run grow together, to spare each a new start."""
+        latest = self._latest
+        outgrown = {was: n for was, n, room in zip(latest, found, capacities) if n > room and was}
+        wanted = (max(n, outgrown.get(was, 0)) for was, n in zip(latest, found))
+        each = zip(self._decided, capacities, wanted)
+        return tuple(room if size <= room else _room_for(dim, size) for dim, room, size in each)
 
 
 def sides_at(program: Program, args: Sequence[Any]) -> tuple[dict[str, Spec], dict[str, Spec]]:

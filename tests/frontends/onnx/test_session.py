@@ -14,6 +14,7 @@ from onnx_models import Model
 import tvmops
 from tvmops import Dim, InferenceSession
 from tvmops.frontends.onnx import session as module
+from tvmops.runtime.open_program import OpenProgram
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 WEIGHTS = np.linspace(-1, 1, 15, dtype="float32").reshape(3, 5)
@@ -133,6 +134,17 @@ def test_sizes_that_the_data_decides_need_no_second_build(compiles, rng):
     for count in (5, 300, 1, 40):
         assert_agree(sessions, None, {"x": normal(rng, count)})
     assert len(compiles) == 1
+
+
+def test_decided_sizes_that_were_equal_get_more_room_in_one_new_start(monkeypatch):
+    m = Model()
+    x = m.input(X[0], "x", ["n"])
+    sessions = both(m.proto(*(m.Gather(x, m.NonZero(y)) for y in (x, m.Neg(x), m.Abs(x)))))
+    assert_agree(sessions, None, {"x": X[1]})
+    starts, grown = [], OpenProgram._grown
+    monkeypatch.setattr(OpenProgram, "_grown", lambda *args: starts.append(1) or grown(*args))
+    assert_agree(sessions, None, {"x": np.tile(X[1], 100)})
+    assert len(starts) == 1
 
 
 def test_a_replaced_initializer_keeps_the_sizes_open(compiles, rng):

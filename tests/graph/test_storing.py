@@ -94,7 +94,9 @@ def test_operators_survive_by_name_and_by_definition(names, tmp_path, rng):
     for op in map(tvmops.get_op, names or registry.built_in()):
         for sample in op.samples:
             arrays = sample.arrays(op.dtypes[0], rng)
-            graph = tvmops.trace(op, *arrays, **sample.attrs)
+            # Without a tensor, a call would give an array and not a node.
+            made = op if arrays else lambda op=op, **attrs: op.apply(*op.signature.bind((), attrs))
+            graph = tvmops.trace(made, *arrays, **sample.attrs)
             (node,), writer = graph.nodes, TermWriter()
             assert reloaded(graph, tmp_path).nodes[0].op is op
             tensors = [*node.definition.outputs, *(c.fault for c in node.definition.checks)]

@@ -7,6 +7,8 @@ from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import Expr, Tensor, node, postorder, topological
 
+_UNSIMPLIFIED = "load", "reduce", "reinterpret", "shuffle", "within"
+
 
 def find(expr: Expr, *ops: str) -> list[Expr]:
     return [part for part in postorder([expr]) if part.op in ops]
@@ -32,7 +34,7 @@ def construct(op: str, dtype: str, args: tuple[Expr, ...], value: Any) -> Expr:
             return scalar.select(*args)
         case "cast":
             return scalar.cast(args[0], dtype)
-        case _ if op in ("load", "reduce", "reinterpret", "shuffle") or op.startswith("raw_"):
+        case _ if op in _UNSIMPLIFIED or op.startswith("raw_"):
             return node(op, dtype, args, value)
     return scalar.call(op, *args)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.envelope import most
 from tvmops.core.dims.size import Dim, at
-from tvmops.core.errors import BadIndex, BadValue
+from tvmops.core.errors import BadIndex, BadValue, TooLarge
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, Spec, spec_at
 from tvmops.runtime.arrays import Array, CarriesLayout, as_numpy, is_array
@@ -100,10 +100,16 @@ class OpenProgram(Program):
     def _deciding(
         self, args: Sequence[Any], shapes: tuple[Shape, ...]
     ) -> tuple[Any, dict[str, int]]:
+        smallest, may_shrink = tuple(dim.min for dim in self._decided), True
         while True:
-            program, sizes = self._at_shapes(shapes, capacities := self._capacities)
             try:
+                program, sizes = self._at_shapes(shapes, capacities := self._capacities)
                 results = program(*args)
+            except TooLarge:  # capacities multiply, so together they may be far too generous
+                if not may_shrink:
+                    raise
+                self._capacities, self._latest, may_shrink = smallest, [0] * len(smallest), False
+                continue
             except NeedsRoom:
                 self._capacities = self._grown(capacities, sizes[-len(capacities) :].tolist())
                 continue
@@ -133,7 +139,7 @@ def takes(program: Program, shapes: Sequence[Shape]) -> bool:
     if not isinstance(program, OpenProgram):
         return [spec.shape for spec in program.inputs.values()] == list(shapes)
     try:
-        program._at_shapes(tuple(shapes), program._capacities)
+        program._at_shapes(tuple(shapes), tuple(dim.min for dim in program._decided))
     except BadValue:
         return False
     return True

@@ -156,6 +156,7 @@ int tvmops_execute(const tvmops_function *function, const tvmops_workspace *spac
       .arena = space->arena,
       .salt = space->salt,
       .run = space->run,
+      .sizes = space->sizes,
   };
   *check = ((int32_t (*)(tvmops_device_context *, void *const *))function->code)(&context, io);
   *index = context.fault;

@@ -6,14 +6,14 @@ import functools
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tvmops.core import dtypes
 from tvmops.core.dims.size import Size, greatest, is_open, maximum, minimum, typical
 from tvmops.core.targets import Cpu, Target
-from tvmops.ir.expr import Tensor
+from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel
 
 Knobs = dict[str, Any]
@@ -75,6 +75,18 @@ class Phase:
     parameters: tuple[Size, ...] = ()
     """The atoms of its open sizes."""
 
+    def only_if(self, flag: int) -> Phase:
+        """With no tasks in a run where the open size `flag` is 0 and not 1."""
+        return replace(self, tasks=self.tasks * flag)
+
+
+class HeldWeights(NamedTuple):
+    """For parts of a matrix of weights, over its two axes, how to read them once packed."""
+
+    column: Expr
+    depth: Expr
+    parts: Mapping[Expr, Expr]
+
 
 class Template(ABC):
     """A way to schedule one kernel for one machine.
@@ -120,6 +132,10 @@ class Template(ABC):
             any(type(option) is type(value) and option == value for option in space[name])
             for name, value in knobs.items()
         )
+
+    def held_weights(self, knobs: Knobs) -> HeldWeights | None:
+        """So that a lookup in the same weights needs no second copy of them."""
+        return None
 
     def migrated(self, knobs: Knobs, version: int) -> Knobs:
         """The knobs that give the schedule which these gave in `version`."""

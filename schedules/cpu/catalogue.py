@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cpu.appending import Append
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
@@ -14,6 +15,7 @@ from tvmops.schedules.cpu.products.byte_product import ByteProduct
 from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.convolution import Convolution, PlanarConvolution
 from tvmops.schedules.cpu.products.dot_products import DotProducts
+from tvmops.schedules.cpu.products.narrow.template import NarrowProduct
 from tvmops.schedules.cpu.products.pairwise import Pairwise
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rowwise.attention import Attention
@@ -30,6 +32,7 @@ _Kind = TypeVar("_Kind", bound=Template)
 TEMPLATES: tuple[type[Template], ...] = (
     Attention,
     Rows,
+    Append,
     Scattering,
     Scanning,
     RadixRanking,
@@ -44,6 +47,7 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 ALTERNATIVES: tuple[type[Alternative], ...] = (
+    NarrowProduct,
     ByteProduct,
     Pairwise,
     Interleaving,

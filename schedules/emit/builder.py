@@ -146,7 +146,14 @@ class Builder:
         if condition.op == "const":
             yield condition.value
             return
-        test, bodies = self._scalar(condition), []
+        yield from self._either(self._scalar(condition))
+
+    def coinciding(self, first: Tensor, second: Tensor) -> Iterator[bool]:
+        """Like `cases`, for whether two arguments start at one address."""
+        yield from self._either(tirx.EQ(*map(self._memory.address, (first, second))))
+
+    def _either(self, test: Any) -> Iterator[bool]:
+        bodies = []
         for holds in (True, False):
             self._blocks.append([])
             yield holds

@@ -101,9 +101,12 @@ class Memory:
             self.arguments.append(tensor)
         return self._buffers[tensor]
 
+    def address(self, tensor: Tensor) -> Any:
+        self.buffer(tensor)
+        return self._addresses[tensor]
+
     def pointer(self, tensor: Tensor, offset: Any) -> Any:
         """By integer arithmetic, because LLVM assumes that indexing stays inside a buffer."""
-        self.buffer(tensor)
         distance = tirx.Mul(offset, int64(dtypes.itemsize(tensor.dtype)))
-        address = tirx.Add(self._addresses[tensor], distance)
+        address = tirx.Add(self.address(tensor), distance)
         return as_pointer(address, STORAGE.get(tensor.dtype, tensor.dtype))

@@ -19,6 +19,7 @@ from tvmops.ir.expr import INDEX, Expr, Tensor, node, topological
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE, call
+from tvmops.schedules.emit.dots import translate_dot
 from tvmops.schedules.emit.memory import STORAGE, Memory, int64
 
 _WIDEST_STRIDE = 4
@@ -187,7 +188,7 @@ class Translator:
             case "reinterpret":
                 return tirx.reinterpret(dtype, args[0])
             case "dot":
-                return _dot(expr.value, lanes, *args)
+                return translate_dot(expr.value, lanes, *args)
             case "isnan":
                 value = self.bind(args[0])
                 return tirx.Not(tirx.EQ(value, value))
@@ -299,24 +300,6 @@ class Translator:
         each = [[tirx.Shuffle([arg], [n]) for arg in args] for n in range(lanes)]
         parts = [tirx.call_pure_extern(dtype, symbol, *scalars) for scalars in each]
         return tirx.Shuffle(parts, list(range(lanes)))
-
-
-def _dot(instruction: str, lanes: int, total: Any, *words: Any) -> Any:
-    """Adds to each int32 the products of the bytes of two others, or with pmaddwd of the halves."""
-    dtype, bits = _type("int32", lanes), 32 * lanes
-    if instruction != "pmaddwd":
-        name = (
-            f"x86.avx512.vpdpbusd.{bits}"
-            if instruction == "vpdpbusd"
-            else f"aarch64.neon.{instruction}"
-        )
-        parts = [tirx.reinterpret(_type("int8", 4 * lanes), word) for word in words]
-        return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", total, *parts)
-    name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-    parts = [tirx.reinterpret(_type("int16", 2 * lanes), word) for word in words]
-    sums = tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{name}", *parts)
-    wide = _type("int64", lanes)  # so that the sum may wrap
-    return tirx.Cast(dtype, tirx.Add(tirx.Cast(wide, total), tirx.Cast(wide, sums)))
 
 
 def to_bytes(test: Any) -> Any:

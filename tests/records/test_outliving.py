@@ -142,7 +142,7 @@ def test_counts_of_blocks_become_sizes_that_cut_the_same_blocks():
     assert entries
     for record in (entry.record for entry in entries):
         schedule = rebuilder.rebuilt(record).schedule
-        blocking = schedule.template._blocking(schedule.knobs)
+        blocking = schedule.template.blocking(schedule.knobs)
         counted = {name: record.knobs[name] for name in ("row_blocks", "depth_blocks")}
         before = type(blocking)(**vars(blocking) | counted)
         assert (blocking.grid, blocking.depth_step) == (before.grid, before.depth_step)

@@ -117,7 +117,7 @@ def test_hints_come_after_the_start_and_are_repaired():
 def test_a_product_s_candidates_differ_in_their_blocks():
     template = product(48, 64, 32)
     search = Search(template, 0)
-    blocks = [template._blocking(knobs) for knobs in search.propose(200)]
+    blocks = [template.blocking(knobs) for knobs in search.propose(200)]
     sizes = {
         (b.rows, b.width, b.block_width, b.grid, b.order, b.pack, b.unroll, b.prefetch)
         for b in blocks

@@ -13,7 +13,7 @@ from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.linking.assembly import Library, Object, assemble
 from tvmops.compiler.objects import cached_object
-from tvmops.compiler.planning.planner import Plan, plan
+from tvmops.compiler.planning.planner import Plan, plan, writes_in_place
 from tvmops.compiler.scheduling import Chooser, Schedule
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.graph.graph import Graph
@@ -21,6 +21,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.runtime.native import Runs
 from tvmops.runtime.open_program import OpenProgram
 from tvmops.runtime.program import Function, KernelInfo, Program
+from tvmops.runtime.stateful import KeptState, StatefulProgram
 from tvmops.schedules.template import Machine
 
 
@@ -69,6 +70,18 @@ class Artifact:
             return self.backend.program(*given)
         plan = self.plan
         return OpenProgram(self.backend.program, plan.dims, plan.decided, plan.conditions, *given)
+
+    def in_place(self, graph: Graph) -> list[str]:
+        """The updated inputs whose new values may be written straight over them."""
+        places = enumerate(graph.updates, len(graph.outputs))
+        names = list(graph.inputs)
+        return [name for n, name in places if writes_in_place(self.plan, names.index(name), n)]
+
+    def stateful(self, graph: Graph, kept: KeptState, function: Function) -> Program:
+        plan, machine = self.plan, self.machine
+        about = graph.inputs, graph.outputs, machine.target.name, machine.threads, self.kernels
+        sizes = plan.dims, plan.decided, plan.conditions
+        return StatefulProgram(kept, self.in_place(graph), sizes, function, *about)
 
 
 def plan_for(graph: Graph, machine: Machine) -> Plan:

@@ -8,13 +8,15 @@ from tvmops.compiler.build import build
 from tvmops.compiler.requests import in_two_steps, recompiled
 from tvmops.compiler.scheduling import from_records
 from tvmops.core.dims.size import least, typical
-from tvmops.core.errors import BadType
+from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.limits import require_memory, resolve_threads
-from tvmops.core.targets import resolve_target
+from tvmops.core.targets import Target, resolve_target
 from tvmops.graph.graph import Graph, require_graph
+from tvmops.graph.kept_state import State, keep_state
 from tvmops.graph.run_keys import key_of, reseeded
 from tvmops.records.log import Logs
 from tvmops.runtime.program import Function, Program
+from tvmops.runtime.stateful import KeptState
 from tvmops.schedules.template import Machine
 
 _FEW_WEIGHT_BYTES = 1 << 20
@@ -29,6 +31,7 @@ def compile(
     logs: Logs = None,
     winograd: bool = True,
     seed: int | None = None,
+    state: State = None,
 ) -> Program:
     """Compile `graph` to one native function.
 
@@ -40,13 +43,18 @@ def compile(
             `$TVMOPS_LOGS`, else `./tuning_logs`.
         winograd: whether convolutions may use Winograd's algorithm, which rounds more.
         seed: for the random nodes of an ONNX model, in place of the one given to `from_onnx`.
+        state: inputs that the program keeps itself, each with the output that is its next value,
+            as in `{"h": "new_h"}`. True pairs the usual `past` and `present` names.
     """
     machine = machine_for(graph, target, threads, winograd)
     graph = graph if seed is None else reseeded(graph, seed)
+    graph, kept = with_state(graph, state, machine.target)
     runs = itertools.count() if key_of(graph) else None  # one count for all its variants
     choose = from_records(logs)
     artifact = build(graph, machine, choose)
     function, on_host = artifact.start(runs), artifact.backend.on_host
+    if kept:
+        return artifact.stateful(graph, kept, function)
 
     def rebuild(graph: Graph) -> Function:
         return build(graph, machine, choose).start(runs)
@@ -61,6 +69,13 @@ def compile(
     else:
         variant, held = functools.partial(recompiled, graph, rebuild), held + given
     return artifact.program(graph, function, functools.cache(variant), held)
+
+
+def with_state(graph: Graph, state: State, target: Target) -> tuple[Graph, KeptState | None]:
+    graph, kept = keep_state(graph, state)
+    if kept and target.kind != "llvm":
+        raise Unsupported("only a CPU keeps state; on a GPU, pass it in and out as device arrays")
+    return graph, kept
 
 
 def machine_for(

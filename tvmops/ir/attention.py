@@ -14,7 +14,7 @@ from tvmops.ir.scalar import FALSE, TRUE
 from tvmops.ir.softmax import is_softmax
 
 _FEWEST_QUERIES = 4
-"""With fewer, packing the keys costs more than multiplying by them."""
+"""With fewer, separate kernels do as well, unless the keys are a cache of an open length."""
 _MOST_FEATURES = 512
 LARGEST_SQUARES = 2.0**80
 """If the squares of the queries and of the keys add up to less, so does any product's size."""
@@ -89,7 +89,8 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
         if visible is not None and typical(count) >= _FEWEST_QUERIES:
             break
     queries, keys, values = (substitute(side, split) for side in (queries, keys, values))
-    if typical(count) < _FEWEST_QUERIES or query in keys.axes | values.axes:
+    few = typical(count) < _FEWEST_QUERIES and not key.dims - query.dims
+    if few or query in keys.axes | values.axes:
         return None
     if feature.dims or channel.dims or max(feature.extent, channel.extent) > _MOST_FEATURES:
         return None

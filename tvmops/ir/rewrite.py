@@ -7,7 +7,7 @@ from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import Expr, Tensor, node, postorder, topological
 
-_UNSIMPLIFIED = "load", "reduce", "reinterpret", "shuffle", "within"
+_UNSIMPLIFIED = "load", "reduce", "reinterpret", "shuffle", "within", "dot", "word"
 
 
 def find(expr: Expr, *ops: str) -> list[Expr]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -87,6 +88,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
     block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, _BYTE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # `.ctypes` is slower
     return np.ndarray(shape, dtype, block, -address % ALIGNMENT)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Its pages take no memory until they are written. NumPy's own may be huge pages."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE))
 
 
 def frozen_copy(array: Array) -> Array:

@@ -70,7 +70,7 @@ class OpenProgram(Program):
     def __call__(self, /, *args: Any, out: Any = None, req: Any = "write", **named: Any) -> Any:
         if named or len(args) != len(self.inputs):
             args = self._bind(args, named)
-        shapes = tuple(map(_shape_of, args, self.inputs))
+        shapes = tuple(map(shape_of, args, self.inputs))
         if not self._decided:
             try:
                 return self._at_shapes(shapes, ())[0](*args, out=out, req=req)
@@ -87,12 +87,12 @@ class OpenProgram(Program):
 
     def sizes_for(self, args: Sequence[Any]) -> dict[str, int]:
         """If the data decides any of them, it runs once."""
-        shapes = tuple(map(_shape_of, args, self.inputs))
+        shapes = tuple(map(shape_of, args, self.inputs))
         return self._deciding(args, shapes)[1] if self._decided else self._binding(shapes)
 
     def fixed_for(self, args: Sequence[Any]) -> Program:
         """The program that runs on these. If the data decides sizes, one run finds their room."""
-        shapes = tuple(map(_shape_of, args, self.inputs))
+        shapes = tuple(map(shape_of, args, self.inputs))
         if self._decided:
             self._deciding(args, shapes)
         return self._at_shapes(shapes, self._capacities)[0]
@@ -129,7 +129,7 @@ def sides_at(program: Program, args: Sequence[Any]) -> tuple[dict[str, Spec], di
     """The specs of a call's inputs and of its `out=`, which has none if the data decides a size."""
     if not isinstance(program, OpenProgram):
         return program.inputs, program.outputs
-    values = program._binding(tuple(map(_shape_of, args, program.inputs)))
+    values = program._binding(tuple(map(shape_of, args, program.inputs)))
     sides = program.inputs, {} if program._decided else program.outputs
     inputs, outputs = ({n: spec_at(spec, values) for n, spec in side.items()} for side in sides)
     return inputs, outputs
@@ -155,7 +155,7 @@ def _room_for(dim: Dim, size: int) -> int:
     return min(dim.max, math.ceil(size * _HEADROOM))
 
 
-def _shape_of(value: Any, name: str) -> Shape:
+def shape_of(value: Any, name: str) -> Shape:
     if type(value) is np.ndarray:
         return tuple(value.shape)
     if type(value) in (bool, int, float):

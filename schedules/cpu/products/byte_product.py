@@ -76,7 +76,7 @@ class ByteProduct(Contraction, Alternative):
             before += helper.phases(helper.default())
             body = substitute(stage.body, {stage.reduced: stage.reduced - sums * self.shift})
             stage = dataclasses.replace(stage, body=body)
-        loops = _WordProduct(stage, self._blocking(knobs), self.machine)
+        loops = _WordProduct(stage, self.blocking(knobs), self.machine)
         loops.instruction, loops.signed = self.instruction, self.signed
         return [*before, *loops.phases()]
 

@@ -194,7 +194,7 @@ class Contraction(Template):
     def accepts(self, knobs: Knobs) -> bool:
         if not super().accepts(knobs):
             return False
-        too_large = self._blocking(knobs).scratch_bytes > _MOST_SCRATCH_BYTES
+        too_large = self.blocking(knobs).scratch_bytes > _MOST_SCRATCH_BYTES
         return not too_large or knobs == self.default()
 
     def mutate(self, knobs: Knobs, rng: random.Random) -> Knobs:
@@ -203,13 +203,13 @@ class Contraction(Template):
         if changed["tile"] == knobs["tile"] or rng.random() < 0.25:
             return changed
         rows, vectors = map(int, changed["tile"].split("x"))
-        wanted = self._blocking(knobs).block_width / (vectors * self.lanes)
+        wanted = self.blocking(knobs).block_width / (vectors * self.lanes)
         panels = min(self._space["panels"], key=lambda count: abs(math.log(count / wanted)))
         return changed | {"panels": panels, "unroll": unroll_for(rows, vectors)}
 
     def effect(self, knobs: Knobs) -> Hashable:
         """A block cannot be wider than the matrix, nor lower than a tile."""
-        blocking = self._blocking(knobs)
+        blocking = self.blocking(knobs)
         panels = min(blocking.panels, greatest(blocking.all_panels))
         return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})
 
@@ -229,7 +229,7 @@ class Contraction(Template):
 
     def _footprints(self, knobs: Knobs) -> list[float]:
         """How well the tile fits, what must stay in the caches, and what moves between them."""
-        blocking, (_, m, n, k) = self._blocking(knobs), self.product.sizes
+        blocking, (_, m, n, k) = self.blocking(knobs), self.product.sizes
         vectors, (_, down, across) = blocking.width // self.lanes, map(typical, blocking.grid)
         share = dtypes.itemsize(self.product.rhs.dtype) / self.machine.cpu.l2_bytes
         rows, width, depth = (
@@ -262,16 +262,16 @@ class Contraction(Template):
         ]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        return BlockedProduct(self.stage, self._blocking(knobs), self.machine).phases()
+        return BlockedProduct(self.stage, self.blocking(knobs), self.machine).phases()
 
     def phases_reading(self, width: int) -> list[Phase]:
         """By default knobs, but with `rhs` packed in panels of this width."""
         tiles = (tile for tile in self._tiles() if tile[1] * self.lanes % width == 0)
         rows, vectors = min(tiles, key=self._tile_cycles)
         knobs = self.default() | {"tile": f"{rows}x{vectors}", "unroll": unroll_for(rows, vectors)}
-        return BlockedProduct(self.stage, self._blocking(knobs), self.machine, width).phases()
+        return BlockedProduct(self.stage, self.blocking(knobs), self.machine, width).phases()
 
-    def _blocking(self, knobs: Knobs) -> Blocking:
+    def blocking(self, knobs: Knobs) -> Blocking:
         rows, vectors = map(int, knobs["tile"].split("x"))
         down, deep = (counts[knobs[name]] for name, counts in self._counts.items())
         rest = {name: knobs[name] for name in ("order", "pack", "unroll", "prefetch")}

@@ -39,7 +39,7 @@ class Pairwise(Contraction, Alternative):
         return [(rows, vectors) for rows, vectors in super()._tiles() if rows * vectors <= most]
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        return _PairwiseLoops(self.stage, self._blocking(knobs), self.machine).phases()
+        return _PairwiseLoops(self.stage, self.blocking(knobs), self.machine).phases()
 
 
 class _PairwiseLoops(BlockedProduct):

@@ -7,10 +7,11 @@ import math
 from typing import Self
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import greatest, typical
+from tvmops.core.dims.size import greatest, least, maximum, minimum, typical
 from tvmops.ir.attention import AttentionForm, as_attention
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.products.blocking import step_cycles
+from tvmops.schedules.cpu.rowwise.few_queries import FEW_QUERIES, FewQueries
 from tvmops.schedules.cpu.rowwise.tiled_attention import TILE_ROWS, TiledAttention, tile_rows
 from tvmops.schedules.template import (
     Knobs,
@@ -96,4 +97,19 @@ class Attention(Template):
         }
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        return [TiledAttention(self.kernel, self.form, self.machine, knobs).phase()]
+        parts, queries = (self.kernel, self.form, self.machine, knobs), self.form.query.extent
+        if not self._decodes:
+            return [TiledAttention(*parts).phase()]
+        few = FewQueries(*parts).phases()
+        if greatest(queries) <= FEW_QUERIES:
+            return few
+        has_many = minimum(1, maximum(0, queries - FEW_QUERIES))
+        tiled = TiledAttention(*parts).phase().only_if(has_many)
+        return [*(phase.only_if(1 - has_many) for phase in few), tiled]
+
+    @property
+    def _decodes(self) -> bool:
+        """Whether a few queries may meet any number of keys."""
+        form, alone = self.form, len(self.kernel.results) == 1
+        cached = bool(form.key.dims - form.query.dims)
+        return alone and cached and least(form.query.extent) <= FEW_QUERIES

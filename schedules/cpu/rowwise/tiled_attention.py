@@ -1,21 +1,18 @@
 """The loops of attention: pack a head, then for each block of queries score, weigh and mix."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 
-from tvmops.core import dtypes
 from tvmops.core.dims.size import greatest, is_open, minimum
 from tvmops.ir import index as ix
 from tvmops.ir.attention import LARGEST_SQUARES, AttentionForm
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, buffer, dominant_load, with_loads
-from tvmops.ir.rewrite import rewrite, substitute
+from tvmops.ir.kernel import Kernel, dominant_load
+from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const, select
-from tvmops.ir.softmax import cheapened
-from tvmops.schedules.cpu.nest import across_lanes, lanes_for, vector_loop, vectors
-from tvmops.schedules.cpu.rowwise.row_passes import HeldRow, RowBlock, in_block, write_passes
-from tvmops.schedules.cpu.rowwise.rows import at_run_time, rows_in_cache
+from tvmops.schedules.cpu.nest import across_lanes, vector_loop, vectors
+from tvmops.schedules.cpu.rowwise.attention_rows import AttentionRows, padded
+from tvmops.schedules.cpu.rowwise.row_passes import HeldRow
 from tvmops.schedules.cpu.transposition import transpose_tile
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
@@ -33,17 +30,11 @@ def tile_rows(machine: Machine, width: int) -> int:
     return max(n for n in (2, 3, 4, 6, 8) if (n + 1) * width + spare <= target.registers)
 
 
-def _padded(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-class TiledAttention:
+class TiledAttention(AttentionRows):
     """Keys are packed as [panel, feature, key] and values as [panel, key, channel]."""
 
     def __init__(self, kernel: Kernel, form: AttentionForm, machine: Machine, knobs: Knobs) -> None:
-        self.kernel, self.form, self.knobs = kernel, form, knobs
-        self.dtype, self.size = form.keys.dtype, knobs["queries"]
-        self.lanes = machine.lanes(self.dtype)
+        super().__init__(kernel, form, machine, knobs, knobs["queries"])
         self.key_width = knobs["key_vectors"] * self.lanes
         self.value_width = knobs["value_vectors"] * self.lanes
         self.blocks = -(-form.query.extent // self.size)
@@ -51,15 +42,11 @@ class TiledAttention:
         tasks = minimum(total_tasks(machine, knobs, work), form.head.extent * self.blocks)
         self.b = b = Builder(machine, tasks)
         keys, features = form.key.extent, form.feature.extent
-        self.channels = _padded(form.channel.extent, self.value_width)
-        # An odd count of cache lines, so that the rows of a tile fall into different sets.
-        line = 64 // dtypes.itemsize(self.dtype)
-        self.pitch = _padded(keys, 2 * line) + line
+        channels = padded(form.channel.extent, self.value_width)
         self.queries = b.scratch(self.size * features, self.dtype)
-        self.keys = b.scratch(_padded(keys, self.key_width) * features, self.dtype)
-        self.values = b.scratch(keys * self.channels, self.dtype)
-        self.scores = b.scratch(self.size * self.pitch, self.dtype)
-        self.sums = b.scratch(self.size * self.channels, self.dtype)
+        self.keys = b.scratch(padded(keys, self.key_width) * features, self.dtype)
+        self.values = b.scratch(keys * channels, self.dtype)
+        self.hold_rows(channels)
         # Hidden scores that another kernel reads must still be computed.
         alone = len(kernel.results) == 1
         self.skips = form.visible is not None and alone and greatest(keys) > self.key_width
@@ -80,9 +67,9 @@ class TiledAttention:
             self.pack_queries(head, top, count)
             reach = self.reach(top + count - 1)
             self.score(top, count, reach)
-            held = self.weigh(head, top, count, reach)
+            held = self.weigh(head, top, count, reach if self.skips else None)
             self.mix(top, count, reach, held[form.weights])
-            self.store(head, top, count, held)
+            self.store(head, top, count, held, vectors(0, form.channel.extent, self.stored_lanes))
         return b.finish(self.kernel.output)
 
     def pack(self, target: Tensor, start: Expr, slot: Expr, value: Expr) -> None:
@@ -177,7 +164,7 @@ class TiledAttention:
     ) -> list[Tensor]:
         """The rows of a register tile. `panel` is a buffer, a start and a width."""
         b, (rows, columns), (source, start, width) = self.b, shape, panel
-        slots = vectors(0, _padded(columns, self.lanes), self.lanes)
+        slots = vectors(0, padded(columns, self.lanes), self.lanes)
         totals = [b.local(len(slots) * self.lanes, self.dtype) for _ in range(rows)]
         for total in totals:
             for slot in slots:
@@ -223,46 +210,6 @@ class TiledAttention:
                             place = (first + row) * self.pitch + left + slot
                             b.store(self.scores, place, total[slot])
 
-    def weigh(self, head: Expr, top: Expr, count: Expr, reach: Expr) -> dict[Tensor, HeldRow]:
-        """The passes over the rows. The weights take the place of the bare products.
-
-        Returns where the last stage finds the block's rows of the others.
-        """
-        b, form, (first, *passes, last) = self.b, self.form, self.kernel.stages
-        assert first.reduced is not None
-        products = buffer("products", first.out.size, self.dtype)
-        body = substitute(first.body, {first.reduced: products[first.position]})
-        scores = dataclasses.replace(first, body=rewrite(body, _as_product))
-        exposed = {*self.kernel.results, *(load.value for load in last.loads)}
-        stages = cheapened([scores, *passes], exposed)
-        widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
-        row_bytes = sum(out.nbytes for out in widths) // first.shape[0]
-        size = at_run_time(rows_in_cache(row_bytes), row_bytes)
-        lasting = {out: HeldRow(self.scores, self.pitch) for out in (products, form.weights)}
-        lasting |= {
-            out: HeldRow(b.scratch(self.size * width, out.dtype), width)
-            for out, width in widths.items()
-            if out not in lasting and any(load.value is out for load in last.loads)
-        }
-        brief = {
-            out: HeldRow(
-                b.scratch(size * _padded(width, self.lanes), out.dtype), _padded(width, self.lanes)
-            )
-            for out, width in widths.items()
-            if out not in lasting
-        }
-        with b.loop((count + size - 1) // size) as part:
-
-            def row(step: Expr) -> Expr:
-                query = b.narrow(top + part * size + step, form.query.extent)
-                return head * form.query.extent + query
-
-            held = {out: h._replace(start=part * size * h.pitch) for out, h in lasting.items()}
-            rows = call("min", count - part * size, size)
-            block = RowBlock(rows, row, held | brief, reach if self.skips else None, lasting.keys())
-            write_passes(b, stages, self.kernel.results, block, self.knobs["key_vectors"])
-        return lasting
-
     def mix(self, top: Expr, count: Expr, reach: Expr, weights: HeldRow) -> None:
         """The product with the values, a chunk of keys at a time, added up in `sums`."""
         b, form, width, chunk = self.b, self.form, self.value_width, self.knobs["keys"]
@@ -288,29 +235,3 @@ class TiledAttention:
                                 place = (first + row) * self.channels + left + slot
                                 value = self.sums[place] + total[slot] if later else total[slot]
                                 b.store(self.sums, place, value)
-
-    def store(self, head: Expr, top: Expr, count: Expr, held: dict[Tensor, HeldRow]) -> None:
-        b, form, last = self.b, self.form, self.kernel.stages[-1]
-        assert last.reduced is not None
-        rows, lanes = self.kernel.stages[0].shape[0], lanes_for(b.machine, last)
-        with b.loop(count) as step:
-
-            def relocate(load: Expr) -> Expr:
-                known = held.get(load.value)
-                return load if known is None else in_block(load, known, rows, form.row, step)
-
-            total = self.sums[step * self.channels + form.channel]
-            body = with_loads(substitute(last.body, {**form.point, last.reduced: total}), relocate)
-            position = substitute(last.position, form.point)
-            where = {form.head: head, form.query: b.narrow(top + step, form.query.extent)}
-            for slot in vectors(0, form.channel.extent, lanes):
-                here = where | {form.channel: slot}
-                b.store(last.out, substitute(position, here), substitute(body, here))
-
-
-def _as_product(part: Expr) -> Expr:
-    """Dividing a score by a constant takes longer than most of the products that made it."""
-    if part.op == "div" and part.dtype in ("float32", "float64") and part.args[1].op == "const":
-        divisor = part.args[1].value
-        return part.args[0] * (1 / divisor) if 2.0**-60 < abs(divisor) < 2.0**60 else part
-    return part

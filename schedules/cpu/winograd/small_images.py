@@ -65,6 +65,6 @@ def with_direct_version(
     own = template.phases_reading(width)
     return [
         *packing,
-        *(dataclasses.replace(p, tasks=p.tasks * is_small) for p in own if not p.writes.invariant),
-        dataclasses.replace(loops, tasks=loops.tasks * (1 - is_small)),
+        *(p.only_if(is_small) for p in own if not p.writes.invariant),
+        loops.only_if(1 - is_small),
     ]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvmops.compiler.planning.narrow_weights import keep_narrow
 from tvmops.compiler.planning.views import at_load, size_of, without_views
 from tvmops.core.dims.size import at, at_most, dims_in, typical
 from tvmops.ir import index as ix
@@ -31,7 +32,7 @@ class Stored:
 
 def inline(outputs: Sequence[Tensor]) -> dict[Tensor, Stored]:
     """The tensors to store, sources first. Their bodies load only leaves and each other."""
-    bodies = without_views(outputs)
+    bodies = keep_narrow(without_views(outputs))
     order = list(topological(outputs, lambda t: _sources(bodies[t]) if t in bodies else ()))
     users: dict[Tensor, set[_Draft]] = defaultdict(set)
     drafts: list[_Draft] = []

@@ -16,7 +16,7 @@ from tvmops.compiler.planning.layouts import buffer_of, flatten
 from tvmops.compiler.planning.long_sums import split_long_reductions
 from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.planning.offsets import share_kernels
-from tvmops.compiler.planning.steps import Step, walk
+from tvmops.compiler.planning.steps import Step, reads, walk
 from tvmops.compiler.rewrites.batch_norm import fold_batch_norm
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim
@@ -27,6 +27,7 @@ from tvmops.graph.resizing import conditions_of, decided_dims, input_dims
 from tvmops.graph.run_keys import key_of, taking_run
 from tvmops.graph.scopes import in_every_scope
 from tvmops.ir import index as ix
+from tvmops.ir.appending import as_appending
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.runtime.arrays import Array
@@ -72,6 +73,19 @@ class Plan:
     dims: tuple[Dim, ...] = ()
     decided: tuple[Dim, ...] = ()
     conditions: tuple[Condition, ...] = ()
+
+
+def writes_in_place(plan: Plan, old: int, new: int) -> bool:
+    """Whether the output at position `new` may be the very memory of the input at `old`."""
+    if plan.decided:  # a run may start again
+        return False
+    source, steps = plan.inputs[old], plan.steps or plan.calls
+    last = next((step for step in reversed(steps) if source in reads(step)), None)
+    if not isinstance(last, Call) or last.results != (plan.outputs[new],):
+        return False
+    form = as_appending(last.kernel.stages[-1]) if len(last.kernel.stages) == 1 else None
+    own = [p for p, actual in zip(last.kernel.inputs, last.inputs) if actual is source]
+    return form is not None and own == [form.old]
 
 
 def plan(graph: Graph, passes: Passes) -> Plan:

@@ -3,16 +3,20 @@
 import math
 from typing import Any
 
+from tvm import te, tirx
+
 from tvmops import ops
 from tvmops.core import dtypes
-from tvmops.core.dims.conditions import assume
-from tvmops.core.dims.size import at_most, differ, maximum
+from tvmops.core.dims.conditions import assume, same_shape
+from tvmops.core.dims.size import differ, maximum
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Site
 from tvmops.frontends.onnx.operators import heads
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, refuse_inputs
-from tvmops.frontends.onnx.operators.operands import counting, within
+from tvmops.frontends.onnx.operators.operands import counting, private_op, within
 from tvmops.graph.open_sizes import size_as_value
+from tvmops.ops.arguments import shape_of, shown
+from tvmops.ops.broadcasting import broadcast_indices, broadcasts_to, like
 
 
 @fused("GroupQueryAttention", inputs=(7, 17))
@@ -88,11 +92,24 @@ def _written(past: Any, new: Any, start: Any, room: int) -> Any:
     count = new.shape[2]
     if isinstance(start, int):
         return ops.pad(new, pad_width=((0, 0), (0, 0), (0, room - count), (0, 0)))
-    past = ops.pad(past, pad_width=((0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)))
-    place = counting(room)[:, None] - start
-    if not at_most(count, 1):
-        new = ops.take_along_axis(new, ops.clip(place, 0, count - 1), axis=2)
-    return ops.where(place < 0, past, ops.where(place < count, new, 0))
+    return _spliced(past, new, start, room=room)
+
+
+@private_op
+def _spliced(past: te.Tensor, new: te.Tensor, start: te.Tensor, *, room: int) -> te.Tensor:
+    (batch, heads, count, features), cached = shape_of(new), shape_of(past)[2]
+    if not same_shape((batch, heads, cached, features), shape_of(past)) or past.dtype != new.dtype:
+        raise BadValue(f"a cache of shape {shown(past)} cannot take keys of shape {shown(new)}")
+    if not broadcasts_to(shape_of(start), (batch, 1, 1, 1)):
+        raise BadValue(f"a batch of {batch} cannot have {shape_of(start)[0]} lengths")
+
+    def element(*i: Any) -> Any:
+        place = i[2] - start(*broadcast_indices(shape_of(start), i))
+        fresh = new(i[0], i[1], place, i[3])
+        later = tirx.Select(te.all(place >= 0, place < count), fresh, like(fresh, 0))
+        return tirx.Select(te.all(i[2] < cached, place < 0), past(*i), later)
+
+    return te.compute((batch, heads, room, features), element)
 
 
 def _attend_softly(

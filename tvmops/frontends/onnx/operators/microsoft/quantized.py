@@ -9,7 +9,6 @@ import numpy as np
 
 from tvmops import ops
 from tvmops.core import dtypes
-from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Narrow, Site
 from tvmops.frontends.onnx.operators.microsoft.domain import fused, standard
 from tvmops.frontends.onnx.operators.operands import as_type, table, widened
@@ -150,44 +149,3 @@ def _average_pool(
         )
 
     return _pooled(site, channels_last, pool)
-
-
-@fused("MatMulNBits", inputs=(3, 6))
-def _matmul_in_few_bits(
-    site: Site,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    accuracy_level: int = 0,
-    bits: int = 4,
-    weight_prepacked: int = 0,
-) -> Any:
-    """Constant weights are widened once, when compiling. That meets every `accuracy_level`."""
-    x, packed, scales, zeros, groups, bias = map(site.__getitem__, range(6))
-    if bits not in (2, 4, 8) or weight_prepacked:
-        raise Unsupported(f"weights must have 2, 4 or 8 bits, not {bits}, and not be prepacked")
-    blocks = -(-K // block_size)
-    if packed.size * 8 != N * blocks * block_size * bits:
-        raise BadValue(f"weights of shape {packed.shape} are not {N}x{K} in blocks of {block_size}")
-    wide = dtypes.arithmetic(x.dtype)
-    if zeros is None:
-        zeros = ops.full_like(scales, fill_value=1 << bits - 1)
-    elif zeros.dtype == "uint8":
-        zeros = _unpacked(zeros.reshape(N, -1), bits)[:, :blocks]
-
-    def for_each_weight(of_blocks: Any) -> Any:
-        table = of_blocks.astype(wide).reshape(N, blocks)
-        if groups is None:
-            return ops.repeat(table, repeats=block_size, axis=1)[:, :K]
-        return ops.take(table, groups[:K], axis=1)
-
-    codes = _unpacked(packed.reshape(N, -1), bits)[:, :K].astype(wide)
-    weights = (codes - for_each_weight(zeros)) * for_each_weight(scales)
-    return ops.linear(x, weights.astype(x.dtype), bias)
-
-
-def _unpacked(rows: Any, bits: int) -> Any:
-    """The codes in each row of bytes, the low bits first."""
-    shifts = constant(np.arange(0, 8, bits, dtype="uint8"))
-    return (ops.right_shift(rows[..., None], shifts) & (1 << bits) - 1).reshape(len(rows), -1)

@@ -1,0 +1,94 @@
+"""Language models for each product: ONNX from ONNX Runtime GenAI's builder, and GGUF."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BILLION = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+}
+"""The layers of Llama 3.2 1B. With SmolLM2's vocabulary they make 1.07 billion parameters."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Each file is made in `folder` when it is first asked for."""
+
+    name: str
+    folder: Path
+
+    def checkpoint(self):
+        from huggingface_hub import snapshot_download
+
+        smol = Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+        path = self.folder / self.name
+        if self.name == "smol":
+            return smol
+        if not path.exists():
+            import torch
+            from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+            torch.manual_seed(0)
+            config = AutoConfig.from_pretrained(smol, initializer_range=0.02, **_BILLION)
+            AutoModelForCausalLM.from_config(config).save_pretrained(path)
+            AutoTokenizer.from_pretrained(smol).save_pretrained(path)
+        return path
+
+    def onnx(self, precision):
+        """ "int4" or "fp32". As in llama.cpp, only the last token of a prompt gets logits."""
+        path = self.folder / f"{self.name}-{precision}"
+        if not (path / "genai_config.json").exists():
+            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+            command += ["-i", self.checkpoint(), "-o", path, "-p", precision, "-c", path / "cache"]
+            command += ["--extra_options", "prune_lm_head=true"]
+            quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+            subprocess.run(command, check=True, capture_output=True, env=quiet)
+        return path / "model.onnx"
+
+    def gguf(self, precision):
+        """Q4_0 throughout, or F32."""
+        floats, codes = (self.folder / f"{self.name}-{kind}.gguf" for kind in ("fp32", "int4"))
+        if not floats.exists():
+            _write_gguf(self.checkpoint(), floats)
+        if precision == "int4" and not codes.exists():
+            command = ["llama-quantize", "--pure", floats, codes, "Q4_0"]
+            subprocess.run(command, check=True, capture_output=True)
+        return codes if precision == "int4" else floats
+
+
+def _write_gguf(checkpoint, path):
+    """Without a tokenizer, which llama-bench does not need."""
+    import gguf
+    from safetensors.torch import load_file
+    from transformers import AutoConfig
+
+    config, writer = AutoConfig.from_pretrained(checkpoint), gguf.GGUFWriter(path, "llama")
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        array = tensor.float().numpy()
+        if count := heads.get(name.split(".")[-2]):  # its rotary embedding turns neighbours
+            array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,1 @@
+"""Products whose constant weights stay in few bits, and are unpacked in registers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tvmops.ir.narrow import code_of
 import dataclasses
 import functools
 import math
@@ -59,10 +60,13 @@ class Operand:
                 body.lines.append(f"store(to, {', '.join(run)});")
 
     def packed(self, name: str) -> tuple[Operand, Stage | None]:
-        """Weights that no vector can read are laid out anew, once, when compiling."""
+        """Weights that no vector can read are laid out anew, once, when compiling.
+
+        Narrow ones are not, as that would widen them. They are unpacked as they are fetched.
+        """
         lanes = widest_run(self.value.dtype)
         whole = [axis for axis in (self.side, self.depth) if axis.extent % lanes == 0]
-        if self.lanes == lanes or not whole or not is_invariant(self.value):
+        if self.lanes == lanes or not whole or not is_invariant(self.value) or code_of(self.value):
             return self, None
         axes = [self.batch, self.depth, self.side]
         axes = sorted((a for a in axes if a in self.value.axes), key=lambda a: a is whole[0])

@@ -29,6 +29,10 @@ def export(
         list[str] | None,
         Option(help="llvm, llvm:<cpu>, cuda or cuda:<arch>. Repeat it to choose when it runs."),
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        Option(help="INPUT=OUTPUT, a pair that a context keeps; or auto, for past and present."),
+    ] = None,
     weights: Annotated[str, Option(help="embedded, or in a file beside the library.")] = "embedded",
     wheel: Annotated[bool, Option("--wheel", help="Also write a Python package.")] = False,
     check: Annotated[bool, Option(help="Whether to compare the library with float64.")] = True,
@@ -69,6 +73,7 @@ def export(
         check=check,
         inputs=arrays,
         seed=seed,
+        state=_state(state or []),
     )
     if json:
         paths = {"library": str(done.library), "header": str(done.header)}
@@ -90,6 +95,18 @@ def manifest(library: Annotated[Path, Argument(help="An exported .so or .a.")]) 
     from tvmops.runtime.exported.manifest import read_manifest
 
     print_json(read_manifest(library))
+
+
+def _state(texts: list[str]) -> bool | dict[str, str]:
+    if [text.strip().lower() for text in texts] == ["auto"]:
+        return True
+    pairs = [
+        [name.strip() for name in part.split("=")] for text in texts for part in text.split(",")
+    ]
+    for pair in pairs:
+        if len(pair) != 2:
+            raise BadValue(f"--state takes auto alone, or INPUT=OUTPUT, not {'='.join(pair)!r}")
+    return dict(pairs)
 
 
 def _entries(texts: list[str]) -> dict[str, list[str]]:

@@ -14,8 +14,10 @@ from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.linking.assembly import Library, Object, assemble
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.planning.planner import Plan, plan, writes_in_place
-from tvmops.compiler.scheduling import Chooser, Schedule
+from tvmops.compiler.scheduling import Chooser, Schedule, default_schedule
+from tvmops.compiler.tied_weights import tie_lookups
 from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.progress import showing
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.native import Runs
@@ -85,7 +87,8 @@ class Artifact:
 
 
 def plan_for(graph: Graph, machine: Machine) -> Plan:
-    return plan(graph, backend_for(machine).passes)
+    with showing("planning kernels"):
+        return plan(graph, backend_for(machine).passes)
 
 
 def build(
@@ -95,6 +98,22 @@ def build(
     compiled: Callable[[Schedule], Object] = cached_object,
 ) -> Artifact:
     planned = plan_for(work, machine) if isinstance(work, Graph) else work
-    schedules = choose(list(dict.fromkeys(call.kernel for call in planned.calls)), machine)
-    objects = {kernel: compiled(schedule) for kernel, schedule in schedules.items()}
-    return Artifact(machine, planned, schedules, assemble(planned, objects))
+    schedules, objects = dict(choose(_kernels(planned), machine)), dict[Kernel, Object]()
+    with showing("compiling kernels", len(schedules)) as advance:
+        for kernel, schedule in schedules.items():
+            objects[kernel] = compiled(schedule)
+            advance()
+    library = assemble(planned, objects)
+    # Entries that share weights are tied to one another later.
+    if (
+        not machine.common_layout
+        and (tied := tie_lookups(planned, schedules, library)) is not planned
+    ):
+        planned = tied
+        schedules = {k: schedules.get(k) or default_schedule(k, machine) for k in _kernels(tied)}
+        library = assemble(tied, {k: objects.get(k) or compiled(schedules[k]) for k in schedules})
+    return Artifact(machine, planned, schedules, library)
+
+
+def _kernels(planned: Plan) -> list[Kernel]:
+    return list(dict.fromkeys(call.kernel for call in planned.calls))

@@ -39,7 +39,7 @@ from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash
 from tvmops.harness.running.runners import runner_for
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.binding import STATUSES
-from tvmops.runtime.exported.loading import ERRORS, load
+from tvmops.runtime.exported.loading import ERRORS, load_entry
 from tvmops.runtime.exported.manifest import read_manifest
 
 _PROBE = Path(__file__).with_name("probe.c")
@@ -126,7 +126,9 @@ def _results(
 
     def run() -> list[Array]:
         own = dict(zip(graph.inputs, (array.copy() for array in case.inputs)))
-        result: Any = load(library, entry=entry, target=target.name)(*own.values())
+        result: Any = load_entry(library, entry, None, None, target.name, keeps_state=False)(
+            *own.values()
+        )
         outputs = result if isinstance(result, tuple) else (result,)
         return [*outputs, *(own[key] for key in graph.updates)]
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tvmops.compiler.pipeline import with_state
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
 from tvmops.core.files import PathLike, absolute
 from tvmops.core.limits import resolve_threads
+from tvmops.core.progress import showing
 from tvmops.core.targets import Target, resolve_target
 from tvmops.core.toolchain import compiler_for
 from tvmops.deploy import linking
@@ -26,12 +28,14 @@ from tvmops.deploy.variants import build_variant
 from tvmops.deploy.weights import Weights
 from tvmops.deploy.wheels import require_package_name, write_wheel
 from tvmops.graph.graph import Graph, require_graph
+from tvmops.graph.kept_state import State, in_buffers
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.harness.graphs import checked_inputs
 from tvmops.harness.running.names import target_names
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.manifest import Manifest
+from tvmops.runtime.stateful import KeptState
 from tvmops.schedules.template import Machine
 
 _KINDS = {".so": "shared", ".a": "static"}
@@ -66,6 +70,7 @@ def export(
     check: bool = True,
     inputs: Any = None,
     seed: int = 0,
+    state: State = None,
 ) -> Export:
     """Write libNAME.so or libNAME.a, and NAME.h beside it. Nothing is replaced until all is built.
 
@@ -78,10 +83,18 @@ def export(
         check: run the library, and compare it with float64. A warning says where it could not.
         inputs: for the check, in order or by name; with several graphs, a dict of those by entry.
             By default they are random, from `seed`.
+        state: as for `compile`. Each context of the library keeps its own.
     """
     graphs, targets = _graphs(graph), _targets(target)
     options = _Options(resolve_threads(threads), logs, winograd, weights, wheel, check, seed)
     arrays = _inputs(graphs, {"run": inputs} if isinstance(graph, Graph) else inputs)
+    if state:
+        if len(graphs) > 1 or wheel:
+            raise Unsupported(f"state does not go with {'a wheel' if wheel else 'several entries'}")
+        ((entry, plain),) = graphs.items()
+        graphs[entry], kept = with_state(plain, state, targets[0])
+        options = replace(options, kept=kept)
+        arrays = {key: in_buffers(plain, kept, given) for key, given in arrays.items()}
     if not isinstance(path, str | os.PathLike):
         raise BadType(f"the library's path must be text or a Path, not {type(path).__name__}")
     library = absolute(path)
@@ -116,6 +129,7 @@ class _Options:
     wheel: bool
     check: bool
     seed: int
+    kept: KeptState | None = None
 
     def __post_init__(self) -> None:
         for name in ("winograd", "wheel", "check"):
@@ -153,7 +167,8 @@ def _build(
     )
     machines = [Machine(target, threads, options.winograd) for target in targets]
     variants = [build_variant(graphs, machine, options.logs, store) for machine in machines]
-    interface = interface_of(name, graphs, [each.sizes for each in variants[0].entries], backend)
+    sizes, in_place = [each.sizes for each in variants[0].entries], variants[0].entries[0].in_place
+    interface = interface_of(name, graphs, sizes, backend, options.kept, in_place)
     weights = store.finish()
     if weights.embedded and weights.nbytes > _MOST_EMBEDDED_BYTES:
         raise Unsupported(
@@ -173,7 +188,8 @@ def _build(
     (folder / "interface.h").write_text(text)
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "library.c").write_text(library_source(interface, variants, weights, simulator))
-    linking.link_object(folder, compiler, interface, variants)
+    with showing("linking"):
+        linking.link_object(folder, compiler, interface, variants)
 
     # An archive is checked through a shared library of its one object.
     shared = linking.link_shared(folder, compiler, library.name)
@@ -184,7 +200,8 @@ def _build(
         plain = replace(options, wheel=False)
         _, _, checks = _build(folder / "seeded", library, twins, targets, plain, inputs)
     elif options.check:
-        checks = tuple(check_library(shared, graphs, variants, inputs, options.seed))
+        with showing("checking against float64"):
+            checks = tuple(check_library(shared, graphs, variants, inputs, options.seed))
     else:
         checks = tuple(
             ExportCheck(e, t.name, False, "it was switched off") for e in graphs for t in targets

@@ -12,11 +12,13 @@ from tvmops.deploy.names import KEYWORDS, field_names, identifiers, quoted
 from tvmops.deploy.sizes import EntrySizes
 from tvmops.graph.graph import Graph
 from tvmops.runtime.exported.binding import STATUSES
+from tvmops.runtime.stateful import KeptState
 
 FUNCTIONS = (
     "create", "create_with", "destroy", "call", "target", "manifest", "last_error", "last_status",
 )  # fmt: skip
 _SIZED_FUNCTIONS = ("reserve", "call_sized")
+_STATE_FUNCTIONS = ("length", "truncate", "reset")
 _ROLES = {
     "given": "given",
     "decided": "decided by the data",
@@ -59,10 +61,23 @@ class EntrySignature:
     labels: Mapping[str, tuple[int | str, ...]]
     sizes: EntrySizes
     shapes_symbol: str | None
+    kept: KeptState | None = None
+    in_place: Sequence[str] = ()
 
     @property
     def parameters(self) -> list[Parameter]:
         return self.inputs + self.outputs
+
+    @property
+    def passed(self) -> list[Parameter]:
+        """Those of its C function. The context has the state that is `kept`."""
+        return self.inputs[: -self.kept.hidden if self.kept else None] + self.outputs
+
+    @property
+    def own_sizes(self) -> list[str]:
+        """The `Dim`s that a run sets itself."""
+        growth = self.kept and self.kept.growth
+        return [growth.length.name, growth.spare.name] if growth else []
 
 
 @dataclass(frozen=True)
@@ -76,8 +91,12 @@ class Interface:
 
     @property
     def version(self) -> int:
-        """Without open sizes, a library has the first one's functions and no others."""
-        return 2 if self.fields else 1
+        """The first that has all the library's functions: 2 adds open sizes, and 3 state."""
+        return 3 if self.keeps_state else 2 if self.fields else 1
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.entries[0].kept is not None
 
     @property
     def symbols(self) -> list[str]:
@@ -85,13 +104,15 @@ class Interface:
         entries = [entry.symbol for entry in self.entries]
         through_ffi = [f"__tvm_ffi_{symbol}" for symbol in entries]
         shapes = [entry.shapes_symbol for entry in self.entries if entry.shapes_symbol]
-        words = FUNCTIONS + _SIZED_FUNCTIONS * bool(self.fields)
+        words = (
+            FUNCTIONS + _SIZED_FUNCTIONS * bool(self.fields) + _STATE_FUNCTIONS * self.keeps_state
+        )
         return [*(f"{self.name}_{word}" for word in words), *entries, *shapes, *through_ffi]
 
     def prototype(self, entry: EntrySignature) -> str:
         parameters = [f"{self.name}_context *context"]
         parameters += [f"{self.name}_sizes *sizes"] * bool(entry.sizes.roles)
-        parameters += [p.pointer + p.identifier for p in entry.parameters]
+        parameters += [p.pointer + p.identifier for p in entry.passed]
         parameters += ["void *stream"] * self.backend.queues
         return _prototype(entry.symbol, parameters)
 
@@ -106,12 +127,17 @@ def _prototype(symbol: str, parameters: list[str]) -> str:
 
 
 def interface_of(
-    name: str, graphs: Mapping[str, Graph], sizes: Sequence[EntrySizes], backend: ExportBackend
+    name: str,
+    graphs: Mapping[str, Graph],
+    sizes: Sequence[EntrySizes],
+    backend: ExportBackend,
+    kept: KeptState | None = None,
+    in_place: Sequence[str] = (),
 ) -> Interface:
     dims = (dim for role in _ROLES for each in sizes for dim, r in each.roles.items() if r == role)
     fields = field_names(dict.fromkeys(dim.name for dim in dims), name)
     own = [*FUNCTIONS, *_MACROS, "context", *(*_SIZED_FUNCTIONS, "sizes") * bool(fields)]
-    own += _statuses(bool(fields))
+    own += [*_statuses(bool(fields or kept)), *_STATE_FUNCTIONS * bool(kept)]
     words = identifiers(graphs, own, "entry")
     shapes = identifiers((f"{word}_shapes" for word in words), [*own, *words], "entry")
     entries = []
@@ -122,13 +148,24 @@ def interface_of(
         sides += [(n, s, "output") for n, s in graph.outputs.items()]
         # Lower case keeps them apart from the macros of the program that includes the header.
         taken = [*KEYWORDS, "context", "stream", f"{name}_context", "tvmops_call"]
+        taken += ["tvmops_step", "tvmops_session"] * bool(kept)
         taken += ["sizes", f"{name}_sizes", "tvmops_shapes"] * bool(each.roles)
         names = identifiers((side[0].lower() for side in sides), taken, "array")
         parameters = [Parameter(n, c, spec, role) for (n, spec, role), c in zip(sides, names)]
         count, state = len(graph.inputs), list(map(list(graph.inputs).index, graph.updates))
         arrays = parameters[:count], parameters[count:], state, graph.labels
         shapes_symbol = f"{name}_{shapes_word}" if each.roles else None
-        entries.append(EntrySignature(entry, f"{name}_{word}", *arrays, each, shapes_symbol))
+        entries.append(
+            EntrySignature(
+                entry,
+                f"{name}_{word}",
+                *arrays,
+                each,
+                shapes_symbol,
+                kept,
+                in_place if kept else (),
+            )
+        )
     return Interface(name, entries, backend, fields)
 
 
@@ -146,7 +183,7 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
             *(f"{e.symbol}_{p.identifier}_size" for p in _of_fixed_shape(e)),
         )
     ]
-    statuses = [f"{upper}_{word}" for word in _statuses(is_open)]
+    statuses = [f"{upper}_{word}" for word in _statuses(interface.version > 1)]
     macros = (word.upper() for word in identifiers(wanted, interface.symbols + statuses, upper))
     lines: list[str] = []
     for number, entry in enumerate(interface.entries):
@@ -161,7 +198,7 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
             lines.append(f"{interface.shapes_prototype(entry)};")
         lines.append("")
     device = "gpu" if interface.backend.queues else "cpu"
-    allocation = "" if is_open else ", and allocates nothing"
+    allocation = "" if interface.version > 1 else ", and allocates nothing"
     fields = "\n".join(
         f"  int64_t {field};" + f" /* named {quoted(dim)} */" * (dim != field)
         for dim, field in interface.fields.items()
@@ -177,23 +214,25 @@ def header(interface: Interface, targets: list[str], weights_file: str | None) -
         device=filled(f"{device}.txt.in", allocation=allocation).rstrip(),
         statuses="\n".join(f"#define {word} {n}" for n, word in enumerate(statuses)),
         sizes=filled("sizes.h.in", name=name, NAME=upper, fields=fields) * is_open,
+        state=filled("state.h.in", name=name) * interface.keeps_state,
         entries="\n".join(lines),
     )
 
 
 def _of_fixed_shape(entry: EntrySignature) -> list[Parameter]:
-    return [p for p in entry.parameters if not dims_in(p.spec.shape)]
+    return [p for p in entry.passed if not dims_in(p.spec.shape)]
 
 
 def _comment(entry: EntrySignature, fields: Mapping[str, str]) -> Iterator[str]:
     """Each `Dim` goes by its field, whose name cannot end a comment."""
     renamed = {d.name: Dim(fields[d.name], min=d.min, max=d.max) for d in entry.sizes.roles}
     members = [f"sizes->{fields[dim.name]}" for dim in entry.sizes.roles]
-    width = max(map(len, [*members, *(p.identifier for p in entry.parameters)]))
+    width = max(map(len, [*members, *(p.identifier for p in entry.passed)]))
     yield f"/* The entry {quoted(entry.name)}."
     for member, (dim, role) in zip(members, entry.sizes.roles.items()):
-        yield f" *   {member:{width}}  {_ROLES[role]}, from {dim.min} to {dim.max}"
-    for p in entry.parameters:
+        meaning = "set by the run, for its state" if dim.name in entry.own_sizes else _ROLES[role]
+        yield f" *   {member:{width}}  {meaning}, from {dim.min} to {dim.max}"
+    for p in entry.passed:
         original = f", named {quoted(p.name)}" * (p.name != p.identifier)
         yield f" *   {p.identifier:{width}}  {p.role:7} {spec_at(p.spec, renamed)}{original}"
     yield " */"

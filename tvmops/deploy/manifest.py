@@ -1,4 +1,4 @@
-"""What a library says of itself. Format 2 is format 1 with open sizes."""
+"""What a library says of itself. Format 2 is format 1 with open sizes, and 3 adds state."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tvmops.core.version import VERSION
 from tvmops.deploy import weights as stored
 from tvmops.deploy.interface import EntrySignature, Interface, Parameter
 from tvmops.deploy.variants import Variant
-from tvmops.runtime.exported.manifest import FORMAT, Manifest
+from tvmops.runtime.exported.manifest import Manifest
 
 
 def describe(
@@ -26,7 +26,7 @@ def describe(
     fields = [{"name": dim, "c_name": field} for dim, field in interface.fields.items()]
     driver = interface.backend.libraries(simulator)
     return {
-        "format": FORMAT if interface.fields else 1,
+        "format": interface.version,
         "name": interface.name,
         "kind": kind,
         "device": interface.backend.device,
@@ -51,13 +51,25 @@ def describe(
 
 
 def _entry(entry: EntrySignature) -> dict[str, Any]:
-    return {
-        "name": entry.name,
-        "symbol": entry.symbol,
-        "inputs": list(map(_parameter, entry.inputs)),
-        "outputs": [_output(p, entry.labels.get(p.name)) for p in entry.outputs],
-        "updates": [entry.inputs[n].name for n in entry.state],
-    } | (_sizes(entry) if entry.sizes.roles else {})
+    return (
+        {
+            "name": entry.name,
+            "symbol": entry.symbol,
+            "inputs": list(map(_parameter, entry.inputs)),
+            "outputs": [_output(p, entry.labels.get(p.name)) for p in entry.outputs],
+            "updates": [entry.inputs[n].name for n in entry.state],
+        }
+        | (_sizes(entry) if entry.sizes.roles else {})
+        | _state(entry)
+    )
+
+
+def _state(entry: EntrySignature) -> dict[str, Any]:
+    if entry.kept is None:
+        return {}
+    growth = entry.kept.growth
+    sizes = growth and {name: to_data(size) for name, size in vars(growth).items()}
+    return {"state": {"axes": entry.kept.axes, "in_place": entry.in_place, "growth": sizes}}
 
 
 def _sizes(entry: EntrySignature) -> dict[str, Any]:

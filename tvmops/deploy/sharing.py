@@ -18,6 +18,7 @@ from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import Step, expanded, walk
 from tvmops.compiler.scheduling import Chooser, Schedule, alternatives
+from tvmops.compiler.tied_weights import SMALL_BYTES
 from tvmops.graph.graph import Graph
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
@@ -27,9 +28,6 @@ from tvmops.schedules.cpu.products.dot_products import DotProducts
 from tvmops.schedules.cpu.products.operands import pack_rhs
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.template import WINOGRAD, Machine
-
-_SMALL_BYTES = 64 << 10
-"""A matrix up to this size is not worth the slower reads of its panels."""
 
 
 def build_entries(
@@ -97,7 +95,7 @@ def _packings(entry: Artifact, keys: ContentKeys) -> Iterator[tuple[str, Product
         tensor = call.inputs[call.kernel.inputs.index(product.rhs.value)]
         column, (depth, *others), (offset,) = product.column, product.depth, product.rhs.args
         whole = offset in (column * k + depth, depth * n + column) and tensor.size == n * k
-        if whole and not others and tensor in entry.plan.constants and tensor.nbytes > _SMALL_BYTES:
+        if whole and not others and tensor in entry.plan.constants and tensor.nbytes > SMALL_BYTES:
             yield keys.of(entry.plan.constants[tensor]), product
 
 

@@ -24,6 +24,7 @@ def library_source(
     terms = [Terms(list(entry.sizes.roles)) for entry in interface.entries]
     # A signature lists its entry's terms, so it is written after the variants have added theirs.
     tables = [_variant(n, variant, terms) for n, variant in enumerate(variants)]
+    kept = _kept(interface.entries[0], terms[0], [*interface.fields])
     signatures = [_signature(*each, [*interface.fields]) for each in zip(interface.entries, terms)]
     functions = [line for n in range(len(signatures)) for line in _entry(interface, n)]
     functions += [filled("sizes.c.in", name=interface.name)] * bool(interface.fields)
@@ -39,6 +40,7 @@ def library_source(
         "weights_digest": _braces(*weights.sha256),
         "weights_checksum": f"{weights.checksum}u",
         "simulator": literal(simulator) if simulator else "NULL",
+        "kept": kept,
     }
     lines.append("const tvmops_description tvmops_library = {")
     lines += [*(f"    .{key} = {value}," for key, value in fields.items()), "};"]
@@ -58,17 +60,41 @@ def _entry(interface: Interface, number: int) -> Iterator[str]:
     arrays += [arrays[n] for n in entry.state]
     sizes = "sizes" if entry.sizes.roles else "NULL"
     stream = "stream" if interface.backend.queues else "NULL"
-    head = f"{entry.symbol}, {interface.prototype(entry)}, {number}, {sizes}, {stream}"
-    yield f"TVMOPS_EXPORT({head}, {', '.join(arrays)})"
+    prototype = interface.prototype(entry)
+    if entry.kept:
+        given = ", ".join(f"(void *){p.identifier}" for p in entry.passed)
+        yield filled(
+            "state.c.in", name=interface.name, prototype=prototype, sizes=sizes, arrays=given
+        )
+    else:
+        rest = f"(void *){sizes}, {_array('void *const', arrays)}, {stream}"
+        yield f"{prototype} {{ return tvmops_call((void *)context, {number}, {rest}); }}"
+    yield f"TVMOPS_THROUGH_FFI({entry.symbol}, {number})"
     if entry.shapes_symbol:
         shapes = _array("int64_t *const", (p.identifier for p in entry.outputs))
         body = f"return tvmops_shapes({number}, (const void *)sizes, {shapes});"
         yield f"{interface.shapes_prototype(entry)} {{ {body} }}"
 
 
+def _kept(entry: EntrySignature, terms: Terms, fields: list[str]) -> str:
+    if entry.kept is None:
+        return "NULL"
+    growth, axes = entry.kept.growth, (-1 if n is None else n for n in entry.kept.axes.values())
+    places = (
+        [fields.index(dim.name) for dim in (growth.length, growth.spare)] if growth else [-1, -1]
+    )
+    sizes = (growth.needed, growth.following) if growth else (0, 0)
+    return _array(
+        "const tvmops_kept", [_braces(_array("const int", axes), *places, *map(terms, sizes))]
+    )
+
+
 def _signature(entry: EntrySignature, terms: Terms, fields: list[str]) -> str:
     arguments = [_argument(p, -1, terms) for p in entry.parameters]
-    arguments += [_argument(entry.inputs[n], n, terms) for n in entry.state]
+    arguments += [
+        _argument(entry.inputs[n], n, terms, entry.inputs[n].name in entry.in_place)
+        for n in entry.state
+    ]
     roles = entry.sizes.roles
     dims = [
         _braces(literal(d.name), f"TVMOPS_{role.upper()}", fields.index(d.name), d.min, d.max)
@@ -98,7 +124,7 @@ def _signature(entry: EntrySignature, terms: Terms, fields: list[str]) -> str:
     )
 
 
-def _argument(parameter: Parameter, state_of: int, terms: Terms) -> str:
+def _argument(parameter: Parameter, state_of: int, terms: Terms, in_place: bool = False) -> str:
     spec = parameter.spec
     return _braces(
         literal(f"{parameter.identifier} ({spec})"),
@@ -108,6 +134,7 @@ def _argument(parameter: Parameter, state_of: int, terms: Terms) -> str:
         len(spec.shape),
         _array("const int", map(terms.axis, spec.shape)),
         state_of,
+        int(in_place),
     )
 
 

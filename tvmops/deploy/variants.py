@@ -53,6 +53,7 @@ class Compiled:
     folded: list[int]
     kernels: list[KernelInfo]
     sizes: EntrySizes
+    in_place: list[str]
 
     @property
     def functions(self) -> list[HostFunction]:
@@ -161,7 +162,7 @@ def _compiled(
         for t in library.constants
     }
     main = HostFunction(second, library.main, list(numbers.values()))
-    about = built.kernels, sizes_of(graph, built.plan)
+    about = built.kernels, sizes_of(graph, built.plan), built.in_place(graph)
     if is_folded or not library.prepares:
         return Compiled(main, None, [], *about)
     given = [blocks.stored(offsets[t], t.nbytes, kept=False) for t in library.given]

@@ -1,5 +1,6 @@
 """Evaluates a whole graph with NumPy in float64, as the oracle for its compiled program."""
 
+from tvmops.runtime.mapped_files import unchanged
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def _evaluated(graph: Graph, inputs: Sequence[Any]) -> list[Array]:
     known = dict(zip(graph.arguments.values(), map(_widened, inputs), strict=True))
 
     def array(value: Value) -> Array:
-        return known[value] if value.array is None else _widened(value.array)
+        return known[value] if value.array is None else _widened(unchanged(value.array))
 
     for node in graph.nodes:
         given: list[Any] = [None if value is None else array(value) for value in node.inputs]

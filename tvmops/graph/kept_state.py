@@ -8,9 +8,11 @@ and the room. The graph that results is an ordinary one, which updates those buf
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from tvmops.core.dims.size import Dim, at_most, dims_in, maximum
+import numpy as np
+
+from tvmops.core.dims.size import Dim, at, at_most, dims_in, maximum
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.definition import Definition, internal
@@ -20,7 +22,8 @@ from tvmops.graph.scopes import ScopeNode
 from tvmops.ir.expr import Tensor
 from tvmops.ir.rewrite import element, reduction_in
 from tvmops.ir.scalar import select
-from tvmops.runtime.shapes import readings
+from tvmops.runtime.arrays import Array
+from tvmops.runtime.shapes import Binding, readings
 from tvmops.runtime.stateful import Growth, KeptState, along_axis
 
 State = bool | Mapping[str, str] | None
@@ -78,6 +81,24 @@ def keep_state(graph: Graph, state: State) -> tuple[Graph, KeptState | None]:
     kept = Graph(arguments, results, {name: updates[name] for name in pairs}, labels=labels)
     whole = Graph(arguments, {name: new.get(v, v) for name, v in graph.results.items()})
     return with_sizes_of(whole, kept), KeptState(axes, growth)
+
+
+def in_buffers(graph: Graph, kept: KeptState | None, arrays: Sequence[Array]) -> list[Array]:
+    """Inputs of `graph`, as those of the graph that `keep_state` makes of it."""
+    assert kept is not None
+    given, growth = dict(zip(graph.inputs, arrays)), kept.growth
+    result = [array for name, array in given.items() if name not in kept.axes]
+    if growth is None:
+        return result + [given[name] for name in kept.axes]
+    values = Binding({n: s.shape for n, s in graph.inputs.items()}, (), ())(
+        [a.shape for a in arrays]
+    )
+    length, capacity = values[growth.length.name], at(growth.needed, values) + 1
+    result.append(np.zeros((length, 1, 0), "uint8"))
+    for name, axis in kept.axes.items():
+        room = [(0, (capacity - length) * (n == axis)) for n in range(given[name].ndim)]
+        result.append(given[name] if axis is None else np.pad(given[name], room))
+    return result
 
 
 def _pairs(graph: Graph, state: State) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Joins the definitions of a graph's nodes into one network of tensors."""
 
+from tvmops.runtime.mapped_files import unchanged
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -60,7 +61,7 @@ def lower(
     def tensor_of(value: Value) -> Tensor:
         if value not in tensors:
             assert value.array is not None
-            tensors[value] = _constant(value.array, network.constants, alike)
+            tensors[value] = _constant(unchanged(value.array), network.constants, alike)
         return tensors[value]
 
     for node in nodes_behind(results):

@@ -5,6 +5,7 @@ Version 2 adds open sizes. A graph without any is written as version 1.
 
 from __future__ import annotations
 
+from tvmops.runtime.mapped_files import unchanged
 import contextlib
 import zlib
 from collections.abc import Mapping, Sequence
@@ -175,7 +176,7 @@ class _Writer:
             if (array := value.array) is None:
                 return numbers[value]
             if id(array) not in self._constants:
-                content = array.reshape(-1).view(np.uint8).data
+                content = unchanged(array).reshape(-1).view(np.uint8).data
                 self.constants.append((list(value.shape), value.dtype, content))
                 self._constants[id(array)] = -len(self.constants)
             return self._constants[id(array)]

@@ -82,14 +82,16 @@ class StatefulProgram(Program):
         # Each shape once, and without the axis that grows.
         pairs = zip(self._specs, kept.axes.values())
         self._forms = {along_axis(s.shape, axis, 0): n for n, (s, axis) in zip(kept.axes, pairs)}
-        kind = functools.partial(OpenProgram, Program, *sizes) if dims or decided else Program
+        kind: Any = functools.partial(OpenProgram, Program, *sizes) if dims or decided else Program
         self._kind, self._about = kind, (_no_variant, dict(given), outputs, (), *about)
         self._start(_Memory([], [], [], 0, 0))
 
     def _start(self, memory: "_Memory") -> None:
         self._memory, self._lock = memory, threading.Lock()
         count = len(self.inputs), len(self.inputs) + bool(self._kept.growth)
-        self._program = self._kind(functools.partial(_step, self._function, memory, *count), *self._about)
+        self._program = self._kind(
+            functools.partial(_step, self._function, memory, *count), *self._about
+        )
 
     @property
     def length(self) -> int:

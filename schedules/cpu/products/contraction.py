@@ -12,8 +12,18 @@ from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
+from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
 from tvmops.schedules.cpu.products.product import Product, as_product
-from tvmops.schedules.template import LARGER, Knobs, Machine, Phase, Space, Template, fill
+from tvmops.schedules.template import (
+    LARGER,
+    HeldWeights,
+    Knobs,
+    Machine,
+    Phase,
+    Space,
+    Template,
+    fill,
+)
 
 _MOST_SCRATCH_BYTES = 8 << 20
 _FEW_ROWS = 8
@@ -263,6 +273,17 @@ class Contraction(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         return BlockedProduct(self.stage, self.blocking(knobs), self.machine).phases()
+
+    def held_weights(self, knobs: Knobs) -> HeldWeights | None:
+        product, column = self.product, self.product.column
+        if product.rhs.op != "load" or not is_invariant(product.rhs):
+            return None
+        if product.rhs.axes != {column, product.depth[0]} or len(product.depth) > 1:
+            return None
+        width = packed_width(product, self.blocking(knobs).width, self.machine)
+        row = column // width * product.depth[0].extent + product.depth[0]
+        held = pack_rhs(product, width)[1][row * width + column % width]
+        return HeldWeights(column, product.depth[0], {product.rhs: held})
 
     def phases_reading(self, width: int) -> list[Phase]:
         """By default knobs, but with `rhs` packed in panels of this width."""

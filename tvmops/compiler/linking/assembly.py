@@ -50,6 +50,8 @@ class Library:
     folded: list[Tensor]
     constants: list[Tensor]
     folding: list[Run]
+    buffers: Mapping[Tensor, Mapping[str, Tensor]]
+    """For each call's output, what stands for the kernel's buffers and temporaries, by name."""
 
     @property
     def prepares(self) -> bool:
@@ -57,7 +59,7 @@ class Library:
 
 
 def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
-    steps = _steps(plan, objects)
+    steps, buffers = _steps(plan, objects)
     # A check inside a scope waits until that runs, even if its index is a constant.
     checked = {step for step in steps if isinstance(step, Verify) and step.fault.invariant}
 
@@ -81,11 +83,14 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     second, main = host_function("tvmops_main", late, plan.inputs + plan.outputs, constants, plan)
     source = f'#include "host.h"\n{first}{second}'
     code, folding = tuple(objects.values()), [step for step in early if isinstance(step, Run)]
-    return Library(source, code, prepare, main, given, folded, constants, folding)
+    return Library(source, code, prepare, main, given, folded, constants, folding, buffers)
 
 
-def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
-    """The plan's steps, with each call replaced by its phases and its check."""
+def _steps(
+    plan: Plan, objects: Mapping[Kernel, Object]
+) -> tuple[tuple[Step, ...], dict[Tensor, dict[str, Tensor]]]:
+    """The plan's steps, with each call replaced by its phases and its check, and their buffers."""
+    named: dict[Tensor, dict[str, Tensor]] = {}
     packed: set[Tensor] = set()
     numbers = itertools.count()
 
@@ -95,7 +100,7 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
             return
         kernel, compiled, n = call.kernel, objects[call.kernel], next(numbers)
         work = sum(stage.work for stage in kernel.stages)
-        actual = dict(
+        actual = named[call.output] = dict(
             zip((p.name for p in (*kernel.inputs, kernel.output)), (*call.inputs, call.output))
         )
         starts = {
@@ -123,7 +128,7 @@ def _steps(plan: Plan, objects: Mapping[Kernel, Object]) -> tuple[Step, ...]:
                 packed.update([writes] if writes.invariant else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 
-    return expanded(plan.steps or plan.calls, phases)
+    return expanded(plan.steps or plan.calls, phases), named
 
 
 def _strays(call: Call) -> tuple[tuple[Tensor, int], ...]:

@@ -11,8 +11,10 @@ from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.planning.planner import Plan
 from tvmops.core.dims.size import least
 from tvmops.core.limits import require_memory
+from tvmops.core.progress import showing
 from tvmops.ir.expr import Tensor
-from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.arrays import Array, aligned_empty, frozen_copy
+from tvmops.runtime.mapped_files import is_mapped, releasing
 from tvmops.runtime.native import Entry, Runs
 from tvmops.runtime.program import Function
 
@@ -40,10 +42,15 @@ class Loader(ABC):
         """Those that a run reads."""
         wanted = (t for t in (*library.given, *library.constants) if t in plan.constants)
         held = {tensor: self.hold(plan.constants[tensor]) for tensor in dict.fromkeys(wanted)}
-        if library.prepares:
-            given = [held[tensor] for tensor in library.given]
-            held.update(zip(library.folded, self.fold(library.prepare, given, library.folded)))
-        return {tensor: held[tensor] for tensor in library.constants}
+        with releasing(plan.constants.values()), showing("packing weights"):
+            if library.prepares:
+                given = [held[tensor] for tensor in library.given]
+                held.update(zip(library.folded, self.fold(library.prepare, given, library.folded)))
+            # A program must outlive any change to the model's file.
+            return {
+                t: frozen_copy(held[t]) if is_mapped(held[t]) else held[t]
+                for t in library.constants
+            }
 
     def start(self, plan: Plan, library: Library, runs: Runs = None) -> Function:
         constants = list(self.constants(plan, library).values())
@@ -75,7 +82,8 @@ class HostLoader(Loader):
         return self._open(entry, constants, self._threads, runs)
 
     def start(self, plan: Plan, library: Library, runs: Runs = None) -> Function:
-        held = sum(tensor.nbytes for tensor in [*plan.constants, *library.folded, *plan.outputs])
+        given = (t for t, array in plan.constants.items() if not is_mapped(array))
+        held = sum(tensor.nbytes for tensor in {*given, *library.constants, *plan.outputs})
         arena = max(library.prepare.arena_bytes, least(library.main.arena_bytes))
         scratch = library.main.scratch_bytes * self._threads
         require_memory(least(held + arena + scratch), "the program")

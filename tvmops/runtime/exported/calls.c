@@ -54,8 +54,9 @@ int tvmops_reserve_entry(tvmops_session *session, int entry, const int64_t *size
   if (status) return status;
   for (int n = 0; n < signature->dim_count; n++)
     if (signature->dims[n].role == TVMOPS_INTERNAL) capacities[n] = terms[n].high;
+  if (tvmops_library.kept) session->state.reserved = terms[tvmops_library.kept->needed].high;
   for (int n = tvmops_on_gpu ? 0 : signature->inputs; n < signature->count; n++)
-    staged += in_lines(terms[signature->arguments[n].bytes].high);
+    if (!signature->arguments[n].in_place) staged += in_lines(terms[signature->arguments[n].bytes].high);
   return staging ? grow(&session->staging, staged, false) : TVMOPS_OK;
 }
 
@@ -97,6 +98,13 @@ typedef struct {
   int64_t *values; /* of the Dims, as the generated function takes and leaves them */
 } call;
 
+static bool is_in_place(const call *c, int n) {
+  const tvmops_argument *argument = &c->signature->arguments[n];
+  int own = argument->state_of;
+  return argument->in_place && c->arrays[n] == c->arrays[own] && overlapping(c->rooms, c->arrays, n, 0, own) < 0 &&
+         overlapping(c->rooms, c->arrays, n, own + 1, c->signature->inputs) < 0;
+}
+
 /* An output that overlaps an input is staged, as a kernel may write what a later one reads. */
 static int place_arguments(const call *c) {
   const tvmops_signature *signature = c->signature;
@@ -105,7 +113,8 @@ static int place_arguments(const call *c) {
   for (int n = 0; n < signature->count; n++) {
     int64_t bytes = c->terms[signature->arguments[n].bytes].high;
     bool askew = tvmops_on_gpu && bytes && (uintptr_t)c->arrays[n] % GPU_VECTOR_BYTES;
-    bool shared = n >= signature->inputs && overlapping(c->rooms, c->arrays, n, 0, signature->inputs) >= 0;
+    bool shared = n >= signature->inputs && !is_in_place(c, n) &&
+                  overlapping(c->rooms, c->arrays, n, 0, signature->inputs) >= 0;
     offsets[n] = askew || shared || bytes > c->rooms[n] ? used : -1;
     if (offsets[n] >= 0) used += in_lines(bytes);
   }
@@ -191,7 +200,8 @@ static int run(const call *c, int64_t *sizes, void *stream) {
   return status;
 }
 
-static int claim(tvmops_session *session) {
+int tvmops_claim(tvmops_session *session) {
+  if (!session) return tvmops_fail(TVMOPS_BAD_ARGUMENT, "the context is null");
   if (atomic_exchange(&session->running, true))
     return tvmops_fail(TVMOPS_BAD_ARGUMENT, "the context is running; give each thread its own");
   int status = tvmops_enter();
@@ -199,7 +209,7 @@ static int claim(tvmops_session *session) {
   return status;
 }
 
-static int release(tvmops_session *session, int status) {
+int tvmops_release(tvmops_session *session, int status) {
   tvmops_leave();
   atomic_store(&session->running, false);
   return status;
@@ -207,7 +217,12 @@ static int release(tvmops_session *session, int status) {
 
 int tvmops_call(tvmops_session *session, int entry, int64_t *sizes, void *const *arrays,
                 void *stream) {
-  if (!session) return tvmops_fail(TVMOPS_BAD_ARGUMENT, "the context is null");
+  int status = tvmops_claim(session);
+  return status ? status : tvmops_release(session, tvmops_call_claimed(session, entry, sizes, arrays, stream));
+}
+
+int tvmops_call_claimed(tvmops_session *session, int entry, int64_t *sizes, void *const *arrays,
+                        void *stream) {
   if (entry < 0 || entry >= tvmops_library.entry_count)
     return tvmops_fail(TVMOPS_BAD_ARGUMENT, "there is no entry %d; they are numbered from 0 to %d",
                        entry, tvmops_library.entry_count - 1);
@@ -219,9 +234,8 @@ int tvmops_call(tvmops_session *session, int entry, int64_t *sizes, void *const 
   for (int n = 0; !status && n < signature->count; n++)
     rooms[n] = terms[signature->arguments[n].bytes].high;
   if (!status) status = check_arguments(signature, rooms, arrays);
-  if (status || (status = claim(session))) return status;
   call c = {session, entry, signature, arrays, rooms, terms, values};
-  return release(session, run(&c, sizes, stream));
+  return status ? status : run(&c, sizes, stream);
 }
 
 /* Entries may bound one Dim differently, so a size is refused only if none of them takes it. */
@@ -246,9 +260,9 @@ int tvmops_reserve(tvmops_session *session, const int64_t *sizes) {
   int status = TVMOPS_OK;
   for (int field = 0; !status && field < tvmops_library.field_count; field++)
     status = check_field(field, sizes[field]);
-  if (status || (status = claim(session))) return status;
+  if (status || (status = tvmops_claim(session))) return status;
   for (int entry = 0; !status && entry < tvmops_library.entry_count; entry++)
     status = tvmops_reserve_entry(session, entry, sizes, true);
   if (!status) tvmops_start_threads(&session->space);
-  return release(session, status);
+  return tvmops_release(session, status);
 }

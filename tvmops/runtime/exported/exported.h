@@ -57,7 +57,8 @@ typedef struct {
   int bytes; /* a term, as is each axis of `shape` */
   int dlpack_code, item_bytes, rank;
   const int *shape;
-  int state_of; /* the input of which it is the new value, or -1 */
+  int state_of;  /* the input of which it is the new value, or -1 */
+  bool in_place; /* whether it may be that input's very memory */
 } tvmops_argument;
 
 /* The arguments are the inputs, the outputs, and the new value of each input that is updated. */
@@ -121,6 +122,13 @@ typedef struct {
   int users;
 } tvmops_variant;
 
+/* The state that contexts keep. A run takes its length to the term `following`, and needs room for
+ * the term `needed`. If nothing grows, the two fields of the header's struct are -1. */
+typedef struct {
+  const int *axes; /* along which each part grows, or -1 */
+  int length_field, spare_field, needed, following;
+} tvmops_kept;
+
 typedef struct {
   int entry_count, variant_count, field_count;
   const tvmops_signature *signatures;
@@ -131,6 +139,7 @@ typedef struct {
   unsigned char weights_digest[32];
   uint64_t weights_checksum;
   const char *simulator; /* the file that stands in for the CUDA driver, if any */
+  const tvmops_kept *kept;
 } tvmops_description;
 
 extern const tvmops_description tvmops_library;
@@ -149,6 +158,11 @@ void tvmops_destroy(tvmops_session *);
 /* calls.c. `sizes` is the header's struct. */
 int tvmops_call(tvmops_session *, int entry, int64_t *sizes, void *const *arrays, void *stream);
 int tvmops_reserve(tvmops_session *, const int64_t *sizes);
+
+/* state.c. `arrays` holds the inputs that are not state, and then the outputs. */
+int tvmops_step(tvmops_session *, int64_t *sizes, void *const *arrays);
+int tvmops_truncate(tvmops_session *, int64_t length);
+int64_t tvmops_length(const tvmops_session *);
 
 /* sizes.c. `tvmops_evaluate` fills in the terms that follow the Dims. `tvmops_measure` checks the
  * caller's sizes, and fills in all. */

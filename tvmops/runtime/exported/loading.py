@@ -27,6 +27,7 @@ from tvmops.runtime.exported.manifest import Manifest, manifest_in, opened
 from tvmops.runtime.native import NeedsRoom
 from tvmops.runtime.open_program import OpenProgram
 from tvmops.runtime.program import KernelInfo, Program
+from tvmops.runtime.stateful import Growth, KeptState, StatefulProgram
 
 ERRORS: dict[str, type[Exception]] = {
     "BAD_ARGUMENT": BadValue,
@@ -59,13 +60,27 @@ def load(
         weights: the file of weights, if it is not beside the library.
         target: one of the targets in the manifest; by default the best that runs here.
     """
+    return load_entry(library, entry, threads, weights, target, keeps_state=True)
+
+
+def load_entry(
+    library: str | os.PathLike[str],
+    entry: str | None,
+    threads: int | None,
+    weights: str | os.PathLike[str] | None,
+    target: str | None,
+    keeps_state: bool,
+) -> Any:
+    """Without `keeps_state`, the buffers of any state are inputs that a run updates."""
     count = resolve_threads(threads)
     with opened(library) as file:
         manifest = manifest_in(file)
         try:
             code = _dlopen(file, manifest)
             binding = Binding(code, manifest, ERRORS, count, weights, target)
-            programs = _programs(manifest, binding, count, Path(file.name).resolve().parent)
+            programs = _programs(
+                manifest, binding, count, Path(file.name).resolve().parent, keeps_state
+            )
         except Error:
             raise
         except (LookupError, TypeError, AttributeError, ValueError):
@@ -99,10 +114,10 @@ def _dlopen(file: BinaryIO, manifest: Manifest) -> ctypes.CDLL:
 
 
 def _programs(
-    manifest: Manifest, binding: Binding, threads: int, folder: Path
+    manifest: Manifest, binding: Binding, threads: int, folder: Path, keeps_state: bool
 ) -> dict[str, Program]:
     (variant,) = (each for each in manifest["targets"] if each["name"] == binding.target)
-    programs, lock = {}, threading.RLock()
+    programs, lock = dict[str, Program](), threading.RLock()
     kind: Callable[..., Program]
     parts: tuple[Any, ...]
     for number, entry in enumerate(manifest["entries"]):
@@ -118,6 +133,13 @@ def _programs(
             KernelInfo(k["workload"], k["template"], k["tuned"], k["calls"])
             for k in variant["kernels"][entry["name"]]
         ]
+        if keeps_state and (kept := entry.get("state")):
+            growth: Any = kept["growth"] and {n: from_data(s) for n, s in kept["growth"].items()}
+            form = KeptState(kept["axes"], growth and Growth(**growth))
+            sizes = given, decided, _conditions(entry) if roles else []
+            parts = call, inputs, outputs, binding.target, threads, kernels
+            programs[entry["name"]] = StatefulProgram(form, kept["in_place"], sizes, *parts)
+            continue
         about = _no_variant, inputs, outputs, state, binding.target
         if manifest["device"] == "cpu":
             kind, parts = Program, (call, *about, threads, kernels)

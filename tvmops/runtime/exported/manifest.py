@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 from tvmops.core.errors import BadFile, BadType, BadValue, Unsupported
 
-FORMAT = 2
-"""The newest. A library without open sizes keeps format 1, which earlier releases read."""
+FORMAT = 3
+"""The newest. A library has the first that can describe it, so that earlier releases read it."""
 SECTION = ".tvmops.manifest"
 Manifest = dict[str, Any]
 

@@ -107,6 +107,7 @@ static int open_weights(const char *path) {
 
 /* The lock is held, and the device entered. */
 static void take_down(tvmops_session *session) {
+  tvmops_clear_state(&session->state);
   tvmops_free(session->working.start);
   tvmops_free(session->staging.start);
   for (int n = 0; session->entries && n < tvmops_library.entry_count; n++) {

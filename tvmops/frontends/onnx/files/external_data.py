@@ -1,5 +1,6 @@
 """Finds and reads the weights that a model keeps in other files."""
 
+import math
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -10,10 +11,14 @@ from tvmops.core.errors import BadFile, BadValue
 from tvmops.core.limits import require_memory
 from tvmops.frontends.onnx.files.recognising import placeholder
 from tvmops.runtime.arrays import Array, aligned_empty
+from tvmops.runtime.mapped_files import mapped_bytes
+
+MAPPED_FILE_BYTES, _MAPPED_TENSOR_BYTES = 64 << 20, 4 << 10
+"""A smaller file is read whole, so that nothing depends on it afterwards."""
 
 
 def read_external(tensor: TensorProto, nbytes: int, model: Path) -> Array:
-    """The tensor's bytes, read straight into the memory that a program will use."""
+    """The tensor's bytes: mapped, or read straight into the memory that a program will use."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     offset, length = (_count(tensor, key, entries.get(key, "0")) for key in ("offset", "length"))
     path = data_file(tensor, model)
@@ -28,6 +33,9 @@ def read_external(tensor: TensorProto, nbytes: int, model: Path) -> Array:
             if found := placeholder(file):
                 raise BadValue(f"{subject} is {found}")
             if (size := file.seek(0, os.SEEK_END)) >= offset + nbytes:
+                large = size >= MAPPED_FILE_BYTES and nbytes >= _MAPPED_TENSOR_BYTES
+                if large and offset % math.gcd(nbytes // math.prod(tensor.dims) or 1, 8) == 0:
+                    return mapped_bytes(file, offset, nbytes)
                 require_memory(nbytes, f"tensor {tensor.name!r}")
                 content = aligned_empty((nbytes,), "uint8")
                 file.seek(offset)

@@ -1,5 +1,6 @@
 """The CPU's templates. The first that matches is used, unless an alternative is preferred."""
 
+from tvmops.schedules.cpu.products.crossed_product import CrossedProduct
 from typing import TypeVar
 
 from tvmops.ir.kernel import Kernel
@@ -48,6 +49,7 @@ TEMPLATES: tuple[type[Template], ...] = (
 
 ALTERNATIVES: tuple[type[Alternative], ...] = (
     NarrowProduct,
+    CrossedProduct,
     ByteProduct,
     Pairwise,
     Interleaving,

@@ -4,7 +4,7 @@
 |---|---|
 | vpdpbusd | four products of an unsigned and a signed byte |
 | sdot, udot | four products of signed, or of unsigned bytes |
-| pmaddwd | two products of signed halves |
+| pmaddwd | two products of signed halves. A word of 16 bits is two bytes, which it widens. |
 | pmaddubsw | to each half, two products of an unsigned and a signed byte. They must fit in it. |
 """
 
@@ -23,11 +23,27 @@ _X86 = {
         512: "avx512.pmaddubs.w.512",
     },
 }
+_ON_HALVES = {
+    "paddw": (tirx.Add, "int16"), "psllw": (tirx.shift_left, "int16"),
+    "psraw": (tirx.shift_right, "int16"), "psrlw": (tirx.shift_right, "uint16"),
+}  # fmt: skip
+EACH_BYTE, EACH_HALF = 0x01010101, 0x00010001
 
 
 def dot(instruction: str, total: Expr, first: Expr, second: Expr) -> Expr:
     """Any unsigned operand comes first."""
     return node("dot", "int32", (total, first, second), instruction)
+
+
+def in_halves(instruction: str, first: Expr, second: Expr) -> Expr:
+    """A sum or a shift of each half of a word on its own."""
+    return node("dot", "int32", (first, second), instruction)
+
+
+def has_pmaddwd(target: Cpu) -> bool:
+    """For its whole vectors."""
+    needs = {16: set(), 32: {"avx2"}, 64: {"avx512bw"}}[target.vector_bytes]
+    return target.architecture == "x86_64" and needs <= target.extensions
 
 
 def byte_instruction(target: Cpu) -> str | None:
@@ -44,10 +60,19 @@ def translate_dot(instruction: str, lanes: int, total: Any, *words: Any) -> Any:
     def vector(bits: int) -> str:
         return f"int{bits}x{lanes * 32 // bits}"
 
+    def as_parts(word: Any, bits: int) -> Any:
+        if "int16" not in (dtype := str(word.ty.dtype)):
+            return tirx.reinterpret(vector(bits), word)
+        return tirx.Cast(vector(16), tirx.reinterpret(f"{dtype.partition('16')[0]}8x{2 * lanes}", word))
+
     def called(name: str, result: int, operand: int, *before: Any) -> Any:
-        parts = [tirx.reinterpret(vector(operand), word) for word in words]
+        parts = [as_parts(word, operand) for word in words]
         return tirx.call_llvm_pure_intrin(vector(result), f"llvm.{name}", *before, *parts)
 
+    if instruction in _ON_HALVES:
+        operation, half = _ON_HALVES[instruction]
+        halves = (tirx.reinterpret(f"{half}x{2 * lanes}", word) for word in (total, *words))
+        return tirx.reinterpret(vector(32), operation(*halves))
     if instruction == "vpdpbusd":
         return called(f"x86.avx512.vpdpbusd.{32 * lanes}", 32, 8, total)
     if instruction not in _X86:

@@ -18,6 +18,8 @@ def legalize(expr: Expr, cpu: Cpu | None = None) -> Expr:
 
     For a `cpu`, the usual float32 functions become polynomials. A GPU's library has its own.
     """
+    if cpu:
+        expr = rewrite(expr, _quantizing)
     if cpu and cpu.has_fma:
         expr = substitute(expr, _gelu_slopes(expr))
     if expr.dtype in dtypes.HALVES:
@@ -53,6 +55,31 @@ def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:
     scaled = [part.args[0] for part in find(expr, "erfc") if part.dtype == "float32"]
     inputs = [part.args[0] for part in scaled if part.op == "mul"]
     return {gelu_slope(x): vecmath.fused_gelu_slope(x) for x in inputs}
+
+
+def _quantizing(expr: Expr) -> Expr:
+    """byte(clip(round(x) + zero)) with the same bits, by clamping x and adding 1.5 * 2**23."""
+    if expr.op != "cast" or expr.dtype not in ("uint8", "int8"):
+        return expr
+    lo, hi = dtypes.extremes(expr.dtype)
+    for rounded in find(expr, "nearbyint") if expr.args[0].dtype == "float32" else ():
+        users = (e for e in find(expr, "add") if e.args[0] is rounded and _is_byte(e.args[1]))
+        moved = next(users, rounded)
+        above = select(moved < lo, lo, moved)
+        if expr.args[0] is select(const(hi, "float32") < above, hi, above):
+            (x,), zero = rounded.args, const(0, "float32") if moved is rounded else moved.args[1]
+            least, most = lo - zero, hi - zero
+            x = select(call("isnan", x), 0 - zero, x) if lo else x  # a NaN becomes the code 0
+            x = select(least < x, x, least)
+            bits = reinterpret(select(x < most, x, most) + 1.5 * 2**23, "int32")
+            return cast(bits + _raw("cast", "int32", zero), expr.dtype)
+    return expr
+
+
+def _is_byte(value: Expr) -> bool:
+    if value.op == "const":
+        return value.value in range(-128, 256)
+    return value.op == "cast" and value.args[0].dtype in ("uint8", "int8")
 
 
 def _rule(cpu: Cpu | None, expr: Expr) -> Expr:

@@ -27,6 +27,10 @@ class Range(NamedTuple):
         return bool(lo <= self.lo and self.hi <= hi)
 
 
+SMALL_WEIGHTS = {"int8": Range(-64, 64), "uint8": Range(0, 128)}
+"""Two products of these with any bytes of the other sign add up in 16 bits."""
+
+
 def range_of(expr: Expr) -> Range:
     done: dict[Expr, Range] = {}
     for part in topological([expr], _integer_operands):

@@ -133,12 +133,21 @@ def _through_rectifiers(bodies: dict[Tensor, Expr]) -> dict[Tensor, Expr]:
     return {t: rewrite(body, rule) if own and t not in own else body for t, body in bodies.items()}
 
 
+def _bytes_in(body: Expr) -> Expr | None:
+    """The bytes that it widens to int32, and then perhaps clamps or makes floats of."""
+    body = body.args[0] if body.op == "cast" and body.dtype == "float32" else body
+    while body.op in ("min", "max") and body.args[1].op == "const":
+        body = body.args[0]
+    widens = body.op == "cast" and body.dtype == "int32" and body.args[0].dtype in ("int8", "uint8")
+    return body.args[0] if widens else None
+
+
 def _is_view(body: Expr) -> bool:
     """Whether it only moves the elements of one tensor, or makes them from the indices."""
     if body.op == "cast" and body.dtype == "float32" and body.args[0].dtype in dtypes.HALVES:
         body = body.args[0]  # an operator moves halves widened, and then narrows them again
-    elif body.op == "cast" and body.dtype == "int32" and body.args[0].dtype in ("int8", "uint8"):
-        body = body.args[0]  # a product is quickest where it can see that they are bytes
+    elif (codes := _bytes_in(body)) is not None:
+        body = codes  # a product is quickest where it can see that they are bytes
     steps = list(topological([body], lambda e: () if e.op == "load" else e.args))
     loads = [step for step in steps if step.op == "load"]
     if len(loads) > 1 or size_of(body) > _LARGEST_VIEW:

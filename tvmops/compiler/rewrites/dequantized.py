@@ -2,18 +2,19 @@
 
     (float(a) * s) @ (float(b) * t)    becomes    float(int32(a) @ int32(b)) * (s * t)
 
-A model in ONNX's QDQ format spells every quantised layer so. The integer sums are exact.
+A model in ONNX's QDQ format spells every quantised layer so. The integer sums are exact. Where the
+result is quantised again, its scale joins theirs, as in QLinearConv. A max pool runs on the codes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tvmops import ops
-from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
+from tvmops.compiler.rewrites.centred_products import convolution_as_floats, centred_matmul
 from tvmops.core.dims.size import at_most
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.runtime.arrays import Array
@@ -21,8 +22,7 @@ from tvmops.runtime.arrays import Array
 _CONVOLUTIONS = {ops.conv1d: 3, ops.conv2d: 4, ops.conv3d: 5}
 _MOST_TERMS = (1 << 31) // 255**2
 """So that no sum overflows."""
-_FEWEST_FILTERS = 8
-"""Narrower groups, such as depthwise filters, are quicker in floats."""
+_MAX_POOLS = ops.max_pool1d, ops.max_pool2d, ops.max_pool3d
 _SCALES = (2.0**-40, 2.0**40)
 """Within these, no order of the multiplications overflows or underflows."""
 
@@ -48,11 +48,65 @@ class _Dequantized:
         return _Dequantized(self.codes.T, self.zero.T, self.scale.T)
 
 
+@dataclass(frozen=True)
+class _ScaledSums:
+    sums: Value
+    scale: Array
+    biases: list[Value]
+
+    def over(self, step: float) -> Value:
+        result: Value = self.sums * constant(np.asarray(self.scale / step, "float32"))
+        return sum((bias if step == 1 else bias / step for bias in self.biases), result)
+
+
 def multiply_codes(graph: Graph) -> Graph:
-    return graph.rewritten(lambda node: _on_codes(node) or node.outputs)
+    made: dict[Value, _ScaledSums] = {}
+
+    def rule(node: Node) -> Sequence[Value]:
+        if product := _on_codes(node):
+            made[result := product.over(1)] = product
+            return [result]
+        return _pooled(node) or _rounded(node, made) or node.outputs
+
+    return graph.rewritten(rule)
 
 
-def _on_codes(node: Node) -> Sequence[Value] | None:
+def _pooled(node: Node) -> list[Value] | None:
+    """Unless a window might hold nothing but padding."""
+    x = _dequantized(node.operands[0]) if node.op in _MAX_POOLS else None
+    if x is None or not x.varies_only_along(None) or np.max(node.attrs["dilation"]) > 1:
+        return None
+    padding = node.attrs["padding"]
+    sides = padding if isinstance(padding, tuple) else () if isinstance(padding, str) else [padding]
+    if not all(type(n) is int and n < np.min(node.attrs["kernel_size"]) for n in _flat(sides)):
+        return None
+    codes = node.op(x.codes, **node.attrs)
+    return [(codes.astype("float32") - constant(x.zero)) * constant(x.scale)]
+
+
+def _flat(sides: Sequence[Any]) -> list[Any]:
+    return [n for side in sides for n in (side if isinstance(side, tuple) else [side])]
+
+
+def _rounded(node: Node, made: Mapping[Value, _ScaledSums]) -> list[Value] | None:
+    """The steps of a quantisation, without its division."""
+    parts = _made_by(node.operands[0], ops.divide) if node.op is ops.round else []
+    step = _constant(parts[1]) if parts else None
+    if step is None or step.size != 1 or not _SCALES[0] < step.item() < _SCALES[1]:
+        return None
+    (source,) = _made_by(parts[0], ops.relu) or parts[:1]
+    if source.spec != node.outputs[0].spec:
+        return None
+    if source in made:
+        steps = made[source].over(step.item())
+    elif (x := _dequantized(source)) and (x.scale == step.item()).all():
+        steps = x.codes.astype("float32") - constant(x.zero)
+    else:
+        return None
+    return [node.op(steps if source is parts[0] else ops.relu(steps), **node.attrs)]
+
+
+def _on_codes(node: Node) -> _ScaledSums | None:
     if node.op not in (ops.matmul, ops.linear, *_CONVOLUTIONS):
         return None
     x, weight = map(_dequantized, node.operands[:2])
@@ -61,20 +115,20 @@ def _on_codes(node: Node) -> Sequence[Value] | None:
     if node.outputs[0].dtype != "float32" or not node.outputs[0].size:
         return None
     if node.op in _CONVOLUTIONS:
-        (filters, *window), rank = weight.codes.shape, _CONVOLUTIONS[node.op]
-        wide = filters // node.attrs["groups"] >= _FEWEST_FILTERS and x.codes.ndim == rank
-        if not (wide and weight.varies_only_along(0) and 0 < math.prod(window) <= _MOST_TERMS):
+        terms, rank = math.prod(weight.codes.shape[1:]), _CONVOLUTIONS[node.op]
+        if not (x.codes.ndim == rank and weight.varies_only_along(0) and 0 < terms <= _MOST_TERMS):
             return None
-        sums = centred_convolution(x.codes, x.centre, weight.codes, weight.centre, **node.attrs)
+        sums = convolution_as_floats(x.codes, x.centre, weight.codes, weight.centre, **node.attrs)
         by_filter = (-1, *[1] * (rank - 2))
     else:
         weight = weight.transposed() if node.op is ops.linear else weight
         matrix = weight.codes.ndim > 1 and weight.varies_only_along(-1)
         if not (matrix and x.codes.shape[-1] and at_most(x.codes.shape[-1], _MOST_TERMS)):
             return None
-        sums, by_filter = centred_matmul(x.codes, x.centre, weight.codes, weight.centre), (-1,)
-    result = sums.astype("float32") * constant((x.scale.item() * weight.scale).reshape(by_filter))
-    return [sum((bias.reshape(by_filter) for bias in node.operands[2:]), result)]
+        sums = centred_matmul(x.codes, x.centre, weight.codes, weight.centre).astype("float32")
+        by_filter = (-1,)
+    scale = (x.scale.item() * weight.scale.astype("float64")).reshape(by_filter)
+    return _ScaledSums(sums, scale, [bias.reshape(by_filter) for bias in node.operands[2:]])
 
 
 def _made_by(value: Value, op: Any) -> list[Value]:

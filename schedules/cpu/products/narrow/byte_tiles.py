@@ -24,11 +24,10 @@ from tvmops.schedules.cpu.reduction import RowReduction
 from tvmops.schedules.cpu.registers import hold
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
-from tvmops.schedules.emit.dots import dot
+from tvmops.schedules.emit.dots import EACH_BYTE, EACH_HALF, dot
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Knobs, Machine, Phase
 
-_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +130,7 @@ class ByteTiles(FloatTiles):
         )
         digit = bits if instruction == "vpdpbusd" else min(bits, 4)
         count, words = len(rows) * len(columns), self.step // self.packed.per_word
-        mask = const(((1 << digit) - 1) * _EACH_BYTE, "int32")
+        mask = const(((1 << digit) - 1) * EACH_BYTE, "int32")
         results: list[Expr] = []
         for low in range(0, bits, digit):
             sums = b.local(count * self.lanes, "int32")
@@ -150,7 +149,7 @@ class ByteTiles(FloatTiles):
                         for place, code in zip(slots[r * len(columns) :], codes):
                             b.store(sums, place, dot(instruction, sums[place], code, data))
             if instruction == "pmaddubsw":
-                times, zero = const(_EACH_HALF << low, "int32"), const(0, "int32")
+                times, zero = const(EACH_HALF << low, "int32"), const(0, "int32")
                 parts = [dot("pmaddwd", zero, sums[place], times) for place in slots]
             else:
                 parts = [sums[place] * (1 << low) for place in slots]

@@ -1,5 +1,6 @@
 """Converters for products and convolutions of quantised tensors."""
 
+from tvmops.compiler.rewrites.centred_products import convolution_as_floats, suits_floats
 import functools
 from typing import Any
 
@@ -87,11 +88,13 @@ def _convolution(
     kernel = kernel_of(weight, kernel_shape)
     window = window_options(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
     w_zero = None if w_zero is None else spread(w_zero, weight, 0)
-    sums = centred_convolution(x, x_zero, weight, w_zero, groups=group, **window)
+    in_floats = requantize and suits_floats(weight, group)
+    convolve = convolution_as_floats if in_floats else centred_convolution
+    sums = convolve(x, x_zero, weight, w_zero, groups=group, **window)
     if not requantize:
         return sums
     if site[8] is not None:
-        sums = sums + spread(site[8], sums, 1)
+        sums = sums + spread(as_type(site[8], sums.dtype), sums, 1)
     return _requantized(sums, site[1].reshape(()), spread(site[4], sums, 1), site)
 
 

@@ -6,6 +6,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import onnx
+from onnx.numpy_helper import to_array
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BILLION = {
     "hidden_size": 2048,
@@ -52,6 +56,30 @@ class Decoder:
             quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
             subprocess.run(command, check=True, capture_output=True, env=quiet)
         return path / "model.onnx"
+
+    def on_the_codes(self):
+        """The PyTorch model in float64, with the weights that the 4-bit file's codes stand for."""
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(self.checkpoint(), dtype=torch.float64)
+        stored = {t.name: to_array(t) for t in onnx.load(self.onnx("int4")).graph.initializer}
+
+        def fill(name, *layers):
+            codes, scales = (stored[f"{name}.MatMul.weight_{part}"] for part in ("Q4", "scales"))
+            steps = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, -1) - 8.0
+            weights = torch.from_numpy(steps * scales[..., None]).flatten(1)
+            for layer, part in zip(layers, weights.split([x.out_features for x in layers])):
+                layer.weight.data.copy_(part)
+
+        fill("lm_head", model.lm_head)  # and the embedding, which is the same tensor
+        for n, layer in enumerate(model.model.layers):
+            heads, name = layer.self_attn, f"model.layers.{n}"
+            fill(f"{name}.attn.qkv_proj", heads.q_proj, heads.k_proj, heads.v_proj)
+            fill(f"{name}.attn.o_proj", heads.o_proj)
+            for part in ("gate_proj", "up_proj", "down_proj"):
+                fill(f"{name}.mlp.{part}", getattr(layer.mlp, part))
+        return model.eval()
 
     def gguf(self, precision):
         """Q4_0 throughout, or F32."""

@@ -232,10 +232,10 @@ class Builder:
                     self.store(target, start + piece, staged[piece])
         self._active = active
 
-    def prefetch(self, source: Tensor, offset: Expr) -> None:
-        """Ask for a line in the second-level cache. The offset may be out of range."""
+    def prefetch(self, source: Tensor, offset: Expr, level: int = 2) -> None:
+        """Ask for a line in the cache of that level. The offset may be out of range."""
         pointer = self._memory.pointer(source, self._scalar(offset))
-        request = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, 0, 2, 1)
+        request = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, 0, 4 - level, 1)
         self._blocks[-1].append(tirx.Evaluate(request))
 
     def _scalar(self, expr: Expr) -> Any:

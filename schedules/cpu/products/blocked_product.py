@@ -1,5 +1,6 @@
 """The loops of a matrix product: cache blocks, packed panels, and a register tile."""
 
+from tvmops.schedules.cpu.products.streaming import exceeds, may_stream, single_row
 import contextlib
 import dataclasses
 import functools
@@ -84,7 +85,18 @@ class BlockedProduct:
             before.append(packing)
         if self.product.column is not self.stage.axes[-1]:
             after.append(self.defer_epilogue())
-        work = self.product.vector_work(self.stage, self.lanes)
+        copies = [
+            [p for s in side for p in copy_phases(s, self.machine)] for side in (before, after)
+        ]
+        if after or plan.pack != "ahead" or not may_stream(self.stage, self.product):
+            return [*copies[0], self.blocked(), *copies[1]]
+        packed, many = (self.packed, self.packed_width), exceeds(self.product.extents[1], 1)
+        alone = single_row(self.stage, self.product, packed, self.machine, self.accumulate)
+        others = [self.blocked().only_if(many)] if is_open(many) else []
+        return [*copies[0], alone.only_if(1 - many), *others]
+
+    def blocked(self) -> Phase:
+        plan, work = self.plan, self.product.vector_work(self.stage, self.lanes)
         b = Builder(self.machine, minimum(plan.items, self.machine.tasks(work, 32)))
         if plan.pack == "task":
             self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)
@@ -94,10 +106,7 @@ class BlockedProduct:
         with b.share(plan.items) as item, b.loop(plan.depth_steps) as depth:
             steps = (item * plan.depth_steps + depth + n for n in (0, 1))
             self.multiply_block(b, *(self.block_at(b, step) for step in steps))
-        copies = [
-            [p for s in side for p in copy_phases(s, self.machine)] for side in (before, after)
-        ]
-        return [*copies[0], b.finish(self.stage.out), *copies[1]]
+        return b.finish(self.stage.out)
 
     def defer_epilogue(self) -> Stage:
         """Store bare sums with the columns last. The stage returned transposes and finishes."""

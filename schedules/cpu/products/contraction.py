@@ -1,5 +1,6 @@
 """Matrix products of any size and layout: which ones match, their knobs, and the defaults."""
 
+from tvmops.schedules.cpu.products.streaming import may_stream
 import functools
 import math
 import random
@@ -220,6 +221,8 @@ class Contraction(Template):
     def effect(self, knobs: Knobs) -> Hashable:
         """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self.blocking(knobs)
+        if self.product.extents[1] == 1 and may_stream(self.stage, self.product):
+            return blocking.width
         panels = min(blocking.panels, greatest(blocking.all_panels))
         return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})
 

@@ -1,5 +1,6 @@
 """Products with narrow constant weights: which ones match, their knobs, and the defaults."""
 
+from tvmops.schedules.cpu.products.streaming import exceeds
 import dataclasses
 from typing import Self
 
@@ -130,12 +131,12 @@ class NarrowProduct(Alternative):
         parts = self.loops, self.product, self.packed, self.machine, knobs
         if self.bytes is not None:
             tiles = ByteTiles(*parts, self.bytes)
-            return [*before, *tiles.before, tiles.phase()]
-        few = [FloatTiles(*parts).phase()] if "rows" in knobs else []
+            return [*before, *tiles.before, *tiles.phases()]
+        few = FloatTiles(*parts).phases() if "rows" in knobs else []
         if self.blocked is None:
             return [*before, *few]
         many = BlockedProduct(self.loops, self.blocked.blocking(knobs), self.machine).phases()
-        has_many = minimum(1, maximum(0, self.product.extents[1] - _FEW_ROWS))
+        has_many = exceeds(self.product.extents[1], _FEW_ROWS)
         return [
             *before,
             *(phase.only_if(1 - has_many) for phase in few),

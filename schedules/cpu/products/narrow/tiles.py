@@ -1,5 +1,7 @@
 """The loops of a product that unpacks its weights in registers, and their arithmetic in floats."""
 
+from tvmops.schedules.cpu.products.streaming import each_stream, exceeds, fetch_ahead, in_streams
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -18,8 +20,6 @@ from tvmops.schedules.template import Knobs, Machine, Phase, total_tasks
 
 LONGEST_STEP = 32
 """So many products of a nibble and a byte add up in 16 bits, two to a lane."""
-_LINE_BYTES, _AHEAD_BYTES = 64, 2048
-"""Memory answers in about the time that a single row takes to use so many."""
 
 
 class FloatTiles:
@@ -38,7 +38,20 @@ class FloatTiles:
         self.width = knobs["vectors"] * self.lanes
         self.step = math.gcd(LONGEST_STEP, packed.weights.block)
 
-    def phase(self) -> Phase:
+    def phases(self) -> list[Phase]:
+        batch, m, _, _ = self.product.extents
+        many = exceeds(m, 1) if batch == 1 else 1
+        kinds = (self._single_row, 1 - many), (self._blocked, many)
+        return [make().only_if(flag) for make, flag in kinds if flag != 0]
+
+    def _single_row(self) -> Phase:
+        _, _, n, k = self.product.extents
+        with in_streams(self.machine, -(-n // self.width), n * k // 2) as (b, tiles):
+            outer = point_at(ix.index(0), self.product.batch)
+            self._tiles(b, outer, (ix.index(0), 1), tiles, streams=True)
+        return b.finish(self.stage.out)
+
+    def _blocked(self) -> Phase:
         product, (batch, m, n, k) = self.product, self.product.extents
         rows = min(self.knobs["rows"], greatest(m))
         # A block of rows stays in the cache while all the weights go by.
@@ -56,17 +69,20 @@ class FloatTiles:
             with b.share(tiles, row_block, grid[1]) as row_tile:
                 top = row_tile * rows
                 for height in self._heights(b, m - top, rows):
-                    self._tile(b, outer, (top, height), b.narrow(tile, grid[2]))
+                    self._tiles(b, outer, (top, height), [b.narrow(tile, grid[2])])
         return b.finish(self.stage.out)
 
     def _heights(self, b: Builder, left: Expr, rows: int) -> Iterator[int]:
-        """One row alone has a tile of its own. Any other short tile repeats its last row."""
-        m = self.product.extents[1]
-        occurs = rows > 1 and (is_open(m) or m % rows == 1)
-        for alone in b.cases(left.equals(1) if occurs else FALSE):
-            yield 1 if alone else rows
+        """Rows that are left over take a tile of half the height if they can. It repeats the last."""
+        m, low = self.product.extents[1], rows // 2
+        occurs = low and (is_open(m) or 0 < m % rows <= low)
+        for few in b.cases(left <= low if occurs else FALSE):
+            yield low if few else rows
 
-    def _tile(self, b: Builder, outer: Point, rows: tuple[Expr, int], tile: Expr) -> None:
+    def _tiles(
+        self, b: Builder, outer: Point, rows: tuple[Expr, int], tiles: list[Expr], streams: bool = False
+    ) -> None:
+        """Several take turns at each step."""
         product, (top, height), (_, m, n, k) = self.product, rows, self.product.extents
 
         def row_at(row: Expr | int) -> Point:
@@ -74,26 +90,30 @@ class FloatTiles:
             return outer | {axis: held_once(b, place) for axis, place in point.items()}
 
         points, count = [row_at(row) for row in range(height)], self.width // self.lanes
-        padded = -(-n // PANEL) * PANEL // self.lanes
-        starts = [call("min", tile * count + v, padded - 1) * self.lanes for v in range(count)]
-        columns = [outer | {product.column: start + lane(self.lanes)} for start in starts]
-        held = b.local(height * self.width, "float32")
+        padded, size = -(-n // PANEL) * PANEL // self.lanes, height * self.width
+        starts = [
+            [call("min", tile * count + v, padded - 1) * self.lanes for v in range(count)]
+            for tile in tiles
+        ]
+        held, slots = b.local(len(tiles) * size, "float32"), vectors(0, size, self.lanes)
         with b.microkernel():
-            totals = b.local(held.size, "float32")
-            for slot in vectors(0, held.size, self.lanes):
-                b.store(totals, slot, const(0, "float32"))
+            totals = [b.local(size, "float32") for _ in tiles]
+            for total, slot in itertools.product(totals, slots):
+                b.store(total, slot, const(0, "float32"))
             for step, terms in self.steps(b, k):
-                if height == 1:
-                    self._prefetch(b, [outer | {product.column: s} for s in starts], step)
-                self.add_step(b, totals, points, columns, step, terms)
-            for slot in vectors(0, held.size, self.lanes):
-                b.store(held, slot, totals[slot])
-        with b.loop(call("min", m - top, height)) as row:
-            point = row_at(row)
-            for left, width in b.tile(tile, n, self.width):
-                for slot in vectors(0, width, self.lanes):
-                    total = held[row * self.width + slot]
-                    finish(b, self.stage, point | {product.column: left + slot}, total)
+                for total, own in zip(totals, starts):
+                    if streams:
+                        self._prefetch(b, [outer | {product.column: s} for s in own], step)
+                    columns = [outer | {product.column: s + lane(self.lanes)} for s in own]
+                    self.add_step(b, total, points, columns, step, terms)
+            for (nth, total), slot in itertools.product(enumerate(totals), slots):
+                b.store(held, nth * size + slot, total[slot])
+        for nth, tile in each_stream(b, tiles, -(-n // self.width)):
+            with b.loop(call("min", m - top, height)) as row:
+                point, first = row_at(row), nth * size + row * self.width
+                for left, width in b.tile(tile, n, self.width):
+                    for slot in vectors(0, width, self.lanes):
+                        finish(b, self.stage, point | {product.column: left + slot}, held[first + slot])
 
     def steps(self, b: Builder, length: int) -> Iterator[tuple[Expr, int]]:
         """The number of a step, and how many terms it has."""
@@ -105,13 +125,10 @@ class FloatTiles:
             yield ix.index(whole), rest
 
     def _prefetch(self, b: Builder, corners: Sequence[Point], step: Expr) -> None:
-        """The hardware's own stops at each page."""
         words = self.step // self.packed.per_word
         for corner in corners[:: max(1, PANEL // self.lanes)]:
             load = self.packed.word(corner, step * words)
-            size = load.value.nbytes // load.value.size
-            for offset in range(0, words * PANEL * size, _LINE_BYTES):
-                b.prefetch(load.value, load.args[0] + (_AHEAD_BYTES + offset) // size)
+            fetch_ahead(b, load.value, load.args[0], words * PANEL)
 
     def add_step(
         self,

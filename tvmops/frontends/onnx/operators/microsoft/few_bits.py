@@ -1,5 +1,6 @@
 """Converters for weights of 2, 4 or 8 bits, with a scale and a zero point for each block."""
 
+import math
 from typing import Any
 
 from tvm import te, tirx
@@ -16,6 +17,8 @@ from tvmops.ops.broadcasting import intrinsic, like
 
 _IN_BYTES = 4
 """The `accuracy_level` that allows activations of 8 bits."""
+_BLOCK = 16
+"""So many activations share a scale. In blocks of 32, a decoder's logits err a quarter more."""
 
 
 @fused("MatMulNBits", inputs=(3, 6))
@@ -42,7 +45,7 @@ def _matmul_in_few_bits(
         return ops.linear(x, as_type(weights, x.dtype), bias)
     if x.ndim < 1 or not assume(x.shape[-1], "==", K):
         raise BadValue(f"an input of shape {x.shape} does not have {K} features")
-    result = _product_in_bytes(widened(x), weights, block=block_size)
+    result = _product_in_bytes(widened(x), weights, block=math.gcd(block_size, _BLOCK))
     return as_type(result if bias is None else result + widened(bias), x.dtype)
 
 

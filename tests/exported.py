@@ -70,3 +70,14 @@ def open_entries():
         "scores": tvmops.trace(lambda x: (x @ x.T) @ (x @ x.T), Spec((tokens, 4))),
         "positions": tvmops.from_onnx(proto, dims={"n": tokens}),
     }
+
+
+def with_history():
+    """It appends twice its input to a cache, and gives the sum of that."""
+
+    def step(x, past):
+        present = ops.concat(past, 2 * x, axis=1)
+        return {"total": present.sum(1), "present": present}
+
+    batch = Dim("batch", min=1)
+    return tvmops.trace(step, Spec((batch, Dim("tokens"), 4)), Spec((batch, Dim("length"), 4)))

@@ -1,16 +1,14 @@
 """Language models for each product: ONNX from ONNX Runtime GenAI's builder, and GGUF."""
 
-import os
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
+from generate_text import onnx_decoder, smol_checkpoint
 from onnx.numpy_helper import to_array
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BILLION = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -30,10 +28,7 @@ class Decoder:
     folder: Path
 
     def checkpoint(self):
-        from huggingface_hub import snapshot_download
-
-        smol = Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-        path = self.folder / self.name
+        smol, path = smol_checkpoint(), self.folder / self.name
         if self.name == "smol":
             return smol
         if not path.exists():
@@ -47,15 +42,8 @@ class Decoder:
         return path
 
     def onnx(self, precision):
-        """ "int4" or "fp32". As in llama.cpp, only the last token of a prompt gets logits."""
-        path = self.folder / f"{self.name}-{precision}"
-        if not (path / "genai_config.json").exists():
-            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-            command += ["-i", self.checkpoint(), "-o", path, "-p", precision, "-c", path / "cache"]
-            command += ["--extra_options", "prune_lm_head=true"]
-            quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
-            subprocess.run(command, check=True, capture_output=True, env=quiet)
-        return path / "model.onnx"
+        """In "int4" or "fp32"."""
+        return onnx_decoder(self.checkpoint(), self.folder / f"{self.name}-{precision}", precision)
 
     def on_the_codes(self):
         """The PyTorch model in float64, with the weights that the 4-bit file's codes stand for."""

@@ -82,6 +82,8 @@ def genai(model, threads):
 def llama_bench(program, model, threads):
     """By its own clock. Its tokens follow no prompt and are not sampled, which favours it."""
     options = "-m", model, "-t", threads, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS // 4, "-r", 1
-    done = subprocess.run([program, *map(str, options), "-o", "json"], check=True, capture_output=True)
+    done = subprocess.run(
+        [program, *map(str, options), "-o", "json"], check=True, capture_output=True
+    )
     prompt, tokens = (each["avg_ts"] for each in json.loads(done.stdout))
     return PROMPT_TOKENS / prompt, 1 / tokens

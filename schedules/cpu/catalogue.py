@@ -1,6 +1,5 @@
 """The CPU's templates. The first that matches is used, unless an alternative is preferred."""
 
-from tvmops.schedules.cpu.products.crossed_product import CrossedProduct
 from typing import TypeVar
 
 from tvmops.ir.kernel import Kernel
@@ -15,6 +14,7 @@ from tvmops.schedules.cpu.ordered.scatter import Scattering
 from tvmops.schedules.cpu.products.byte_product import ByteProduct
 from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.convolution import Convolution, PlanarConvolution
+from tvmops.schedules.cpu.products.crossed_product import CrossedProduct
 from tvmops.schedules.cpu.products.dot_products import DotProducts
 from tvmops.schedules.cpu.products.narrow.template import NarrowProduct
 from tvmops.schedules.cpu.products.pairwise import Pairwise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tvmops.ir.narrow import code_of
 import dataclasses
 import functools
 import math
@@ -13,6 +12,7 @@ from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
+from tvmops.ir.narrow import code_of
 from tvmops.ir.products import Factors, factors, is_invariant
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select

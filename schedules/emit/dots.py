@@ -63,7 +63,9 @@ def translate_dot(instruction: str, lanes: int, total: Any, *words: Any) -> Any:
     def as_parts(word: Any, bits: int) -> Any:
         if "int16" not in (dtype := str(word.ty.dtype)):
             return tirx.reinterpret(vector(bits), word)
-        return tirx.Cast(vector(16), tirx.reinterpret(f"{dtype.partition('16')[0]}8x{2 * lanes}", word))
+        return tirx.Cast(
+            vector(16), tirx.reinterpret(f"{dtype.partition('16')[0]}8x{2 * lanes}", word)
+        )
 
     def called(name: str, result: int, operand: int, *before: Any) -> Any:
         parts = [as_parts(word, operand) for word in words]

@@ -8,10 +8,11 @@ from forcing import forced, sampled
 from hosts import EMULATED, TARGETS
 from levels import seeds
 from planning import plan
+from wide_vectors import like_avx512
 
 import tvmops
 from tvmops import Sample, ops
-from tvmops.compiler.rewrites.centred_products import centred_convolution
+from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_op
@@ -65,9 +66,69 @@ def test_sampled_convolutions_are_exact(seed):
         return centred_convolution(planes, zero, constant(weight), None, **window)
 
     program = tvmops.compile(tvmops.trace(layer, x, zero), TARGETS[seed % len(TARGETS)])
-    assert "byte_product" in [kernel.template for kernel in program.kernels]
+    assert {"byte_product", "crossed_product"} & {kernel.template for kernel in program.kernels}
     centred = x.transpose(0, 3, 1, 2).astype("int64") - zero
     np.testing.assert_array_equal(program(x, zero), numpy_convolve(centred, weight, **window))
+
+
+@pytest.mark.parametrize("seed", seeds(2, 4, 24))
+def test_crossed_products_are_exact(seed, tmp_path):
+    chance, rng = random.Random(seed), np.random.default_rng(seed)
+    (left, right), channels = SIGNS[seed % 4], chance.randint(12, 45)
+    x, zero = extreme_bytes(rng, left, (2, 7, 6, channels)), extreme_bytes(rng, left, (1,))
+    weight = extreme_bytes(rng, right, (chance.randint(9, 50), channels, *[1 + seed % 3] * 2))
+    window = {"stride": chance.randint(1, 2), "padding": seed % 2, "dilation": 1, "groups": 1}
+
+    def layer(x):
+        sums = centred_convolution(
+            x.transpose(0, 3, 1, 2), constant(zero), constant(weight), None, **window
+        )
+        return sums.transpose(0, 2, 3, 1).astype("float64")
+
+    graph, machine = (
+        tvmops.trace(layer, x),
+        Machine(resolve_target(TARGETS[seed % len(TARGETS)]), 2),
+    )
+    if machine.cpu.architecture != "x86_64":
+        pytest.skip("it is for x86")
+    run = forced(graph, machine, "crossed_product", lambda t: sampled(t, chance), tmp_path / "k.so")
+    expected = numpy_convolve(x.transpose(0, 3, 1, 2).astype("int64") - zero, weight, **window)
+    np.testing.assert_array_equal(run(x), expected.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    ("signs", "ends", "instruction"),
+    [
+        (SIGNS[0], (-64, 64), "pmaddubsw"),
+        (SIGNS[0], (-64, 65), "pmaddwd"),
+        (SIGNS[2], (-64, 64), "pmaddubsw"),
+        (SIGNS[3], (0, 128), "pmaddubsw"),
+        (SIGNS[1], (0, 129), "pmaddwd"),
+    ],
+)
+def test_only_weights_that_cannot_saturate_are_multiplied_as_bytes(signs, ends, instruction, rng):
+    a, b = extreme_bytes(rng, signs[0], (5, 40)), rng.choice(np.array(ends, signs[1]), (40, 19))
+    graph = tvmops.trace(lambda a: centred_matmul(a, None, constant(b), None), a)
+    (call,) = plan(graph).calls
+    assert (
+        template_for(call.kernel, Machine(resolve_target("llvm:haswell"), 1)).instruction
+        == instruction
+    )
+    np.testing.assert_array_equal(tvmops.compile(graph, TARGETS[-1])(a), a.astype("int64") @ b)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 4, 16))
+def test_the_schedules_for_avx512_with_and_without_vnni(seed, tmp_path, monkeypatch):
+    chance, rng, (left, right) = (
+        random.Random(seed),
+        np.random.default_rng(seed),
+        SIGNS[seed // 2 % 4],
+    )
+    a, b = extreme_bytes(rng, left, (9, 52)), extreme_bytes(rng, right, (52, 37)) >> (seed % 3 > 0)
+    graph = tvmops.trace(lambda a: centred_matmul(a, None, constant(b), None).astype("float64"), a)
+    machine = Machine(like_avx512(monkeypatch, vnni=seed % 2), 2)
+    run = forced(graph, machine, "byte_product", lambda t: sampled(t, chance), tmp_path / "k.so")
+    np.testing.assert_array_equal(run(a), a.astype("int64") @ b)
 
 
 def test_a_long_sum_wraps_as_int32_does():

@@ -1,6 +1,5 @@
 """Evaluates a whole graph with NumPy in float64, as the oracle for its compiled program."""
 
-from tvmops.runtime.mapped_files import unchanged
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from tvmops.graph.scopes import Loop, ScopeNode
 from tvmops.ir.bounds import NO_FAULT
 from tvmops.ir.evaluate import evaluate
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.mapped_files import unchanged
 
 
 def evaluate_graph(graph: Graph, inputs: Sequence[Any]) -> list[Array]:

@@ -1,6 +1,5 @@
 """Joins the definitions of a graph's nodes into one network of tensors."""
 
-from tvmops.runtime.mapped_files import unchanged
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from tvmops.ir.expr import Tensor, producers
 from tvmops.ir.rewrite import rebase
 from tvmops.ir.scalar import const
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.mapped_files import unchanged
 
 
 @dataclass(frozen=True)

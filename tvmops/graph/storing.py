@@ -5,7 +5,6 @@ Version 2 adds open sizes. A graph without any is written as version 1.
 
 from __future__ import annotations
 
-from tvmops.runtime.mapped_files import unchanged
 import contextlib
 import zlib
 from collections.abc import Mapping, Sequence
@@ -32,6 +31,7 @@ from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import producers
 from tvmops.ir.storing import Term, TermWriter, read_terms
+from tvmops.runtime.mapped_files import unchanged
 
 FORMAT, VERSION = "tvmops graph", 2
 

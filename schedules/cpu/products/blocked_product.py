@@ -1,6 +1,5 @@
 """The loops of a matrix product: cache blocks, packed panels, and a register tile."""
 
-from tvmops.schedules.cpu.products.streaming import exceeds, may_stream, single_row
 import contextlib
 import dataclasses
 import functools
@@ -32,6 +31,7 @@ from tvmops.schedules.cpu.products.operands import (
 )
 from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_rows, fetch_shares
 from tvmops.schedules.cpu.products.product import is_plain
+from tvmops.schedules.cpu.products.streaming import exceeds, may_stream, single_row
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane

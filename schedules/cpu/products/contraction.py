@@ -1,6 +1,5 @@
 """Matrix products of any size and layout: which ones match, their knobs, and the defaults."""
 
-from tvmops.schedules.cpu.products.streaming import may_stream
 import functools
 import math
 import random
@@ -15,6 +14,7 @@ from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
 from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
 from tvmops.schedules.cpu.products.product import Product, as_product
+from tvmops.schedules.cpu.products.streaming import may_stream
 from tvmops.schedules.template import (
     LARGER,
     HeldWeights,
@@ -162,7 +162,7 @@ class Contraction(Template):
             choices = ["none", *["task"] * (batch > threads), "ahead"]
             if batch > threads and m > _REREADING_TILES * rows:
                 choices.insert(0, "task")
-            pack = next(choice for choice in choices if choice in space["pack"])
+            pack = next((choice for choice in choices if choice in space["pack"]), "task")
         else:
             pack = "task" if "task" in space["pack"] else "ahead"
 

@@ -38,6 +38,8 @@ _ONE_MULTIPLIER = ("znver1", "znver2")
 """They have three adders beside it. Where there are two, this takes as long as the plain way."""
 _FEWEST_ROWS, _FEWEST_COLUMNS = 4, 32
 """With fewer, unpacking the weights or summing the rows takes what the multiplications save."""
+_MOST_ROWS = 6
+"""Rows that lie a page apart share a set of the first cache, which has eight lines."""
 
 
 class CrossedProduct(Contraction, Alternative):
@@ -82,8 +84,8 @@ class CrossedProduct(Contraction, Alternative):
 
     def _tiles(self) -> list[tuple[int, int]]:
         """Both operands take two registers, and so do the sums in brackets."""
-        registers = self.machine.cpu.registers
-        return [(rows, v) for rows, v in super()._tiles() if (rows + 2) * v + 4 <= registers]
+        most = self.machine.cpu.registers - 4
+        return [(r, v) for r, v in super()._tiles() if (r + 2) * v <= most and r <= _MOST_ROWS]
 
     def default(self) -> Knobs:
         return super().default() | {"unroll": 1}
@@ -129,6 +131,8 @@ class _CrossedLoops(BlockedProduct):
         loads = scalar, scalar.value[scalar.args[0] + self.half]
         first, second = (node("word", "int32", (load,)) for load in loads)
         shift, eight = "psraw" if self.signed else "psrlw", const(8 * EACH_HALF, "int32")
-        even, odd = (in_halves(shift, x, eight) for x in (in_halves("psllw", vector, eight), vector))
+        even, odd = (
+            in_halves(shift, x, eight) for x in (in_halves("psllw", vector, eight), vector)
+        )
         sums = in_halves("paddw", first, odd), in_halves("paddw", second, even)
         return dot("pmaddwd", total, *sums)

@@ -14,7 +14,7 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.products import is_invariant
-from tvmops.ir.rewrite import combined, substitute
+from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.nest import finish, point_at, vectors
 from tvmops.schedules.cpu.products.product import Product
@@ -70,7 +70,10 @@ def single_row(
     start, panels = reduction.identities[0], -(-n // width)
     lanes = machine.lanes(start.dtype)
     row = point_at(ix.index(0), [*product.batch, *product.rows])
-    slots, turn = vectors(0, width, lanes), -(-_TURN_BYTES * weights.size // (width * weights.nbytes))
+    slots, turn = (
+        vectors(0, width, lanes),
+        -(-_TURN_BYTES * weights.size // (width * weights.nbytes)),
+    )
     with in_streams(machine, panels, n * k) as (b, numbers):
         totals = [b.local(width, start.dtype) for _ in numbers]
 
@@ -97,7 +100,9 @@ def single_row(
         for stream, panel in each_stream(b, numbers, panels):
             for left, count in b.tile(panel, n, width):
                 for slot in vectors(0, count, lanes):
-                    finish(b, stage, row | {product.column: left + slot}, held[stream * width + slot])
+                    finish(
+                        b, stage, row | {product.column: left + slot}, held[stream * width + slot]
+                    )
     return b.finish(stage.out)
 
 

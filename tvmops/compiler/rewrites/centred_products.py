@@ -6,7 +6,6 @@ The bytes themselves are multiplied, so that a template can see that they are by
 are taken off afterwards, by the sums of the other factor. One that is None is 0.
 """
 
-from tvmops.ir.ranges import SMALL_WEIGHTS
 import math
 from typing import Any
 
@@ -16,11 +15,11 @@ from tvm import te
 from tvmops import ops
 from tvmops.graph.graph import constant
 from tvmops.graph.op import Op
+from tvmops.ir.ranges import SMALL_WEIGHTS
 from tvmops.ops.arguments import Sizes
 from tvmops.ops.broadcasting import broadcast_shape
 from tvmops.ops.convolution import convolve
 from tvmops.ops.windows import Padding
-
 
 _FEWEST_FILTERS = 8
 """Narrower groups, such as depthwise filters, are quicker in floats."""
@@ -116,4 +115,6 @@ def convolution_as_floats(x: Any, x_zero: Any, weight: Any, w_zero: Any, **windo
     if x_zero is None:
         return _convolution(x, weight, constant(np.zeros((), "float32")), **window)
     fill, totals = x_zero.astype("float32").reshape(()), weight.reshape(len(weight), -1).sum(1)
-    return _convolution(x, weight, fill, **window) - (fill * totals).reshape(-1, *[1] * (x.ndim - 2))
+    return _convolution(x, weight, fill, **window) - (fill * totals).reshape(
+        -1, *[1] * (x.ndim - 2)
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tvmops import ops
-from tvmops.compiler.rewrites.centred_products import convolution_as_floats, centred_matmul
+from tvmops.compiler.rewrites.centred_products import centred_matmul, convolution_as_floats
 from tvmops.core.dims.size import at_most
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.runtime.arrays import Array

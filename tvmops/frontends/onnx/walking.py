@@ -17,7 +17,6 @@ from tvmops.frontends.onnx.converters import (
     CONVERTERS,
     Padded,
     Site,
-    as_constant,
     describe,
     full_name,
     values_in,
@@ -34,6 +33,7 @@ from tvmops.frontends.onnx.ordering import (
 )
 from tvmops.frontends.onnx.schemas import body_of, has_body, require_valid, schema_of
 from tvmops.frontends.onnx.support import Support
+from tvmops.frontends.onnx.weights import weight_of
 from tvmops.graph import state
 from tvmops.graph.graph import Value
 
@@ -116,7 +116,7 @@ class _Frame:
     def _value(self, name: str) -> Any:
         if name not in self.values:
             if name in self.weights:
-                self.values[name] = as_constant(self.model.tensor(self.weights[name]), copy=False)
+                self.values[name] = weight_of(self.model, self.weights[name])
             elif self.parent is None:
                 raise BadValue(f"nothing produces {name!r}")
             else:

@@ -6,7 +6,6 @@ The inner sums are in integers, and exact.
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -28,10 +27,6 @@ from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.dots import EACH_BYTE, EACH_HALF, dot
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Knobs, Machine, Phase
-
-
-_LARGEST_OFFSET = 16
-"""With more, or with whole steps, half of its share might overflow beside the products."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +61,7 @@ class ByteTiles(FloatTiles):
         self.number = ix.axis("step", -(-packed.depth.extent // self.step))
         self.term = ix.axis("term", self.step)
         self.data = self._in_whole_steps()
-        # Where all weights have one offset, the integer sums start from its share.
-        self.starts = self.sums = None
-        if self.offset.op == "const" and self.offset.value and packed.weights.bits <= 4:
-            self.starts = self._starts()
-        if self.starts is None and self.offset is not const(0, "float32"):
-            total = cast(self._total(), "float32")
-            self.sums = self._summed(total * self.offset if self.offset.op == "const" else total)
+        self.sums = None if self.offset is const(0, "float32") else self._summed()
 
     def _in_whole_steps(self) -> Expr:
         """The load of a byte. If they do not lie so, a copy has zeros after the last."""
@@ -87,20 +76,10 @@ class ByteTiles(FloatTiles):
         self.before += copy_phases(copy, self.machine)
         return load
 
-    def _total(self) -> Expr:
-        return reduce("add", cast(self.data, "int32"), [self.term])
-
-    def _starts(self) -> Expr | None:
-        """`pmaddubsw` sums in the halves of a word, of which each then takes half of the share."""
-        offset = int(self.offset.value)
-        if self.factors.instruction != "pmaddubsw":
-            return self._summed(self._total() * offset)
-        if offset % 2 or abs(offset) > _LARGEST_OFFSET or self.step == LONGEST_STEP:
-            return None
-        return self._summed((self._total() * (offset // 2) & 0xFFFF) * EACH_HALF)
-
-    def _summed(self, total: Expr) -> Expr:
-        """For each step of each row."""
+    def _summed(self) -> Expr:
+        """Each step's sum of the bytes, times the offset if all weights have the same."""
+        total = cast(reduce("add", cast(self.data, "int32"), [self.term]), "float32")
+        total = total * self.offset if self.offset.op == "const" else total
         summing, load = stored_as("sums_of_bytes", total, [*self.stage.axes, self.number])
         helper = RowReduction(Kernel((), (summing,)), self.machine)
         self.before += helper.phases(helper.default())
@@ -155,9 +134,8 @@ class ByteTiles(FloatTiles):
         for low in range(0, bits, digit):
             sums = b.local(count * self.lanes, "int32")
             slots = vectors(0, sums.size, self.lanes)
-            for place, (row, _) in zip(slots, itertools.product(rows, columns)):
-                start = const(0, "int32") if self.starts is None else self.starts
-                b.store(sums, place, substitute(start, row | {self.number: step}))
+            for place in slots:
+                b.store(sums, place, const(0, "int32"))
             for number in self._words(b, words, len(rows) > 1):
                 for plane in range(8 // bits):
                     at = {self.number: step, self.term: number * self.packed.per_word + 4 * plane}

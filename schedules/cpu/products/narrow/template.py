@@ -1,10 +1,9 @@
 """Products with narrow constant weights: which ones match, their knobs, and the defaults."""
 
-from tvmops.schedules.cpu.products.streaming import exceeds
 import dataclasses
 from typing import Self
 
-from tvmops.core.dims.size import greatest, least, maximum, minimum
+from tvmops.core.dims.size import greatest, least
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, remap
@@ -19,6 +18,7 @@ from tvmops.schedules.cpu.products.narrow.layout import PANEL, PackedWeights
 from tvmops.schedules.cpu.products.narrow.tiles import FloatTiles
 from tvmops.schedules.cpu.products.operands import materialize_lhs
 from tvmops.schedules.cpu.products.product import Product, is_plain
+from tvmops.schedules.cpu.products.streaming import exceeds
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.dots import byte_instruction
 from tvmops.schedules.template import (
@@ -151,7 +151,7 @@ class _Unpacking(Contraction):
         return ["task"]
 
     def default(self) -> Knobs:
-        return super().default() | {"pack": "task", "prefetch": False}
+        return super().default() | {"prefetch": False}
 
 
 def _with_flat_axes(stage: Stage) -> tuple[Stage, Product] | None:

@@ -1,6 +1,5 @@
 """The loops of a product that unpacks its weights in registers, and their arithmetic in floats."""
 
-from tvmops.schedules.cpu.products.streaming import each_stream, exceeds, fetch_ahead, in_streams
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from tvmops.ir.scalar import FALSE, call, const
 from tvmops.schedules.cpu.nest import Point, finish, held_once, point_at, vectors
 from tvmops.schedules.cpu.products.narrow.layout import PANEL, PackedWeights
 from tvmops.schedules.cpu.products.product import Product
+from tvmops.schedules.cpu.products.streaming import each_stream, exceeds, fetch_ahead, in_streams
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import Knobs, Machine, Phase, total_tasks
@@ -80,7 +80,12 @@ class FloatTiles:
             yield low if few else rows
 
     def _tiles(
-        self, b: Builder, outer: Point, rows: tuple[Expr, int], tiles: list[Expr], streams: bool = False
+        self,
+        b: Builder,
+        outer: Point,
+        rows: tuple[Expr, int],
+        tiles: list[Expr],
+        streams: bool = False,
     ) -> None:
         """Several take turns at each step."""
         product, (top, height), (_, m, n, k) = self.product, rows, self.product.extents
@@ -113,7 +118,9 @@ class FloatTiles:
                 point, first = row_at(row), nth * size + row * self.width
                 for left, width in b.tile(tile, n, self.width):
                     for slot in vectors(0, width, self.lanes):
-                        finish(b, self.stage, point | {product.column: left + slot}, held[first + slot])
+                        finish(
+                            b, self.stage, point | {product.column: left + slot}, held[first + slot]
+                        )
 
     def steps(self, b: Builder, length: int) -> Iterator[tuple[Expr, int]]:
         """The number of a step, and how many terms it has."""

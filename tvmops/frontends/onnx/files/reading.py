@@ -49,6 +49,16 @@ class Model:
         array.flags.writeable = False
         return array
 
+    def packed(self, tensor: TensorProto, bits: int) -> Array | None:
+        """The bytes of a tensor of 2 or 4 bits as they are stored, if they are stored as bytes."""
+        nbytes = (math.prod(_declared_shape(tensor.name, tensor.dims)) * bits + 7) // 8
+        if tensor.data_location == TensorProto.EXTERNAL and self.path is not None:
+            content = read_external(tensor, nbytes, self.path)
+        else:
+            content = np.frombuffer(tensor.raw_data, np.uint8)
+        content.flags.writeable = False
+        return content if content.size == nbytes else None
+
     def _dense(self, tensor: TensorProto) -> Array:
         shape, dtype = _declared_shape(tensor.name, tensor.dims), _numpy_type(tensor.data_type)
         if tensor.data_location == TensorProto.EXTERNAL:

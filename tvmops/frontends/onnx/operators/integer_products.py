@@ -1,10 +1,14 @@
 """Converters for products and convolutions of quantised tensors."""
 
-from tvmops.compiler.rewrites.centred_products import convolution_as_floats, suits_floats
 import functools
 from typing import Any
 
-from tvmops.compiler.rewrites.centred_products import centred_convolution, centred_matmul
+from tvmops.compiler.rewrites.centred_products import (
+    centred_convolution,
+    centred_matmul,
+    convolution_as_floats,
+    suits_floats,
+)
 from tvmops.core.errors import BadType, BadValue
 from tvmops.frontends.onnx.converters import Narrow, Site, converts
 from tvmops.frontends.onnx.operators.narrow import numbers, type_of

@@ -1,4 +1,4 @@
-"""Runs the schedules for AVX-512 on AVX2: LLVM halves the vectors, and these stand in for the rest."""
+"""Runs the schedules for AVX-512 on AVX2: LLVM halves the vectors, and `_dot` does the rest."""
 
 import dataclasses
 

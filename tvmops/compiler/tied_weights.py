@@ -87,11 +87,10 @@ def _with_packed_rows(stage: Stage, table: HeldWeights) -> Stage:
         for atom in dict.fromkeys(atoms)
         if find(atom, "load") and at_most(0, atom.lo) and at_most(atom.hi + 1, table.column.extent)
     ]
+    inner = stage.reduction.axes if stage.reduction else ()
     places = [
-        ix.flatten(axes[n:], [axis.extent for axis in axes[n:]])
-        for axes in (stage.axes, stage.reduction.axes if stage.reduction else ())
-        for n in range(len(axes))
-        if ix.extent_of(axes[n:]) == table.depth.extent
+        ix.flatten(axes, [axis.extent for axis in axes]) % table.depth.extent
+        for axes in (stage.axes, inner, (*stage.axes, *inner))
     ]
     present, found = {*postorder([stage.body])}, {}
     for at in ({table.column: row, table.depth: place} for row in rows for place in places):

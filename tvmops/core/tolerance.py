@@ -91,6 +91,8 @@ def term_sizes(
     for _ in range(3):
         moved = values(nudged)
         for key, array in exact.items():
+            if moved[key] is array:
+                continue
             with np.errstate(invalid="ignore"):
                 slopes = np.asarray(np.abs(moved[key] - array) / _NUDGE)
             sizes[key] = np.fmax(sizes[key], np.where(each | (slopes < steepest), slopes, 0))

@@ -34,6 +34,7 @@ from tvmops.harness.cases import Case, rules_for
 from tvmops.harness.inputs.sizes import at_awkward_sizes
 from tvmops.harness.oracle.comparison import reorders
 from tvmops.harness.oracle.reference import evaluated
+from tvmops.harness.quantizing import proved_little, quantized_case, quantizes
 from tvmops.harness.running.emulation import emulator, is_emulated
 from tvmops.harness.running.isolation import TIMEOUT_SECONDS, Fault, crash
 from tvmops.harness.running.runners import runner_for
@@ -92,7 +93,11 @@ def check_library(
                     f"nothing was exported, as entry {entry!r} on {target.name} disagrees with "
                     f"float64: {faults[0]}; `tvmops check` finds the node at fault"
                 )
-            yield ExportCheck(entry, target.name, True, f"agrees with float64{how}")
+            if all(map(proved_little, cases)):
+                reason = "on these inputs, rounding to codes can change its results entirely"
+                yield ExportCheck(entry, target.name, False, f"{reason}; {_GIVE_INPUTS}")
+            else:
+                yield ExportCheck(entry, target.name, True, f"agrees with float64{how}")
 
 
 def _cases(graph: Graph, arrays: list[Array] | None, seed: int) -> list[Case] | str:
@@ -114,6 +119,8 @@ def _cases(graph: Graph, arrays: list[Array] | None, seed: int) -> list[Case] | 
 
 def _case(graph: Graph, name: str, arrays: list[Array]) -> Case:
     fixed = fixed_for(graph, arrays)
+    if quantizes(fixed):
+        return quantized_case(fixed, name, arrays)
     return Case(name, arrays, evaluated(fixed, arrays), rules_for(fixed, arrays))
 
 

@@ -94,9 +94,9 @@ def single_row(
             add(nth * turn, turn)
         add(ix.index(k - k % turn), k % turn)
         held = b.local(len(numbers) * width, start.dtype)
-        for stream, total in enumerate(totals):
+        for place, total in enumerate(totals):
             for slot in slots:
-                b.store(held, stream * width + slot, total[slot])
+                b.store(held, place * width + slot, total[slot])
         for stream, panel in each_stream(b, numbers, panels):
             for left, count in b.tile(panel, n, width):
                 for slot in vectors(0, count, lanes):

@@ -80,7 +80,7 @@ def _pooled(node: Node) -> list[Value] | None:
     sides = padding if isinstance(padding, tuple) else () if isinstance(padding, str) else [padding]
     if not all(type(n) is int and n < np.min(node.attrs["kernel_size"]) for n in _flat(sides)):
         return None
-    codes = node.op(x.codes, **node.attrs)
+    codes = _MAX_POOLS[_MAX_POOLS.index(node.op)](x.codes, **node.attrs)
     return [(codes.astype("float32") - constant(x.zero)) * constant(x.scale)]
 
 
@@ -103,7 +103,7 @@ def _rounded(node: Node, made: Mapping[Value, _ScaledSums]) -> list[Value] | Non
         steps = x.codes.astype("float32") - constant(x.zero)
     else:
         return None
-    return [node.op(steps if source is parts[0] else ops.relu(steps), **node.attrs)]
+    return [ops.round(steps if source is parts[0] else ops.relu(steps))]
 
 
 def _on_codes(node: Node) -> _ScaledSums | None:

@@ -28,7 +28,7 @@ def weight_of(model: Model, tensor: TensorProto | SparseTensorProto) -> Any:
 @private_op
 def _unpacked(packed: te.Tensor, *, shape: tuple[int, ...], bits: int) -> te.Tensor:
     def element(*i: Any) -> Any:
-        place = sum(index * math.prod(shape[n + 1 :]) for n, index in enumerate(i))
+        place: Any = sum(index * math.prod(shape[n + 1 :]) for n, index in enumerate(i))
         shift = (place % (8 // bits) * bits).astype("int32")
         return (packed(place // (8 // bits)).astype("int32") >> shift & (1 << bits) - 1).astype(
             "uint8"

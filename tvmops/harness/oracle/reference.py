@@ -1,17 +1,24 @@
 """The value of a graph in float64, from its expressions and without any compiled code."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import Unsupported
+from tvmops.core.limits import require_memory
 from tvmops.graph.evaluation import evaluate_scope
-from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.graph import Graph, Node, Value, nodes_behind
 from tvmops.graph.scopes import ScopeNode
 from tvmops.harness.oracle.comparison import widened
 from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import producers
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.mapped_files import unchanged
+
+_LARGE = 1 << 18
+_weights: weakref.WeakKeyDictionary[Graph, dict[Value, Array]] = weakref.WeakKeyDictionary()
 
 
 def all_values(
@@ -21,11 +28,31 @@ def all_values(
     values = {v: disturb(widened(a)) for v, a in zip(graph.arguments.values(), arrays, strict=True)}
     for value in [*graph.ends, *(v for node in graph.nodes for v in node.operands)]:
         if value.array is not None:
-            values[value] = value.array
+            values[value] = unchanged(value.array)
+    if graph not in _weights:
+        _weights[graph] = _large_weights(graph, dict(values))
+    values |= _weights[graph]
     for node in graph.nodes:
-        operands = [None if value is None else values[value] for value in node.inputs]
-        values.update(zip(node.outputs, _outputs(node, operands, disturb)))
+        if not all(output in values for output in node.outputs):
+            operands = [None if value is None else values[value] for value in node.inputs]
+            values.update(zip(node.outputs, _outputs(node, operands, disturb)))
     return values
+
+
+def _large_weights(graph: Graph, given: dict[Value, Array]) -> dict[Value, Array]:
+    """Those made of constants, as from codes. Like constants, they are never disturbed."""
+    constants, nodes = {value for value in given if value.array is not None}, []
+    for node in graph.nodes:
+        if node.operands and constants.issuperset(node.operands):
+            constants.update(node.outputs)
+            nodes += [node] * (sum(output.size for output in node.outputs) >= _LARGE)
+    needed = nodes_behind(output for node in nodes for output in node.outputs)
+    sizes = (output.size for node in needed for output in node.outputs if output.dtype in FLOATS)
+    require_memory(8 * sum(sizes), "holding its weights")
+    for node in needed:
+        operands = [None if value is None else given[value] for value in node.inputs]
+        given.update(zip(node.outputs, _outputs(node, operands, np.asarray)))
+    return {output: given[output] for node in nodes for output in node.outputs}
 
 
 def evaluated(graph: Graph, arrays: Sequence[Array]) -> list[Array]:

@@ -73,7 +73,7 @@ class FloatTiles:
         return b.finish(self.stage.out)
 
     def _heights(self, b: Builder, left: Expr, rows: int) -> Iterator[int]:
-        """Rows that are left over take a tile of half the height if they can. It repeats the last."""
+        """Rows that are left over take half a tile if they can. A short tile repeats its last."""
         m, low = self.product.extents[1], rows // 2
         occurs = low and (is_open(m) or 0 < m % rows <= low)
         for few in b.cases(left <= low if occurs else FALSE):
@@ -113,9 +113,9 @@ class FloatTiles:
                     self.add_step(b, total, points, columns, step, terms)
             for (nth, total), slot in itertools.product(enumerate(totals), slots):
                 b.store(held, nth * size + slot, total[slot])
-        for nth, tile in each_stream(b, tiles, -(-n // self.width)):
+        for stream, tile in each_stream(b, tiles, -(-n // self.width)):
             with b.loop(call("min", m - top, height)) as row:
-                point, first = row_at(row), nth * size + row * self.width
+                point, first = row_at(row), stream * size + row * self.width
                 for left, width in b.tile(tile, n, self.width):
                     for slot in vectors(0, width, self.lanes):
                         finish(

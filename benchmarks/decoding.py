@@ -23,8 +23,8 @@ from measuring.memory import peak, reset_peak
 from measuring.timing import THREADS, print_row, require_close
 
 import tvmops
-from tvmops.core.timing import alternately, ratio
 from tvmops.core.roofline import measure_peaks
+from tvmops.core.timing import alternately, ratio
 
 ROUNDS, PRECISIONS = 3, ("int4", "fp32")
 TOLERANCES = {"int4": 0.15, "fp32": 1e-4}

@@ -80,6 +80,11 @@ class Phase:
         return replace(self, tasks=self.tasks * flag)
 
 
+def exceeds(size: int, count: int) -> int:
+    """A flag for `Phase.only_if`: 1 in a run where the size is more, and otherwise 0."""
+    return minimum(1, maximum(0, size - count))
+
+
 class HeldWeights(NamedTuple):
     """For parts of a matrix of weights, over its two axes, how to read them once packed."""
 

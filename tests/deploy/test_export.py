@@ -134,7 +134,7 @@ def test_wrong_weights_are_refused(model, tmp_path, change, message):
         (lambda data: data[:20], "truncated"),
         (lambda data: data[: len(data) // 2], "truncated"),
         (lambda data: data[:-1], "truncated"),
-        (lambda data: data.replace(b'{"format": 1', b'{"format": 3'), "newer.*upgrade"),
+        (lambda data: data.replace(b'{"format": 1', b'{"format": 4'), "newer.*upgrade"),
         (lambda data: data.replace(b'"entries"', b'"entrees"'), "damaged"),
     ],
 )

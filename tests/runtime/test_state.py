@@ -96,6 +96,8 @@ def test_a_recurrent_state_starts_as_zeros(rng, tmp_path):
         for x in xs:
             h = np.tanh(h @ weights + x)
             assert_close(program(x), 2 * h, 64)
+        with pytest.raises(tvmops.Error, match="no positions to go back to"):
+            program.truncate(program.length)
 
 
 def test_a_window_that_slides_is_right_though_it_cannot_be_in_place():

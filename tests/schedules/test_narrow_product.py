@@ -5,7 +5,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from comparing import normal
+from comparing import assert_close, normal
 from forcing import forced, sampled
 from hosts import EMULATED, TARGETS
 from levels import seeds
@@ -22,7 +22,7 @@ from tvmops.schedules.template import Machine
 
 
 def drawn(chance, rng):
-    bits, block = chance.choice([2, 4, 4, 8]), chance.choice([16, 32, 64])
+    bits, block = chance.choice([2, 4, 4, 8]), chance.choice([16, 32, 64, 20])
     n, k = chance.randint(33, 90), 16 * chance.randint(3, 9)
     scales = chance.choice(["float32", "float16"])
     return Weights(rng, n, k, bits, block, chance.random() < 0.5, scales), k
@@ -114,6 +114,23 @@ def test_a_table_that_is_also_multiplied_by_is_held_once(narrow, rng):
     rows, logits = tvmops.compile(graph)(tokens)
     np.testing.assert_array_equal(rows, floats[tokens])
     assert_product(logits, rows, weights.values)
+
+
+def test_a_tied_table_may_be_read_at_constant_rows_and_inside_its_own_product(rng, tmp_path):
+    table, tokens, prefix = normal(rng, 160, 160), np.array([5, 159, 0]), np.array([1, 2, 3])
+
+    def tied(tokens):
+        weights = constant(table)
+        rows = ops.take(weights, tokens, axis=0) * ops.tanh(
+            ops.take(weights, constant(prefix), axis=0)
+        )
+        return ops.linear(rows, weights) + ops.take(weights, tokens, axis=0)
+
+    graph, chance = tvmops.trace(tied, tokens), random.Random(0)
+    machine = Machine(resolve_target("llvm"), 1)
+    run = forced(graph, machine, "contraction", lambda t: sampled(t, chance), tmp_path / "k.so")
+    wide = table.astype("float64")
+    assert_close(run(tokens), wide[tokens] * np.tanh(wide[prefix]) @ wide.T + wide[tokens])
 
 
 @pytest.mark.parametrize("rows", [1, Dim("rows")], ids=["fixed", "open"])

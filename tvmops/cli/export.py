@@ -106,6 +106,8 @@ def _state(texts: list[str]) -> bool | dict[str, str]:
     for pair in pairs:
         if len(pair) != 2:
             raise BadValue(f"--state takes auto alone, or INPUT=OUTPUT, not {'='.join(pair)!r}")
+    if len(dict(pairs)) < len(pairs):
+        raise BadValue("--state names one input twice")
     return dict(pairs)
 
 

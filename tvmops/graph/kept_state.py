@@ -12,12 +12,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim, at, at_most, dims_in, maximum
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
-from tvmops.graph.resizing import decided_dims, dims_within, with_sizes_of
+from tvmops.graph.resizing import conditions_of, decided_dims, dims_within, with_sizes_of
 from tvmops.graph.scopes import ScopeNode
 from tvmops.ir.expr import Tensor
 from tvmops.ir.rewrite import element, reduction_in
@@ -80,7 +81,7 @@ def keep_state(graph: Graph, state: State) -> tuple[Graph, KeptState | None]:
     labels = {name: classes for name, classes in graph.labels.items() if name in results}
     kept = Graph(arguments, results, {name: updates[name] for name in pairs}, labels=labels)
     whole = Graph(arguments, {name: new.get(v, v) for name, v in graph.results.items()})
-    return with_sizes_of(whole, kept), KeptState(axes, growth)
+    return with_sizes_of(whole, kept, _appending(graph, growth)), KeptState(axes, growth)
 
 
 def in_buffers(graph: Graph, kept: KeptState | None, arrays: Sequence[Array]) -> list[Array]:
@@ -109,7 +110,7 @@ def _pairs(graph: Graph, state: State) -> dict[str, str]:
         if not state:
             raise BadValue(
                 "no input named 'past' has an output named 'present' in the same way; "
-                "name the pairs, as in state={'h_in': 'h_out'}"
+                "name the pairs, as in state={'h': 'new_h'} or --state h=new_h"
             )
     if not isinstance(state, Mapping | bool | None):
         raise BadType(f"state is True, or a dict from inputs to outputs, not {state!r:.60}")
@@ -166,6 +167,19 @@ def _growth(
     spare = Dim(_unused("spare", [dim.name for dim in dims_within(graph)]), typical=1)
     needed = after if at_most(before, after) else maximum(before, after)
     return Growth(before, after, needed, spare)
+
+
+def _appending(graph: Graph, growth: Growth | None) -> list[Condition]:
+    """GroupQueryAttention takes a cache that is longer than it is told for one with room to spare,
+    and writes over it. State that grows has none, so the length it is told must be the greatest."""
+    if growth is None:
+        return []
+    return [
+        Condition(c.left, "==", c.right, "appending to the state")
+        for c in conditions_of(graph)
+        if c.relation == "<=" and growth.length in dims_in(c.right) - dims_in(c.left)
+        if growth.following == maximum(growth.length, c.left)
+    ]
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

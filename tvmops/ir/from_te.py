@@ -1,6 +1,7 @@
 """Reads TE tensors into our expressions, giving them the meaning of the numerical contract.
 
 Half types are widened to float32 inside an operator, `te.max` and `te.min` propagate NaN and start
+from tvmops.core.dims.size import at_most
 from an infinity, and `!=` is true for a NaN. What is not in the table of `functions`, or among the
 few forms that `_Reader.convert` lists, is refused by name.
 """
@@ -255,6 +256,9 @@ class _Reader:
     def binary(self, kind: str, left: Any, right: Any) -> Expr:
         dtype = dtypes.canonical(left.ty.dtype)
         meaning, (a, b) = _meaning(kind, 2, dtype).meaning, self.alike(left, right)
+        shifts = a.dtype == INDEX and kind == "RShift" and b.op == "const" and 0 <= b.value < 31
+        if shifts and at_most(0, a.lo) and scalar.fits(a, dtype):
+            return a // (1 << b.value)  # so that a template sees the blocks
         if a.dtype == INDEX and kind in _ON_BITS:
             a, b = cast(a, dtype), cast(b, dtype)
         if kind in _DIVISIONS and b.op == "size" and not divides(b.value, self.steps):

@@ -53,7 +53,9 @@ def code_of(value: Expr) -> tuple[Expr, int, int] | None:
     loads = find(value, "load")
     if value.dtype != "float32" or not loads or value.dims:
         return None
-    main: Tensor = max(loads, key=lambda load: (len(load.axes), load.value.size)).value
+    main: Tensor = max(
+        loads, key=lambda load: (load.value.size, load.dtype in dtypes.INTEGERS)
+    ).value
     best = None
     for part in postorder([value]):
         if {load.value for load in find(part, "load")} != {main}:

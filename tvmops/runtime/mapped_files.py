@@ -59,11 +59,11 @@ def is_mapped(array: Array) -> bool:
 
 def unchanged(array: Array) -> Array:
     """To be asked before a graph's constant is read: a file that was cut short would crash that."""
-    _require_unchanged([array])
+    require_unchanged([array])
     return array
 
 
-def _require_unchanged(arrays: Iterable[Array]) -> None:
+def require_unchanged(arrays: Iterable[Array | None]) -> None:
     for mapping in {*filter(None, map(_mapping_of, arrays))}:
         if _stamp(mapping.descriptor) != mapping.stamp:
             raise BadFile(
@@ -89,7 +89,7 @@ def releasing(arrays: Iterable[Array]) -> Iterator[None]:
         while not finished.wait(_RELEASE_SECONDS):
             release()
 
-    _require_unchanged(arrays)
+    require_unchanged(arrays)
     thread = threading.Thread(target=keep_releasing)
     thread.start()
     try:
@@ -98,4 +98,4 @@ def releasing(arrays: Iterable[Array]) -> Iterator[None]:
         finished.set()
         thread.join()
         release()
-    _require_unchanged(arrays)
+    require_unchanged(arrays)

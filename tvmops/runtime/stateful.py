@@ -120,9 +120,9 @@ class StatefulProgram(Program):
                     f"the state holds {self.length} positions, so it cannot keep {length}"
                 )
             fixed = [name for name, axis in self._kept.axes.items() if axis is None]
-            if length == 0:
+            if length == 0 and self._kept.growth:
                 self._memory.clear()
-            elif fixed and length < self.length:
+            elif fixed and (length < self.length or not self._kept.growth):
                 raise Unsupported(f"the state {fixed[0]!r} has no positions to go back to; reset()")
             self._memory.length = operator.index(length)
 
@@ -144,12 +144,14 @@ class StatefulProgram(Program):
     def __call__(self, /, *args: Any, out: Any = None, req: Any = "write", **named: Any) -> Any:
         if named or len(args) != len(self.inputs):
             args = self._bind(args, named)
-        shapes, growth, memory = (
-            [*map(shape_of, args, self.inputs)],
-            self._kept.growth,
-            self._memory,
-        )
+        shapes = [*map(shape_of, args, self.inputs)]
+        growth, memory = self._kept.growth, self._memory
         with self._lock:
+            if growth and memory.length > growth.length.max:
+                raise BadSize(
+                    f"the state holds {memory.length} positions, but {growth.length.name!r} is at "
+                    f"most {growth.length.max}; truncate() or reset() it"
+                )
             values = self._binding(shapes + [(memory.length, 0, 0)] * bool(growth))
             needed, is_first = at(growth.needed, values) if growth else 0, not memory.buffers
             self._provide(values, needed)
@@ -175,10 +177,8 @@ class StatefulProgram(Program):
                     "call reset() first"
                 )
         if not memory.buffers or needed > memory.capacity:
-            capacity, pairs = (
-                max(_LEAST_CAPACITY, 2 * needed),
-                zip(self._specs, self._kept.axes.values()),
-            )
+            capacity = max(_LEAST_CAPACITY, 2 * needed)
+            pairs = zip(self._specs, self._kept.axes.values())
             self._allocate(
                 [along_axis(at(spec.shape, values), axis, capacity) for spec, axis in pairs]
             )

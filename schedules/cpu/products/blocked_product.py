@@ -31,11 +31,11 @@ from tvmops.schedules.cpu.products.operands import (
 )
 from tvmops.schedules.cpu.products.prefetch import Fetch, Stream, fetch_rows, fetch_shares
 from tvmops.schedules.cpu.products.product import is_plain
-from tvmops.schedules.cpu.products.streaming import exceeds, may_stream, single_row
+from tvmops.schedules.cpu.products.streaming import may_stream, single_row
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
-from tvmops.schedules.template import Machine, Phase
+from tvmops.schedules.template import Machine, Phase, exceeds
 
 _SHORT_AXIS = 7
 """An innermost axis of the reduction up to this length, such as a filter's row, is not unrolled.

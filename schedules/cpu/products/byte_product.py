@@ -24,7 +24,7 @@ from tvmops.schedules.cpu.products.byte_words import (
     as_byte_product,
     byte_type,
     copied_in_runs,
-    padded,
+    term_at,
     word_of,
 )
 from tvmops.schedules.cpu.products.contraction import Contraction
@@ -52,7 +52,7 @@ class ByteProduct(Contraction, Alternative):
         word = ix.axis("word", -(-last.extent // terms))
 
         def words(side: Expr, dtype: str) -> Expr:
-            return word_of([padded(side, last, word * terms + n) for n in range(terms)], dtype)
+            return word_of([term_at(side, last, word * terms + n) for n in range(terms)], dtype)
 
         # Weights stay bytes, and `pmaddwd` widens them as it loads them.
         narrow = terms == 2 and is_invariant(product.rhs)

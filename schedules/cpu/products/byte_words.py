@@ -30,7 +30,7 @@ def byte_type(side: Expr) -> str | None:
     return next(filter(range_of(side).fits, ("uint8", "int8")), None)
 
 
-def padded(side: Expr, axis: Expr, place: Expr) -> Expr:
+def term_at(side: Expr, axis: Expr, place: Expr) -> Expr:
     """Its value at `place` along `axis`, and zero past the end."""
     return select(place < axis.extent, substitute(side, {axis: ix.inside(place, axis.extent)}), 0)
 
@@ -45,5 +45,5 @@ def word_of(terms: Sequence[Expr], dtype: str) -> Expr:
 def copied_in_runs(product: Product, along: Expr, dtype: str) -> tuple[Stage, Expr]:
     """A copy of `lhs` with `along` for the last axis of the reduction, and its load."""
     *outer, last = product.depth
-    narrow = cast(padded(product.lhs, last, along), dtype)
+    narrow = cast(term_at(product.lhs, last, along), dtype)
     return materialize_lhs(dataclasses.replace(product, lhs=narrow, depth=(*outer, along)))

@@ -23,7 +23,7 @@ from tvmops.schedules.cpu.products.byte_words import (
     as_byte_product,
     byte_type,
     copied_in_runs,
-    padded,
+    term_at,
     word_of,
 )
 from tvmops.schedules.cpu.products.contraction import Contraction
@@ -55,7 +55,7 @@ class CrossedProduct(Contraction, Alternative):
         self.along = ix.axis("term", 2 * self.half)
         self.copy, self.load = copied_in_runs(product, self.along, "int16")
         places = [2 * word + n + side for n in (0, 1) for side in (0, self.half)]
-        rhs = word_of([padded(product.rhs, last, place) for place in places], "int32")
+        rhs = word_of([term_at(product.rhs, last, place) for place in places], "int32")
         lhs = substitute(self.load, {self.along: 2 * word})
         words = dataclasses.replace(product, lhs=lhs, rhs=rhs, depth=(*outer, word))
         super().__init__(kernel, machine, words)
@@ -117,7 +117,7 @@ class CrossedProduct(Contraction, Alternative):
         if outer:
             windows, rows = stored_as("rows", reduce("add", rows, outer), self.stage.axes)
             stages.append(windows)
-        first, second = (padded(self.unpacked.rhs, last, term + n) for n in (0, self.half))
+        first, second = (term_at(self.unpacked.rhs, last, term + n) for n in (0, self.half))
         total = reduce("add", first * second, [*outer, term])
         summing, columns = stored_as("columns", total, self.stage.axes)
         return [*stages, summing], rows + columns

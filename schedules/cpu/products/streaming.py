@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import is_open, least, maximum, minimum
+from tvmops.core.dims.size import is_open, least
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
@@ -25,11 +25,6 @@ _STREAMS, _TASKS_A_THREAD = 4, 2
 _FEWEST_BYTES = 1 << 20
 """Smaller weights are likely to be in a cache."""
 _LINE_BYTES, _TURN_BYTES, _AHEAD_BYTES = 64, 256, 512
-
-
-def exceeds(rows: int, count: int) -> int:
-    """1 in a run with more rows than that, and otherwise 0."""
-    return minimum(1, maximum(0, rows - count))
 
 
 @contextlib.contextmanager

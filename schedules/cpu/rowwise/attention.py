@@ -7,7 +7,7 @@ import math
 from typing import Self
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import greatest, least, maximum, minimum, typical
+from tvmops.core.dims.size import greatest, least, typical
 from tvmops.ir.attention import AttentionForm, as_attention
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.products.blocking import step_cycles
@@ -20,6 +20,7 @@ from tvmops.schedules.template import (
     Space,
     Template,
     default_tasks,
+    exceeds,
     task_counts,
 )
 
@@ -103,7 +104,7 @@ class Attention(Template):
         few = FewQueries(*parts).phases()
         if greatest(queries) <= FEW_QUERIES:
             return few
-        has_many = minimum(1, maximum(0, queries - FEW_QUERIES))
+        has_many = exceeds(queries, FEW_QUERIES)
         tiled = TiledAttention(*parts).phase().only_if(has_many)
         return [*(phase.only_if(1 - has_many) for phase in few), tiled]
 

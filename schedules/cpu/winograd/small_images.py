@@ -7,12 +7,12 @@ image. Both versions read the same packed weights, and a run gives tasks to only
 import dataclasses
 from collections.abc import Callable
 
-from tvmops.core.dims.size import least, maximum, minimum
+from tvmops.core.dims.size import least
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.winograd.tiling import Filtering, WinogradTiling
-from tvmops.schedules.template import Machine, Phase
+from tvmops.schedules.template import Machine, Phase, exceeds
 
 _FEWEST_POSITIONS = 16
 """A second version doubles the time to compile, so it must win on more than one tile's worth."""
@@ -61,7 +61,7 @@ def with_direct_version(
     windows = filtering.down, filtering.across
     image = substitute(filtering.product.lhs, {w.position: w.output + w.tap for w in windows})
     template = Contraction(kernel, machine, dataclasses.replace(filtering.product, lhs=image))
-    (*packing, loops), is_small = phases, minimum(1, maximum(0, lead))
+    (*packing, loops), is_small = phases, exceeds(lead, 0)
     own = template.phases_reading(width)
     return [
         *packing,

@@ -63,6 +63,9 @@ def test_a_decoder_with_its_cache_kept_or_passed_agrees_with_onnxruntime(decoder
         assert_close(program(*given), expected, 256)
         for ours, theirs in zip(session.run(None, feed), [expected, *cache], strict=True):
             assert_close(ours, theirs, 256)
+    for width in (1, program.length, program.length + 2):
+        with pytest.raises(ValueError, match="needs total"):
+            program(given[0], np.ones((1, width), "int64"))
 
 
 def test_activations_become_bytes_only_at_accuracy_level_4(rng):
@@ -85,12 +88,12 @@ def test_activations_become_bytes_only_at_accuracy_level_4(rng):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_blocks_of_int4_that_are_dequantised_stay_packed(axis, rng):
-    m, x, codes = Model(21), normal(rng, 3, 256), rng.integers(-8, 8, (256, 256))
-    scales = normal(rng, *[(8, 256), (256, 8)][axis])
-    weights = m.DequantizeLinear(codes.astype(ml_dtypes.int4), scales, axis=axis, block_size=32)
+    m, x, codes = Model(21), normal(rng, 3, 288), rng.integers(-8, 8, (288, 288))
+    scales = normal(rng, *[(5, 288), (288, 5)][axis])
+    weights = m.DequantizeLinear(codes.astype(ml_dtypes.int4), scales, axis=axis, block_size=64)
     graph = tvmops.from_onnx(m.proto(m.Gemm(m.input(x), weights, transB=axis)))
     assert held_bytes(graph) == codes.size // 2 + scales.nbytes
-    values = codes * scales.astype("float64").repeat(32, axis)
+    values = codes * scales.astype("float64").repeat(64, axis)[:288, :288]
     program = tvmops.compile(graph)
     assert [kernel.template for kernel in program.kernels] == ["narrow_product"]
     assert_product(program(x), x, values if axis else values.T)

@@ -146,7 +146,7 @@ def test_an_integer_product_takes_the_template_for_bytes(rng):
         m.input(integers(rng, "uint8", 16, 1536)), integers(rng, "int8", 1536, 32) // 4
     )
     kernels = tvmops.compile(tvmops.from_onnx(m.proto(y))).kernels
-    assert [k.template for k in kernels].count("byte_product") == 1
+    assert sum(k.template in ("byte_product", "crossed_product") for k in kernels) == 1
 
 
 def test_quantised_convolutions_and_products_match_onnxruntime(rng):

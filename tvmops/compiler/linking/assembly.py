@@ -10,7 +10,16 @@ from tvmops.compiler.linking.hoisting import hoist
 from tvmops.compiler.linking.host import host_function
 from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
-from tvmops.compiler.planning.steps import CompiledPhase, Run, Step, Verify, expanded, reads, walk
+from tvmops.compiler.planning.steps import (
+    CompiledPhase,
+    Run,
+    Step,
+    Verify,
+    expanded,
+    reads,
+    walk,
+    writes,
+)
 from tvmops.core import dtypes
 from tvmops.core.cache import digest
 from tvmops.core.dims.size import least, maximum
@@ -79,6 +88,8 @@ def assemble(plan: Plan, objects: Mapping[Kernel, Object]) -> Library:
     given = [tensor for tensor in invariant_reads(early) if tensor in plan.constants]
     constants = invariant_reads(late)
     folded = [tensor for tensor in constants if tensor not in plan.constants]
+    filled = {tensor for step in early for tensor in writes(step)}
+    assert all(t in filled or not t.size for t in folded), "nothing fills a constant"
     first, prepare = host_function("tvmops_prepare", early, folded, given)
     second, main = host_function("tvmops_main", late, plan.inputs + plan.outputs, constants, plan)
     source = f'#include "host.h"\n{first}{second}'
@@ -119,13 +130,13 @@ def _steps(
                 actual[function.writes] = buffer(
                     name, made.size, made.dtype, invariant or call.output.invariant
                 )
-            if (writes := actual[function.writes]) not in packed:
+            if (target := actual[function.writes]) not in packed:
                 buffers = tuple(actual[name] for name in function.buffers)
                 others = [tensor for tensor in call.results[:-1] if tensor in buffers]
-                own = 1 if writes.invariant else needed
+                own = 1 if target.invariant else needed
                 read = tuple(each for each in strays if each[0] in buffers)
-                yield Run(function, buffers, (*others, writes), work, offsets, own, read)
-                packed.update([writes] if writes.invariant else [])
+                yield Run(function, buffers, (*others, target), work, offsets, own, read)
+                packed.update([target] if target.invariant else [])
         yield from (Verify(t, plan.checks[t]) for t in call.results if t in plan.checks)
 
     return expanded(plan.steps or plan.calls, phases), named

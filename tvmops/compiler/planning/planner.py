@@ -25,12 +25,13 @@ from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import prune_scopes
 from tvmops.graph.resizing import conditions_of, decided_dims, input_dims
 from tvmops.graph.run_keys import key_of, taking_run
-from tvmops.graph.scopes import in_every_scope
+from tvmops.graph.scopes import at_every_depth, in_every_scope
 from tvmops.ir import index as ix
 from tvmops.ir.appending import as_appending
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Stage, buffer
 from tvmops.runtime.arrays import Array
+from tvmops.runtime.mapped_files import require_unchanged
 
 _Labels = dict[Tensor, list[str]]
 
@@ -89,6 +90,7 @@ def writes_in_place(plan: Plan, old: int, new: int) -> bool:
 
 
 def plan(graph: Graph, passes: Passes) -> Plan:
+    require_unchanged(v.array for n in at_every_depth(graph.nodes) for v in n.operands)
     sizes = tuple(input_dims(graph)), tuple(decided_dims(graph)), conditions_of(graph)
     graph = prune_scopes(graph)
     graph = taking_run(graph, key) if (key := key_of(graph)) else graph

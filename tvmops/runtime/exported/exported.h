@@ -162,6 +162,7 @@ int tvmops_reserve(tvmops_session *, const int64_t *sizes);
 /* state.c. `arrays` holds the inputs that are not state, and then the outputs. */
 int tvmops_step(tvmops_session *, int64_t *sizes, void *const *arrays);
 int tvmops_truncate(tvmops_session *, int64_t length);
+int tvmops_reset(tvmops_session *);
 int64_t tvmops_length(const tvmops_session *);
 
 /* sizes.c. `tvmops_evaluate` fills in the terms that follow the Dims. `tvmops_measure` checks the

@@ -91,6 +91,7 @@ static int provide(tvmops_state *state, const tvmops_range *terms, int64_t neede
   bool made = buffers;
   for (int n = 0; made && n < state_count(); n++) made = make_buffer(&buffers[n], state, n, terms, capacity);
   free_buffers(made ? state->buffers : buffers);
+  if (!made && state->reserved) return state->reserved = 0, provide(state, terms, needed);
   if (!made) return tvmops_fail(TVMOPS_NO_MEMORY, "out of memory for the state");
   state->buffers = buffers;
   state->capacity = capacity;
@@ -139,7 +140,8 @@ static int shorten(tvmops_state *state, int64_t length) {
   if (length < 0 || length > state->length)
     return tvmops_fail(TVMOPS_BAD_SIZE, "the state holds %" PRId64 " positions, so it cannot keep %" PRId64,
                        state->length, length);
-  for (int n = 0; length && length < state->length && n < state_count(); n++)
+  bool goes_back = (length && length < state->length) || tvmops_library.kept->length_field < 0;
+  for (int n = 0; goes_back && n < state_count(); n++)
     if (tvmops_library.kept->axes[n] < 0)
       return tvmops_fail(TVMOPS_BAD_ARGUMENT, "the state %s has no positions to go back to; reset it",
                          state_argument(n)->name);
@@ -151,6 +153,12 @@ static int shorten(tvmops_state *state, int64_t length) {
 int tvmops_truncate(tvmops_session *session, int64_t length) {
   int status = tvmops_claim(session);
   return status ? status : tvmops_release(session, shorten(&session->state, length));
+}
+
+int tvmops_reset(tvmops_session *session) {
+  int status = tvmops_claim(session);
+  if (!status) tvmops_clear_state(&session->state);
+  return status ? status : tvmops_release(session, TVMOPS_OK);
 }
 
 int64_t tvmops_length(const tvmops_session *session) {

@@ -16,8 +16,8 @@ from tvmops.ir.narrow import Scaled, block_of
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, cast, const, reduce, select
 from tvmops.schedules.cpu.nest import Point, vectors
-from tvmops.schedules.cpu.products.narrow.layout import PackedWeights
-from tvmops.schedules.cpu.products.narrow.tiles import LONGEST_STEP, FloatTiles
+from tvmops.schedules.cpu.products.narrow.layout import LONGEST_STEP, PackedWeights
+from tvmops.schedules.cpu.products.narrow.tiles import FloatTiles
 from tvmops.schedules.cpu.products.operands import stored_as
 from tvmops.schedules.cpu.products.product import Product, is_plain
 from tvmops.schedules.cpu.reduction import RowReduction

@@ -7,6 +7,7 @@ four bytes, has four terms in a row, so a shift and a mask give what a byte inst
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 from tvmops.core import dtypes
@@ -21,6 +22,8 @@ from tvmops.schedules.cpu.products.operands import stored_as
 
 PANEL = 16
 """A word of each of its columns fills a cache line."""
+LONGEST_STEP = 32
+"""So many products of a nibble and a byte add up in 16 bits, two to a lane."""
 
 
 class PackedWeights:
@@ -35,7 +38,9 @@ class PackedWeights:
         self.weights, self.column, self.depth = weights, column, depth
         self.per_word = 1 if weights.bits == 16 else 32 // weights.bits
         self.stages: list[Stage] = []
-        self._batch, self._word = batch, ix.axis("word", -(-depth.extent // self.per_word))
+        step = math.gcd(LONGEST_STEP, weights.block) if self.per_word > 1 else 1
+        terms = -(-depth.extent // step) * step  # a last step reads all its words
+        self._batch, self._word = batch, ix.axis("word", -(-terms // self.per_word))
         self._words = self._stored("codes", self._packed_word(), self._word)
         self.held = {weights.code: self._code()}
         self.held |= {parameter: self._parameter(parameter) for parameter in weights.parameters}

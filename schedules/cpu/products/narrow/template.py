@@ -18,7 +18,6 @@ from tvmops.schedules.cpu.products.narrow.layout import PANEL, PackedWeights
 from tvmops.schedules.cpu.products.narrow.tiles import FloatTiles
 from tvmops.schedules.cpu.products.operands import materialize_lhs
 from tvmops.schedules.cpu.products.product import Product, is_plain
-from tvmops.schedules.cpu.products.streaming import exceeds
 from tvmops.schedules.cpu.transposition import copy_phases
 from tvmops.schedules.emit.dots import byte_instruction
 from tvmops.schedules.template import (
@@ -29,6 +28,7 @@ from tvmops.schedules.template import (
     Phase,
     Space,
     default_tasks,
+    exceeds,
     task_counts,
 )
 
@@ -69,9 +69,7 @@ class NarrowProduct(Alternative):
             return None
         stage, product = found
         weights = as_narrow(product.rhs, product.column, product.depth[0])
-        if weights is None:
-            return None
-        if weights.block % (1 if weights.bits == 16 else 32 // weights.bits) or weights.block == 1:
+        if weights is None or weights.block == 1:
             return None
         packed = PackedWeights(weights, product.batch, product.column, product.depth[0])
         return cls(kernel, machine, stage, product, packed)

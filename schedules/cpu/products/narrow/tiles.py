@@ -11,15 +11,12 @@ from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import FALSE, call, const
 from tvmops.schedules.cpu.nest import Point, finish, held_once, point_at, vectors
-from tvmops.schedules.cpu.products.narrow.layout import PANEL, PackedWeights
+from tvmops.schedules.cpu.products.narrow.layout import LONGEST_STEP, PANEL, PackedWeights
 from tvmops.schedules.cpu.products.product import Product
-from tvmops.schedules.cpu.products.streaming import each_stream, exceeds, fetch_ahead, in_streams
+from tvmops.schedules.cpu.products.streaming import each_stream, fetch_ahead, in_streams
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
-from tvmops.schedules.template import Knobs, Machine, Phase, total_tasks
-
-LONGEST_STEP = 32
-"""So many products of a nibble and a byte add up in 16 bits, two to a lane."""
+from tvmops.schedules.template import Knobs, Machine, Phase, exceeds, total_tasks
 
 
 class FloatTiles:

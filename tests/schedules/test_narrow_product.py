@@ -107,13 +107,13 @@ def test_a_table_that_is_also_multiplied_by_is_held_once(narrow, rng):
     def tied(tokens):
         table = weights.traced() if narrow else constant(floats)
         rows = ops.take(table, tokens, axis=0)
-        return rows, ops.linear(rows, table)
+        return rows, ops.linear(ops.relu(rows), table)
 
     graph = tvmops.trace(tied, tokens)
     assert held_bytes(graph) <= 1.02 * (weights.nbytes if narrow else floats.nbytes)
     rows, logits = tvmops.compile(graph)(tokens)
     np.testing.assert_array_equal(rows, floats[tokens])
-    assert_product(logits, rows, weights.values)
+    assert_product(logits, rows.clip(0), weights.values)
 
 
 def test_a_tied_table_may_be_read_at_constant_rows_and_inside_its_own_product(rng, tmp_path):

@@ -26,21 +26,23 @@ def tie_lookups(plan: Plan, schedules: Mapping[Kernel, Schedule], library: Libra
     """The plan itself, if no table is held twice. A product that packs one stays as it is."""
     twice = {t for t in {*library.given} & {*library.constants} if t.nbytes > SMALL_BYTES}
     tables = {
-        call.output: _in_actual_buffers(held, call, library)
+        call.output: table
         for call in plan.calls
         if twice.intersection(call.inputs) and not call.output.invariant and not any(call.starts)
         if (held := (chosen := schedules[call.kernel]).template.held_weights(chosen.knobs))
+        if (table := _in_actual_buffers(held, call, library))
+        if twice.intersection(e.value for old in table.parts for e in find(old, "load"))
     }
 
     def tied(step: Step) -> Iterator[Step]:
         # Work on constants runs before the packing.
         if isinstance(step, Call) and not step.output.invariant and step.output not in tables:
             reads_one = twice.intersection(step.inputs) and not any(step.starts)
-            for table in filter(None, tables.values()) if reads_one else ():
+            for table in tables.values() if reads_one else ():
                 step = _reading(step, table)
         yield step
 
-    if not any(tables.values()):
+    if not tables:
         return plan
     steps = expanded(plan.steps or plan.calls, tied)
     calls = [step for step in walk(steps) if isinstance(step, Call)]

@@ -1,7 +1,6 @@
 """Reads TE tensors into our expressions, giving them the meaning of the numerical contract.
 
 Half types are widened to float32 inside an operator, `te.max` and `te.min` propagate NaN and start
-from tvmops.core.dims.size import at_most
 from an infinity, and `!=` is true for a NaN. What is not in the table of `functions`, or among the
 few forms that `_Reader.convert` lists, is refused by name.
 """
@@ -18,7 +17,7 @@ from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import assume
-from tvmops.core.dims.size import divides, greatest, is_open, maximum, minimum, typical
+from tvmops.core.dims.size import at_most, divides, greatest, is_open, maximum, minimum, typical
 from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.spec import as_shape
 from tvmops.ir import index as ix
@@ -258,7 +257,7 @@ class _Reader:
         meaning, (a, b) = _meaning(kind, 2, dtype).meaning, self.alike(left, right)
         shifts = a.dtype == INDEX and kind == "RShift" and b.op == "const" and 0 <= b.value < 31
         if shifts and at_most(0, a.lo) and scalar.fits(a, dtype):
-            return a // (1 << b.value)  # so that a template sees the blocks
+            return ix.floordiv(a, 1 << b.value)  # so that a template sees the blocks
         if a.dtype == INDEX and kind in _ON_BITS:
             a, b = cast(a, dtype), cast(b, dtype)
         if kind in _DIVISIONS and b.op == "size" and not divides(b.value, self.steps):

@@ -7,7 +7,6 @@ four bytes, has four terms in a row, so a shift and a mask give what a byte inst
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 from tvmops.core import dtypes
@@ -38,16 +37,15 @@ class PackedWeights:
         self.weights, self.column, self.depth = weights, column, depth
         self.per_word = 1 if weights.bits == 16 else 32 // weights.bits
         self.stages: list[Stage] = []
-        step = math.gcd(LONGEST_STEP, weights.block) if self.per_word > 1 else 1
-        terms = -(-depth.extent // step) * step  # a last step reads all its words
-        self._batch, self._word = batch, ix.axis("word", -(-terms // self.per_word))
+        self._batch, self._word = batch, ix.axis("word", -(-depth.extent // self.per_word))
         self._words = self._stored("codes", self._packed_word(), self._word)
         self.held = {weights.code: self._code()}
         self.held |= {parameter: self._parameter(parameter) for parameter in weights.parameters}
         self.value = substitute(weights.value, self.held)
 
     def word(self, point: dict[Expr, Expr], number: Expr) -> Expr:
-        """`point` places the batch and the column."""
+        """`point` places the batch and the column. A ragged last step repeats the last word."""
+        number = ix.inside(number, self._word.extent)
         return substitute(self._words, point | {self._word: number})
 
     def _stored(self, name: str, value: Expr, along: Expr) -> Expr:

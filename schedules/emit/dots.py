@@ -23,10 +23,7 @@ _X86 = {
         512: "avx512.pmaddubs.w.512",
     },
 }
-_ON_HALVES = {
-    "paddw": (tirx.Add, "int16"), "psllw": (tirx.shift_left, "int16"),
-    "psraw": (tirx.shift_right, "int16"), "psrlw": (tirx.shift_right, "uint16"),
-}  # fmt: skip
+_ON_HALVES = {"paddw": (tirx.Add, "int16"), "psrlw": (tirx.shift_right, "uint16")}
 EACH_BYTE, EACH_HALF = 0x01010101, 0x00010001
 
 

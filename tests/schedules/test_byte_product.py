@@ -76,12 +76,20 @@ def test_crossed_products_are_exact(seed, tmp_path):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     (left, right), channels = SIGNS[seed % 4], chance.randint(12, 45)
     x, zero = extreme_bytes(rng, left, (2, 7, 6, channels)), extreme_bytes(rng, left, (1,))
-    weight = extreme_bytes(rng, right, (chance.randint(9, 50), channels, *[1 + seed % 3] * 2))
-    window = {"stride": chance.randint(1, 2), "padding": seed % 2, "dilation": 1, "groups": 1}
+    size, order = [1, 3, 2, 5, 3][seed % 5], (0, 3, 1, 2)
+    if seed % 5 in (1, 3):  # as in a stem, the filter's rows lie along the image's
+        x, channels, order = x[..., :3].transpose(order).copy(), 3, (0, 1, 2, 3)
+    weight = extreme_bytes(rng, right, (chance.randint(9, 50), channels, size, size))
+    window = {
+        "stride": chance.randint(1, 2),
+        "padding": max(seed % 2, size - 3),
+        "dilation": 1,
+        "groups": 1,
+    }
 
     def layer(x):
         sums = centred_convolution(
-            x.transpose(0, 3, 1, 2), constant(zero), constant(weight), None, **window
+            x.transpose(order), constant(zero), constant(weight), None, **window
         )
         return sums.transpose(0, 2, 3, 1).astype("float64")
 
@@ -92,7 +100,7 @@ def test_crossed_products_are_exact(seed, tmp_path):
     if machine.cpu.architecture != "x86_64":
         pytest.skip("it is for x86")
     run = forced(graph, machine, "crossed_product", lambda t: sampled(t, chance), tmp_path / "k.so")
-    expected = numpy_convolve(x.transpose(0, 3, 1, 2).astype("int64") - zero, weight, **window)
+    expected = numpy_convolve(x.transpose(order).astype("int64") - zero, weight, **window)
     np.testing.assert_array_equal(run(x), expected.transpose(0, 2, 3, 1))
 
 

@@ -13,21 +13,21 @@ from tvmops.core.dims.size import is_open
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, node
 from tvmops.ir.kernel import Kernel, Stage, buffer, canonical
-from tvmops.ir.products import is_invariant
+from tvmops.ir.products import is_invariant, slides
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import cast, const, reduce
+from tvmops.schedules.cpu.borders import overshooting
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.byte_words import (
     SHORTEST_RUN,
     as_byte_product,
     byte_type,
-    copied_in_runs,
     term_at,
     word_of,
 )
 from tvmops.schedules.cpu.products.contraction import Contraction
-from tvmops.schedules.cpu.products.operands import stored_as
+from tvmops.schedules.cpu.products.operands import materialize_lhs, stored_as
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.cpu.reduction import RowReduction
 from tvmops.schedules.cpu.transposition import copy_phases
@@ -53,9 +53,18 @@ class CrossedProduct(Contraction, Alternative):
         word = ix.axis("word", -(-last.extent // 4))
         self.unpacked, self.half = product, 2 * word.extent
         self.along = ix.axis("term", 2 * self.half)
-        self.copy, self.load = copied_in_runs(product, self.along, "int16")
+        # Weights unpack more cheaply without a sign. What they gain, the copy of `lhs` loses.
+        self.shift = 128 * (byte_type(product.rhs) == "int8")
+        if self.along.extent > last.extent and slides(product.lhs, [last]):
+            data = overshooting(product.lhs, {}, {last: self.along})
+        else:
+            data = term_at(product.lhs, last, self.along)
+        data = cast(data - self.shift, "int16")
+        self.copy, self.load = materialize_lhs(
+            dataclasses.replace(product, lhs=data, depth=(*outer, self.along))
+        )
         places = [2 * word + n + side for n in (0, 1) for side in (0, self.half)]
-        rhs = word_of([term_at(product.rhs, last, place) for place in places], "int32")
+        rhs = word_of([term_at(product.rhs, last, place) + self.shift for place in places], "int32")
         lhs = substitute(self.load, {self.along: 2 * word})
         words = dataclasses.replace(product, lhs=lhs, rhs=rhs, depth=(*outer, word))
         super().__init__(kernel, machine, words)
@@ -66,16 +75,12 @@ class CrossedProduct(Contraction, Alternative):
         if product is None or not is_invariant(product.rhs) or is_invariant(product.lhs):
             return None
         length = product.depth[-1].extent
-        if is_open(length) or length < SHORTEST_RUN:
+        if is_open(length) or length < (
+            3 if slides(product.lhs, product.depth[-1:]) else SHORTEST_RUN
+        ):
             return None
         template = cls(kernel, machine, product)
-        return template if template._has_whole_runs() else None
-
-    def _has_whole_runs(self) -> bool:
-        """Not so if a window slides along the last axis."""
-        start = substitute(self.load.args[0], {self.along: ix.index(0)})
-        in_order = ix.stride_along(self.load.args[0], self.along) == 1
-        return in_order and start % self.along.extent is ix.index(0)
+        return template if ix.stride_along(template.load.args[0], template.along) == 1 else None
 
     def preferred(self) -> bool:
         _, m, n, _ = self.product.sizes
@@ -102,20 +107,26 @@ class CrossedProduct(Contraction, Alternative):
         body = substitute(stage.body, {stage.reduced: stage.reduced - surplus})
         stage = dataclasses.replace(stage, body=body)
         loops = _CrossedLoops(stage, self.blocking(knobs), self.machine)
-        loops.half, loops.signed = self.half, byte_type(self.unpacked.rhs) == "int8"
+        loops.half = self.half
         return [*before, *loops.phases()]
 
     def _surplus(self) -> tuple[list[Stage], Expr]:
-        """Each run of the copy is summed once, however many windows it lies in."""
         (*outer, last), term = self.unpacked.depth, ix.axis("pair", self.half)
-        data, length = self.load.value, self.along.extent
-        run = ix.axis("run", data.size // length)
-        first, second = (cast(data[run * length + term + n], "int32") for n in (0, self.half))
-        runs = buffer("runs", run.extent, "int32")
-        stages = [canonical(runs, [run], reduce("add", first * second, [term]))]
-        rows = runs[substitute(self.load.args[0], {self.along: ix.index(0)}) // length]
-        if outer:
-            windows, rows = stored_as("rows", reduce("add", rows, outer), self.stage.axes)
+        data, length, stages = self.load.value, self.along.extent, []
+
+        def pair(start: Expr) -> Expr:
+            first, second = (cast(data[start + term + n], "int32") for n in (0, self.half))
+            return (first + self.shift) * (second + self.shift)
+
+        start = substitute(self.load.args[0], {self.along: ix.index(0)})
+        rows, axes = pair(start), [*outer, term]
+        if start % length is ix.index(0):  # each run is summed once, however many windows have it
+            run = ix.axis("run", data.size // length)
+            runs = buffer("runs", run.extent, "int32")
+            stages.append(canonical(runs, [run], reduce("add", pair(run * length), [term])))
+            rows, axes = runs[start // length], outer
+        if axes:
+            windows, rows = stored_as("rows", reduce("add", rows, axes), self.stage.axes)
             stages.append(windows)
         first, second = (term_at(self.unpacked.rhs, last, term + n) for n in (0, self.half))
         total = reduce("add", first * second, [*outer, term])
@@ -125,14 +136,13 @@ class CrossedProduct(Contraction, Alternative):
 
 class _CrossedLoops(BlockedProduct):
     half: int
-    signed: bool
 
     def accumulate(self, total: Expr, scalar: Expr, vector: Expr) -> Expr:
         loads = scalar, scalar.value[scalar.args[0] + self.half]
         first, second = (node("word", "int32", (load,)) for load in loads)
-        shift, eight = "psraw" if self.signed else "psrlw", const(8 * EACH_HALF, "int32")
         even, odd = (
-            in_halves(shift, x, eight) for x in (in_halves("psllw", vector, eight), vector)
+            vector & 0xFF * EACH_HALF,
+            in_halves("psrlw", vector, const(8 * EACH_HALF, "int32")),
         )
         sums = in_halves("paddw", first, odd), in_halves("paddw", second, even)
         return dot("pmaddwd", total, *sums)

@@ -11,6 +11,7 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -48,6 +49,12 @@ def file_bytes(model):
 
 def compared(turns):
     """For the prompt and for a token: our median seconds, and each other's time over ours."""
+
+    def rested(turn):
+        time.sleep(0.15)  # the last one's threads spin after a call
+        return turn()
+
+    turns = [partial(rested, turn) for turn in turns]
     ours, *others = np.array(alternately(turns, ROUNDS)).transpose(0, 2, 1)
     return [(statistics.median(ours[n]), [ratio(o[n], ours[n]) for o in others]) for n in (0, 1)]
 
@@ -107,7 +114,9 @@ def accuracy(decoders, llamas):
         chosen = prompts if decoder.name == "smol" else prompts[:2]
         model = AutoModelForCausalLM.from_pretrained(decoder.checkpoint(), dtype=torch.float32)
         options = {"max_new_tokens": STEPS, "do_sample": False, "eos_token_id": None}
-        texts = [model.generate(torch.tensor([prompt]), **options) for prompt in chosen]
+        # Without a mask it would take each end of a turn for padding.
+        given = [torch.tensor([prompt]) for prompt in chosen]
+        texts = [model.generate(x, attention_mask=torch.ones_like(x), **options) for x in given]
         model = tvmops.compile(graph_of(decoder.onnx("fp32")), state=True)
         ours = [[*prompt, *itertools.islice(generate(model, prompt), STEPS)] for prompt in chosen]
         equal = sum(own == text[0].tolist() for own, text in zip(ours, texts))

@@ -173,6 +173,8 @@ class Contraction(Template):
         block = max(width, 128 if m * k * size > 2 * budget else 64)
         if k <= _SHALLOW:
             block = max(block, 4 * width)
+        if threads > 1 and m > n and dtypes.itemsize(self.stage.out.dtype) == 1:
+            block *= 4  # or threads would write bytes of the same cache lines
         wide = (p for p in space["panels"] if p >= min(block, n) // width)
         panels = next(wide, space["panels"][-1])
         depth = cut("block_depth", k * panels * width * size / budget)

@@ -36,8 +36,8 @@ class FewQueries(AttentionRows):
             "bare_scores", form.head.extent * self.count * self.pitch, self.dtype
         )
         self.chunks = -(-form.key.extent // _CHUNK)
-        # The time goes into reading, so the work is counted in bytes.
-        self.work = 4 * form.head.extent * form.key.extent * form.feature.extent
+        # Each key counts once: a short cache takes longer to share between cores than to read.
+        self.work = form.head.extent * form.key.extent * form.feature.extent
 
     def phases(self) -> list[Phase]:
         return [self._scoring(), self._mixing()]

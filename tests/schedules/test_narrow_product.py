@@ -135,7 +135,7 @@ def test_a_tied_table_may_be_read_at_constant_rows_and_inside_its_own_product(rn
 
 @pytest.mark.parametrize("rows", [1, Dim("rows")], ids=["fixed", "open"])
 def test_one_row_of_floats_reads_large_weights_in_streams(rows, rng):
-    weights = normal(rng, 523, 517)
+    weights = normal(rng, 523, 1037)
     program = tvmops.compile(tvmops.trace(lambda x: x @ weights, Spec((rows, 523))), threads=2)
     for count in (1, 0, 2)[: 1 if type(rows) is int else 3]:
         assert_product(program(x := normal(rng, count, 523)), x, weights.T)

@@ -88,7 +88,7 @@ class BlockedProduct:
         copies = [
             [p for s in side for p in copy_phases(s, self.machine)] for side in (before, after)
         ]
-        if after or plan.pack != "ahead" or not may_stream(self.stage, self.product):
+        if after or plan.pack != "ahead" or not may_stream(self.stage, self.product, self.machine):
             return [*copies[0], self.blocked(), *copies[1]]
         packed, many = (self.packed, self.packed_width), exceeds(self.product.extents[1], 1)
         alone = single_row(self.stage, self.product, packed, self.machine, self.accumulate)

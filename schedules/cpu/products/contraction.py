@@ -223,7 +223,7 @@ class Contraction(Template):
     def effect(self, knobs: Knobs) -> Hashable:
         """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self.blocking(knobs)
-        if self.product.extents[1] == 1 and may_stream(self.stage, self.product):
+        if self.product.extents[1] == 1 and may_stream(self.stage, self.product, self.machine):
             return blocking.width
         panels = min(blocking.panels, greatest(blocking.all_panels))
         return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})

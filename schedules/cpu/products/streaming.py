@@ -22,8 +22,8 @@ from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import Machine, Phase
 
 _STREAMS, _TASKS_A_THREAD = 4, 2
-_FEWEST_BYTES = 1 << 20
-"""Smaller weights are likely to be in a cache."""
+_CACHED_BYTES = 1 << 20
+"""Weights up to this size, such as a recurrent layer's, are likely to be in a cache."""
 _LINE_BYTES, _TURN_BYTES, _AHEAD_BYTES = 64, 256, 512
 
 
@@ -44,11 +44,11 @@ def fetch_ahead(b: Builder, source: Tensor, start: Expr, count: int) -> None:
         b.prefetch(source, start + (_AHEAD_BYTES + offset) // size, level=1)
 
 
-def may_stream(stage: Stage, product: Product) -> bool:
+def may_stream(stage: Stage, product: Product, machine: Machine) -> bool:
     batch, m, n, k = product.extents
     if batch != 1 or is_open(n * k) or least(m) > 1 or len(product.depth) != 1:
         return False
-    large = n * k * dtypes.itemsize(product.rhs.dtype) >= _FEWEST_BYTES
+    large = n * k * dtypes.itemsize(product.rhs.dtype) > max(_CACHED_BYTES, machine.cpu.l2_bytes)
     return large and is_invariant(product.rhs) and product.column is stage.axes[-1]
 
 

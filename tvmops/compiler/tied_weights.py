@@ -13,9 +13,9 @@ from tvmops.compiler.planning.steps import Step, expanded, walk
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.dims.size import at_most
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, Tensor, postorder
-from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
-from tvmops.ir.rewrite import find, substitute
+from tvmops.ir.expr import postorder
+from tvmops.ir.kernel import Kernel, Stage, buffer
+from tvmops.ir.rewrite import find, redirect, substitute
 from tvmops.schedules.template import HeldWeights
 
 SMALL_BYTES = 64 << 10
@@ -49,10 +49,6 @@ def tie_lookups(plan: Plan, schedules: Mapping[Kernel, Schedule], library: Libra
     return plan if calls == plan.calls else replace(plan, calls=calls, steps=steps)
 
 
-def _renamed(expr: Expr, buffers: Mapping[Tensor, Tensor]) -> Expr:
-    return with_loads(expr, lambda load: buffers.get(load.value, load.value)[load.args[0]])
-
-
 def _in_actual_buffers(held: HeldWeights, call: Call, library: Library) -> HeldWeights | None:
     """None if its weights are constant only throughout a loop."""
     named = library.buffers[call.output]
@@ -60,7 +56,7 @@ def _in_actual_buffers(held: HeldWeights, call: Call, library: Library) -> HeldW
     actual = {load.value: named[load.value.name] for load in loads}
     if not all(tensor.invariant for tensor in actual.values()):
         return None
-    parts = {_renamed(old, actual): _renamed(new, actual) for old, new in held.parts.items()}
+    parts = {redirect(old, actual): redirect(new, actual) for old, new in held.parts.items()}
     return held._replace(parts=parts)
 
 
@@ -72,7 +68,7 @@ def _reading(call: Call, table: HeldWeights) -> Call:
         tensor: buffer(f"tied{len(own) + n}", tensor.size, tensor.dtype, invariant=True)
         for n, tensor in enumerate(tensor for tensor in packed if tensor not in own)
     }
-    parts = {_renamed(old, own): _renamed(new, own | added) for old, new in table.parts.items()}
+    parts = {redirect(old, own): redirect(new, own | added) for old, new in table.parts.items()}
     stages = tuple(_with_packed_rows(stage, table._replace(parts=parts)) for stage in kernel.stages)
     if stages == kernel.stages:
         return call

@@ -19,10 +19,8 @@ def link_object(
 
     The tools run in the folder and see only relative names, which keeps the bytes the same.
     """
-    backend, parts = (
-        interface.backend,
-        ("sessions", "calls", "state", "sizes", "errors", "weights", "ffi"),
-    )
+    backend = interface.backend
+    parts = "sessions", "calls", "state", "sizes", "errors", "weights", "ffi"
     sources = *(f"exported/{part}.c" for part in parts), *backend.sources
     inputs = ["library.c", *(str(SOURCES / source) for source in sources)]
     libinfo = import_without_torch("tvm_ffi").libinfo

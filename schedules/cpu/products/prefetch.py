@@ -37,7 +37,7 @@ class Stream:
 
 def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
     """`pace` more elements for each step."""
-    origin, line = b.narrow(start, source.size), _line(source)
+    origin, line = b.narrow(start, source.size), line_length(source)
 
     def fetch(step: Expr, count: int) -> None:
         for offset in range(0, pace * count, line):
@@ -48,7 +48,7 @@ def fetch_run(b: Builder, source: Tensor, start: Expr, pace: int) -> Fetch:
 
 def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -> Fetch:
     """Of one run. An open count of loops leaves the pace open, but not the requests in each."""
-    pace, line = -(-stream.length // (loops * steps)), _line(stream.source)
+    pace, line = -(-stream.length // (loops * steps)), line_length(stream.source)
     if not is_open(pace):
         return fetch_run(b, stream.source, stream.start + nth * (pace * steps), pace)
     most = -(-stream.length // (max(least(loops), min(typical(loops), _FEWEST_LOOPS)) * steps))
@@ -62,7 +62,8 @@ def fetch_share(b: Builder, stream: Stream, nth: Expr, loops: int, steps: int) -
     return fetch
 
 
-def _line(source: Tensor) -> int:
+def line_length(source: Tensor) -> int:
+    """How many of its elements fill a cache line."""
     return _LINE_BYTES // dtypes.itemsize(source.dtype)
 
 
@@ -87,7 +88,7 @@ def fetch_shares(b: Builder, found: list[Stream], nth: Expr, loops: int, steps: 
 
 def fetch_rows(b: Builder, rows: Stream, nth: Expr, loops: int) -> Fetch:
     """The share of the `nth` of several loops with a step for each row: some lines of some rows."""
-    line = _line(rows.source)
+    line = line_length(rows.source)
     lines = -(-rows.length // line) + 1  # the caller's rows need not start on a line
     each, shares = -(-lines // loops), 1 << max(1, loops // lines).bit_length() - 1
     groups = -(-lines // each)

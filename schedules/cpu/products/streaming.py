@@ -17,6 +17,7 @@ from tvmops.ir.products import is_invariant
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
 from tvmops.schedules.cpu.nest import finish, point_at, vectors
+from tvmops.schedules.cpu.products.prefetch import line_length
 from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import Machine, Phase
@@ -24,7 +25,7 @@ from tvmops.schedules.template import Machine, Phase
 _STREAMS, _TASKS_A_THREAD = 4, 2
 _CACHED_BYTES = 1 << 20
 """Weights up to this size, such as a recurrent layer's, are likely to be in a cache."""
-_LINE_BYTES, _TURN_BYTES, _AHEAD_BYTES = 64, 256, 512
+_TURN_BYTES, _AHEAD_BYTES = 256, 512
 
 
 @contextlib.contextmanager
@@ -39,9 +40,9 @@ def in_streams(machine: Machine, panels: int, work: int) -> Iterator[tuple[Build
 
 def fetch_ahead(b: Builder, source: Tensor, start: Expr, count: int) -> None:
     """For a turn that reads `count` elements. The hardware's own prefetch stops at each page."""
-    size = dtypes.itemsize(source.dtype)
-    for offset in range(0, count * size, _LINE_BYTES):
-        b.prefetch(source, start + (_AHEAD_BYTES + offset) // size, level=1)
+    ahead = _AHEAD_BYTES // dtypes.itemsize(source.dtype)
+    for offset in range(ahead, ahead + count, line_length(source)):
+        b.prefetch(source, start + offset, level=1)
 
 
 def may_stream(stage: Stage, product: Product, machine: Machine) -> bool:
@@ -65,10 +66,8 @@ def single_row(
     start, panels = reduction.identities[0], -(-n // width)
     lanes = machine.lanes(start.dtype)
     row = point_at(ix.index(0), [*product.batch, *product.rows])
-    slots, turn = (
-        vectors(0, width, lanes),
-        -(-_TURN_BYTES * weights.size // (width * weights.nbytes)),
-    )
+    slots = vectors(0, width, lanes)
+    turn = -(-_TURN_BYTES // (width * dtypes.itemsize(weights.dtype)))
     with in_streams(machine, panels, n * k) as (b, numbers):
         totals = [b.local(width, start.dtype) for _ in numbers]
 

@@ -14,6 +14,7 @@ from tvmops.ir.kernel import Kernel, buffer, dominant_load
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const
 from tvmops.schedules.cpu.nest import vector_loop, vectors
+from tvmops.schedules.cpu.products.prefetch import line_length
 from tvmops.schedules.cpu.registers import hold, sums_of_lanes
 from tvmops.schedules.cpu.rowwise.attention_rows import AttentionRows, padded
 from tvmops.schedules.emit.builder import Builder
@@ -75,12 +76,11 @@ class FewQueries(AttentionRows):
         load = dominant_load(side)
         if load is None or ix.stride_along(load.args[0], along) != 1:
             return
-        line = 64 * load.value.size // load.value.nbytes
         with self.b.loop(count) as n:
             key = self.b.narrow(
                 call("min", first + n, self.form.key.extent - 1), self.form.key.extent
             )
-            for start in range(0, along.extent, line):
+            for start in range(0, along.extent, line_length(load.value)):
                 where = {self.form.key: key, along: ix.index(start)}
                 self.b.prefetch(load.value, substitute(load.args[0], where))
 
@@ -117,11 +117,8 @@ class FewQueries(AttentionRows):
         b = self._builder(items := form.head.extent * parts)
         self.hold_rows(padded(channels, lanes))
         with b.share(items) as item:
-            head, top, count = (
-                b.narrow(item // parts, form.head.extent),
-                ix.index(0),
-                ix.index(self.count),
-            )
+            head = b.narrow(item // parts, form.head.extent)
+            top, count = ix.index(0), ix.index(self.count)
             with b.loop(count) as row, b.loop(-(-form.key.extent // lanes)) as n:
                 place = row * self.pitch + n * lanes + lane(lanes)
                 b.store(self.scores, place, self.products[head * self.count * self.pitch + place])

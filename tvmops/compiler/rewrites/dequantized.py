@@ -80,7 +80,8 @@ def _pooled(node: Node) -> list[Value] | None:
     sides = padding if isinstance(padding, tuple) else () if isinstance(padding, str) else [padding]
     if not all(type(n) is int and n < np.min(node.attrs["kernel_size"]) for n in _flat(sides)):
         return None
-    codes = _MAX_POOLS[_MAX_POOLS.index(node.op)](x.codes, **node.attrs)
+    pool: Any = node.op
+    codes = pool(x.codes, **node.attrs)
     return [(codes.astype("float32") - constant(x.zero)) * constant(x.scale)]
 
 

@@ -34,10 +34,10 @@ def versions():
     return {name: importlib.metadata.version(name) for name in names}
 
 
-def configure_inductor(cache_folder):
+def configure_inductor(cache_folder, freezing=True):
     """Before PyTorch is imported. Freezing lets it fold and pack the weights, as the others do."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder.resolve())
-    os.environ["TORCHINDUCTOR_FREEZING"] = "1"
+    os.environ["TORCHINDUCTOR_FREEZING"] = str(int(freezing))
     # A pool of compilers would still be starting up while others are timed.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 

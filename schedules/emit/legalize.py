@@ -9,14 +9,17 @@ from tvmops.core.targets import Cpu
 from tvmops.ir.expr import INDEX, Expr, node
 from tvmops.ir.functions import gelu_slope
 from tvmops.ir.rewrite import find, rewrite, substitute
-from tvmops.ir.scalar import DATA_INDEX_LIMIT, call, cast, const, reinterpret, select
-from tvmops.schedules.emit import vecmath
+from tvmops.ir.scalar import DATA_INDEX_LIMIT, FALSE, call, cast, const, reinterpret, select
+from tvmops.schedules.emit.vecmath import single
+from tvmops.schedules.emit.vecmath.catalogue import Polynomial, polynomial_for
+from tvmops.schedules.emit.vecmath.floats import from_libm, rarely
 
 
-def legalize(expr: Expr, cpu: Cpu | None = None) -> Expr:
+def legalize(expr: Expr, cpu: Cpu | None = None, for_tvm: bool = False) -> Expr:
     """The result uses "raw_" operations where it has made the machine's own ones safe.
 
-    For a `cpu`, the usual float32 functions become polynomials. A GPU's library has its own.
+    For a `cpu`, functions become polynomials. A GPU's library has its own. `for_tvm` leaves out
+    those that track their own roundings, which TVM's simplifier would take for zero.
     """
     if cpu:
         expr = rewrite(expr, _quantizing)
@@ -24,7 +27,7 @@ def legalize(expr: Expr, cpu: Cpu | None = None) -> Expr:
         expr = substitute(expr, _gelu_slopes(expr))
     if expr.dtype in dtypes.HALVES:
         expr = _unwidened(expr)
-    return rewrite(expr, functools.partial(_rule, cpu))
+    return rewrite(expr, functools.partial(_rule, cpu, bool(cpu and cpu.has_fma and not for_tvm)))
 
 
 def _unwidened(half: Expr) -> Expr:
@@ -54,7 +57,7 @@ def _gelu_slopes(expr: Expr) -> dict[Expr, Expr]:
     """As the derivative spells it, the slope takes two exponentials of the same square."""
     scaled = [part.args[0] for part in find(expr, "erfc") if part.dtype == "float32"]
     inputs = [part.args[0] for part in scaled if part.op == "mul"]
-    return {gelu_slope(x): vecmath.fused_gelu_slope(x) for x in inputs}
+    return {gelu_slope(x): single.fused_gelu_slope(x) for x in inputs}
 
 
 def _quantizing(expr: Expr) -> Expr:
@@ -82,7 +85,7 @@ def _is_byte(value: Expr) -> bool:
     return value.op == "cast" and value.args[0].dtype in ("uint8", "int8")
 
 
-def _rule(cpu: Cpu | None, expr: Expr) -> Expr:
+def _rule(cpu: Cpu | None, fused: bool, expr: Expr) -> Expr:
     op, dtype, args = expr.op, expr.dtype, expr.args
     if op == "cast":
         return _cast(args[0], dtype)
@@ -92,18 +95,19 @@ def _rule(cpu: Cpu | None, expr: Expr) -> Expr:
         if op == "raw_max":  # of the second operand, it ignores a NaN
             return select(args[0] < args[1], args[1], args[0])
         if (op, dtype) == ("gelu", "float32") and cpu and cpu.has_fma:
-            return vecmath.fused_gelu(*args)
-        if dtype == "float32" and op in vecmath.FUNCTIONS and cpu:
-            return vecmath.FUNCTIONS[op](*args)
-        if op == "exp_nonpositive":
-            return vecmath.exp_nonpositive(*args)
+            return single.fused_gelu(*args)
+        polynomial = polynomial_for(op, dtype, fused) if cpu else None
         if op == "pow":
-            return _float_power(*args)
+            return _float_power(args[0], args[1], polynomial)
+        if polynomial:
+            return polynomial(*args)
+        if op == "exp_nonpositive":
+            return single.exp_nonpositive(*args)
         if op == "sigmoid":
             small = call("exp", -call("fabs", args[0]))
             return select(args[0] < 0, small, 1) / (small + 1)
         if op == "gelu":
-            return args[0] * 0.5 * call("erfc", args[0] * -(0.5**0.5))
+            return args[0] * 0.5 * _rule(cpu, fused, call("erfc", args[0] * -(0.5**0.5)))
     elif dtype in dtypes.INTEGERS:
         if op in ("div", "mod", "floordiv", "floormod"):
             return _divide(op, *args)
@@ -154,17 +158,19 @@ def _shift(op: str, a: Expr, b: Expr) -> Expr:
     return select((b >= 0) & (b < bits), _raw(op, a.dtype, a, b & (bits - 1)), emptied)
 
 
-def _float_power(base: Expr, exponent: Expr) -> Expr:
+def _float_power(base: Expr, exponent: Expr, polynomial: Polynomial | None) -> Expr:
     """The usual exponents need no call, and give the same bits whether or not they are literals."""
     root = select(base.equals(-np.inf), np.inf, call("fabs", call("sqrt", base)))
     square = base * base
     usual = {1: base, 2: square, 3: square * base, 0.5: root, -1: 1 / base}
-    result = _raw("pow", base.dtype, base, exponent)
+    result = polynomial(base, exponent) if polynomial else from_libm("pow", base, exponent)
     if exponent.op == "const":
         return usual.get(exponent.value, result)
+    chosen, is_usual = result, FALSE
     for number, power in usual.items():
-        result = select(exponent.equals(number), power, result)
-    return result
+        chosen = select(exponent.equals(number), power, chosen)
+        is_usual |= exponent.equals(number)
+    return rarely(is_usual, chosen, result) if polynomial else chosen
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:

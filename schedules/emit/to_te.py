@@ -22,7 +22,7 @@ def survives_tvm(kernel: Kernel, target: Cpu) -> bool:
 
     Its simplifier folds `x - x`, `x * 0`, `x == x` and `not x < y`, and walks expressions as trees.
     """
-    for part in postorder([legalize(kernel.stages[-1].body, target)]):
+    for part in postorder([legalize(kernel.stages[-1].body, target, for_tvm=True)]):
         floats = [arg for arg in part.args if arg.dtype in dtypes.FLOATS]
         if part.op in ("sub", "div", "eq", "lt", "le") and len(floats) == 2 > len(set(floats)):
             return False
@@ -38,7 +38,7 @@ def survives_tvm(kernel: Kernel, target: Cpu) -> bool:
 def tree_size(kernel: Kernel, target: Cpu) -> int:
     """How many nodes the kernel's expression has when none is shared."""
     sizes: dict[Expr, int] = {}
-    for part in postorder([legalize(kernel.stages[-1].body, target)]):
+    for part in postorder([legalize(kernel.stages[-1].body, target, for_tvm=True)]):
         sizes[part] = 1 + sum(sizes[arg] for arg in part.args)
     return max(sizes.values())
 
@@ -53,13 +53,13 @@ def to_prim_func(kernel: Kernel, target: Cpu) -> Any:
     }
 
     def convert(expr: Expr, known: dict[Expr, Any]) -> Any:
-        return _Scalars(inputs, known).value(legalize(expr, target))
+        return _Scalars(inputs, known).value(legalize(expr, target, for_tvm=True))
 
     def totals(*indices: Any) -> Any:
         assert reduction is not None
         inner = [te.reduce_axis((int64(0), int64(axis.extent))) for axis in reduction.axes]
         known = dict(zip([*stage.axes, *reduction.axes], [*indices, *(a.var for a in inner)]))
-        terms = [legalize(source, target) for source in reduction.sources]
+        terms = [legalize(source, target, for_tvm=True) for source in reduction.sources]
         if is_sum_of_products(reduction, terms[0]):
             terms = [node("raw_mul", terms[0].dtype, terms[0].args)]  # which LLVM may contract
         sources = [_Scalars(inputs, known).value(term) for term in terms]

@@ -123,7 +123,8 @@ class Translator:
     def value(self, expr: Expr) -> Any:
         def pending(part: Expr) -> list[Expr]:
             """Operands first, so that a long chain costs no stack. Indices take many forms."""
-            return [arg for arg in part.args if arg.dtype != INDEX and arg not in self.done]
+            args = part.args[::2] if part.op == "rarely" else part.args
+            return [arg for arg in args if arg.dtype != INDEX and arg not in self.done]
 
         self.count_uses([expr])  # the offset of one lane is new, and may share parts too
         for part in topological([expr], pending) if expr not in self.done else ():
@@ -166,6 +167,8 @@ class Translator:
                 return tirx.reinterpret(
                     dtype, tirx.BufferLoad(self.memory.buffer(first.value), [run])
                 )
+            case "rarely":
+                return self.rarely(expr, lanes)
             case "shuffle":
                 return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
@@ -187,6 +190,8 @@ class Translator:
                 return _cast(args[0], expr.args[0].dtype, expr.dtype, lanes)
             case "reinterpret":
                 return tirx.reinterpret(dtype, args[0])
+            case "raw_negate":
+                return tirx.Sub(_spread(tirx.FloatImm(expr.dtype, -0.0), lanes), args[0])
             case "dot":
                 return translate_dot(expr.value, lanes, *args)
             case "isnan":
@@ -211,6 +216,22 @@ class Translator:
         assert code.kind == "library", op
         # LLVM would put other functions, which round otherwise, in place of a call on a literal.
         return self.libm(code.name, expr.dtype, [self.bind(_fenced(arg)) for arg in args], lanes)
+
+    def rarely(self, expr: Expr, lanes: int) -> Any:
+        """A branch. What is computed inside it is not known afterwards."""
+        condition, rare, usual = expr.args
+        test, result = self.bind(self.vector(condition, lanes)), self.vector(usual, lanes)
+        result = self.bind(result)
+        outer, self.block, self.done = (self.block, self.done), [], dict(self.done)
+        chosen = tirx.Select(test, self.vector(rare, lanes), result)
+        inside = [*self.block, tirx.BufferStore(result.source, chosen, [int64(0)])]
+        self.block, self.done = outer
+        if lanes > 1:
+            test = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", test)
+        test = tirx.call_llvm_pure_intrin("bool", "llvm.expect", test, tirx.IntImm("bool", 0))
+        body = tirx.SeqStmt(inside) if len(inside) > 1 else inside[0]
+        self.block.append(tirx.IfThenElse(test, body, None))
+        return result
 
     def size(self, size: int) -> Any:
         return self.memory.size(size) if is_open(size) else int64(size)

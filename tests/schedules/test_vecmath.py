@@ -9,7 +9,7 @@ from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
-from tvmops.schedules.emit import vecmath
+from tvmops.schedules.emit.vecmath import single
 
 CHUNK = 1 << 20
 TARGETS = ["llvm", *(["llvm:x86-64"] if platform.machine() in ("x86_64", "AMD64") else [])]
@@ -81,7 +81,7 @@ def worst_error(name, target, inputs):
 
 
 def test_every_polynomial_has_a_bound():
-    assert set(vecmath.FUNCTIONS) == set(REFERENCES_AND_ULPS)
+    assert set(single.FUNCTIONS) == set(REFERENCES_AND_ULPS)
 
 
 @pytest.mark.parametrize("chunks", [1, pytest.param(16, marks=pytest.mark.full)])
@@ -115,4 +115,5 @@ def symbols_called(function, folder, monkeypatch):
 
 def test_a_users_exp_calls_no_libm(tmp_path, monkeypatch):
     assert symbols_called(te.exp, tmp_path / "exp", monkeypatch) == set()
+    # It is there for huge angles.
     assert symbols_called(te.sin, tmp_path / "sin", monkeypatch) == {"sinf"}

@@ -73,13 +73,13 @@ def _operator(
 
 
 def _library(
-    te: str, evaluate: Any, slopes: _Slope, operands: int = 1, slow: bool = False, llvm: str = ""
+    te: str, evaluate: Any, slopes: _Slope, operands: int = 1, llvm: str = ""
 ) -> ScalarFunction:
     """A function of floats that C and CUDA both have, by the last word of its first TVM name."""
     names = tuple(te.split())
     code = Code("library", names[0].rpartition(".")[2])
     own = Code("intrinsic", llvm) if llvm else code
-    return ScalarFunction(names, operands, FLOATS, evaluate, slopes, own, code, slow)
+    return ScalarFunction(names, operands, FLOATS, evaluate, slopes, own, code, slow=not llvm)
 
 
 def _each(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -162,17 +162,17 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "fmod": _library(
         "tirx.fmod Mod", np.fmod, lambda y, a, b: (1, call("nearbyint", (y - a) / b)), 2
     ),
-    "pow": _library("tirx.pow", np.power, _power_slopes, 2, slow=True),
+    "pow": _library("tirx.pow", np.power, _power_slopes, 2),
     "sqrt": _library("tirx.sqrt", np.sqrt, lambda y, x: (0.5 / y,), llvm="sqrt"),
     "cbrt": _library("extern.cbrt", np.cbrt, lambda y, x: (1 / (3 * y * y),)),
     "hypot": _library("tirx.hypot", np.hypot, lambda y, a, b: (a / y, b / y), 2),
-    "exp": _library("tirx.exp", np.exp, lambda y, x: (y,), slow=True),
+    "exp": _library("tirx.exp", np.exp, lambda y, x: (y,)),
     "exp2": _library("tirx.exp2", np.exp2, lambda y, x: (y * math.log(2),)),
     "expm1": _library("extern.expm1", np.expm1, lambda y, x: (call("exp", x),)),
-    "log": _library("tirx.log", np.log, lambda y, x: (1 / x,), slow=True),
+    "log": _library("tirx.log", np.log, lambda y, x: (1 / x,)),
     "log2": _library("prim.log2", np.log2, lambda y, x: (1 / (x * math.log(2)),)),
     "log10": _library("tirx.log10", np.log10, lambda y, x: (1 / (x * math.log(10)),)),
-    "log1p": _library("tirx.log1p", np.log1p, lambda y, x: (1 / (x + 1),), slow=True),
+    "log1p": _library("tirx.log1p", np.log1p, lambda y, x: (1 / (x + 1),)),
     "sigmoid": ScalarFunction(
         ("tirx.sigmoid",), 1, FLOATS, lambda x: np.exp(-np.logaddexp(0, -x)),
         lambda y, x: (y * (1 - y),), *_LOWERED, slow=True,
@@ -181,12 +181,12 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         ("extern.gelu",), 1, FLOATS, _each(lambda x: x * 0.5 * math.erfc(-x * 0.5**0.5)),
         lambda y, x: (gelu_slope(x),), *_LOWERED, slow=True,
     ),
-    "erf": _library("tirx.erf", _each(math.erf), lambda y, x: (_density(x, 0.5) * 2,), slow=True),
+    "erf": _library("tirx.erf", _each(math.erf), lambda y, x: (_density(x, 0.5) * 2,)),
     "erfc": _library(
-        "extern.erfc", _each(math.erfc), lambda y, x: (_density(x, 0.5) * -2,), slow=True
+        "extern.erfc", _each(math.erfc), lambda y, x: (_density(x, 0.5) * -2,)
     ),
-    "sin": _library("tirx.sin", np.sin, lambda y, x: (call("cos", x),), slow=True),
-    "cos": _library("tirx.cos", np.cos, lambda y, x: (-call("sin", x),), slow=True),
+    "sin": _library("tirx.sin", np.sin, lambda y, x: (call("cos", x),)),
+    "cos": _library("tirx.cos", np.cos, lambda y, x: (-call("sin", x),)),
     "tan": _library("tirx.tan", np.tan, lambda y, x: (1 + y * y,)),
     "asin": _library("tirx.asin", np.arcsin, lambda y, x: (1 / call("sqrt", (1 - x) * (1 + x)),)),
     "acos": _library("tirx.acos", np.arccos, lambda y, x: (-1 / call("sqrt", (1 - x) * (1 + x)),)),
@@ -196,7 +196,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     ),
     "sinh": _library("tirx.sinh", np.sinh, lambda y, x: (call("cosh", x),)),
     "cosh": _library("tirx.cosh", np.cosh, lambda y, x: (call("sinh", x),)),
-    "tanh": _library("tirx.tanh", np.tanh, lambda y, x: ((1 - y) * (1 + y),), slow=True),
+    "tanh": _library("tirx.tanh", np.tanh, lambda y, x: ((1 - y) * (1 + y),)),
     "asinh": _library("tirx.asinh", np.arcsinh, lambda y, x: (1 / call("hypot", x, 1),)),
     "acosh": _library(
         "tirx.acosh", np.arccosh, lambda y, x: (1 / (call("sqrt", x - 1) * call("sqrt", x + 1)),)

@@ -1,4 +1,4 @@
-"""float32 functions as branch-free polynomials, which vectorise where libm's calls cannot.
+"""The float32 functions of neural networks, which are quick and need no true FMA.
 
 The coefficients, lowest power first, are minimax fits of the relative error on the stated range.
 """
@@ -6,15 +6,16 @@ The coefficients, lowest power first, are minimax fits of the relative error on 
 import math
 from collections.abc import Callable, Sequence
 
-from tvmops.ir.expr import Expr, Operand, node
+from tvmops.ir.expr import Expr, node
 from tvmops.ir.scalar import call, cast, const, reinterpret, select
+from tvmops.schedules.emit.vecmath.floats import at_most, fma, horner
 
 # (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
-_EXP = (0.49999994, 0.16666521, 0.041668262, 0.008368672, 0.0013820966)
+EXP = (0.49999994, 0.16666521, 0.041668262, 0.008368672, 0.0013820966)
 # (2**r - 1) / r, for |r| <= 1/2, as far as erf needs it
 _EXP2 = (0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
 # (log(1 + f) - f + f**2 / 2) / f**3, for sqrt(1/2) <= 1 + f <= sqrt(2)
-_LOG = (
+LOG = (
     0.3333333, -0.25000823, 0.2000125, -0.16623317, 0.14201264, -0.1316015, 0.12764874,
     -0.076385185,
 )  # fmt: skip
@@ -50,17 +51,6 @@ _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
 _LEAST_EXPONENT, _LOWERED = -151 * math.log(2), 2.0**-24
 
 
-def _fma(a: Expr, b: Operand, c: Operand) -> Expr:
-    return call("fma", a, b, c)
-
-
-def _horner(coefficients: Sequence[float], x: Expr) -> Expr:
-    total = const(coefficients[-1], "float32")
-    for coefficient in reversed(coefficients[:-1]):
-        total = _fma(total, x, coefficient)
-    return total
-
-
 def _shift(op: str, bits: Expr, count: int) -> Expr:
     return node(f"raw_{op}", "int32", (bits, const(count, "int32")))
 
@@ -73,18 +63,13 @@ def _power_of_two(n: Expr) -> Expr:
     return reinterpret(_shift("shl", n + 127, 23), "float32")
 
 
-def _at_most(x: Expr, limit: float) -> Expr:
-    """A NaN passes through."""
-    return select(x > limit, limit, x)
-
-
 def _reduce(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
     """`p` and `n` with exp(x + low) == (1 + p) * 2**n."""
-    shifted = _fma(x if low is None else x + low, 1 / math.log(2), _ROUNDER)
+    shifted = fma(x if low is None else x + low, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    r = _fma(n, -_LN2_HIGH, x)
-    r = _fma(n, -_LN2_LOW, r) if low is None else r + _fma(n, -_LN2_LOW, low)
-    return _fma(r * r, _horner(_EXP, r), r), _bits(shifted) - _ROUNDER_BITS
+    r = fma(n, -_LN2_HIGH, x)
+    r = fma(n, -_LN2_LOW, r) if low is None else r + fma(n, -_LN2_LOW, low)
+    return fma(r * r, horner(EXP, r), r), _bits(shifted) - _ROUNDER_BITS
 
 
 def _scale(x: Expr, n: Expr, vanishes: Expr) -> Expr:
@@ -96,7 +81,7 @@ def _scale(x: Expr, n: Expr, vanishes: Expr) -> Expr:
 def exp(x: Expr) -> Expr:
     # Reaching 0 by underflow is very slow on x86, and masked softmax rows are full of it.
     vanishes = x < -104
-    p, n = _reduce(select(vanishes, 0, _at_most(x, 89)))
+    p, n = _reduce(select(vanishes, 0, at_most(x, 89)))
     return _scale(p + 1, n, vanishes)
 
 
@@ -105,7 +90,7 @@ def _raised_scale(x: Expr, weight: float) -> tuple[Expr, Expr]:
 
     Raised so, one product with it reaches the subnormals. At the least n it is 0.
     """
-    shifted = _fma(x, weight / math.log(2), _ROUNDER + 151)
+    shifted = fma(x, weight / math.log(2), _ROUNDER + 151)
     return shifted - (_ROUNDER + 151), reinterpret(_shift("shl", _bits(shifted), 23), "float32")
 
 
@@ -113,20 +98,20 @@ def exp_nonpositive(x: Expr) -> Expr:
     """For x <= 0 or NaN, in little more than half the steps."""
     x = select(x < _LEAST_EXPONENT, _LEAST_EXPONENT, x)
     n, scale = _raised_scale(x, 1)
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    return _horner([c * _LOWERED for c in (1, 1, *_EXP)], r) * scale
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return horner([c * _LOWERED for c in (1, 1, *EXP)], r) * scale
 
 
 def expm1(x: Expr) -> Expr:
-    clamped = select(x < -18, -18, _at_most(x, 89))
-    shifted = _fma(clamped, 1 / math.log(2), _ROUNDER)
+    clamped = select(x < -18, -18, at_most(x, 89))
+    shifted = fma(clamped, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     # The reduced argument stays in two parts: subtracting 1 would magnify its rounding.
-    high, low = _fma(n, -_LN2_HIGH, clamped), n * -_LN2_LOW
+    high, low = fma(n, -_LN2_HIGH, clamped), n * -_LN2_LOW
     r = high + low
-    rest = _fma(r * r, _horner(_EXP, r), low)
+    rest = fma(r * r, horner(EXP, r), low)
     half = _power_of_two(_bits(shifted) - (_ROUNDER_BITS + 1))  # 2**n itself may not be a float
-    result = _fma(half, rest, _fma(half, high, half - 0.5)) * 2
+    result = fma(half, rest, fma(half, high, half - 0.5)) * 2
     return select(call("fabs", x) < 2.0**-24, x, result)
 
 
@@ -136,12 +121,12 @@ def _log(x: Expr, doublings: Expr | None = None, addend: Expr | None = None) -> 
     exponent = _shift("shr", bits - 0x3F3504F3, 23)  # the bits of sqrt(1/2)
     f = reinterpret(bits - _shift("shl", exponent, 23), "float32") - 1
     e = cast(exponent, "float32") if doublings is None else cast(exponent, "float32") - doublings
-    low = e * _LN2_LOW if addend is None else _fma(e, _LN2_LOW, addend)
-    rest = _fma(f * f, _fma(f, _horner(_LOG, f), -0.5), low)
-    return _fma(e, _LN2_HIGH, f + rest)
+    low = e * _LN2_LOW if addend is None else fma(e, _LN2_LOW, addend)
+    rest = fma(f * f, fma(f, horner(LOG, f), -0.5), low)
+    return fma(e, _LN2_HIGH, f + rest)
 
 
-def _in_log_domain(x: Expr, result: Expr) -> Expr:
+def in_log_domain(x: Expr, result: Expr) -> Expr:
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special)
 
@@ -149,20 +134,20 @@ def _in_log_domain(x: Expr, result: Expr) -> Expr:
 def log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
     doublings = select(subnormal, const(23, "float32"), 0)
-    return _in_log_domain(x, _log(select(subnormal, x * 2.0**23, x), doublings))
+    return in_log_domain(x, _log(select(subnormal, x * 2.0**23, x), doublings))
 
 
 def log1p(x: Expr) -> Expr:
     total = 1 + x
     lost = x - (total - 1)
-    return select(x.equals(0), x, _in_log_domain(total, _log(total, addend=lost / total)))
+    return select(x.equals(0), x, in_log_domain(total, _log(total, addend=lost / total)))
 
 
 def tanh(x: Expr) -> Expr:
     size, square = call("fabs", x), x * x
-    p, n = _reduce(2 * _at_most(size, 10))
-    large = 1 - 2 / _fma(p + 1, _power_of_two(n), 1)
-    small = _fma(size * square, _horner(_TANH, square), size)
+    p, n = _reduce(2 * at_most(size, 10))
+    large = 1 - 2 / fma(p + 1, _power_of_two(n), 1)
+    small = fma(size * square, horner(_TANH, square), size)
     return call("copysign", select(size >= 0.625, large, small), x)
 
 
@@ -174,23 +159,23 @@ def sigmoid(x: Expr) -> Expr:
     # Make up for the rounding of the sum. 1 / total is 1 - result for negative x, else result.
     # Far out that changes nothing, and its product would underflow, which is very slow on x86.
     lost = select(size > 20, 0, small - (total - 1))
-    return _fma(result * lost, select(x < 0, result - 1, -result), result)
+    return fma(result * lost, select(x < 0, result - 1, -result), result)
 
 
 def erf(x: Expr) -> Expr:
     size = call("fabs", x)
-    power = _horner(_ERF_TAIL, _at_most(size, 4) - 1)
+    power = horner(_ERF_TAIL, at_most(size, 4) - 1)
     shifted = power + _ROUNDER
     r = power - (shifted - _ROUNDER)
-    mantissa = _fma(r, _horner(_EXP2, r), 1)
+    mantissa = fma(r, horner(_EXP2, r), 1)
     tail = reinterpret(_bits(mantissa) + _shift("shl", _bits(shifted), 23), "float32")
-    small = _fma(x, _horner(_ERF, x * x), x)
+    small = fma(x, horner(_ERF, x * x), x)
     return select(size >= 1, call("copysign", 1 - tail, x), small)
 
 
 def _tail_shape(coefficients: Sequence[float], size: Expr, pivot: float) -> Expr:
     # As (size - pivot) / (size + pivot), the argument would round thrice where the fit is steepest.
-    return _horner(coefficients, _fma(size / (size + pivot), 2, -1))
+    return horner(coefficients, fma(size / (size + pivot), 2, -1))
 
 
 def _gaussian_tail(size: Expr, weight: float, ratio: Expr, shape: Expr, vanishes: Expr) -> Expr:
@@ -198,13 +183,13 @@ def _gaussian_tail(size: Expr, weight: float, ratio: Expr, shape: Expr, vanishes
     # Rounding the square would cost up to 50 ulp. That of the high half is exact.
     high = reinterpret(_bits(size) & -4096, "float32")
     p, n = _reduce(high * weight * high, (size - high) * weight * (size + high))
-    return _scale(_fma(ratio, _fma(p, shape, p + shape), ratio), n, vanishes)
+    return _scale(fma(ratio, fma(p, shape, p + shape), ratio), n, vanishes)
 
 
 def erfc(x: Expr) -> Expr:
     vanishes = call("fabs", x) > 10.2
     size = select(vanishes, 0, call("fabs", x))
-    tail = _gaussian_tail(size, -1, 1 / _fma(size, 2, 1), _tail_shape(_ERFC, size, 2), vanishes)
+    tail = _gaussian_tail(size, -1, 1 / fma(size, 2, 1), _tail_shape(_ERFC, size, 2), vanishes)
     return select(x < 0, 2 - tail, tail)
 
 
@@ -212,7 +197,7 @@ def gelu(x: Expr) -> Expr:
     """As in PyTorch, and as x * cdf(x) gives, it is NaN at minus infinity."""
     vanishes = call("fabs", x) > 14.42
     size = select(vanishes, 0, call("fabs", x))
-    ratio = size / _fma(size, 2, 2)
+    ratio = size / fma(size, 2, 2)
     tail = _gaussian_tail(size, -0.5, ratio, _tail_shape(_GELU, size, 4), vanishes)
     return select(x < 0, x * 0, x) - tail
 
@@ -222,26 +207,26 @@ def _fused_gaussian(x: Expr) -> tuple[Expr, Expr, Expr]:
 
     It needs a true FMA, within which the square is exact.
     """
-    size = _at_most(call("fabs", x), math.sqrt(-2 * _LEAST_EXPONENT))
+    size = at_most(call("fabs", x), math.sqrt(-2 * _LEAST_EXPONENT))
     n, scale = _raised_scale(size * size, -0.5)
-    return size, _fma(n, 2 * _LN2_LOW, _fma(size, size, n * (2 * _LN2_HIGH))), scale
+    return size, fma(n, 2 * _LN2_LOW, fma(size, size, n * (2 * _LN2_HIGH))), scale
 
 
 def fused_gelu(x: Expr) -> Expr:
     """`gelu`, for a machine with FMA."""
     size, r, scale = _fused_gaussian(x)
-    p = r * _horner([c * (-0.5) ** (n + 1) for n, c in enumerate((1, *_EXP))], r)
-    ratio, shape = size / _fma(size, 2, 2), _tail_shape(_GELU, size, 4)
-    tail = _fma(ratio, _fma(p, shape, p + shape), ratio) * scale
-    return _fma(tail, -_LOWERED, select(x < 0, x * 0, x))
+    p = r * horner([c * (-0.5) ** (n + 1) for n, c in enumerate((1, *EXP))], r)
+    ratio, shape = size / fma(size, 2, 2), _tail_shape(_GELU, size, 4)
+    tail = fma(ratio, fma(p, shape, p + shape), ratio) * scale
+    return fma(tail, -_LOWERED, select(x < 0, x * 0, x))
 
 
 def fused_gelu_slope(x: Expr) -> Expr:
     """cdf(x) + x * pdf(x) from one exponential, for a machine with FMA. Infinities give NaN."""
     size, r, scale = _fused_gaussian(x)
-    density = _horner([c * _LOWERED * (-0.5) ** n for n, c in enumerate((1, 1, *_EXP))], r) * scale
-    cdf = _horner(_GELU_SLOPE, 8 / (size + 4) - 1)
-    tail = _fma(call("fabs", x), -1 / math.sqrt(2 * math.pi), cdf) * density
+    density = horner([c * _LOWERED * (-0.5) ** n for n, c in enumerate((1, 1, *EXP))], r) * scale
+    cdf = horner(_GELU_SLOPE, 8 / (size + 4) - 1)
+    tail = fma(call("fabs", x), -1 / math.sqrt(2 * math.pi), cdf) * density
     return select(x < 0, tail, 1 - tail)
 
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from tvmops.frontends.onnx.importer import from_onnx
     from tvmops.frontends.onnx.session import InferenceSession
     from tvmops.frontends.pytorch.to_torch import to_torch
+    from tvmops.frontends.tensorir.from_tvm import from_tvm
+    from tvmops.frontends.tensorir.to_tvm import to_tvm
     from tvmops.graph.control_flow import cond, scan, while_loop
     from tvmops.graph.graph import Graph
     from tvmops.graph.op import Op
@@ -50,6 +52,7 @@ __all__ = [
     "cond",
     "export",
     "from_onnx",
+    "from_tvm",
     "get_op",
     "jit",
     "list_ops",
@@ -62,6 +65,7 @@ __all__ = [
     "split_vjp",
     "to_layout",
     "to_torch",
+    "to_tvm",
     "trace",
     "value_and_grad",
     "vjp",
@@ -83,6 +87,7 @@ _HOMES = {
     "cond": "graph.control_flow",
     "export": "deploy.exporting",
     "from_onnx": "frontends.onnx.importer",
+    "from_tvm": "frontends.tensorir.from_tvm",
     "get_op": "graph.registry",
     "jit": "compiler.calling.jit",
     "list_ops": "graph.registry",
@@ -93,6 +98,7 @@ _HOMES = {
     "split_vjp": "autodiff.splitting",
     "to_layout": "runtime.blocked",
     "to_torch": "frontends.pytorch.to_torch",
+    "to_tvm": "frontends.tensorir.to_tvm",
     "trace": "graph.tracing",
     "value_and_grad": "compiler.calling.training",
     "vjp": "autodiff.vjp",

@@ -4,10 +4,12 @@ from typing import TypeVar
 
 from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cpu.appending import Append
+from tvmops.schedules.cpu.banded import Banded
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.fallback import Fallback
 from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.cpu.interleaving import Interleaving
+from tvmops.schedules.cpu.ordered.ragged import RaggedReduction
 from tvmops.schedules.cpu.ordered.ranking import RadixRanking
 from tvmops.schedules.cpu.ordered.scan import Scanning
 from tvmops.schedules.cpu.ordered.scatter import Scattering
@@ -18,25 +20,37 @@ from tvmops.schedules.cpu.products.crossed_product import CrossedProduct
 from tvmops.schedules.cpu.products.dot_products import DotProducts
 from tvmops.schedules.cpu.products.narrow.template import NarrowProduct
 from tvmops.schedules.cpu.products.pairwise import Pairwise
+from tvmops.schedules.cpu.products.shifted_product import ShiftedProduct
 from tvmops.schedules.cpu.reduction import ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rowwise.attention import Attention
 from tvmops.schedules.cpu.rowwise.rows import Rows
 from tvmops.schedules.cpu.transposition import Transposition
+from tvmops.schedules.cpu.tvm_schedule import CpuTvmSchedule
 from tvmops.schedules.cpu.windows.depthwise import Depthwise
 from tvmops.schedules.cpu.windows.pooling import Pooling
 from tvmops.schedules.cpu.winograd.gradient_template import WinogradWeightGradient
 from tvmops.schedules.cpu.winograd.template import Winograd
+from tvmops.schedules.separate_stages import SeparateStages
 from tvmops.schedules.template import Alternative, Machine, Template
 
 _Kind = TypeVar("_Kind", bound=Template)
 
+
+class CpuBanded(Banded):
+    @staticmethod
+    def template_for(kernel: Kernel, machine: Machine) -> Template:
+        return template_for(kernel, machine)
+
+
 TEMPLATES: tuple[type[Template], ...] = (
+    CpuBanded,
     Attention,
     Rows,
     Append,
     Scattering,
     Scanning,
     RadixRanking,
+    RaggedReduction,
     Convolution,
     Contraction,
     Pooling,
@@ -57,11 +71,24 @@ ALTERNATIVES: tuple[type[Alternative], ...] = (
     Winograd,
     WinogradWeightGradient,
     PlanarConvolution,
+    ShiftedProduct,
     DotProducts,
 )
 
 
+class CpuPasses(SeparateStages):
+    @staticmethod
+    def template_for(kernel: Kernel, machine: Machine) -> Template:
+        return template_for(kernel, machine)
+
+
+FROM_TVM: tuple[type[Template], ...] = (CpuTvmSchedule, CpuPasses, Generated)
+"""A user's TVM code, our templates in its place, and TVM's own schedules."""
+
+
 def template_for(kernel: Kernel, machine: Machine) -> Template:
+    if own := CpuTvmSchedule.match(kernel, machine):
+        return own
     preferred = (other for other in _other_matches(kernel, machine) if other.preferred())
     return next(preferred, None) or _first_match(kernel, machine)
 
@@ -69,8 +96,12 @@ def template_for(kernel: Kernel, machine: Machine) -> Template:
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`, which comes first."""
     kernel, machine = template.kernel, template.machine
+    if kernel.tvm is not None and (kernel.tvm.separate or kernel.tvm.function.trace is None):
+        both = (each.match(kernel, machine) for each in (CpuTvmSchedule, CpuPasses))
+        return [template, *(other for other in both if other and other.name != template.name)]
     others: list[Template | None] = [*_other_matches(kernel, machine)]
-    if isinstance(template, Alternative):
+    others.append(CpuTvmSchedule.match(kernel, machine))
+    if isinstance(template, Alternative | CpuTvmSchedule):
         others.append(_first_match(kernel, machine))
     if type(template) is Fallback:
         others.append(_match(Generated, kernel, machine))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tvmops.core.dims.size import at_most, greatest, is_open, typical
@@ -18,6 +18,9 @@ from tvmops.schedules.template import Machine
 
 Point = dict[Expr, Expr]
 """Where a stage's axes stand. At most one of them holds a lane."""
+
+Walk = Callable[[Sequence[Tensor]], Iterator[Point]]
+"""Opens the loops of a reduction, given its accumulators, and yields inside them."""
 
 _MOST_PIECES = 64
 _LONGEST_SUM = 1 << 12
@@ -83,11 +86,18 @@ def masked_vectors(b: Builder, width: Expr | int, lanes: int) -> Iterator[Expr]:
 
 @contextmanager
 def in_parts(
-    b: Builder, reduction: Reduction, totals: Sequence[Tensor], count: int, terms: int, lanes: int
+    b: Builder,
+    reduction: Reduction,
+    totals: Sequence[Tensor],
+    count: Expr | int,
+    terms: int,
+    lanes: int,
 ) -> Iterator[Expr]:
     """A loop of `count` turns, each of which adds `terms` to each lane of the locals `totals`."""
     drifts = reduction.kind == "add" and totals[0].dtype == "float32"
-    if not drifts or not is_open(count * terms) or at_most(count * terms, _LONGEST_SUM):
+    most = ix.index(count).hi
+    unknown = isinstance(count, Expr) or is_open(most * terms)
+    if not drifts or not unknown or at_most(most * terms, _LONGEST_SUM):
         with b.loop(count) as turn:
             yield turn
         return
@@ -96,11 +106,11 @@ def in_parts(
     places = [(t, e, slot) for t, e in zip(totals, earlier) for slot in vectors(0, t.size, lanes)]
     for total, sums, slot in places:
         b.store(sums, slot, total[slot])
-    with b.loop(-(-count // turns)) as part:
+    with b.loop((count + turns - 1) // turns) as part:
         for total, _, slot in places:
             b.store(total, slot, reduction.identities[0])
         with b.loop(call("min", count - part * turns, turns)) as turn:
-            yield b.narrow(part * turns + turn, count)
+            yield b.narrow(part * turns + turn, most)
         for total, sums, slot in places:
             b.store(sums, slot, sums[slot] + total[slot])
     for total, sums, slot in places:
@@ -129,12 +139,19 @@ def finish(b: Builder, stage: Stage, point: Point, total: Expr | None = None) ->
     b.store(stage.out, substitute(stage.position, point), substitute(stage.body, known))
 
 
-def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: int = 1) -> None:
+def compute_points(
+    b: Builder,
+    stage: Stage,
+    points: Sequence[Point],
+    unroll: int = 1,
+    walk: tuple[Reduction, Walk] | None = None,
+) -> None:
     """Compute vectors of the output side by side, each with its own accumulator.
 
-    The innermost axes of the reduction are unrolled as far as `unroll` terms.
+    The innermost axes of the reduction are unrolled as far as `unroll` terms. With `walk`, that
+    reduction and its steps take the place of the stage's own.
     """
-    reduction = stage.reduction
+    reduction = walk[0] if walk else stage.reduction
     if reduction is None:
         for point in points:
             finish(b, stage, point)
@@ -145,7 +162,8 @@ def compute_points(b: Builder, stage: Stage, points: Sequence[Point], unroll: in
     for point, slot, accumulators in zip(points, slots, totals):
         for accumulator, start in zip(accumulators, reduction.identities):
             b.store(accumulator, slot, substitute(start, point))
-    for step in _steps_in_parts(b, reduction, [each[0] for each in totals], unroll):
+    sums = [each[0] for each in totals]
+    for step in walk[1](sums) if walk else _steps_in_parts(b, reduction, sums, unroll):
         for point, slot, accumulators in zip(points, slots, totals):
             terms = [substitute(source, point | step) for source in reduction.sources]
             _update(

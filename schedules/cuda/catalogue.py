@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from tvmops.ir.kernel import Kernel, canonical
+from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cuda.contraction import CudaContraction
 from tvmops.schedules.cuda.elementwise import CudaElementwise
-from tvmops.schedules.cuda.fallback import CudaFallback
+from tvmops.schedules.cuda.fallback import CudaFallback, CudaRagged
 from tvmops.schedules.cuda.pooling import CudaPooling
 from tvmops.schedules.cuda.reduction import Reducing
 from tvmops.schedules.cuda.rows import CudaRows
@@ -13,28 +13,22 @@ from tvmops.schedules.cuda.scan import CudaScanning
 from tvmops.schedules.cuda.scatter import CudaScattering
 from tvmops.schedules.cuda.tensor_cores import TensorCores
 from tvmops.schedules.cuda.transposition import CudaTransposition
-from tvmops.schedules.template import Knobs, Machine, Phase, Space, Template
+from tvmops.schedules.cuda.tvm_schedules import CudaGenerated, CudaTvmSchedule, Dlight
+from tvmops.schedules.separate_stages import SeparateStages
+from tvmops.schedules.template import Machine, Template
 
 
-class CudaPasses(Template):
-    """Passes over rows that do not fit in registers. Each is scheduled as if it stood alone."""
-
-    name = "passes"
+class CudaPasses(SeparateStages):
+    """Also for passes over rows that do not fit in registers."""
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
-        return cls(kernel, machine) if len(kernel.stages) > 1 else None
+        several = len(kernel.stages) > 1 and (kernel.tvm is None or not kernel.tvm.separate)
+        return cls(kernel, machine) if several else super().match(kernel, machine)
 
-    def space(self) -> Space:
-        return {}
-
-    def default(self) -> Knobs:
-        return {}
-
-    def phases(self, knobs: Knobs) -> list[Phase]:
-        alone = [Kernel((), (canonical(s.out, s.axes, s.body),)) for s in self.kernel.stages]
-        templates = [template_for(kernel, self.machine) for kernel in alone]
-        return [phase for each in templates for phase in each.phases(each.default())]
+    @staticmethod
+    def template_for(kernel: Kernel, machine: Machine) -> Template:
+        return template_for(kernel, machine)
 
 
 TEMPLATES: tuple[type[Template], ...] = (
@@ -42,6 +36,7 @@ TEMPLATES: tuple[type[Template], ...] = (
     CudaPasses,
     CudaScattering,
     CudaScanning,
+    CudaRagged,
     TensorCores,
     CudaContraction,
     CudaPooling,
@@ -52,5 +47,24 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 
+FROM_TVM: tuple[type[Template], ...] = (CudaTvmSchedule, Dlight, CudaGenerated)
+"""A user's TVM code, and TVM's own schedules."""
+
+
 def template_for(kernel: Kernel, machine: Machine) -> Template:
+    return CudaTvmSchedule.match(kernel, machine) or _first_match(kernel, machine)
+
+
+def alternatives(template: Template) -> list[Template]:
+    """What a record may name for the kernel of `template`, which comes first."""
+    kernel, machine = template.kernel, template.machine
+    others = [each.match(kernel, machine) for each in FROM_TVM]
+    if kernel.tvm is not None and kernel.tvm.separate:
+        others.append(CudaPasses.match(kernel, machine))
+    elif kernel.tvm is None or kernel.tvm.function.trace is not None:
+        others.append(_first_match(kernel, machine))
+    return [template, *(other for other in others if other and other.name != template.name)]
+
+
+def _first_match(kernel: Kernel, machine: Machine) -> Template:
     return next(filter(None, (template.match(kernel, machine) for template in TEMPLATES)))

@@ -31,6 +31,7 @@ class CudaScattering(Template):
         self.scatter, self.reduction = stage.shortcut, stage.reduction
         targets = self.scatter.targets
         steering = frozenset().union(*(target.axes for target in targets.values()))
+        steering |= self.scatter.steps.axes if self.scatter.steps else frozenset()
         self.pinned = [axis for axis in stage.axes if axis in targets]
         self.slabs = [axis for axis in stage.axes if axis in steering and axis not in targets]
         self.columns = [axis for axis in stage.axes if axis not in (*self.pinned, *self.slabs)]
@@ -40,7 +41,7 @@ class CudaScattering(Template):
         return cls(kernel, machine) if isinstance(kernel.stages[-1].shortcut, Scatter) else None
 
     def space(self) -> Space:
-        most = min(typical(self.scatter.saving), _MOST_BANDS)
+        most = min(typical(self.scatter.places), _MOST_BANDS)
         return {"members": (1, WARP), "bands": powers_of_two(1, most)}
 
     def default(self) -> Knobs:
@@ -52,7 +53,10 @@ class CudaScattering(Template):
         return {"members": members, "bands": next(enough, bands[-1])}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage, dtype = self.stage, self.scatter.total_type(self.reduction)
+        stage, dtype = (
+            self.stage,
+            self.scatter.total_type(self.reduction.length, self.reduction.kind),
+        )
         assert stage.reduced is not None
         if stage.body is stage.reduced and dtype == stage.out.dtype:
             return [self._accumulate(stage.out, knobs)]
@@ -69,8 +73,14 @@ class CudaScattering(Template):
         groups = {"slab": self.slabs, "place": self.pinned, "column": self.columns}
         axes = {name: ix.axis(name, ix.extent_of(group)) for name, group in groups.items()}
         point = {k: v for name in axes for k, v in point_at(axes[name], groups[name]).items()}
-        step, offset = ix.axis("step", reduction.length), substitute(self.stage.position, point)
-        point |= point_at(step, reduction.axes)
+        updates, steps = list(self.scatter.axes), self.scatter.steps
+        if steps:
+            updates.sort(key=lambda axis: 0 if axis in steps.axes else 1 + (axis is not steps.axis))
+        step, offset = (
+            ix.axis("step", ix.extent_of(updates)),
+            substitute(self.stage.position, point),
+        )
+        point |= point_at(step, updates)
         work = WorkStruct(
             "scatter",
             self.machine,
@@ -78,9 +88,12 @@ class CudaScattering(Template):
             MEMBERS=knobs["members"],
             BANDS=knobs["bands"],
             OWNERS=owners,
-            STEPS=reduction.length,
+            STEPS=step.extent,
+            RAGGED=steps is not None,
             **{f"{name.upper()}S": axis.extent for name, axis in axes.items()},
         )
+        if steps:
+            work.step_range(updates, steps, point, slab=axes["slab"])
         with work.method("clear", **axes) as body:
             body.store(totals, [offset], [identity(reduction.kind, totals.dtype)])
         with work.method("aim", "Index &place", slab=axes["slab"], step=step) as body:

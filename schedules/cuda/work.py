@@ -13,6 +13,7 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call
+from tvmops.ir.step_ranges import StepRange
 from tvmops.schedules.cuda.printing import Body, Parameters, magnitude, type_name, variable
 from tvmops.schedules.template import Machine, Phase
 
@@ -27,6 +28,8 @@ class DeviceCode:
 
     skeleton: str
     text: str
+    contracts: bool = False
+    """Whether the compiler may fuse a multiply and an add, as TVM's own builds do."""
 
 
 def gpu_of(machine: Machine) -> Gpu:
@@ -67,6 +70,20 @@ class WorkStruct:
         with self.method(name, f"{dtype} &total", f"{dtype} other") as body:
             both = call(kind, variable("total", dtype), variable("other", dtype))
             body.assign(["total"], [both])
+
+    def step_range(
+        self, axes: Sequence[Expr], steps: StepRange, point: Point, **given: Expr
+    ) -> None:
+        """Adds the method that says which steps count in a `span`: a point of the axes before the
+        one that has `steps`. Steps run through all the `axes` in row-major order."""
+        at = axes.index(steps.axis)
+        span, inner = ix.axis("span", ix.extent_of(axes[:at])), ix.extent_of(axes[at + 1 :])
+        self._constants["SPANS"] = span.extent
+        with self.method("range", "Index &first", "Index &stop", **given, span=span) as body:
+            ends = (
+                substitute(e, point | point_at(span, axes[:at])) for e in (steps.first, steps.stop)
+            )
+            body.assign(["first", "stop"], [(span * steps.axis.extent + e) * inner for e in ends])
 
     def finish(
         self, writes: Tensor, blocks: int, shared_bytes: int = 0, resident: int = 1

@@ -5,15 +5,16 @@ substituting `start + lane(n)` for it, and a ragged edge is only a narrower vect
 open extent is a whole vector whose last lanes are `masked` off.
 """
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tvm import ir, tirx
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import at_most, is_open
+from tvmops.core.dims.size import at_most, is_open, maximum
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import buffer
@@ -57,12 +58,33 @@ class Builder:
 
     def scratch(self, size: int, dtype: str) -> Tensor:
         """An array in the thread's part of the arena. It lasts for one task."""
-        made = buffer(self._name("scratch"), size, dtype)
-        self._memory.place(
-            made, tirx.Add(self._parameters[1], self._memory.size(self._scratch_bytes))
-        )
-        self._scratch_bytes += -(-size * dtypes.itemsize(dtype) // ALIGNMENT) * ALIGNMENT
+        return self.shared_scratch([buffer("", size, dtype)])[0]
+
+    def shared_scratch(self, like: Sequence[Tensor]) -> list[Tensor]:
+        """Arrays that take turns in one place. They must be written inside `run`, or LLVM would
+        take them to be apart."""
+        made = [buffer(self._name("scratch"), each.size, each.dtype) for each in like]
+        for each in made:
+            self._memory.place(
+                each, tirx.Add(self._parameters[1], self._memory.size(self._scratch_bytes))
+            )
+        nbytes = functools.reduce(maximum, (each.nbytes for each in made))
+        self._scratch_bytes += -(-nbytes // ALIGNMENT) * ALIGNMENT
         return made
+
+    def run(self, phase: Phase, places: Mapping[Tensor, Expr], scratch: Tensor) -> None:
+        """All tasks of another phase. Its buffers start at the loads in `places`, or are ours."""
+        table = self.scratch(len(phase.buffers), "int64")
+        for n, tensor in enumerate(phase.buffers):
+            start = places.get(tensor, tensor[0])
+            offset = self._scalar(start.args[0] * dtypes.itemsize(tensor.dtype))
+            address = tirx.Add(self._memory.address(start.value), offset)
+            self._blocks[-1].append(
+                tirx.BufferStore(self._memory.buffer(table), address, [int64(n)])
+            )
+        with self.loop(phase.tasks) as task, self.microkernel():
+            given = *map(self._memory.address, (table, scratch)), self._scalar(task)
+            self._blocks[-1] += [*map(tirx.Bind, phase.function.params, given), phase.function.body]
 
     @contextmanager
     def loop(self, count: Expr | int, rolled: bool = False) -> Iterator[Expr]:

@@ -14,6 +14,10 @@ STORAGE = {"bool": "int8", "float16": "uint16", "bfloat16": "uint16"}
 """The half types travel as their bits, so copying one never changes it."""
 
 
+NUMBER = Tensor.leaf("number", (1,), "int64")
+"""An argument that no phase changes, and that is therefore read once, on entry."""
+
+
 @functools.lru_cache(maxsize=4096)
 def int64(value: int) -> Any:
     return tirx.IntImm("int64", value)
@@ -49,6 +53,7 @@ class Memory:
         self.allocations: list[Any] = []
         self._buffers: dict[Tensor, Any] = {}
         self._addresses: dict[Tensor, Any] = {}
+        self._number: Any = None
 
     def prologue(self) -> list[Any]:
         """Once all is written: the parameters follow the arguments in the table."""
@@ -100,6 +105,12 @@ class Memory:
             self.place(tensor, tirx.BufferLoad(self._table, [int64(len(self.arguments))]))
             self.arguments.append(tensor)
         return self._buffers[tensor]
+
+    def number(self) -> Any:
+        if self._number is None:
+            self._number, source = ir.Var("number", "int64"), self.buffer(NUMBER)
+            self.declarations.append(tirx.Bind(self._number, tirx.BufferLoad(source, [int64(0)])))
+        return self._number
 
     def address(self, tensor: Tensor) -> Any:
         self.buffer(tensor)

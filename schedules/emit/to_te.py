@@ -1,23 +1,27 @@
 """Writes a stage back as TE, for TVM's own schedules."""
 
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm import te, tirx
 
 from tvmops.core import dtypes
 from tvmops.core.targets import Cpu
-from tvmops.ir.expr import Expr, Tensor, node, postorder
+from tvmops.ir import index as ix
+from tvmops.ir.expr import INDEX, Expr, Tensor, node, postorder
 from tvmops.ir.kernel import Kernel
-from tvmops.ir.rewrite import is_sum_of_products, substitute
-from tvmops.ir.scalar import operand
+from tvmops.ir.rewrite import find, is_sum_of_products, reduction_in, substitute, tabulated
+from tvmops.ir.scalar import Reduction, operand
 from tvmops.schedules.emit.legalize import legalize
 from tvmops.schedules.emit.memory import STORAGE, int64
-from tvmops.schedules.emit.translate import Translator, from_bytes, to_bytes
+from tvmops.schedules.emit.portable import PortableScalars, Scalars, from_bits
+from tvmops.schedules.emit.translate import to_bytes
 
-_LARGEST_TREE = 4000
+_LARGEST_TREE, _LARGEST_SHARED = 4000, 200
 
 
-def survives_tvm(kernel: Kernel, target: Cpu) -> bool:
+def survives_tvm(kernel: Kernel, target: Cpu | None) -> bool:
     """Whether TVM can take the kernel without changing what it does to a NaN or an infinity.
 
     Its simplifier folds `x - x`, `x * 0`, `x == x` and `not x < y`, and walks expressions as trees.
@@ -35,7 +39,7 @@ def survives_tvm(kernel: Kernel, target: Cpu) -> bool:
     return len(kernel.stages) == 1 and tree_size(kernel, target) <= _LARGEST_TREE
 
 
-def tree_size(kernel: Kernel, target: Cpu) -> int:
+def tree_size(kernel: Kernel, target: Cpu | None) -> int:
     """How many nodes the kernel's expression has when none is shared."""
     sizes: dict[Expr, int] = {}
     for part in postorder([legalize(kernel.stages[-1].body, target, for_tvm=True)]):
@@ -43,76 +47,102 @@ def tree_size(kernel: Kernel, target: Cpu) -> int:
     return max(sizes.values())
 
 
-def to_prim_func(kernel: Kernel, target: Cpu) -> Any:
-    """A function of the kernel's inputs, then its output."""
-    stage, reduction = kernel.stages[-1], kernel.stages[-1].reduction
-    shape = [int64(extent) for extent in stage.shape]
+def to_prim_func(kernel: Kernel, target: Cpu | None) -> Any:
+    """A function of the kernel's inputs, then its output. Without a CPU it is for any target."""
+    stage, scalars = kernel.stages[-1], Scalars if target else PortableScalars
     inputs = {
         t: te.placeholder([int64(t.size)], STORAGE.get(t.dtype, t.dtype), t.name)
         for t in kernel.inputs
     }
+    stored = STORAGE.get(stage.out.dtype, stage.out.dtype)
+    output = as_te(stage.shape, stage.body, inputs, scalars, target, "result", stored)
+    return te.create_prim_func([*inputs.values(), output])
 
-    def convert(expr: Expr, known: dict[Expr, Any]) -> Any:
-        return _Scalars(inputs, known).value(legalize(expr, target, for_tvm=True))
 
-    def totals(*indices: Any) -> Any:
-        assert reduction is not None
-        inner = [te.reduce_axis((int64(0), int64(axis.extent))) for axis in reduction.axes]
-        known = dict(zip([*stage.axes, *reduction.axes], [*indices, *(a.var for a in inner)]))
-        terms = [legalize(source, target, for_tvm=True) for source in reduction.sources]
+def as_te(
+    shape: tuple[int, ...],
+    body: Expr,
+    inputs: Mapping[Tensor, Any],
+    scalars: Callable[..., Scalars],
+    target: Cpu | None,
+    name: str,
+    dtype: str,
+) -> Any:
+    """A TE tensor of that `dtype`. A reduction with an epilogue has a stage of its own."""
+    axes, inputs, reduced = ix.output_axes(shape), dict(inputs), reduction_in(body)
+    size = scalars(inputs, {}).size
+
+    def legal(expr: Expr) -> Expr:
+        """TVM walks an expression as a tree, so a large part that is shared gets a stage too."""
+        expr, sizes = legalize(expr, target, for_tvm=True), dict[Expr, int]()
+        uses = Counter(arg for part in postorder([expr]) for arg in part.args)
+        done: dict[Expr, Expr] = {}
+        for part in postorder([expr]):
+            new = node(
+                part.op,
+                part.dtype,
+                tuple(done[arg] for arg in part.args),
+                part.value,
+                part.lo,
+                part.hi,
+            )
+            sizes[part] = 1 + sum(sizes[arg] for arg in part.args)
+            shared = uses[part] > 1 and sizes[part] > _LARGEST_SHARED and part.dtype != INDEX
+            if (
+                shared
+                and target is None
+                and not find(new, "operand")
+                and part.dtype not in dtypes.HALVES
+            ):
+                new = tabulated(new, sorted(new.axes, key=ix.by_name))
+                table, sizes[part] = new.value, 1
+                inputs[table] = compute(
+                    table.shape,
+                    lambda known, table=table: scalars(inputs, known).value(table.body),
+                    "shared",
+                )
+            done[part] = new
+        return done[expr]
+
+    def compute(shape: tuple[int, ...], element: Callable[..., Any], name: str) -> Any:
+        own = ix.output_axes(shape)
+        return te.compute(
+            list(map(size, shape)), lambda *at: element(dict(zip(own, at))), name=name
+        )
+
+    def totals(known: dict[Expr, Any]) -> Any:
+        inner = [te.reduce_axis((int64(0), size(axis.extent))) for axis in reduction.axes]
+        known |= zip(reduction.axes, (a.var for a in inner))
+        terms = [legal(source) for source in reduction.sources]
         if is_sum_of_products(reduction, terms[0]):
             terms = [node("raw_mul", terms[0].dtype, terms[0].args)]  # which LLVM may contract
-        sources = [_Scalars(inputs, known).value(term) for term in terms]
+        sources = [scalars(inputs, known).value(term) for term in terms]
         sides = [[tirx.Var(side, source.ty) for source in sources] for side in ("lhs", "rhs")]
         for side, variables in zip(("lhs", "rhs"), sides):
             known |= {
                 operand(side, n, s.dtype): variables[n] for n, s in enumerate(reduction.sources)
             }
         steps, starts = (
-            [convert(e, known) for e in part]
+            [scalars(inputs, known).value(legal(e)) for e in part]
             for part in (reduction.combiners, reduction.identities)
         )
         reducer, always = tirx.CommReducer(*sides, steps, starts), tirx.const(True)
         return [tirx.Reduce(reducer, sources, inner, always, n) for n in range(len(sources))]
 
-    def element(*indices: Any) -> Any:
-        known, body = dict(zip(stage.axes, indices)), stage.body
-        if reduction is not None and stage.reduced is not None:
-            total = operand("total", 0, stage.reduced.dtype)
-            known[total], body = (
-                sums[reduction.which](*indices),
-                substitute(body, {stage.reduced: total}),
-            )
-        value = convert(body, known)
-        return to_bytes(value) if body.dtype == "bool" else value
+    def element(known: dict[Expr, Any]) -> Any:
+        whole = legal(body)
+        value = scalars(inputs, known).value(whole)
+        if dtype in dtypes.HALVES:
+            return from_bits(dtype, value)
+        return to_bytes(value) if body.dtype == "bool" != dtype else value
 
-    made = te.compute(shape, totals, name="total") if reduction else ()
-    sums = made if isinstance(made, tuple) else (made,)
-    plain = stage.body is stage.reduced and len(sums) == 1 and stage.out.dtype != "bool"
-    output = sums[0] if plain else te.compute(shape, element, name="result")
-    return te.create_prim_func([*inputs.values(), output])
-
-
-class _Scalars(Translator):
-    def __init__(self, inputs: dict[Tensor, Any], known: dict[Expr, Any]) -> None:
-        self.inputs = inputs
-        self.done = {expr: value for expr, value in known.items() if expr.op != "const"}
-
-    def value(self, expr: Expr) -> Any:
-        if expr not in self.done:
-            self.done[expr] = self.convert(expr, 1)
-        return self.done[expr]
-
-    def bind(self, value: Any) -> Any:
-        return value
-
-    def convert(self, expr: Expr, lanes: int) -> Any:
-        if expr.op == "load":
-            loaded = self.inputs[expr.value](self.value(expr.args[0]))
-            return from_bytes(loaded) if expr.dtype == "bool" else loaded
-        if expr.op == "isnan":
-            return tirx.isnan(self.value(expr.args[0]))
-        if expr.op in ("quotient", "residue"):
-            divide = tirx.FloorDiv if expr.op == "quotient" else tirx.FloorMod
-            return divide(self.value(expr.args[0]), int64(expr.value))
-        return super().convert(expr, lanes)
+    if reduced is not None:
+        reduction = Reduction.of(reduced)
+        plain = body is reduced and len(reduction.sources) == 1 and dtype == body.dtype
+        made = compute(shape, totals, name if plain and target is None else "total")
+        if plain:
+            return made[0] if isinstance(made, tuple) else made
+        sums = Tensor.leaf("total", shape, reduced.dtype)
+        inputs[sums] = made[reduction.which] if isinstance(made, tuple) else made
+        body = substitute(body, {reduced: sums[axes]})
+    return compute(shape, element, name)

@@ -20,7 +20,7 @@ from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE, call
 from tvmops.schedules.emit.dots import translate_dot
-from tvmops.schedules.emit.memory import STORAGE, Memory, int64
+from tvmops.schedules.emit.memory import NUMBER, STORAGE, Memory, int64
 
 _WIDEST_STRIDE = 4
 """Up to this stride, one wide load and a shuffle beat a load for each lane."""
@@ -160,7 +160,7 @@ class Translator:
             case "linear":
                 return self.linear(expr, lanes)
             case "load":
-                return self.load(expr, lanes)
+                return self.memory.number() if expr.value is NUMBER else self.load(expr, lanes)
             case "word":  # the 32 bits from where a scalar load starts
                 (first,) = expr.args
                 run = self.run(first.args[0], 1, 4 // dtypes.itemsize(first.dtype))

@@ -11,7 +11,8 @@ from tvmops.core.dims.spans import Span
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import FALSE, all_of, conjuncts, const, reduce, select
+from tvmops.ir.scalar import FALSE, TRUE, all_of, conjuncts, const, reduce, select
+from tvmops.ir.step_ranges import step_range
 
 _MOST_PHASES = 64
 
@@ -72,7 +73,10 @@ def _sum(solution: Solution, flow: Flow, source: Tensor) -> Expr:
     if guard is FALSE:
         return const(0, value.dtype)
     gathers = solution.free and not solution.scatters
-    term = _guard_one_factor(guard, value, source) if gathers else None
+    # What lies outside a range of terms may be anything, and must not meet even a zero.
+    ranges = (step_range(axis, conjuncts(guard), guard.axes) for axis in solution.free)
+    ragged = flow.guard is not TRUE and any(each and each.is_worth_a_loop for each in ranges)
+    term = _guard_one_factor(guard, value, source) if gathers and not ragged else None
     term = select(guard, value, 0) if term is None else term
     axes = ix.reduce_axes([variable.extent for variable in solution.free])
     return reduce("add", substitute(term, dict(zip(solution.free, axes))), axes)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from tvmops.autodiff.vjp import Wrt, unused_name, vjp
-from tvmops.core.dims.size import Dim
 from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.graph.definition import Definition, internal
@@ -12,7 +11,7 @@ from tvmops.graph.lowering import Opaque, lower
 from tvmops.graph.pruning import share_tapes
 from tvmops.graph.resizing import decided_dims, with_sizes_of
 from tvmops.graph.run_keys import key_of, taking_key
-from tvmops.graph.scopes import ScopeNode, scope
+from tvmops.graph.scopes import Form, ScopeNode, scope
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers, topological
 from tvmops.ir.rewrite import find, rebase
@@ -89,9 +88,13 @@ def _add_scopes(
     name: str, scopes: Iterable[Opaque], values: dict[Tensor, Value], cuts: Mapping[Tensor, Tensor]
 ) -> None:
     for opaque in scopes:
-        assert not isinstance(opaque.form, Dim)
-        inputs = [*[None] * (opaque.control is None), *_as_node(name, opaque.inputs, values, cuts)]
-        values.update(zip(opaque.outputs, ScopeNode(opaque.form, inputs).outputs))
+        form, given = opaque.form, iter(_as_node(name, opaque.inputs, values, cuts))
+        if isinstance(form, Node):
+            node = form.with_inputs([None if old is None else next(given) for old in form.inputs])
+        else:
+            assert isinstance(form, Form)
+            node = ScopeNode(form, [*[None] * (opaque.control is None), *given])
+        values.update(zip(opaque.outputs, node.outputs))
 
 
 def _as_node(

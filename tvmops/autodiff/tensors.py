@@ -9,6 +9,7 @@ import numpy as np
 from tvmops.autodiff.closed_forms import closed_form
 from tvmops.autodiff.expression import Flow, pull_back
 from tvmops.autodiff.gathering import collect
+from tvmops.autodiff.sharing import with_shared_parts
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.ir.expr import Expr, Tensor, producers
@@ -70,9 +71,9 @@ def _through(
         reduction = Reduction.of(reduced)
         body, seed, stored = reduction.sources[0], _spread(tensor, reduction, gradient, pooling), {}
         axes += reduction.axes
-    for load, flow in pull_back(body, seed, active, stored):
-        if load.value.size:
-            yield load.value, collect(load, flow, axes)
+    arriving = {e: flow for e, flow in pull_back(body, seed, active, stored) if e.value.size}
+    for load, flow in zip(arriving, with_shared_parts(list(arriving.values()), axes, tensor)):
+        yield load.value, collect(load, flow, axes)
 
 
 def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor, pooling: bool) -> Flow:

@@ -140,6 +140,11 @@ def _operator_gradients(
         raise Unsupported(
             f"{op.name} declares that it has no gradient; put ops.stop_gradient after it"
         )
+    if node.definition.function is not None:
+        raise Unsupported(
+            f"{op.name}: no gradient is derived through a PrimFunc or a te.extern; write it with "
+            f"@{op.name}.gradient"
+        )
     if inner := node.definition.overridden:
         raise Unsupported(
             f"{op.name} calls {inner[0]} on TE tensors, where what {inner[0]} says about its own "

@@ -19,11 +19,12 @@ def written_gradients(node: Node, arriving: Sequence[Value | None]) -> list[Valu
     assert rule is not None
     grads = tuple(zeros(out.spec) if grad is None else grad for grad, out in zip(arriving, outs))
     lead: Any = (grads, outs) if node.definition.returns_tuple else (grads[0], outs[0])
-    result = rule(*lead, *node.inputs, **node.attrs)
+    inputs = node.inputs[: len(node.inputs) - node.definition.enclosed]
+    result = rule(*lead, *inputs, **node.attrs)
     entries = list(result) if isinstance(result, tuple | list) else [result]
-    if len(entries) != len(node.inputs):
+    if len(entries) != len(inputs):
         raise BadValue(
-            f"{op.name}: its gradient gave {len(entries)} entries for {len(node.inputs)} inputs"
+            f"{op.name}: its gradient gave {len(entries)} entries for {len(inputs)} inputs"
         )
     values = [None if entry is None else named_results(entry)["output"] for entry in entries]
     for n, (value, given) in enumerate(zip(values, node.inputs)):
@@ -35,6 +36,7 @@ def written_gradients(node: Node, arriving: Sequence[Value | None]) -> list[Valu
             raise BadValue(
                 f"{op.name}: its gradient for {name!r} is {value.spec}, not {given.spec}"
             )
+    values += [None] * node.definition.enclosed
     unread = {grad for grad, given in zip(grads, arriving) if given is None}
     return _without(unread, values) if unread else values
 

@@ -13,13 +13,16 @@ from tvmops.core.errors import Unavailable
 OPTIONS = ("-std=c++17", "--fmad=false")
 
 
-def compile_cubin(source: str, include: Path, arch: str, form: str = "cubin") -> bytes:
+def compile_cubin(
+    source: str, include: Path, arch: str, form: str = "cubin", contract: bool = False
+) -> bytes:
     """Neither compiler is given a fast-math flag: division, roots and denormals follow IEEE.
 
-    Nor may it contract a multiply and an add: the source calls `fma` where it wants that.
+    Nor, unless told, may it `contract` a multiply and an add: our source calls `fma` for that.
     With the form "ptx" it gives that in place of the cubin.
     """
     options = [f"-arch={arch}", *OPTIONS, f"-I{include}"]
+    options = [option for option in options if not contract or "fmad" not in option]
     library = _nvrtc()
     if library:
         return _with_nvrtc(library, source, options, form)

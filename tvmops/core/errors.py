@@ -73,3 +73,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A clause that names the nearest of `known`, or nothing when none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=3, cutoff=0.6)
     return f"; did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def last_line(error: BaseException) -> str:
+    """TVM's messages print the whole function, and end with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    causes = [line for line in lines if line.startswith("Error message:")] or lines or [""]
+    text = causes[-1].removeprefix("Error message:").strip()[:400]
+    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"

@@ -187,7 +187,7 @@ class _Walk:
             self._pending += (getattr(value, n, None) for n in ("fget", "__func__", "func"))
         elif isinstance(value, Op):
             self.tokens.append(value.name)
-            self._fields(value, ["gradient_rule", "differentiable"])
+            self._fields(value, ["gradient_rule", "differentiable", "schedules"])
             self._pending.append(None if value.is_built_in else value.function)
         elif kind is ContextVar:
             self._follow(lambda _, missing: value.get(missing), None)

@@ -13,6 +13,7 @@ from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.limits import MAX_ELEMENTS
 from tvmops.core.spec import Spec
 from tvmops.graph import routes, state
+from tvmops.graph.expansion import also_on_te
 from tvmops.graph.graph import Graph, Value, constant, next_serial, replayed
 from tvmops.graph.open_sizes import conformed, size_as_value
 from tvmops.graph.scopes import Branch, Loop, ScopeNode, require_depth, scope
@@ -23,6 +24,7 @@ from tvmops.runtime.program import array_or_number, scalar_array
 _depth: ContextVar[int] = ContextVar("depth", default=0)
 
 
+@also_on_te("cond", "body")
 def while_loop(
     cond: Callable[..., Any], body: Callable[..., Any], init: Any, max_steps: int | None = None
 ) -> Any:
@@ -49,6 +51,7 @@ def while_loop(
     return shaped_like(init, leaves(final))
 
 
+@also_on_te("body")
 def scan(
     body: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -91,6 +94,7 @@ def scan(
     return _loop(role, step, None, init, xs, steps, bool(reverse))
 
 
+@also_on_te("if_true", "if_false")
 def cond(
     pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
 ) -> Any:

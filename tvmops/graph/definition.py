@@ -10,6 +10,10 @@ from tvmops.core.dims.size import Dim
 from tvmops.graph.signature import Signature
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor
+from tvmops.ir.tvm_functions import TvmFunction
+
+ENCLOSED = "result "
+"""So begins the name of an input that holds a result of the graph that its node encloses."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,13 @@ class Definition:
     the operators that it calls whose gradients are not to be derived.
 
     A run checks its `conditions`, and gives the `Dim` that it `decides` the value of its input.
+
+    Attributes:
+        inner: the graph that `expansion` made of its TE. The last inputs are that graph's results.
+        function: the user's TIR that computes it. `origin` holds the specs and the attributes with
+            which its operator makes that again.
+        schedules: for each kind of target, the user's schedule, or why it failed; None where open
+            sizes rule it out.
     """
 
     inputs: tuple[Tensor | None, ...]
@@ -30,6 +41,19 @@ class Definition:
     overridden: tuple[str, ...] = ()
     conditions: tuple[Condition, ...] = ()
     decides: Dim | None = None
+    inner: Any = None
+    function: TvmFunction | None = None
+    origin: Any = None
+    schedules: tuple[tuple[str, TvmFunction | str | None], ...] = ()
+
+    @property
+    def enclosed(self) -> int:
+        """How many of its inputs the operator itself does not take."""
+        return sum(leaf is not None and leaf.name.startswith(ENCLOSED) for leaf in self.inputs)
+
+    @property
+    def has_tvm_code(self) -> bool:
+        return bool(self.function or self.schedules)
 
 
 class Operator:

@@ -13,6 +13,7 @@ from tvmops.graph.resizing import conditions_of, is_open_graph, resized, sizes_g
 from tvmops.graph.scopes import Loop, ScopeNode
 from tvmops.ir.bounds import NO_FAULT
 from tvmops.ir.evaluate import evaluate
+from tvmops.ir.tvm_evaluation import evaluate_function
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.mapped_files import unchanged
 
@@ -74,6 +75,8 @@ def _widened(given: Any) -> Array:
 
 def evaluate_operator(node: Node, given: Sequence[Any]) -> list[Array]:
     definition = node.definition
+    if definition.function is not None:
+        return evaluate_function(definition.function, given)
     leaves = {leaf: array for leaf, array in zip(definition.inputs, given) if leaf is not None}
     results = evaluate([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
     for check, fault in zip(definition.checks, results[len(definition.outputs) :]):

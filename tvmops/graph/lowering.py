@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvmops.core.dims.size import Dim
-from tvmops.graph.graph import Value, nodes_behind
+from tvmops.graph.graph import Node, Value, nodes_behind
 from tvmops.graph.scopes import Form, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers
+from tvmops.ir.kernel import Kernel
 from tvmops.ir.rewrite import rebase
 from tvmops.ir.scalar import const
 from tvmops.runtime.arrays import Array
@@ -20,10 +21,11 @@ from tvmops.runtime.mapped_files import unchanged
 class Opaque:
     """A loop or a branch from outside. To the network, its outputs are leaves.
 
-    A `Dim` in place of the form is one that takes the value of `control`.
+    A `Dim` in place of the form is one that takes the value of `control`. A node there has a
+    user's own TVM code, and planning puts a kernel in its place.
     """
 
-    form: Form | Dim
+    form: Form | Dim | Node | Kernel
     control: Tensor | None
     passed: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -81,6 +83,14 @@ def lower(
         }
         if definition.decides is not None:
             network.scopes.append(Opaque(definition.decides, tensor_of(node.operands[0]), (), ()))
+        if definition.has_tvm_code:
+            faults = rebase([check.fault for check in definition.checks], leaves)
+            network.checks += [Check(faults[c.fault], c.message) for c in definition.checks]
+            stem, passed = f"scope{len(network.scopes)}", tuple(map(tensor_of, node.operands))
+            made = [Tensor.leaf(f"{stem}_{v.position}", v.shape, v.dtype) for v in node.outputs]
+            network.scopes.append(Opaque(node, None, passed, tuple(made)))
+            tensors.update(zip(node.outputs, made))
+            continue
         moved = rebase([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
         tensors.update(zip(node.outputs, (moved[out] for out in definition.outputs)))
         network.checks += [Check(moved[c.fault], c.message) for c in definition.checks]

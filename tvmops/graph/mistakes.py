@@ -84,7 +84,8 @@ def require_function(function: Any) -> None:
     if isinstance(function, tvm.ir.BaseFunc | tvm.IRModule | te.Tensor):
         raise BadType(
             f"tvmops.op takes a Python function from TE tensors to TE tensors, not a "
-            f"{type(function).__name__}; write a function that returns its te.compute"
+            f"{type(function).__name__}; write a function that returns its te.compute, or "
+            "give a PrimFunc to tvmops.from_tvm"
         )
     if not callable(function):
         raise BadType(f"tvmops.op decorates a function, not {function!r}")

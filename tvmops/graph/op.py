@@ -22,14 +22,15 @@ from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
-from tvmops.graph.graph import Node, Value, constant
+from tvmops.graph.expansion import Expansion
+from tvmops.graph.graph import Node, Value, constant, replayed
 from tvmops.graph.open_sizes import size_as_value, size_in_te
 from tvmops.graph.samples import Sample
 from tvmops.graph.signature import Attrs
 from tvmops.graph.sparse import call_with_sparse, is_sparse
-from tvmops.ir.bounds import index_checks
+from tvmops.graph.tvm_schedules import KINDS, with_schedules
 from tvmops.ir.expr import Tensor
-from tvmops.ir.from_te import read_te, sizes_from_te
+from tvmops.ir.from_te import sizes_from_te
 from tvmops.runtime.arrays import as_numpy
 
 Specs = tuple[Spec | None, ...]
@@ -67,6 +68,7 @@ class Op(Operator):
         self.samples, self.dtypes = _listed(samples), _listed(dtypes)
         self.warm_calls: dict[Any, Callable[..., Any]] = {}
         self.indices = _listed(indices)
+        self.schedules: dict[str, Callable[[Any], Any]] = {}
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("tvmops.")
         self.captures: object = None  # eager calls keep theirs here
         self.out_of_range: numbers.OutOfRange | None = None
@@ -92,6 +94,26 @@ class Op(Operator):
             return functools.partial(self.gradient, surrogate=surrogate)
         self.gradient_rule, self.gradient_is_surrogate = rule, surrogate
         return rule
+
+    def schedule(self, kind: str, /) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
+        """Decorates `function(sch)`, which schedules the operator for "llvm" or for "cuda".
+
+        `sch` is an `s_tir.Schedule` of the operator's TE, with a block for each of its tensors.
+        The schedule is then the default, and its `sample_*` decisions are a space for the tuner.
+        """
+        if not isinstance(kind, str) or (name := kind.strip().lower()) not in KINDS:
+            raise BadValue(f'write @{self.name}.schedule("llvm") or ("cuda"), not {kind!r}')
+        if self.is_built_in:
+            raise BadValue(
+                f"{self.name} has no TE of yours; schedule an operator that you define with "
+                "tvmops.op, or a PrimFunc before it goes to from_tvm"
+            )
+
+        def decorate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            self.schedules = self.schedules | {name: function}
+            return function
+
+        return decorate
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.signature.describe()}>"
@@ -164,6 +186,10 @@ class Op(Operator):
         inputs = tuple(None if value is None else state.current(value) for value in given)
         attrs = self.signature.check_attributes(attrs)
         definition = self.define(tuple(None if v is None else v.spec for v in inputs), attrs)
+        if (inner := definition.inner) is not None:
+            operands = (value for value in inputs if value is not None)
+            new_values = replayed(inner.nodes, dict(zip(inner.arguments.values(), operands)))
+            inputs += tuple(new_values.get(end, end) for end in inner.ends)
         outputs = Node(self, inputs, attrs, definition).outputs
         needed_by_a_node(definition.conditions)
         visible = len(outputs) - len(definition.updates)
@@ -282,11 +308,12 @@ class Op(Operator):
         leaves = tuple(
             Tensor.leaf(name, s.shape, s.dtype) if s else None for name, s in zip(names, specs)
         )
-        placeholders = [_placeholder(leaf) if leaf else None for leaf in leaves]
+        expansion = Expansion(self.name, leaves, (specs, attrs))
+        placeholders = expansion.placeholders
         overridden: list[str] = []
         token = _overridden.set(overridden)
         try:
-            with mistakes.watching():
+            with mistakes.watching(), expansion.current():
                 result = self.function(*placeholders, **attrs)
         finally:
             _overridden.reset(token)
@@ -297,11 +324,11 @@ class Op(Operator):
         results = [*(result if many else [result]), *new.values()]
         if not results or not all(isinstance(r, te.Tensor) for r in results):
             raise BadType(f"an operator must return TE tensors, not {type(result).__name__}")
-        outputs = read_te(results, [(p, leaf) for p, leaf in zip(placeholders, leaves) if leaf])
-        checks, updates = index_checks(outputs, self.name), map(names.index, new)
-        return Definition(
-            leaves, tuple(outputs), tuple(checks), many, tuple(updates), tuple(overridden)
-        )
+        definition = expansion.definition(results, many)
+        if self.schedules:
+            definition = with_schedules(definition, self.schedules, placeholders, results)
+        updates = tuple(map(names.index, new))
+        return dataclasses.replace(definition, updates=updates, overridden=tuple(overridden))
 
     def _as_te(self, tensor: Any) -> Any:
         if not isinstance(tensor, np.ndarray):
@@ -357,13 +384,6 @@ def _repeatable(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence
 
 def _listed(given: Any) -> tuple[Any, ...]:
     return (given,) if isinstance(given, str | Sample) else tuple(given)
-
-
-def _placeholder(leaf: Tensor) -> Any:
-    """Past 2**31 elements, arithmetic on 32-bit sizes would overflow."""
-    width = "int64" if not leaf.dims and leaf.size >= 1 << 31 else "int32"
-    shape = [n if is_open(n) else tirx.IntImm(width, n) for n in leaf.shape]
-    return te.placeholder(shape, leaf.dtype, leaf.name)
 
 
 def attribute_key(attrs: Attrs) -> Any:

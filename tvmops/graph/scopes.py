@@ -169,5 +169,10 @@ def at_every_depth(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from at_every_depth(inner.nodes)
 
 
+def has_tvm_code(graph: Graph) -> bool:
+    """Whether a user's schedule or PrimFunc is in it, which has TVM's own semantics."""
+    return any(node.definition.has_tvm_code for node in at_every_depth(graph.nodes))
+
+
 def has_scopes(graph: Graph) -> bool:
     return any(isinstance(node, ScopeNode) for node in graph.nodes)

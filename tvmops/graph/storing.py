@@ -1,6 +1,7 @@
 """Saves a graph as one MessagePack document, and loads it without running anything from it.
 
-Version 2 adds open sizes. A graph without any is written as version 1.
+Version 2 adds open sizes, and version 3 the names of users' TVM code. A graph is written in the
+lowest version that holds it.
 """
 
 from __future__ import annotations
@@ -27,13 +28,13 @@ from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in, get_op
 from tvmops.graph.resizing import dims_within, resized
 from tvmops.graph.run_keys import RUN_KEY, run_key
-from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode
+from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode, at_every_depth
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import producers
 from tvmops.ir.storing import Term, TermWriter, read_terms
 from tvmops.runtime.mapped_files import unchanged
 
-FORMAT, VERSION = "tvmops graph", 2
+FORMAT, VERSION = "tvmops graph", 3
 
 
 class _Envelope(msgspec.Struct):
@@ -72,6 +73,16 @@ class _Operator(msgspec.Struct, tag="operator"):
     definition: int | None
 
 
+class _TvmCode(msgspec.Struct, tag="tvm"):
+    """The code itself is not stored. The operator makes it again for these specs and attributes."""
+
+    inputs: list[int | None]
+    name: str
+    specs: list[tuple[list[Extent], str] | None]
+    attrs: dict[str, Any]
+    key: str
+
+
 class _Branch(msgspec.Struct, tag="branch"):
     inputs: list[int | None]
     name: str
@@ -94,7 +105,7 @@ class _Graph(msgspec.Struct, omit_defaults=True):
     """Values count from 0 through the arguments and the nodes' outputs, and constants from -1."""
 
     arguments: list[tuple[str, list[Extent], str]]
-    nodes: list[_Operator | _Branch | _Loop]
+    nodes: list[_Operator | _TvmCode | _Branch | _Loop]
     results: dict[str, int]
     updates: dict[str, int]
     labels: dict[str, tuple[int | str, ...]] = {}
@@ -125,7 +136,10 @@ def encode(graph: Graph) -> bytes:
     content = msgspec.msgpack.encode(
         _Content(stored, writer.constants, writer.definitions, writer.terms.terms)
     )
-    version = VERSION if writer.has_conditions or dims_within(graph) else 1
+    version = 2 if writer.has_conditions or dims_within(graph) else 1
+    version = (
+        VERSION if any(n.definition.function for n in at_every_depth(graph.nodes)) else version
+    )
     envelope = _Envelope(FORMAT, version, zlib.crc32(content), msgspec.Raw(content))
     return msgspec.msgpack.encode(envelope)
 
@@ -192,7 +206,16 @@ class _Writer:
             graph.labels,
         )
 
-    def _node(self, node: Node, inputs: list[int | None]) -> _Operator | _Branch | _Loop:
+    def _node(self, node: Node, inputs: list[int | None]) -> _Operator | _TvmCode | _Branch | _Loop:
+        if (function := node.definition.function) is not None:
+            specs, given = node.definition.origin
+            if not all(map(_is_plain, given.values())):
+                raise Unsupported(
+                    f"{node.op.name} has TVM code, and attributes that are not plain data"
+                )
+            shapes = [s and ([*map(to_data, s.shape)], s.dtype) for s in specs]
+            named = {name: _stored_attribute(value) for name, value in given.items()}
+            return _TvmCode(inputs, node.op.name, shapes, named, function.key)
         if not isinstance(node, ScopeNode):
             plain = all(map(_is_plain, node.attrs.values()))
             attrs = (
@@ -283,6 +306,8 @@ class _Reader:
             inputs = tuple(None if number is None else value(number) for number in node.inputs)
             if isinstance(node, _Operator):
                 values += self._operator(node, inputs).outputs
+            elif isinstance(node, _TvmCode):
+                values += _made_again(node, inputs).outputs
             else:
                 form = self._form(node)
                 _require(_fits(form, inputs), f"the scopes of {node.name!r} do not fit its inputs")
@@ -335,10 +360,29 @@ class _Reader:
             return Node(op, inputs, op.signature.check_attributes(attrs), definition)
         # The operator itself, if it is registered and still the same, brings its written gradient.
         with contextlib.suppress(Error):
-            registered = _defined_anew(get_op(node.name), inputs, attrs)
+            own = inputs[: len(inputs) - definition.enclosed]
+            registered = _defined_anew(get_op(node.name), own, attrs)
             if registered.definition.outputs == definition.outputs:
-                return registered
+                return Node(registered.op, inputs, registered.attrs, registered.definition)
         return Node(_stand_in(node.name, stored.gradient), inputs, attrs, definition)
+
+
+def _made_again(node: _TvmCode, inputs: tuple[Value | None, ...]) -> Node:
+    specs = tuple(s and Spec([*map(from_data, s[0])], s[1]) for s in node.specs)
+    with contextlib.suppress(Error):
+        op = get_op(node.name)
+        attrs = op.signature.check_attributes({k: _attribute(v) for k, v in node.attrs.items()})
+        inner = op.define(specs, attrs).inner
+        for made in at_every_depth(inner.nodes if inner else ()):
+            if made.definition.function and made.definition.function.key == node.key:
+                _require(
+                    _specs(made.inputs) == _specs(inputs), f"{node.name!r} does not fit its inputs"
+                )
+                return Node(made.op, inputs, {}, made.definition)
+    raise Unsupported(
+        f"{node.name} has TVM code, which a graph file does not hold; define the operator as it "
+        "was, and then load the graph"
+    )
 
 
 def _built_in_op(name: str) -> Op:

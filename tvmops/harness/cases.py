@@ -16,6 +16,7 @@ from tvmops.core.tolerance import term_sizes
 from tvmops.graph.graph import Graph, Value
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample, Uniform, random_array
+from tvmops.graph.scopes import at_every_depth, has_scopes, has_tvm_code
 from tvmops.graph.tracing import trace
 from tvmops.harness.inputs import fills, magnitudes
 from tvmops.harness.inputs.positions import reads_in_range, with_positions
@@ -112,6 +113,8 @@ class SampleGraphs:
             None if a is None else Spec(a.shape, dtypes.arithmetic(a.dtype.name))
             for a in self._given
         ]
+        if any(node.definition.function for node in at_every_depth(self.graph.nodes)):
+            return self.graph  # its buffers have one dtype, and its oracle widens them itself
         return trace(self.op, *specs, **self.sample.attrs)
 
     @property
@@ -168,7 +171,7 @@ class SampleGraphs:
     def forward_cases(self) -> list[Case]:
         rng = self.rng("fills")
         cases = [self.forward_case("random values", self.inputs, "close")]
-        if not any(is_float(array) and array.size for array in self.inputs):
+        if has_tvm_code(self.graph) or not any(is_float(a) and a.size for a in self.inputs):
             return cases
         values = *self.graph.arguments.values(), *self.graph.ends
         one_type = len({value.dtype for value in values} & set(dtypes.FLOATS)) == 1
@@ -182,6 +185,8 @@ class SampleGraphs:
     @functools.cached_property
     def magnitude_cases(self) -> list[Case]:
         """Each element is held to its own terms, also on inputs that no fill may change."""
+        if not self._steps_are_known:
+            return []
         reference = self.reference if self.op.reference else None
         cases = []
         for name, inputs in self._filled(magnitudes.FILLS) or [("its inputs", self.inputs)]:
@@ -196,12 +201,19 @@ class SampleGraphs:
     @functools.cached_property
     def backward_magnitude_cases(self) -> list[Case]:
         """A derived gradient may overflow where its operator does not, as in PyTorch."""
+        if not self._steps_are_known:
+            return []
         upstream, cases = self.backward_cases[0].inputs[len(self.inputs) :], []
         for name, inputs in self._filled(magnitudes.FEW):
             inputs = [*inputs, *upstream]
             bounds = Allowances(self.backward, inputs, self.wide_backward, any_overflow=True)
             cases.append(Case(name, inputs, bounds.expected(), bounds.rules()))
         return cases
+
+    @property
+    def _steps_are_known(self) -> bool:
+        """Whether the oracle can follow each rounding, which it does not into loops or TIR."""
+        return not has_scopes(self.graph) and not has_tvm_code(self.graph)
 
     def _filled(self, names: Iterable[str]) -> list[tuple[str, list[Array]]]:
         """Each fill starts from a draw of its own, so indices take further values too."""

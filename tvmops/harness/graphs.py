@@ -15,7 +15,7 @@ from tvmops.graph.graph import Graph, Node, Value, require_graph
 from tvmops.graph.resizing import decided_dims, input_dims, sizes_given
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.graph.samples import random_array
-from tvmops.graph.scopes import has_scopes
+from tvmops.graph.scopes import has_scopes, has_tvm_code
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.inputs import magnitudes
 from tvmops.harness.inputs.positions import inputs_with_positions, reads_in_range
@@ -136,7 +136,7 @@ def filled_inputs(graph: Graph, arrays: list[Array], seed: int) -> dict[str, lis
 
 def _takes_fills(graph: Graph) -> bool:
     """A loop might not end on them, and a size that the data decides might be huge."""
-    plain = not has_scopes(graph) and not decided_dims(graph)
+    plain = not has_scopes(graph) and not has_tvm_code(graph) and not decided_dims(graph)
     return plain and values_at(graph, {}) <= _WORTH_FILLS
 
 

@@ -45,6 +45,12 @@ def index_checks(outputs: list[Tensor], owner: str) -> list[Check]:
     return checks
 
 
+def range_check(overruns: Expr, index: Expr, owner: str, stage: str) -> Check:
+    """For a reduction whose bounds come from data."""
+    message = f"{owner}: index {{index}} is out of range for the reduction of tensor {stage!r}"
+    return Check(_fault(overruns, index), message)
+
+
 def _excludes(guard: Expr, violation: Expr) -> bool:
     """Whether one comparison in `guard` rules out the comparison `violation`."""
     if violation.op == "const":

@@ -8,7 +8,7 @@ few forms that `_Reader.convert` lists, is refused by name.
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -22,12 +22,15 @@ from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.spec import as_shape
 from tvmops.ir import index as ix
 from tvmops.ir import scalar
+from tvmops.ir.bounds import Check, range_check
+from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.functions import COMPOSED, FUNCTIONS, Composed
 from tvmops.ir.philox import philox
 from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import call, cast, cast_tensor, const
+from tvmops.ir.te_ranges import Covering, covering, probe
 from tvmops.ir.te_sizes import size_of_variable
 
 _LINEAR = {"Add": "add", "Sub": "sub", "Mul": "mul"}
@@ -60,26 +63,37 @@ def _meaning(name: str, operands: int, dtype: str) -> Composed:
     return fitting[0]
 
 
-def read_te(outputs: Sequence[Any], inputs: Sequence[tuple[Any, Tensor]]) -> list[Tensor]:
-    """The tensors for TE `outputs`, computed from the given stand-ins for its placeholders."""
-    tensors = {_key(tensor): leaf for tensor, leaf in inputs}
-    operations = topological(
-        [tensor.op for tensor in outputs], lambda op: [source.op for source in op.input_tensors]
-    )
-    for operation in operations:
-        if (operation, 0) in tensors:
-            continue
-        if not isinstance(operation, te.ComputeOp):
-            raise Unsupported(
-                f"tensor {operation.name!r} is neither an argument nor made by te.compute"
-            )
-        for n in range(operation.num_outputs):
-            tensors[operation, n] = _Reader(tensors).stage(operation, n)
-    return [cast_tensor(tensors[_key(out)], dtypes.canonical(out.dtype)) for out in outputs]
+def read_te(
+    outputs: Sequence[Any], leaf_for: Callable[[Any], Tensor], owner: str
+) -> tuple[list[Tensor], list[Check]]:
+    """The tensors for TE `outputs`, and the checks of their reductions' bounds.
+
+    `leaf_for` gives what stands for a tensor that `te.compute` did not make.
+    """
+    network = _Network(leaf_for, owner)
+    tensors = [cast_tensor(network.tensor(out), dtypes.canonical(out.dtype)) for out in outputs]
+    return tensors, network.checks
 
 
-def _key(tensor: Any) -> tuple[Any, int]:
-    return tensor.op, int(tensor.value_index)
+class _Network:
+    def __init__(self, leaf_for: Callable[[Any], Tensor], owner: str) -> None:
+        self.leaf_for, self.owner, self.checks = leaf_for, owner, list[Check]()
+        self._stages: dict[Any, list[Tensor]] = {}
+
+    def tensor(self, tensor: Any) -> Tensor:
+        def sources(operation: Any) -> list[Any]:
+            return [t.op for t in operation.input_tensors if self._is_unread(t.op)]
+
+        if not isinstance(tensor.op, te.ComputeOp):
+            return self.leaf_for(tensor)
+        for operation in topological([tensor.op], sources) if self._is_unread(tensor.op) else ():
+            if self._is_unread(operation):
+                count = operation.num_outputs
+                self._stages[operation] = [_Reader(self).stage(operation, n) for n in range(count)]
+        return self._stages[tensor.op][int(tensor.value_index)]
+
+    def _is_unread(self, operation: Any) -> bool:
+        return isinstance(operation, te.ComputeOp) and operation not in self._stages
 
 
 def _widen(value: Expr) -> Expr:
@@ -106,13 +120,26 @@ def extent_in_te(extent: Any, what: str = "a size") -> int:
     if isinstance(extent, int | tirx.IntImm):
         return int(extent)
     try:
-        found = _Reader({}).read(extent)
-    except (Unsupported, KeyError):
+        found = _Reader(None).read(extent)
+    except Unsupported:
         found = scalar.FALSE
+    if found.dtype in dtypes.INTEGERS or (found.dtype == INDEX and not found.dims):
+        found = _simplified(cast(found, INDEX))
     if found.dtype != INDEX or not ix.is_fixed(found):
         raise Unsupported(f"{what} is not a constant, nor arithmetic on the sizes of the inputs")
     size: int = found.value
     return size
+
+
+def _simplified(index: Expr) -> Expr:
+    """Its number, if it is arithmetic on numbers alone, such as the ceiling of a float."""
+    if index.op == "const" or index.axes or index.dims or find(index, "load"):
+        return index
+
+    def rounded(part: Expr, _: object, value: Any) -> Any:
+        return value.astype(dtypes.NUMPY[part.dtype]) if part.dtype in dtypes.FLOATS else value
+
+    return ix.index(int(evaluate_over(index, (), {}, (), rounded)))
 
 
 def sizes_from_te(given: Any) -> Any:
@@ -134,30 +161,26 @@ def _fixed(value: Any, what: str) -> int:
 class _Reader:
     """Reads one stage. Integers that depend on axes alone, and fit their type, become indices."""
 
-    def __init__(self, tensors: Mapping[tuple[Any, int], Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, network: _Network | None) -> None:
+        self.network, self.name = network, ""
         self.known: dict[Any, Expr] = {}
-        self.steps = 0
-        """How many times the stage's body is evaluated."""
+        self.size = self.steps = 0
+        """How many elements the stage has, and how many times its body is evaluated."""
 
     def stage(self, operation: Any, n: int) -> Tensor:
         what = f"a size of tensor {operation.name!r}"
         shape = as_shape(extent_in_te(axis.dom.extent, what) for axis in operation.axis)
         for extent in shape:
             assume(0, "<=", extent)
-        self.steps = math.prod(shape)
+        self.size = self.steps = math.prod(shape)
+        self.name = operation.name
         self.known.update(zip((axis.var for axis in operation.axis), ix.output_axes(shape)))
         body = operation.body[n]
         value = self.reduction(body) if isinstance(body, tirx.Reduce) else self.data(body)
         return Tensor.computed(shape, lift_sort(value))
 
     def reduction(self, expr: Any) -> Expr:
-        lengths = (extent_in_te(a.dom.extent, "a reduction's length") for a in expr.axis)
-        extents = [maximum(length, 0) for length in lengths]
-        self.steps *= math.prod(extents)
-        axes = ix.reduce_axes(extents)
-        for given, axis in zip(expr.axis, axes):
-            self.known[given.var] = axis + self.index(given.dom.min)
+        axes, extents, within = self.reduce_axes(expr)
         sources = [self.data(source) for source in expr.source]
         reducer, which = expr.combiner, int(expr.value_index)
         for side, variables in (("lhs", reducer.lhs), ("rhs", reducer.rhs)):
@@ -178,7 +201,7 @@ class _Reader:
         kind = _kind(combiners, starts, dtypes.canonical(expr.ty.dtype))
         if kind != "custom":
             starts = [scalar.identity(kind, sources[0].dtype)]
-        condition = self.data(expr.condition)
+        condition = within & self.data(expr.condition)
         if 0 in extents:
             return (initial or starts)[which]
         if kind == "custom":
@@ -186,6 +209,48 @@ class _Reader:
             return _only_where(condition, scalar.Reduction(kind, axes, *parts, which)).build()
         folded = scalar.reduce(kind, scalar.select(condition, sources[0], starts[0]), axes)
         return call(kind, initial[0], folded) if initial else folded
+
+    def reduce_axes(self, expr: Any) -> tuple[tuple[Expr, ...], list[int], Expr]:
+        """Its axes, their extents, and where they are within bounds that are not fixed."""
+        axes, extents, within = [], [], scalar.TRUE
+        for n, given in enumerate(expr.axis):
+            first, stop = self.bounds(given.dom)
+            length = _simplified(stop - first)
+            if ix.is_fixed(length):
+                found = Covering(first, maximum(length.value, 0))
+            else:
+                found = covering(first, stop, probe(n), self.probed(expr, n))
+            axes.append(ix.axis(f"r{n}", found.extent))
+            extents.append(found.extent)
+            self.steps *= found.extent
+            step = self.known[given.var] = axes[-1] + found.start
+            if self.network and (overruns := within & found.overruns) is not scalar.FALSE:
+                check = range_check(overruns, found.outside, self.network.owner, self.name)
+                self.network.checks += [check] * bool(self.size)
+            within &= scalar.TRUE if ix.is_fixed(length) else (step >= first) & (step < stop)
+        return tuple(axes), extents, within
+
+    def bounds(self, domain: Any) -> tuple[Expr, Expr]:
+        """TVM keeps the end less the start. Apart, neither wraps nor hides the other."""
+        first, extent = self.bound(domain.min), domain.extent
+        if isinstance(extent, tirx.Sub) and self.bound(extent.b) is first:
+            return first, self.bound(extent.a)
+        return first, first + self.bound(extent)
+
+    def bound(self, expr: Any) -> Expr:
+        kind = type(expr).__name__
+        if kind in ("Min", "Max"):
+            return call(kind.lower(), self.bound(expr.a), self.bound(expr.b))
+        if kind == "Cast" and dtypes.canonical(expr.ty.dtype) == "int64":
+            whole = dtypes.canonical(expr.value.ty.dtype) in dtypes.INTEGERS
+            return self.bound(expr.value) if whole else self.index(expr)
+        return self.index(expr)
+
+    def probed(self, expr: Any, first: int) -> list[Expr]:
+        """The reduction's terms, with probes for its axes from the `first` on."""
+        reader = _Reader(self.network)
+        reader.known = self.known | {a.var: probe(n) for n, a in enumerate(expr.axis) if n >= first}
+        return [reader.data(source) for source in expr.source]
 
     def data(self, expr: Any) -> Expr:
         return cast(self.read(expr), dtypes.arithmetic(dtypes.canonical(expr.ty.dtype)))
@@ -284,7 +349,9 @@ class _Reader:
                     f"subscript {n} of tensor {tensor.name!r} is a float ({dtype}), and must be an "
                     "integer; divide with //, or convert it with .astype('int32')"
                 )
-        return _widen(scalar.load(self.tensors[_key(tensor)], list(map(self.index, subscripts))))
+        if self.network is None:
+            raise Unsupported("an element of a tensor is no size")
+        return _widen(scalar.load(self.network.tensor(tensor), list(map(self.index, subscripts))))
 
     def intrinsic(self, name: str, args: list[Any], dtype: str) -> Expr:
         if name == "tirx.call_pure_extern":

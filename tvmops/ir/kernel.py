@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvmops.core.cache import digest
 from tvmops.core.dims.size import Dim, Values, at, dims_in, divides, gcd, is_open, typical
@@ -19,6 +19,7 @@ from tvmops.ir.resizing import Resizing
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
 from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.shortcuts import Shortcut, needs_whole_axes, shortcut_for, terms_visited
+from tvmops.ir.tvm_functions import TvmFunction
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,26 @@ class Stage:
 _SLOW = {name for name, function in FUNCTIONS.items() if function.slow}
 
 
+BAND = "band"
+"""So begins the name of a stage's buffer if its first axis counts the bands of a chain."""
+
+
+def is_banded(stage: Stage) -> bool:
+    return stage.out.name.startswith(BAND)
+
+
+class TvmCall(NamedTuple):
+    """A user's TVM code, with the kernel's buffer for each of its parameters.
+
+    With a schedule, the kernel's stages compute the same. If they are `separate`, they share no
+    rows. Without one, they only give its results the values that it starts from.
+    """
+
+    function: TvmFunction
+    buffers: tuple[Tensor, ...]
+    separate: bool
+
+
 @dataclass(frozen=True)
 class Kernel:
     """The last stage is the output. Any other is private, unless its buffer is among `inputs`.
@@ -94,11 +115,20 @@ class Kernel:
     """Those that were fused into it. The label names the first few."""
     stands_for: tuple[str, ...] = field(default=(), compare=False)
     """The keys of kernels that do the same at other offsets, whose records suit it too."""
+    tvm: TvmCall | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With every node pickled before its users, a deep expression costs no stack."""
         nodes = list(postorder(stage.body for stage in self.stages))
-        return _unpickle, (nodes, self.inputs, self.stages, self.label, self.operators)
+        return _unpickle, (
+            nodes,
+            self.inputs,
+            self.stages,
+            self.label,
+            self.operators,
+            (),
+            self.tvm,
+        )
 
     @property
     def output(self) -> Tensor:
@@ -117,6 +147,8 @@ class Kernel:
     @functools.cached_property
     def key(self) -> str:
         """Equal for kernels that compute the same thing on buffers of the same sizes."""
+        if self.tvm is not None:  # its record stores no kernel, so no rule of ours may change it
+            return digest(self.tvm.function.key, [t.invariant for t in self.tvm.buffers])[:20]
         stages = [(stage.shape, stage.body.digest) for stage in self.stages]
         bounds = [sorted(dim.key for dim in self.dims)] if self.dims else []
         return digest([buffer.digest for buffer in self.inputs], stages, *bounds)[:20]

@@ -30,6 +30,12 @@ def factors(reduction: Reduction | None) -> tuple[Expr, Expr] | None:
     return (a, b) if a.axes & b.axes & inner else None
 
 
+def matrix_factors(reduction: Reduction | None) -> tuple[Expr, Expr] | None:
+    """Its `factors`, if each has an axis that the other lacks."""
+    pair = factors(reduction)
+    return pair if pair and all(a.axes - b.axes for a, b in (pair, pair[::-1])) else None
+
+
 class Factors(NamedTuple):
     """The sum of lhs[batch, rows, depth] * rhs[batch, depth, columns], over a stage's axes."""
 

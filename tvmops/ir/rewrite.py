@@ -62,6 +62,17 @@ def element(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
     return substitute(tensor.body, dict(zip(tensor.axes, indices, strict=True)))
 
 
+def tabulated(expr: Expr, order: Sequence[Expr]) -> Expr:
+    """A load of `expr` from a tensor of its own, which has its axes in that order."""
+    axes = [axis for axis in order if axis in expr.axes]
+    shape = tuple(axis.extent for axis in axes)
+    names = dict(zip(axes, ix.output_axes(shape)))
+    if (reduced := reduction_in(expr)) is not None:
+        inner = scalar.Reduction.of(reduced).axes
+        names |= zip(inner, ix.reduce_axes([axis.extent for axis in inner]))
+    return Tensor.computed(shape, substitute(expr, names))[tuple(axes)]
+
+
 def redirect(expr: Expr, tensors: Mapping[Tensor, Tensor]) -> Expr:
     """Make loads read other tensors of the same shapes."""
 

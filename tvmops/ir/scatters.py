@@ -14,7 +14,9 @@ from tvmops.ir.digits import digits_among, solve_digits
 from tvmops.ir.expr import INDEX, Expr
 from tvmops.ir.rewrite import find, reduction_in, substitute
 from tvmops.ir.scalar import Reduction, all_of, cast, conjuncts, select
+from tvmops.ir.step_ranges import StepRange, step_range
 
+_SPREAD = "spread"
 _MOST_FLOAT32_TERMS = 32
 """With more updates than this for each output on average, they add up in float64."""
 
@@ -24,19 +26,38 @@ class Scatter:
     """Where `conditions` hold, `value` goes to the output whose pinned axes are at `targets`.
 
     A target may be out of range, and may depend on the pinned axes that come before it.
+    The updates run over `axes`. If one of those has `steps`, it takes no others.
     """
 
     targets: dict[Expr, Expr]
     conditions: tuple[Expr, ...]
     value: Expr
+    axes: tuple[Expr, ...]
+    steps: StepRange | None = None
+
+    @property
+    def places(self) -> int:
+        return ix.extent_of(self.targets)
 
     @property
     def saving(self) -> int:
-        return ix.extent_of(self.targets)
+        fewer = 1 if self.steps is None else self.steps.saving
+        return fewer if _SPREAD in (axis.value[0] for axis in self.axes) else self.places * fewer
 
-    def total_type(self, reduction: Reduction) -> str:
-        crowded = not at_most(reduction.length, _MOST_FLOAT32_TERMS * self.saving)
-        drifts = crowded and self.value.dtype == "float32" and reduction.kind == "add"
+    @property
+    def summed(self) -> list[Expr]:
+        """The axes that choose no target, so that an update may add up all their terms first."""
+        choosing = [
+            *self.targets.values(),
+            *self.conditions,
+            *(self.steps.tests if self.steps else ()),
+        ]
+        return [axis for axis in self.axes if all(axis not in each.axes for each in choosing)]
+
+    def total_type(self, updates: int, kind: str) -> str:
+        """Of the outputs, while they take so many `updates` of the reduction one by one."""
+        crowded = not at_most(updates, _MOST_FLOAT32_TERMS * self.saving)
+        drifts = crowded and self.value.dtype == "float32" and kind == "add"
         return "float64" if drifts else self.value.dtype
 
 
@@ -63,7 +84,26 @@ def as_scatter(reduced: Expr) -> Scatter | None:
     reduction = Reduction.of(reduced)
     conditions, value = guarded_term(reduction)
     targets, rest = _solve(conditions, reduced.axes, frozenset(reduction.axes))
-    return Scatter(targets, tuple(rest), value) if targets else None
+    known, axes = {*reduced.axes, *reduction.axes} - {*targets}, reduction.axes
+    if not targets:
+        return _spreading(reduced, conditions, value)
+    ranges = (step_range(axis, rest, known) for axis in reversed(axes))
+    steps = next((each for each in ranges if each and each.from_data), None)
+    rest = [test for test in rest if steps is None or test not in steps.tests]
+    return Scatter(targets, tuple(rest), value, axes, steps)
+
+
+def _spreading(reduced: Expr, conditions: Sequence[Expr], value: Expr) -> Scatter | None:
+    """Each term goes to a range of outputs that data gives, as in the gradient of a segment."""
+    axes = Reduction.of(reduced).axes
+    for axis in sorted(reduced.axes, key=ix.by_name) if conditions else ():
+        step = ix.axis(_SPREAD, axis.extent)
+        tests = [substitute(test, {axis: step}) for test in conditions]
+        steps = step_range(step, tests, {*reduced.axes, *axes})
+        if steps and steps.saving > 1 and steps.axes & set(axes):
+            rest = tuple(test for test in tests if test not in steps.tests)
+            return Scatter({axis: step}, rest, value, (*axes, step), steps)
+    return None
 
 
 def with_gathers(body: Expr) -> Expr:

@@ -5,23 +5,26 @@ which it takes fewer steps than there are such pairs.
 """
 
 from tvmops.ir.expr import Expr
+from tvmops.ir.ragged import Ragged, as_ragged
 from tvmops.ir.rankings import Ranking, as_ranking
 from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.scans import Scan, as_scan
 from tvmops.ir.scatters import Scatter, as_scatter
 
-Shortcut = Scatter | Scan | Ranking
+Shortcut = Scatter | Scan | Ranking | Ragged
 
 
 def shortcut_for(reduced: Expr | None) -> Shortcut | None:
-    if reduced is None or reduced.value[0] == "custom":
-        return None
-    return as_ranking(reduced) if reduced.value == SORT else as_scatter(reduced) or as_scan(reduced)
+    if reduced is None or reduced.value == SORT:
+        return None if reduced is None else as_ranking(reduced)
+    if reduced.value[0] == "custom":
+        return as_ragged(reduced)
+    return as_scatter(reduced) or as_scan(reduced) or as_ragged(reduced)
 
 
 def needs_whole_axes(reduced: Expr | None) -> bool:
     """Whether it runs in order along an axis, which must then not be split, sliced or flipped."""
-    return isinstance(shortcut_for(reduced), Scan | Ranking)
+    return isinstance(shortcut_for(reduced), Scan | Ranking | Ragged)
 
 
 def terms_visited(reduced: Expr, outputs: int) -> int:

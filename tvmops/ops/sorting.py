@@ -10,6 +10,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.size import is_open, minimum, typical
 from tvmops.core.dtypes import ALL, FLOATS
 from tvmops.core.errors import BadValue
 from tvmops.graph.registry import op
@@ -18,6 +19,9 @@ from tvmops.ops.arguments import at_least, dtype_of, one_axis, position_dtype, s
 from tvmops.ops.broadcasting import elementwise, like
 from tvmops.ops.movement import reshape
 from tvmops.ops.scattering import replaced
+
+_SHORTEST_ROW, _SHORTEST_CHUNK = 128, 4
+"""Below these, to select takes as long as to sort the whole row."""
 
 _SAMPLES = (
     Sample((3, 13)),
@@ -62,6 +66,41 @@ def _order(x: te.Tensor, along: int, count: int, descending: bool = False) -> te
     return te.compute(replaced(shape_of(x), along, count), position)
 
 
+def _selected(x: te.Tensor, along: int, count: int, descending: bool) -> te.Tensor:
+    """As `_order`. The first `count` lie in the `count` chunks whose own first come first.
+
+    So one pass finds each chunk's first, and only those and the chosen chunks are put in order.
+    """
+    length, rows = shape_of(x)[along], shape_of(x)
+    size = 1 << max(typical(length) // max(typical(count), 1), 1).bit_length() // 2
+    if is_open(count) or not count or size < _SHORTEST_CHUNK or typical(length) < _SHORTEST_ROW:
+        return _order(x, along, count, descending)
+    chunks, within = -(-length // size), te.reduce_axis((0, size))
+    taken = minimum(count, chunks)
+
+    def key_at(i: Any, position: Any) -> Any:
+        """Past the end it is the last key of all, and there a tie loses too."""
+        key = _key(x(*replaced(i, along, position)))
+        key = tirx.bitwise_not(key) if descending else key
+        return te.if_then_else(position < length, key, tirx.max_value(dtype_of(key)))
+
+    def first_of_chunk(*i: Any) -> Any:
+        return te.min(key_at(i, i[along] * size + within), axis=within)
+
+    best = _order(te.compute(replaced(rows, along, chunks), first_of_chunk), along, taken)
+    chosen = _gather(best, _order(best, along, taken), along)
+
+    def position_of(i: Any, n: Any) -> Any:
+        chunk = te.max(chosen(*replaced(i, along, n // size)), 0)
+        return te.min(chunk, chunks - 1) * size + n % size
+
+    keys = te.compute(
+        replaced(rows, along, taken * size), lambda *i: key_at(i, position_of(i, i[along]))
+    )
+    order = _order(keys, along, count)
+    return te.compute(shape_of(order), lambda *i: position_of(i, order(*i)))
+
+
 def _gather(x: te.Tensor, order: te.Tensor, along: int) -> te.Tensor:
     return te.compute(shape_of(order), lambda *i: x(*replaced(i, along, order(*i))))
 
@@ -100,6 +139,7 @@ def _topk(x: Any, k: int, axis: int = -1, largest: bool = True, dim: int | None 
         Sample((7, 5), k=2, dim=0, largest=False),
         Sample((67,), k=1, axis=0),
         Sample((2, 3), k=0),
+        Sample((2, 131), k=3),
     ],
     dtypes=ALL,
 )
@@ -115,5 +155,5 @@ def topk(
         raise BadValue(
             f"k must be from 0 to {shape_of(x)[along]} (axis {along} of shape {shown(x)}), not {k}"
         )
-    order = _order(x, along, k, descending=largest)
+    order = _selected(x, along, k, descending=largest)
     return _gather(x, order, along), order

@@ -15,7 +15,7 @@ import msgspec
 
 from tvmops.core.errors import BadValue
 from tvmops.ir.expr import Tensor
-from tvmops.ir.kernel import Kernel, Stage, canonical
+from tvmops.ir.kernel import Kernel, Stage, canonical, is_banded
 from tvmops.ir.storing import Term, TermWriter, read_terms
 from tvmops.records.record import NewerFormat, Record, key_version
 
@@ -42,7 +42,12 @@ def with_kernel(record: Record, kernel: Kernel) -> Record:
 
 
 def pack(kernel: Kernel) -> str:
-    """Its expressions and the sizes of its buffers. No weight's value is among them."""
+    """Its expressions and the sizes of its buffers. No weight's value is among them.
+
+    A user's TVM code is not stored, since to check the record would then be to run code from it.
+    """
+    if kernel.tvm is not None:
+        return ""
     writer = TermWriter()
     inputs = [writer.add(tensor) for tensor in kernel.inputs]
     stages = [
@@ -81,6 +86,8 @@ def static_twin(kernel: Kernel) -> Kernel:
 
 
 def canonical_kernel(kernel: Kernel) -> Kernel:
+    if is_banded(kernel.stages[0]):
+        return kernel
     rows = int(len(kernel.stages) > 1)
     try:
         stages = tuple(canonical(s.out, s.axes, s.body, fixed=rows) for s in kernel.stages)

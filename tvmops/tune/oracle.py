@@ -75,7 +75,7 @@ def _cases_of(kernel: Kernel, constants: Mapping[Tensor, Array]) -> list[KernelC
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
         plain = _case(kernel, inputs, constants)
-    planted = {t: inputs[t].copy() for t in floats if not t.invariant}
+    planted = {t: inputs[t].copy() for t in floats if not t.invariant and kernel.tvm is None}
     for array in planted.values():
         array[rng.integers(array.size, size=3)] = np.nan, np.inf, -np.inf
     return [plain, _case(kernel, inputs | planted, constants)] if planted else [plain]

@@ -8,12 +8,24 @@ from contextlib import ExitStack
 from typing import Self
 
 from tvmops.core.dims.size import greatest, is_open, minimum, typical
+from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, buffer, canonical
+from tvmops.ir.kernel import Kernel, Stage, buffer, canonical, reduces_along_rows
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import all_of, call, cast, identity, select
+from tvmops.ir.scalar import all_of, call, cast, identity, reduce, select
 from tvmops.ir.scatters import Scatter
-from tvmops.schedules.cpu.nest import Point, loops, point_at, sweep, tile_vectors, vectors
+from tvmops.schedules.cpu.nest import (
+    Point,
+    lanes_for,
+    loops,
+    point_at,
+    reduce_rows,
+    sweep,
+    sweep_row,
+    tile_vectors,
+    vectors,
+)
+from tvmops.schedules.cpu.ordered.ragged import own_steps
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
@@ -47,7 +59,8 @@ class Scattering(Template):
         first = min(stage.axes.index(axis) for axis in targets)
         self.leading, self.banded = stage.axes[:first], stage.axes[first]
         self.slabs = math.prod(stage.shape[:first])
-        in_runs = last not in targets and all(last not in t.axes for t in targets.values())
+        steering = [*targets.values(), *(self.scatter.steps.tests if self.scatter.steps else ())]
+        in_runs = last not in targets and all(last not in each.axes for each in steering)
         self.column = last if in_runs else None
         self.trailing = [a for a in stage.axes[first:] if a not in targets and a is not self.column]
 
@@ -69,7 +82,8 @@ class Scattering(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         stage, tasks = self.stage, total_tasks(self.machine, knobs, self.stage.work)
-        dtype = self.scatter.total_type(self.reduction)
+        updates = ix.extent_of(a for a in self.reduction.axes if a not in self.scatter.summed)
+        dtype = self.scatter.total_type(updates, self.reduction.kind)
         if stage.body is stage.reduced and dtype == stage.out.dtype:
             return [self.accumulate(stage.out, tasks, knobs["vectors"])]
         totals = buffer("totals", stage.out.size, dtype)
@@ -86,8 +100,16 @@ class Scattering(Template):
             first, stop = band * extent // bands, (band + 1) * extent // bands
             row = totals.size // self.slabs // extent
             self.fill(b, totals, (slab * extent + first) * row, (stop - first) * row)
-            with loops(b, [*self.reduction.axes, *self.trailing]) as point, ExitStack() as tests:
+            steps, summed = self.scatter.steps, self.scatter.summed
+            whole = [
+                a for a in self.scatter.axes if a not in summed and not (steps and a is steps.axis)
+            ]
+            with loops(b, [*whole, *self.trailing]) as point, ExitStack() as tests:
                 point |= point_at(slab, self.leading)
+                if steps:
+                    start, length = own_steps(b, steps, point)
+                    nth = tests.enter_context(b.loop(length))
+                    point[steps.axis] = b.narrow(start + nth, steps.axis.extent)
                 for axis, target in self.scatter.targets.items():
                     low, high = (first, stop) if axis is self.banded else (0, axis.extent)
                     place = substitute(target, point)
@@ -112,6 +134,13 @@ class Scattering(Template):
             select(all_of(by_lane), self.scatter.value, reduction.identities[0]), totals.dtype
         )
 
+        if summed := self.scatter.summed:
+            term = select(all_of(by_lane), self.scatter.value, reduction.identities[0])
+            total = cast(reduce(reduction.kind, term, summed), totals.dtype)
+            with b.when(substitute(all_of(by_row), point)):
+                self.fold_sums(b, totals, point, total)
+            return
+
         def fold_at(where: Point) -> None:
             place = substitute(self.stage.position, where)
             b.store(totals, place, call(reduction.kind, totals[place], substitute(value, where)))
@@ -134,6 +163,19 @@ class Scattering(Template):
                         fold_at(point | {column: run})
             for run in vectors(column.extent - rest, rest, lanes):
                 fold_at(point | {column: run})
+
+    def fold_sums(self, b: Builder, totals: Tensor, point: Point, total: Expr) -> None:
+        """An update that is itself a reduction stays in registers until it is whole."""
+        shape = (1 if self.column is None else self.column.extent,)
+        where = point if self.column is None else point | {self.column: ix.output_axes(shape)[0]}
+        place = substitute(self.stage.position, where)
+        body = call(self.reduction.kind, totals[place], substitute(total, where))
+        row = Stage(totals, shape, body, place)
+        if not reduces_along_rows(row):
+            sweep_row(b, row, {}, self.machine.cpu.registers // 2)
+            return
+        with loops(b, row.axes) as each:
+            reduce_rows(b, row, [each], lanes_for(self.machine, row), 4)
 
     def epilogue(self, totals: Tensor) -> Phase:
         stage = self.stage

@@ -19,9 +19,9 @@ __device__ __forceinline__ void scatter(const W &work, Block block = blockIdx.x)
   const bool owns = column < work.COLUMNS;
 
   for (Index place = first; owns && place < stop; place++) work.clear(slab, place, column);
-  for (Index start = 0; start < work.STEPS; start += MEMBERS) {
+  auto take = [&](Index start, Index end) {
     Index place = -1;
-    if (start + member < work.STEPS) work.aim(slab, start + member, place);
+    if (start + member < end) work.aim(slab, start + member, place);
     const bool mine = place >= first && place < stop;
     if constexpr (MEMBERS == 1) {
       if (mine) work.update(slab, place, column, start);
@@ -32,5 +32,11 @@ __device__ __forceinline__ void scatter(const W &work, Block block = blockIdx.x)
         if (owns) work.update(slab, found, column, start + finder);
       }
     }
+  };
+  if constexpr (W::RAGGED) {
+    for (Index span = 0, start, end; span < work.SPANS; span++)
+      for (work.range(slab, span, start, end); start < end; start += MEMBERS) take(start, end);
+  } else {
+    for (Index start = 0; start < work.STEPS; start += MEMBERS) take(start, work.STEPS);
   }
 }

@@ -15,6 +15,13 @@ __device__ __forceinline__ void serial(const W &work, Block block = blockIdx.x) 
   if (item >= work.ITEMS) return;
   typename W::State state;
   work.start(item, state);
-  for (Index step = 0; step < work.STEPS; step++) work.fold(item, step, state);
+  if constexpr (W::RAGGED) {
+    for (Index span = 0, first, stop; span < work.SPANS; span++) {
+      work.range(item, span, first, stop);
+      for (Index step = first; step < stop; step++) work.fold(item, step, state);
+    }
+  } else {
+    for (Index step = 0; step < work.STEPS; step++) work.fold(item, step, state);
+  }
   work.finish(item, state);
 }

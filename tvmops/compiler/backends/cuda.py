@@ -32,16 +32,19 @@ _MOST_BLOCKS = (1 << 31) - 1
 
 
 class CudaBackend(TargetBackend):
-    passes = Passes(alignment=VECTOR_BYTES)
+    passes = Passes(alignment=VECTOR_BYTES, kind="cuda")
     program = DeviceProgram
     on_host = False
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:
-        return catalogue.TEMPLATES
+        return *catalogue.TEMPLATES, *catalogue.FROM_TVM
 
     def template_for(self, kernel: Kernel) -> Template:
         return catalogue.template_for(kernel, self.machine)
+
+    def alternatives(self, template: Template) -> list[Template]:
+        return catalogue.alternatives(template)
 
     def machine_code(self, phases: Mapping[str, Phase]) -> bytes:
         return _image(phases.values(), gpu_of(self.machine), "cubin")
@@ -122,12 +125,13 @@ def portable_code(phases: Iterable[Phase], target: Gpu) -> bytes:
 
 def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
     """Kernels and knobs that give the same source share it."""
-    source = cuda_source(list(phases))
+    phases = list(phases)
+    source, contract = cuda_source(phases), any(phase.function.contracts for phase in phases)
 
     def make() -> bytes:
         if target.simulated:
             return compile_kernels(source, SKELETONS)
-        return compile_cubin(source, SKELETONS, target.arch, form)
+        return compile_cubin(source, SKELETONS, target.arch, form, contract)
 
     headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
-    return cached_bytes(f"images/{digest(source, headers, target.name)}.{form}", make)
+    return cached_bytes(f"images/{digest(source, headers, target.name, contract)}.{form}", make)

@@ -56,7 +56,7 @@ def group(
     for members in groups:
         loaded = {load.value for stage in members.stages for load in stage.loads}
         needed |= loaded - {stage.out for stage in members.stages}
-    return [_call(members, needed, labels) for members in groups]
+    return [call_of(members, needed, labels) for members in groups]
 
 
 def _private_rows(stages: Sequence[Stage], kept: Collection[Tensor]) -> list[Group]:
@@ -96,7 +96,9 @@ def _common_rows(stage: Stage, group: Group) -> int:
     return rows if reads_own_row(group.stages, stage.out, rows) else 0
 
 
-def _call(group: Group, needed: Collection[Tensor], labels: Mapping[Tensor, Sequence[str]]) -> Call:
+def call_of(
+    group: Group, needed: Collection[Tensor], labels: Mapping[Tensor, Sequence[str]]
+) -> Call:
     """Buffers are renamed by order of use, so that equal work gives an equal kernel."""
     stages = group.by_rows()
     names = {

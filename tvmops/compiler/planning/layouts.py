@@ -28,9 +28,16 @@ def buffer_of(tensor: Tensor) -> Tensor:
     )
 
 
-def flatten(stored: Mapping[Tensor, Stored], row_major: Collection[Tensor]) -> list[Stage]:
+def row_major_offset(load: Expr) -> Expr:
+    return ix.flatten(list(map(ix.inside, load.args, load.value.shape)), load.value.shape)
+
+
+def flatten(
+    stored: Mapping[Tensor, Stored], row_major: Collection[Tensor], moved: set[Tensor] | None = None
+) -> list[Stage]:
+    """It adds to `moved` the buffers that are not row-major."""
     orders: dict[Tensor, list[int]] = {}
-    moved: set[Tensor] = set()
+    moved = set() if moved is None else moved
 
     def flat(load: Expr) -> Expr:
         tensor = load.value

@@ -16,7 +16,7 @@ from tvmops.graph.graph import Graph
 from tvmops.graph.lowering import Opaque
 from tvmops.graph.scopes import Branch, Loop
 from tvmops.ir.expr import Tensor, topological
-from tvmops.ir.kernel import Stage, buffer
+from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.runtime.arrays import Array
 
 
@@ -60,7 +60,7 @@ class Nesting:
             return names[tensor]
 
         steps: list[Step] = []
-        for item in _in_order(fused):
+        for item in map(_as_call, _in_order(fused)):
             if isinstance(item, Call):
                 known = all(named(source).invariant for source in reads(item))
                 for result in item.results:
@@ -77,7 +77,7 @@ class Nesting:
                 padded = tuple(map(named, _read_in_full(item, item.form, fused)))
                 steps.append(self._repeat(item.form, control, passed, outputs, padded))
             else:
-                assert control is not None
+                assert control is not None and isinstance(item.form, Branch)
                 steps.append(self._choose(item.form, control, passed, outputs))
         self.checks |= {names[fault]: message for fault, message in fused.checks.items()}
         return Block(tuple(steps), tuple(map(named, fused.outputs)))
@@ -104,6 +104,16 @@ class Nesting:
 
     def _fresh(self, like: Tensor, invariant: bool = False) -> Tensor:
         return buffer(f"b{next(self._numbers)}", like.size, like.dtype, invariant)
+
+
+def _as_call(item: Call | Opaque) -> Call | Opaque:
+    """A kernel in the place of a scope is passed its sources, and its results are the outputs."""
+    if isinstance(item, Call) or not isinstance(kernel := item.form, Kernel):
+        return item
+    actual = dict(
+        zip((*kernel.sources, *kernel.results), (*item.passed, *item.outputs), strict=True)
+    )
+    return Call(kernel, tuple(actual[own] for own in kernel.inputs), actual[kernel.output])
 
 
 def between_scopes(stages: Sequence[Stage], scopes: Sequence[Opaque]) -> list[list[Stage]]:

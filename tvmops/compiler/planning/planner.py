@@ -2,26 +2,31 @@
 
     y = softmax(relu(x @ w + b))    becomes    h = k0(x, w, b); y = k1(h)
 
-The passes run in this order: rewrites of the graph, views, inlining, layouts, the back end's passes
-on stages, long sums, grouping, offsets and nesting.
+The passes run in this order: rewrites of the graph, views, inlining, guarded products, tables,
+bands, layouts, the back end's passes on stages, long sums, grouping, offsets and nesting.
 """
 
 import functools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
+from tvmops.compiler.planning.bands.choosing import LARGE_BYTES
+from tvmops.compiler.planning.bands.cutting import in_bands
 from tvmops.compiler.planning.grouping import Call, Joining, group
-from tvmops.compiler.planning.inlining import inline
+from tvmops.compiler.planning.guarded_products import without_guards
+from tvmops.compiler.planning.inlining import Stored, inline
 from tvmops.compiler.planning.layouts import buffer_of, flatten
 from tvmops.compiler.planning.long_sums import split_long_reductions
 from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.planning.offsets import share_kernels
 from tvmops.compiler.planning.steps import Step, reads, walk
+from tvmops.compiler.planning.tables import with_tables
+from tvmops.compiler.planning.tvm_kernels import with_kernel, with_schedules_for
 from tvmops.compiler.rewrites.batch_norm import fold_batch_norm
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim
-from tvmops.graph.graph import Graph
-from tvmops.graph.lowering import Opaque, lower
+from tvmops.graph.graph import Graph, Node
+from tvmops.graph.lowering import Network, Opaque, lower
 from tvmops.graph.pruning import prune_scopes
 from tvmops.graph.resizing import conditions_of, decided_dims, input_dims
 from tvmops.graph.run_keys import key_of, taking_run
@@ -45,12 +50,16 @@ class Passes:
         stages: take the stages, the buffers that are needed outside, and the labels.
         groups: join the groups of stages that become kernels.
         alignment: the bytes on a multiple of which a kernel's buffers must start.
+        kind: of target, for which a user's schedules are taken.
+        bands: whether it has a template for chains that run band by band.
     """
 
     graphs: tuple[Callable[[Graph], Graph], ...] = ()
     stages: tuple[Callable[[list[Stage], set[Tensor], _Labels], list[Stage]], ...] = ()
     groups: tuple[Joining, ...] = ()
     alignment: int = 1
+    kind: str = "llvm"
+    bands: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,8 @@ def plan(graph: Graph, passes: Passes) -> Plan:
     sizes = tuple(input_dims(graph)), tuple(decided_dims(graph)), conditions_of(graph)
     graph = prune_scopes(graph)
     graph = taking_run(graph, key) if (key := key_of(graph)) else graph
-    graph = functools.reduce(in_every_scope, (fold_batch_norm, *passes.graphs), graph)
+    chosen: Callable[[Graph], Graph] = functools.partial(with_schedules_for, passes.kind)
+    graph = functools.reduce(in_every_scope, (chosen, fold_batch_norm, *passes.graphs), graph)
     fuse = functools.partial(_fuse, passes=passes)
     fused, nesting = fuse(graph, (), outermost=True), Nesting(fuse)
     main = nesting.block(fused, fused.inputs)
@@ -105,12 +115,42 @@ def plan(graph: Graph, passes: Passes) -> Plan:
 
 
 def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool = False) -> Fused:
+    """Bands are a remedy, for large tensors that a first plan turns out to store."""
     network = lower(graph.arguments.values(), graph.ends, fixed)
-    results = [_before_reshapes(tensor) for tensor in network.outputs]
-    passed = [_before_reshapes(tensor) for scope in network.scopes for tensor in scope.inputs]
-    faults = [check.fault for check in network.checks]
-    stored = inline([tensor for tensor in [*faults, *results, *passed] if tensor.size])
-    stages = flatten(stored, {*results, *passed})
+    network.outputs = [_before_reshapes(tensor) for tensor in network.outputs]
+    network.scopes = [
+        replace(
+            s,
+            control=s.control and _before_reshapes(s.control),
+            passed=tuple(map(_before_reshapes, s.passed)),
+        )
+        for s in network.scopes
+    ]
+    ends = [*(check.fault for check in network.checks), *network.outputs]
+    passed = [tensor for scope in network.scopes for tensor in scope.inputs]
+    stored = with_tables(without_guards(inline([t for t in [*ends, *passed] if t.size])))
+    fused = _arranged(network, stored, passes, outermost, moved := set[Tensor]())
+    held = {result for call in fused.calls for result in call.results}
+    large = [t for t in stored if not t.dims and t.nbytes >= LARGE_BYTES and buffer_of(t) in held]
+    if not passes.bands or not large or any(isinstance(s.form, Dim) for s in network.scopes):
+        return fused
+    whole = {tensor for tensor in stored if buffer_of(tensor) in moved}
+    stored, scopes = in_bands(stored, network.scopes, ends, large, whole, network.labels)
+    if set(scopes) <= set(network.scopes):
+        return fused
+    return _arranged(replace(network, scopes=scopes), stored, passes, outermost, set())
+
+
+def _arranged(
+    network: Network,
+    stored: Mapping[Tensor, Stored],
+    passes: Passes,
+    outermost: bool,
+    moved: set[Tensor],
+) -> Fused:
+    results, faults = network.outputs, [check.fault for check in network.checks]
+    passed = [tensor for scope in network.scopes for tensor in scope.inputs]
+    stages = flatten(stored, {*results, *passed}, moved)
     labels = {
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()
@@ -130,7 +170,7 @@ def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool 
         outputs.append(flat)
 
     checks = {buffer_of(check.fault): check.message for check in network.checks}
-    scopes = list(map(_on_buffers, network.scopes))
+    scopes = [_on_buffers(scope, passes) for scope in network.scopes]
     kept = {*outputs, *checks, *map(buffer_of, passed)}
     calls: list[Call] = []
     for part in reversed(between_scopes(stages, scopes)):
@@ -149,10 +189,17 @@ def _kernels(stages: list[Stage], kept: set[Tensor], labels: _Labels, passes: Pa
     return group([piece for _, split in pieces for piece in split], kept, labels, passes.groups)
 
 
-def _on_buffers(scope: Opaque) -> Opaque:
-    control = scope.control and buffer_of(_before_reshapes(scope.control))
-    passed = tuple(buffer_of(_before_reshapes(tensor)) for tensor in scope.passed)
-    return Opaque(scope.form, control, passed, tuple(map(buffer_of, scope.outputs)))
+def _on_buffers(scope: Opaque, passes: Passes) -> Opaque:
+    control, passed = (
+        scope.control and buffer_of(scope.control),
+        tuple(map(buffer_of, scope.passed)),
+    )
+    flat = Opaque(scope.form, control, passed, tuple(map(buffer_of, scope.outputs)))
+    return (
+        with_kernel(flat, scope.form, functools.partial(_kernels, passes=passes))
+        if isinstance(scope.form, Node)
+        else flat
+    )
 
 
 def _before_reshapes(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from tvmops.core.dims.size import divides, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, canonical, reduces_along_rows, remap
-from tvmops.ir.products import factors
+from tvmops.ir.products import matrix_factors
 from tvmops.ir.rewrite import find
 
 _WIDEST_ROW_BYTES = 256 << 10
@@ -35,8 +35,7 @@ class Group:
 
 
 def multiplies_matrices(stage: Stage) -> bool:
-    pair = factors(stage.reduction)
-    return pair is not None and all(a.axes - b.axes for a, b in (pair, pair[::-1]))
+    return matrix_factors(stage.reduction) is not None
 
 
 def is_row_pass(stage: Stage) -> bool:

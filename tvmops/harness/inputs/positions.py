@@ -62,7 +62,11 @@ def with_positions(op: Op, sample: Sample, dtype: str) -> Sample:
             return not isinstance(error, IndexError)
         return True
 
-    found = ranges(graph, arrays, [names[n] for n in open_], declared, accepts)
+    if any(node.definition.function for node in graph.nodes):
+        # Nothing checks what it subscripts.
+        found = {names[n]: range(2) for n in open_ if not isinstance(sample.inputs[n], Positions)}
+    else:
+        found = ranges(graph, arrays, [names[n] for n in open_], declared, accepts)
     inputs = list(sample.inputs)
     for n in open_:
         if span := found.get(names[n]):

@@ -8,7 +8,7 @@ import numpy as np
 from tvmops.core.dtypes import FLOATS
 from tvmops.core.errors import Unsupported
 from tvmops.core.limits import require_memory
-from tvmops.graph.evaluation import evaluate_scope
+from tvmops.graph.evaluation import evaluate_operator, evaluate_scope
 from tvmops.graph.graph import Graph, Node, Value, nodes_behind
 from tvmops.graph.scopes import ScopeNode
 from tvmops.harness.oracle.comparison import widened
@@ -67,6 +67,8 @@ def _outputs(
     if isinstance(node, ScopeNode):
         return list(map(disturb, evaluate_scope(node, operands)))
     definition = node.definition
+    if definition.function is not None:
+        return list(map(disturb, evaluate_operator(node, operands)))
     arrays = {t: a for t, a in zip(definition.inputs, operands) if t is not None and a is not None}
     for tensor in producers(definition.outputs):
         if tensor.body is not None:

@@ -38,12 +38,17 @@ def program_for(graph: Graph, machine: Machine, schedule: str, seed: int, logs: 
 
 
 def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Schedule:
-    if schedule == "unscheduled":
+    if schedule == "unscheduled" and (kernel.tvm is None or kernel.tvm.function.trace is not None):
         return Schedule(Unscheduled(kernel, machine), {})
     default = default_schedule(kernel, machine)
     rng = random.Random(f"{seed} {kernel.key}")
     for _ in range(_DRAWS if schedule == "sampled" else 0):
-        template = rng.choice([t for t in alternatives(default.template) if not t.depends_on_tvm])
+        others = alternatives(default.template)
+        template = (
+            default.template
+            if kernel.tvm
+            else rng.choice([t for t in others if not t.depends_on_tvm])
+        )
         sampled = Schedule(template, template.sample(rng))
         try:
             if template.accepts(sampled.knobs) and cached_object(sampled):

@@ -50,6 +50,12 @@ __forceinline__ void __syncthreads() { sim::barrier(0); }
 __forceinline__ int __syncthreads_or(int vote) { return sim::barrier(vote) != 0; }
 __forceinline__ void __syncwarp(unsigned mask = ~0u) { sim::exchange(sim::SYNC_WARP, mask, 0, 0, 32); }
 
+// The lanes that this warp has. No test here can see which of them have taken a branch.
+__forceinline__ unsigned __activemask() {
+  unsigned left = sim::block_size() - sim::thread_index() / 32 * 32;
+  return left < 32 ? (1u << left) - 1 : ~0u;
+}
+
 #define TVMOPS_SIM_SHUFFLE(name, how)                                                            \
   template <class T> __forceinline__ auto name(unsigned mask, T value, int by, int width = 32) { \
     return sim::shuffle(sim::how, mask, +value, by, width);                                      \

@@ -25,7 +25,6 @@ from tvmops.runtime.arrays import Array
 from tvmops.runtime.native import SOURCES, native_function
 from tvmops.runtime.program import Function, Program
 from tvmops.schedules.cpu import catalogue
-from tvmops.schedules.cpu.generated import Generated
 from tvmops.schedules.emit.codegen import generate
 from tvmops.schedules.template import Phase, Template
 
@@ -34,13 +33,15 @@ _CLOSE_ON_EXEC = 1
 
 
 class CpuBackend(TargetBackend):
-    passes = Passes((multiply_codes,), (stack_siblings,), (join_shared_rows, join_attention))
+    passes = Passes(
+        (multiply_codes,), (stack_siblings,), (join_shared_rows, join_attention), bands=True
+    )
     program = Program
     on_host = True
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:
-        return *catalogue.TEMPLATES, *catalogue.ALTERNATIVES, Generated
+        return *catalogue.TEMPLATES, *catalogue.ALTERNATIVES, *catalogue.FROM_TVM
 
     def template_for(self, kernel: Kernel) -> Template:
         return catalogue.template_for(kernel, self.machine)

@@ -1,0 +1,97 @@
+"""Stores, in a table of its own, a costly part of a body that lacks some axis of its loops.
+
+    y[h, t, d] = x[h, t, d] * cos(t * f(d))    becomes    c[t, d] = cos(t * f(d)); y = x * c[t, d]
+
+A table that reads only constants is filled when compiling. No bit changes.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from tvmops.compiler.planning.inlining import Stored
+from tvmops.core import dtypes
+from tvmops.core.dims.size import typical
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr, Tensor, postorder, topological
+from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.kernel import dominant_load
+from tvmops.ir.products import matrix_factors
+from tvmops.ir.rewrite import find, reduction_in, substitute, tabulated
+from tvmops.ir.scalar import SORT, Reduction
+from tvmops.ir.shortcuts import terms_visited
+
+_COSTS = {"load": 0, "const": 0, "cast": 0, "div": 4, "sqrt": 8}
+_COSTS |= {name: 20 for name, function in FUNCTIONS.items() if function.slow}
+_LEAST_COST = 6
+"""In steps. What takes fewer is as quick to compute as to load."""
+_LEAST_SAVING = 1 << 16
+"""The steps that a table must save to pay for its kernel."""
+_MOST_ELEMENTS = 1 << 22
+"""Of a table that is larger than any tensor that its user touches."""
+
+
+def with_tables(stored: Mapping[Tensor, Stored]) -> dict[Tensor, Stored]:
+    found: dict[Tensor, Stored] = {}
+
+    def visit(tensor: Tensor, entry: Stored) -> None:
+        parts = () if tensor.invariant else _repeated(tensor, entry.body)
+        loads = {part: tabulated(part, _in_memory_order(part, entry.body)) for part in parts}
+        for table in (load.value for load in loads.values() if load.value not in found):
+            visit(table, Stored(table.body, entry.parts))
+        found[tensor] = Stored(substitute(entry.body, loads), entry.parts) if loads else entry
+
+    for tensor, entry in stored.items():
+        visit(tensor, entry)
+    return found
+
+
+def _repeated(tensor: Tensor, body: Expr) -> Iterator[Expr]:
+    room = max(
+        _MOST_ELEMENTS, *(typical(e.value.size) for e in find(body, "load")), typical(tensor.size)
+    )
+    yield from _costly_parts(body, typical(tensor.size), room)
+    if (reduced := reduction_in(body)) is None or reduced.value == SORT:
+        return
+    reduction = Reduction.of(reduced)
+    for factor in (pair := matrix_factors(reduction)) or ():
+        # Its template stores a factor once in any case. A huge one is better known to the tiling.
+        size = ix.typical_extent(factor.axes)
+        huge = size > room and _cost(factor) > 0 and factor in reduction.sources[0].args
+        yield from [factor] if huge else _costly_parts(factor, size, room)
+    for source in () if pair else reduction.sources:
+        yield from _costly_parts(source, typical(terms_visited(reduced, tensor.size)), room)
+
+
+def _costly_parts(root: Expr, visits: int, room: int) -> list[Expr]:
+    """The largest parts of `root`, outside any reduction, that are worth a table."""
+    chosen = []
+
+    def below(part: Expr) -> tuple[Expr, ...]:
+        size = ix.typical_extent(part.axes)
+        if part.op == "reduce":
+            return ()
+        if part.dtype not in dtypes.FLOATS or not 2 * size <= min(visits, 2 * room):
+            return part.args
+        cost = 0 if reduction_in(part) is not None else _cost(part)
+        if (
+            cost >= _LEAST_COST
+            and cost * (visits - size) >= _LEAST_SAVING
+            and find(part, "load", "axis")
+        ):
+            chosen.append(part)
+        return ()
+
+    if visits * _cost(root) >= _LEAST_SAVING:
+        list(topological([root], below))
+    return chosen
+
+
+def _in_memory_order(part: Expr, body: Expr) -> list[Expr]:
+    """Its axes. The last is the one along which its user's largest operand lies."""
+    axes, load = sorted(part.axes, key=ix.by_name), dominant_load(body)
+    along = [] if load is None else [a for index in load.args[-1:] for a in index.axes]
+    own = [a for load in find(part, "load") for index in load.args[-1:] for a in index.axes]
+    return sorted(axes, key=lambda axis: (axis in along, axis in own))
+
+
+def _cost(part: Expr) -> int:
+    return sum(_COSTS.get(e.op, 1) for e in postorder([part]) if e.dtype in dtypes.FLOATS)

@@ -12,7 +12,8 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import postorder
 from tvmops.ir.kernel import Kernel, Stage
 from tvmops.ir.rewrite import substitute
-from tvmops.schedules.cpu.nest import lanes_for, point_at, sweep
+from tvmops.schedules.cpu.nest import has_long_polynomial, lanes_for, point_at, sweep
+from tvmops.schedules.cpu.runs import in_runs
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, shuffle
 from tvmops.schedules.template import (
@@ -61,15 +62,17 @@ class Elementwise(Template):
         # Two vectors hide the latency of a polynomial. More only add code.
         short = sum(1 for _ in postorder([self.stage.body])) < 64
         tasks = default_tasks(self.machine, self.stage.work)
+        short = short and not has_long_polynomial(self.machine, self.stage)
         return {"vectors": 2 if short and loads_in_runs(self.stage) else 1, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
         if interleaves(self.stage) and self.stage.placement is None:
             _interleave(b, self.stage)
-        else:
-            sweep(b, self.stage, knobs["vectors"])
-        return [b.finish(self.stage.out)]
+            return [b.finish(self.stage.out)]
+        copies, stage = in_runs(self.stage, self.stage.axes[-1], self.machine)
+        sweep(b, stage, knobs["vectors"])
+        return [*copies, b.finish(stage.out)]
 
 
 def _interleave(b: Builder, stage: Stage) -> None:

@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager
 
 from tvmops.core.dims.size import at_most, greatest, is_open, typical
 from tvmops.ir import index as ix
-from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
+from tvmops.ir.expr import INDEX, Expr, Tensor, topological
 from tvmops.ir.kernel import Stage, remap
 from tvmops.ir.rewrite import combined, find, substitute
-from tvmops.ir.scalar import Reduction, call
+from tvmops.ir.scalar import TRUE, Reduction, all_of, call, conjuncts
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, lane_of, shuffle
+from tvmops.schedules.emit.vecmath.catalogue import is_fused
 from tvmops.schedules.template import Machine
 
 Point = dict[Expr, Expr]
@@ -22,15 +23,25 @@ Point = dict[Expr, Expr]
 Walk = Callable[[Sequence[Tensor]], Iterator[Point]]
 """Opens the loops of a reduction, given its accumulators, and yields inside them."""
 
+_LONG_ROW = 32
+"""In vectors. After a border, so long a row goes on from where its stores are aligned."""
 _MOST_PIECES = 64
 _LONGEST_SUM = 1 << 12
 """A float32 sum drifts after about so many terms. An open one is added up in parts."""
 
 
 def lanes_for(machine: Machine, stage: Stage) -> int:
-    """As many lanes as a vector holds of the widest type in the stage."""
-    types = {part.dtype for part in postorder([stage.body])} - {INDEX}
-    return min(map(machine.lanes, types))
+    """As many lanes as a vector holds of the widest type in the stage, subscripts aside.
+
+    A long polynomial takes twice as many, whose two vectors then hide each other's latency.
+    """
+    parts = topological([stage.body], lambda part: () if part.dtype == INDEX else part.args)
+    types = {part.dtype for part in parts} - {INDEX}
+    return min(map(machine.lanes, types)) * (1 + has_long_polynomial(machine, stage))
+
+
+def has_long_polynomial(machine: Machine, stage: Stage) -> bool:
+    return machine.cpu.has_fma and any(is_fused(step.op, step.dtype) for step in stage.steps)
 
 
 def vectors(start: Expr | int, width: int, lanes: int) -> list[Expr]:
@@ -293,7 +304,7 @@ def sweep_row(
     """One of `segments` parts of the row at `point`."""
     last, lanes = stage.axes[-1], lanes_for(b.machine, stage)
     segment, step = ix.index(0) if segment is None else segment, count * lanes
-    for start, stop in _pieces(stage):
+    for start, stop in _pieces(stage, lanes):
         within = ix.axis("piece", stop - start)
         inner = stage.reduction.axes if stage.reduction else ()
         body = substitute(remap(stage.body, {last: within + start}, inner), {within: last - start})
@@ -332,7 +343,7 @@ def _ragged_end(b: Builder, stage: Stage, width: int, step: int, lanes: int) -> 
             yield b.narrow(call("min", width - rest + n * lanes, width - lanes), width - lanes + 1)
 
 
-def _pieces(stage: Stage) -> list[tuple[int, int]]:
+def _pieces(stage: Stage, lanes: int) -> list[tuple[int, int]]:
     """Ranges of the last axis within which no test on that axis alone changes, as in a concat."""
     last, cuts = stage.axes[-1], {0, stage.shape[-1]}
     for test in find(stage.body, "lt"):
@@ -340,6 +351,8 @@ def _pieces(stage: Stage) -> list[tuple[int, int]]:
         if test.args[0].dtype == INDEX and terms.keys() == {last} and not is_open(terms[last]):
             slope = terms[last]
             cuts.add(-(constant // slope) if slope > 0 else constant // -slope + 1)
+    if not last.dims and last.extent % lanes == 0 and last.extent >= _LONG_ROW * lanes:
+        cuts |= {lanes for cut in cuts if not is_open(cut) and 0 < cut < lanes}
     ordered = [0]
     for cut in sorted(cuts - {0, last.extent}, key=lambda cut: (typical(cut), str(cut))):
         if at_most(ordered[-1], cut) and at_most(cut, last.extent):
@@ -351,7 +364,21 @@ def _pieces(stage: Stage) -> list[tuple[int, int]]:
 def _branches(b: Builder, body: Expr, point: Mapping[Expr, Expr], last: Expr) -> Iterator[Expr]:
     """Turns outermost selects that hold for a whole row into branches."""
     if body.op != "select" or last in body.args[0].axes or find(body.args[0], "reduce"):
-        yield body
+        yield from _interior_rows(b, body, point, last)
         return
     for holds in b.cases(substitute(body.args[0], point)):
         yield from _branches(b, body.args[1 if holds else 2], point, last)
+
+
+def _interior_rows(
+    b: Builder, body: Expr, point: Mapping[Expr, Expr], last: Expr
+) -> Iterator[Expr]:
+    """The rows of a stencil that meet no padding get a loop without its tests."""
+    padded = (e for e in find(body, "select") if e.args[2].op == "const" and e.args[1].op == "load")
+    tests = [test for e in padded for test in conjuncts(e.args[0]) if test.axes <= point.keys()]
+    tests = [test for test in tests if test.op == "lt" and test.args[0].dtype == INDEX]
+    if not tests or typical(last.extent) < _LONG_ROW or find(body, "reduce"):
+        yield body
+        return
+    for holds in b.cases(substitute(all_of(tests), point)):
+        yield substitute(body, dict.fromkeys(tests, TRUE)) if holds else body

@@ -13,20 +13,25 @@ from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
 from tvmops.ir.kernel import Kernel, Stage, buffer, reduces_along_rows
-from tvmops.ir.rewrite import combined, substitute
+from tvmops.ir.products import matrix_factors
+from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import call, reduce
 from tvmops.schedules.cpu.elementwise import loads_in_runs
+from tvmops.schedules.cpu.gathered_rows import prefetch_gathered
 from tvmops.schedules.cpu.nest import (
     finish,
+    has_long_polynomial,
     lanes_for,
     point_at,
     reduce_rows,
     sweep,
     vector_loop,
 )
+from tvmops.schedules.cpu.runs import in_runs, with_long_axis_last
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import (
     LARGER,
+    Alternative,
     Knobs,
     Machine,
     Phase,
@@ -38,6 +43,7 @@ from tvmops.schedules.template import (
 )
 
 _PAGE_BYTES = 4096
+_SHORT_ROW = 256
 _BAND = 8
 """Rows that are read side by side: few enough for the hardware to follow each."""
 
@@ -58,19 +64,26 @@ class RowReduction(Template):
     def default(self) -> Knobs:
         rows = 4 if typical(self.stage.out.size) >= 4 * self.machine.threads else 1
         tasks = default_tasks(self.machine, self.stage.work)
+        if has_long_polynomial(self.machine, self.stage):
+            return {"rows": min(rows, 2), "vectors": 1, "tasks": tasks}
         return {"rows": rows, "vectors": 8 // rows if rows > 1 else 4, "tasks": tasks}
 
     def accepts(self, knobs: Knobs) -> bool:
         return super().accepts(knobs) and knobs["rows"] * knobs["vectors"] <= 16
 
     def phases(self, knobs: Knobs) -> list[Phase]:
-        stage = self.stage
-        b = Builder(self.machine, total_tasks(self.machine, knobs, stage.work))
+        assert self.stage.reduction is not None
+        depth, term = self.stage.reduction.axes, self.stage.reduction.sources[0]
+        copies, stage = in_runs(self.stage, depth[-1], self.machine)
+        b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
         with b.share(-(-stage.out.size // knobs["rows"])) as item:
             for first, count in b.pieces(item, stage.out.size, knobs["rows"]):
                 points = [point_at(first + n, stage.axes) for n in range(count)]
+                for point in points if len(depth) == 1 else ():
+                    start = point | {depth[0]: ix.index(0)}
+                    prefetch_gathered(b, term, start, stage.axes[-1], depth[0], depth[0].extent)
                 reduce_rows(b, stage, points, lanes_for(self.machine, stage), knobs["vectors"])
-        return [b.finish(stage.out)]
+        return [*copies, b.finish(stage.out)]
 
 
 class ColumnReduction(Template):
@@ -113,6 +126,8 @@ class ColumnReduction(Template):
         count = max(n for n in (1, 2, 4, 8) if n <= max(1, each if dense else 1))
         knobs = {"vectors": count, "tasks": default_tasks(self.machine, stage.work)}
         strips = self._strips()
+        if has_long_polynomial(self.machine, stage):  # which hides any wait for memory
+            return knobs | {"vectors": 1} | ({"strip": 0} if len(strips) > 1 else {})
         if len(strips) > 1:
             # Several threads take a few strips each, so that a ragged one costs little.
             most = 128 if knobs["tasks"] == 0 else max(16, min(128, each // 2))
@@ -123,11 +138,13 @@ class ColumnReduction(Template):
         b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
         if knobs.get("strip") and not self.kernel.dims and b.tasks > 1 and self._shares_pages:
             return self._by_rows(b, max(self._strips()))
+        stage = with_long_axis_last(self.stage)
+        copies, stage = in_runs(stage, stage.axes[-1], self.machine)
         if knobs.get("strip"):
-            _in_strips(b, self.stage, knobs["strip"])
+            _in_strips(b, stage, knobs["strip"])
         else:
-            sweep(b, self.stage, knobs["vectors"], knobs.get("taps", 1))
-        return [b.finish(self.stage.out)]
+            sweep(b, stage, knobs["vectors"], knobs.get("taps", 1))
+        return [*copies, b.finish(stage.out)]
 
     @property
     def _shares_pages(self) -> bool:
@@ -156,6 +173,30 @@ class ColumnReduction(Template):
             last, Stage(stage.out, stage.shape, substitute(stage.body, {stage.reduced: total})), 1
         )
         return [b.finish(partials), last.finish(stage.out)]
+
+
+class BroadcastReduction(ColumnReduction, Alternative):
+    """Short rows that many outputs share, as in a sum of harmonics. No lanes are added up."""
+
+    name = "broadcast_reduction"
+
+    @classmethod
+    def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
+        stage = kernel.stages[-1]
+        if (
+            stage.reduction is None
+            or not reduces_along_rows(stage)
+            or matrix_factors(stage.reduction)
+        ):
+            return None
+        loads = find(stage.reduction.sources[0], "load")
+        shared = all(ix.stride_along(load.args[0], stage.axes[-1]) in (0, 1) for load in loads)
+        long = typical(stage.shape[-1]) >= 2 * machine.lanes(stage.out.dtype)
+        return super().match(kernel, machine) if shared and long else None
+
+    def preferred(self) -> bool:
+        assert self.stage.reduction is not None
+        return typical(self.stage.reduction.length) <= _SHORT_ROW
 
 
 def _strip(b: Builder, number: Expr, extent: int, size: int) -> Iterator[tuple[Expr, Expr | int]]:

@@ -43,11 +43,12 @@ def as_phase(function: Any, buffers: Sequence[Tensor], writes: Tensor, machine: 
     function = tvm_ffi.structural_map(function, (ir.Var, lambda v: aligned.get(v, v)))
     target = target_of(machine).with_host(target_of(machine))
     lower, finalize, _ = tirx.get_tir_pipeline("s_tir")
-    # These two want TVM's calling convention, and would find nothing to do.
+    # These two want TVM's calling convention, or any other without buffers as parameters.
     skipped = ["tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
     with tvm.transform.PassContext(disabled_pass=skipped):
         module = lower(tirx.transform.BindTarget(target)(tvm.IRModule({"main": function})))
     module["main"] = _with_our_convention(module["main"]).with_attr("target", target)
+    module = tirx.transform.BF16StorageLegalize()(module)
     return Phase(finalize()(module)["main"], tuple(buffers), writes, 1, 0)
 
 
@@ -59,7 +60,9 @@ def _with_our_convention(function: Any) -> Any:
     for n, parameter in enumerate(function.params):
         address = as_pointer(tirx.BufferLoad(table, [int64(n)]), str(parameter.dtype))
         statements.append(tirx.DeclBuffer(parameter, data=address))
-    body = tirx.SeqStmt([*statements, *tirx.stmt_list(function.body), tirx.Return(tirx.const(0))])
+    # TVM frees a temporary at the end of its scope, which must come before the return.
+    scoped = tirx.IfThenElse(tirx.GE(parameters[2], int64(0)), function.body, None)
+    body = tirx.SeqStmt([*statements, scoped, tirx.Return(tirx.const(0))])
     for key, value in (("device_id", 0), ("device_type", 1)):
         body = tirx.AttrStmt(0, key, tirx.const(value), body)
     return tirx.PrimFunc(parameters, body, ir.PrimType("int32"))

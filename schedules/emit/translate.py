@@ -49,6 +49,10 @@ def _type(dtype: str, lanes: int) -> str:
     return name if lanes == 1 else f"{name}x{lanes}"
 
 
+def _is_short(expr: Expr) -> bool:
+    return expr.dtype == INDEX and max(-least(expr.lo), greatest(expr.hi)) < 1 << 31
+
+
 def _spread(value: Any, lanes: int) -> Any:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
@@ -105,7 +109,7 @@ class Translator:
         stored = self.vector(value, lanes)
         stored = to_bytes(stored) if value.dtype == "bool" else stored
         if (valid := self.touching(target, lanes)) is not TRUE:
-            pointer = self.memory.pointer(target, self.value(_at_lane(offset, 0)))
+            pointer = self.memory.pointer(target, self.value(at_lane(offset, 0)))
             mask = self.vector(valid, lanes)
             return tirx.Evaluate(
                 tirx.call_llvm_intrin("void", "llvm.masked.store", stored, pointer, mask)
@@ -145,7 +149,7 @@ class Translator:
 
     def run(self, offset: Expr, stride: int, lanes: int) -> Any:
         """The index of `lanes` elements, `stride` apart, from where `offset` starts."""
-        first = self.value(_at_lane(offset, 0))
+        first = self.value(at_lane(offset, 0))
         return first if lanes == 1 else tirx.Ramp(first, int64(stride), lanes)
 
     def convert(self, expr: Expr, lanes: int) -> Any:
@@ -173,6 +177,17 @@ class Translator:
                 return tirx.Shuffle([self.value(arg) for arg in expr.args[:-1]], list(expr.value))
             case "lt" | "eq" if lanes > 1 and (ramp := self.short_ramp(expr.args[0])) is not None:
                 return _operator(op)(ramp, _spread(tirx.IntImm("int32", 0), lanes))
+            case "cast" if (
+                lanes > 1 and expr.dtype in ("float32", "float64") and _is_short(expr.args[0])
+            ):
+                # Before AVX-512, 64-bit integers become floats one at a time.
+                short = self.short_ramp(expr.args[0])
+                short = (
+                    tirx.Cast(_type("int32", lanes), self.value(expr.args[0]))
+                    if short is None
+                    else short
+                )
+                return tirx.Cast(dtype, short)
         args = [self.vector(arg, lanes) for arg in expr.args]
         match op:
             case "quotient" | "residue":  # never of a negative number
@@ -261,10 +276,10 @@ class Translator:
         found = lane_of(expr)
         if expr.dtype != INDEX or found is None:
             return None
-        terms, first = ix.linear_terms(expr)[0], _at_lane(expr, 0)
+        terms, first = ix.linear_terms(expr)[0], at_lane(expr, 0)
         if any(found in atom.axes and atom is not found for atom in terms) or is_open(terms[found]):
             return None
-        if max(-least(expr.lo), greatest(expr.hi)) >= 1 << 31:
+        if not _is_short(expr):
             if abs(terms[found]) * found.extent >= 1 << 30:
                 return None
             first = call("max", call("min", first, 1 << 30), -(1 << 30))  # no lane changes its sign
@@ -278,7 +293,7 @@ class Translator:
         stride = 1 if found is None else ix.stride_along(offset, found)
         if not stride or is_open(stride) or not -1 <= stride <= _WIDEST_STRIDE:
             last = lanes - 1 if self.active is None else self.active - 1
-            offsets = [self.value(_at_lane(offset, call("min", n, last))) for n in range(lanes)]
+            offsets = [self.value(at_lane(offset, call("min", n, last))) for n in range(lanes)]
             parts = [tirx.BufferLoad(self.memory.buffer(tensor), [at]) for at in offsets]
             loaded = tirx.Shuffle(parts, list(range(lanes)))
         else:
@@ -295,7 +310,7 @@ class Translator:
             offset = substitute(offset, {clamps[0]: clamps[0].args[0]})
         span = (lanes - 1) * abs(stride) + 1
         places = [n * stride if stride > 0 else lanes - 1 - n for n in range(lanes)]
-        first = _at_lane(offset, places.index(0))
+        first = at_lane(offset, places.index(0))
         if valid is TRUE:
             loaded = tirx.BufferLoad(self.memory.buffer(tensor), [self.run(first, 1, span)])
         else:
@@ -333,7 +348,7 @@ def from_bytes(stored: Any) -> Any:
     return tirx.NE(stored, _spread(tirx.IntImm("int8", 0), stored.ty.dtype.lanes))
 
 
-def _at_lane(expr: Expr, n: Expr | int) -> Expr:
+def at_lane(expr: Expr, n: Expr | int) -> Expr:
     found = lane_of(expr)
     return expr if found is None else substitute(expr, {found: ix.index(n)})
 

@@ -74,7 +74,9 @@ class Stage:
     def work(self) -> int:
         """About how many operations it takes."""
         costs = (20 if step.op in _SLOW else 1 for step in self.steps)
-        return 2 * self.terms + self.out.size * sum(costs)
+        inner = set(self.reduction.axes if self.reduction else ())
+        slow_terms = sum(20 for step in self.steps if step.op in _SLOW and step.axes & inner)
+        return (2 + slow_terms) * self.terms + self.out.size * sum(costs)
 
 
 _SLOW = {name for name, function in FUNCTIONS.items() if function.slow}

@@ -16,6 +16,7 @@ from tvmops.ir.ragged import Ragged
 from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import call
 from tvmops.ir.step_ranges import StepRange
+from tvmops.schedules.cpu.gathered_rows import prefetch_gathered
 from tvmops.schedules.cpu.nest import (
     Point,
     across_lanes,
@@ -29,7 +30,7 @@ from tvmops.schedules.cpu.nest import (
     vector_loop,
 )
 from tvmops.schedules.emit.builder import Builder
-from tvmops.schedules.emit.translate import lane
+from tvmops.schedules.emit.translate import at_lane, lane
 from tvmops.schedules.template import (
     Knobs,
     Machine,
@@ -123,7 +124,19 @@ class RaggedReduction(Template):
                 with in_parts(b, self.reduction, totals, count, terms, self.lanes) as n:
                     step = b.narrow(first + n, steps.axis.extent)
                     with loops(b, after) as inner:
-                        yield outer | inner | {steps.axis: step}
+                        here = outer | inner | {steps.axis: step}
+                        if (column := self.column) is not None:
+                            corner = points[0] | {column: at_lane(points[0][column], 0)}
+                            width = len(points) * self.lanes
+                            prefetch_gathered(
+                                b,
+                                self.reduction.sources[0],
+                                corner | here,
+                                steps.axis,
+                                column,
+                                width,
+                            )
+                        yield here
 
         compute_points(b, self.stage, points, walk=(self.reduction, walk))
 

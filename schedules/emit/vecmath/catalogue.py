@@ -15,6 +15,12 @@ FUSED: dict[str, Polynomial] = {
 """For float32 and float64. They take the error of a product from a true FMA."""
 
 
+def is_fused(op: str, dtype: str) -> bool:
+    return op in FUSED and (
+        dtype == "float64" or (dtype == "float32" and op not in single.FUNCTIONS)
+    )
+
+
 def polynomial_for(op: str, dtype: str, has_fma: bool) -> Polynomial | None:
     if dtype == "float32" and op in single.FUNCTIONS:
         return single.FUNCTIONS[op]

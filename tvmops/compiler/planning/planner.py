@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tvmops.compiler.planning.bands.choosing import LARGE_BYTES
 from tvmops.compiler.planning.bands.cutting import in_bands
 from tvmops.compiler.planning.grouping import Call, Joining, group
 from tvmops.compiler.planning.guarded_products import without_guards
@@ -130,12 +129,13 @@ def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool 
     passed = [tensor for scope in network.scopes for tensor in scope.inputs]
     stored = with_tables(without_guards(inline([t for t in [*ends, *passed] if t.size])))
     fused = _arranged(network, stored, passes, outermost, moved := set[Tensor]())
-    held = {result for call in fused.calls for result in call.results}
-    large = [t for t in stored if not t.dims and t.nbytes >= LARGE_BYTES and buffer_of(t) in held]
-    if not passes.bands or not large or any(isinstance(s.form, Dim) for s in network.scopes):
+    if not passes.bands or any(isinstance(scope.form, Dim) for scope in network.scopes):
         return fused
-    whole = {tensor for tensor in stored if buffer_of(tensor) in moved}
-    stored, scopes = in_bands(stored, network.scopes, ends, large, whole, network.labels)
+    buffers = {result for call in fused.calls for result in call.results}
+    held, whole = ({t for t in stored if buffer_of(t) in each} for each in (buffers, moved))
+    stored, scopes = in_bands(
+        stored, network.scopes, ends, held - {*ends, *passed}, whole, network.labels
+    )
     if set(scopes) <= set(network.scopes):
         return fused
     return _arranged(replace(network, scopes=scopes), stored, passes, outermost, set())

@@ -40,7 +40,7 @@ class Chain:
     """
     Attributes:
         members: the position of each one's banded axis.
-        folds: each one's banded axis of its reduction. Those that are `online` need no maximum first.
+        folds: each one's banded axis of its reduction. Those `online` wait for no maximum.
         picks: for other tensors, their loads of members.
         gathered: the members that are also needed whole.
     """
@@ -171,7 +171,8 @@ def _set_levels(chain: Chain, network: Network) -> None:
                 levels[tensor] = max(
                     levels[t.maximum.value] for t in terms if t.maximum is not None
                 )
-                outer = (e.value for t in terms for e in find(t.plain, "load"))
+                outer = [e.value for t in terms for e in find(t.plain, "load")]
+                outer += [source for source in sources if source not in chain.members]
                 ready[tensor] = max(levels[tensor] + 1, *(ready[source] for source in outer), 0)
 
 

@@ -6,7 +6,7 @@ The estimates are in cycles of one core with 8 lanes. Only their ratios count.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from tvmops.compiler.planning.bands.chains import Chain, Network, Reach, chain_from, may_join
@@ -17,10 +17,10 @@ from tvmops.ir.products import matrix_factors
 from tvmops.ir.rewrite import find, reduction_in
 from tvmops.ir.scalar import Reduction
 
-LARGE_BYTES = 4 << 20
-"""A smaller intermediate stays in the caches as it is."""
 _GROWTH = 4
 """A tensor more than so many times as large as each of its sources is one of all pairs."""
+_HELD_SHARE = 10
+"""What is not cut in bands may be one part in so many."""
 _FEWEST_BANDS, _LANES = 16, 16
 _WORTH_TIME_BYTES, _MOST_SLOWDOWN = 64 << 20, 1.4
 """To save so much memory, all pairs may be computed twice, and take that much longer."""
@@ -68,7 +68,7 @@ class Banding:
         return total + sum(t.nbytes * _rate(t.nbytes) for t in chain.gathered)
 
 
-def best_banding(root: Tensor, network: Network) -> Banding | None:
+def best_banding(root: Tensor, network: Network, held: Collection[Tensor]) -> Banding | None:
     if not may_join(root, network):
         return None
     pairs = all(not s.dims and _GROWTH * s.size < root.size for s in network.sources(root))
@@ -77,6 +77,10 @@ def best_banding(root: Tensor, network: Network) -> Banding | None:
     ]
     chains = [
         chain for chain in chains if root not in chain.gathered and _is_closed(chain, network)
+    ]
+    chains = [c for c in chains if _held_throughout(c, network) * _HELD_SHARE <= root.nbytes]
+    chains = [
+        c for c in chains if any(t in held and c.is_wide(t) for t in c.members.keys() - c.gathered)
     ]
     halos = [_halos(chain, network) for chain in chains]
     if not pairs and not any(low < high for each in halos for low, high in each.values()):
@@ -126,6 +130,14 @@ def _is_closed(chain: Chain, network: Network) -> bool:
         for t, axis in axes.items()
         for e in banded_reads(chain, t, network.bodies[t])
     )
+
+
+def _held_throughout(chain: Chain, network: Network) -> int:
+    """The bytes that each thread needs whole, for its totals and for an operand that it packs."""
+    axes = {t: t.axes[n] for t, n in chain.members.items()} | chain.folds
+    loads = ((e, axis) for t, axis in axes.items() for e in find(network.bodies[t], "load"))
+    packed = max((e.value.nbytes for e, axis in loads if axis not in e.axes), default=0)
+    return packed + 2 * sum(fold.nbytes for fold in chain.folds)
 
 
 def _halos(chain: Chain, network: Network) -> dict[Tensor, Reach]:

@@ -14,6 +14,7 @@ from tvmops.compiler.planning.bands.choosing import Banding, best_banding
 from tvmops.compiler.planning.bands.online import Term
 from tvmops.compiler.planning.inlining import Stored
 from tvmops.compiler.planning.layouts import row_major_offset
+from tvmops.core.dims.size import typical
 from tvmops.graph.lowering import Opaque
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, topological
@@ -23,6 +24,8 @@ from tvmops.ir.rewrite import find, reduction_in, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call, reduce, select
 from tvmops.ir.scatters import with_gathers
 
+LARGE_BYTES = 4 << 20
+"""A smaller intermediate stays in the caches as it is."""
 _KEPT_SHARE = 32
 """A fold's results for each band are kept apart if they are one part in so many of the chain."""
 
@@ -31,15 +34,21 @@ def in_bands(
     stored: Mapping[Tensor, Stored],
     scopes: Sequence[Opaque],
     needed: Sequence[Tensor],
-    roots: Collection[Tensor],
+    held: Collection[Tensor],
     whole: Collection[Tensor],
     labels: Mapping[Tensor, Sequence[str]],
 ) -> tuple[dict[Tensor, Stored], list[Opaque]]:
-    """With a kernel among the `scopes` for each level of each chain from one of the `roots`."""
-    stored, scopes = dict(stored), list(scopes)
+    """With a kernel among the `scopes` for each level of each chain that is worth it.
+
+    `held` are the intermediates that would be stored otherwise.
+    """
+    roots = [tensor for tensor in stored if not tensor.dims and tensor.nbytes >= LARGE_BYTES]
+    if all(root not in held for root in roots):
+        return dict(stored), list(scopes)
+    stored, scopes = _without_epilogues(stored), list(scopes)
     for root in roots:
         if root in stored and (
-            banding := best_banding(root, _network(stored, scopes, needed, whole))
+            banding := best_banding(root, _network(stored, scopes, needed, whole), held)
         ):
             chain = banding.chain
             parts = [part for t in (*chain.members, *chain.folds) for part in stored[t].parts]
@@ -50,6 +59,21 @@ def in_bands(
     return {t: stored[t] for t in order if t in stored}, list(
         dict.fromkeys(makers[t] for t in order if t in makers)
     )
+
+
+def _without_epilogues(stored: Mapping[Tensor, Stored]) -> dict[Tensor, Stored]:
+    """What follows a reduction of something large may have to wait for the last band."""
+    found = {}
+    for tensor, entry in stored.items():
+        reduced, sources = reduction_in(entry.body), [e.value for e in find(entry.body, "load")]
+        least = max(LARGE_BYTES, _KEPT_SHARE * typical(tensor.nbytes))
+        if reduced is not None and any(typical(source.nbytes) >= least for source in sources):
+            total = Tensor.computed(tensor.shape, reduced)
+            rest = substitute(entry.body, {reduced: total[tensor.axes]})
+            if len(find(rest, "load")) > 1:
+                found[total], entry = Stored(reduced, entry.parts), Stored(rest, entry.parts)
+        found[tensor] = entry
+    return found
 
 
 def _network(

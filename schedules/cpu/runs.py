@@ -1,0 +1,52 @@
+"""Turns a stage so that its vectors are whole, and each load of them is one run in memory.
+
+    y[i, j] = f(a[i], b[j, 0], b[j, 1])    first copies the columns of b, which it reads many times
+    y[i, d] = sum(w[k, i] * x[k, d])       takes its vectors along i, if d has only a few values
+
+Such are the coordinates of points, and the corners of boxes.
+"""
+
+from tvmops.core.dims.size import is_open, typical
+from tvmops.ir import index as ix
+from tvmops.ir.expr import Expr
+from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
+from tvmops.ir.products import is_invariant
+from tvmops.ir.rewrite import substitute
+from tvmops.schedules.cpu.nest import sweep
+from tvmops.schedules.emit.builder import Builder
+from tvmops.schedules.template import Machine, Phase
+
+_FEWEST_READS, _SHORTEST = 16, 32
+"""A copy pays where each element is read so many times, along an axis of at least that length."""
+_FEW = 4
+
+
+def in_runs(stage: Stage, along: Expr, machine: Machine) -> tuple[list[Phase], Stage]:
+    """The copies, and the stage that reads them."""
+    visits, phases, copies = typical(stage.terms or stage.out.size), [], {}
+    for n, load in enumerate(stage.loads if typical(along.extent) >= _SHORTEST else ()):
+        often = ix.typical_extent(load.axes) * _FEWEST_READS <= visits
+        if often and ix.stride_along(load.args[0], along) not in (-1, 0, 1):
+            axes = sorted(load.axes, key=lambda axis: (axis is along, ix.by_name(axis)))
+            held = buffer(
+                f"{stage.out.name}_run{n}", ix.extent_of(axes), load.dtype, is_invariant(load)
+            )
+            copies[load] = held[ix.flatten(axes, [axis.extent for axis in axes])]
+            copy = canonical(held, axes, load)
+            b = Builder(machine, machine.tasks(copy.work))
+            sweep(b, copy, 1)
+            phases.append(b.finish(held))
+    return phases, Stage(stage.out, stage.shape, substitute(stage.body, copies), stage.placement)
+
+
+def with_long_axis_last(stage: Stage) -> Stage:
+    """For a reduction down columns."""
+    if len(stage.shape) < 2 or stage.reduction is None or is_open(few := stage.shape[-1]):
+        return stage
+    load = dominant_load(stage.reduction.sources[0])
+    long = typical(stage.shape[-2]) >= _SHORTEST and typical(stage.reduction.length) >= 2 * _FEW
+    if few > _FEW or not long or load is None or ix.stride_along(load.args[0], stage.axes[-2]) != 1:
+        return stage
+    shape = (*stage.shape[:-2], few, stage.shape[-2])
+    turned = dict(zip(stage.axes[-2:], ix.output_axes(shape)[:-3:-1]))
+    return Stage(stage.out, shape, *(substitute(e, turned) for e in (stage.body, stage.position)))

@@ -31,11 +31,20 @@ NUMPY = {
     "sigmoid": scipy.special.expit, "gelu": lambda x: x * scipy.special.ndtr(x),
     "erf": scipy.special.erf, "erfc": scipy.special.erfc, "nearbyint": np.rint,
     "rsqrt": lambda x: x**-0.5, "exp10": scipy.special.exp10, "ldexp": lambda x, n: x * 2**n,
+    "clz": lambda x: np.where(x < 0, 0, 32 - np.frexp(x)[1]),
+    "q_multiply_shift": lambda x, y, q, s: np.floor(x * y * 2.0 ** (s - q) + 0.5),
+    "q_multiply_shift_per_axis": lambda x, y, s, r, q, *_: (x * y * 2.0 ** (s - r - q) + 0.5) // 1,
 }  # fmt: skip
 ENTRIES = [(name, f) for f in FUNCTIONS.values() for name in f.te] + list(COMPOSED.items())
 POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acosh")
-NOT_IN_STOCK_TVM = ("extern.integer_pow", "extern.gelu", "tirx.fma", "tirx.fmod")
-"""Its LLVM back end has no code for these."""
+NOT_IN_STOCK_TVM = (
+    "extern.integer_pow",
+    "extern.gelu",
+    "tirx.fma",
+    "tirx.fmod",
+    "tirx.q_multiply_shift",
+)
+"""Its LLVM back end has no code for these, or only for constant factors."""
 
 
 def spelled(name, *values):
@@ -53,7 +62,7 @@ def operands(name, count, dtype, rng):
     if dtype == "bool":
         return list(rng.random((count, SIZE)) < 0.5)
     if dtype == "int32":
-        positive = last in ("popcount", "LShift", "RShift", "integer_pow")
+        positive = last in ("popcount", "LShift", "RShift", "integer_pow") or "shift" in last
         sizes = rng.integers(1, 8, (count, SIZE))
         return list((sizes * (1 if positive else rng.choice([-1, 1], sizes.shape))).astype(dtype))
     values = rng.uniform(1.1, 3.9, (count, SIZE))

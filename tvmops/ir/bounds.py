@@ -7,7 +7,7 @@ from tvmops.ir import index as ix
 from tvmops.ir import scalar
 from tvmops.ir.expr import INDEX, Expr, Tensor, producers
 from tvmops.ir.resizing import Resizing
-from tvmops.ir.rewrite import guarded_loads, substitute
+from tvmops.ir.rewrite import find, guarded_loads, substitute
 
 NO_FAULT = -(1 << 63)
 
@@ -40,7 +40,7 @@ def index_checks(outputs: list[Tensor], owner: str) -> list[Check]:
                 if not all(_excludes(guard, violation) for violation in violations):
                     where = f"axis {position} of {load.value.name or 'an intermediate tensor'}"
                     message = f"{owner}: index {{index}} is out of range for {where}"
-                    fault = _fault(guard & (violations[0] | violations[1]), index)
+                    fault = _guarded_fault(guard, violations[0] | violations[1], index)
                     checks.append(Check(fault, f"{message}, of size {extent}", extent))
     return checks
 
@@ -69,6 +69,13 @@ def _excludes(guard: Expr, violation: Expr) -> bool:
                     slack = constant * atom.value + (atom.value - 1 if sign < 0 else 0)
                     pending.append((atom.args[0] * sign + slack, known))
     return False
+
+
+def _guarded_fault(guard: Expr, violated: Expr, index: Expr) -> Tensor:
+    """Where data gives each output its own terms, one quick pass over all terms comes first."""
+    if guard.axes - index.axes and find(guard, "load") and find(index, "load"):
+        guard &= _fault(violated, index)[()] > NO_FAULT
+    return _fault(guard & violated, index)
 
 
 def _fault(violated: Expr, index: Expr) -> Tensor:

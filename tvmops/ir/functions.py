@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tvmops.core.dtypes import ALL, FLOATS, INTEGERS, NUMBERS
+from tvmops.core.dtypes import ALL, FLOATS, INTEGERS, NUMBERS, itemsize
 from tvmops.ir.expr import Expr
-from tvmops.ir.scalar import call, const, select
+from tvmops.ir.scalar import call, cast, const, select
 
 Slopes = tuple[Expr | float, ...]
 """One for each operand. 0 means that the result does not change with it."""
@@ -223,6 +223,21 @@ def _ldexp(x: Expr, exponent: Expr) -> Expr:
     return x * call("exp2", exponent - 2 * third) * call("exp2", third) * call("exp2", third)
 
 
+def _fixed_point(x: Expr, y: Expr, left: Expr, right: Expr, bits: Expr, *required: Expr) -> Expr:
+    """(x << left) * y / 2**(bits + right) in 64 bits, with halves rounded up."""
+    x, y, left, total = (cast(value, "int64") for value in (x, y, left, right + bits))
+    x = select(required[0].equals(0), x, call("shl", x, left)) if required else call("shl", x, left)
+    return cast(call("shr", x * y + call("shl", 1, total - 1), total), "int32")
+
+
+def _leading_zeros(x: Expr) -> Expr:
+    width = 8 * itemsize(x.dtype)
+    x = cast(x, f"uint{width}")
+    for n in range(width.bit_length() - 1):
+        x |= call("shr", x, 1 << n)
+    return width - call("popcount", x)
+
+
 COMPOSED: dict[str, Composed] = {
     "GT": Composed(2, ALL, lambda a, b: b < a),
     "GE": Composed(2, ALL, lambda a, b: b <= a),
@@ -230,4 +245,9 @@ COMPOSED: dict[str, Composed] = {
     "tirx.rsqrt": Composed(1, FLOATS, lambda x: 1 / call("sqrt", x)),
     "tirx.exp10": Composed(1, FLOATS, lambda x: call("pow", 10, x)),
     "tirx.ldexp": Composed(2, FLOATS, _ldexp),
+    "prim.clz": Composed(1, INTEGERS, _leading_zeros),
+    "tirx.q_multiply_shift": Composed(
+        4, INTEGERS, lambda x, y, q, s: _fixed_point(x, y, call("max", s, 0), call("max", -s, 0), q)
+    ),
+    "tirx.q_multiply_shift_per_axis": Composed(7, INTEGERS, _fixed_point),
 }

@@ -15,10 +15,14 @@ from tvmops.ir.step_ranges import StepRange, step_range
 
 @dataclass(frozen=True)
 class Ragged:
-    """Within the `steps`, it is `reduction`. Its axes stand in the order of their loops."""
+    """Within the `steps`, it is `reduction`. Its axes stand in the order of their loops.
+
+    Unless the `gate` holds, which is the same for all outputs, no term counts.
+    """
 
     steps: StepRange
     reduction: Reduction
+    gate: Expr = TRUE
 
     @property
     def saving(self) -> int:
@@ -48,7 +52,8 @@ def as_ragged(reduced: Expr) -> Ragged | None:
         others = all_of(test for test in conditions if test not in steps.tests)
         term = select(others, value, reduction.identities[0])
         axes = sorted(reduction.axes, key=lambda a: 0 if a in steps.axes else 1 + (a is not axis))
-        return Ragged(steps, reduction._replace(axes=tuple(axes), sources=(term,)))
+        gate = all_of(test for test in conditions if not test.axes)
+        return Ragged(steps, reduction._replace(axes=tuple(axes), sources=(term,)), gate)
     return None
 
 

@@ -18,6 +18,7 @@ from tvmops.ir.scalar import FALSE, TRUE, select
 
 _MOST_STEPS = 1 << 24
 """A bound that may be larger must be held in by a tensor that the axis subscripts."""
+_SAMPLES, _FEWEST_SAMPLES = 4, 64
 _MOST_POINTS = 1 << 20
 
 
@@ -50,11 +51,21 @@ def covering(first: Expr, stop: Expr, step: Expr, terms: Sequence[Expr]) -> Cove
         return Covering(ix.index(start), maximum(end - start, 0), nonempty & (low | high), index)
     most = min([length.hi, *(count for _, count in reaches)], key=typical)
     if not reaches and typical(most) > _MOST_STEPS:
+        most = _most_samples(step, terms)
+    if most == 0 and not reaches and length.hi != 0:
         raise Unsupported(
             "data decides the bounds of a reduction whose axis subscripts no tensor, so nothing "
             "limits them; write its end as te.min(end, the most that it can be)"
         )
     return Covering(first, maximum(most, 0), length > most, stop - 1)
+
+
+def _most_samples(step: Expr, terms: Sequence[Expr]) -> int:
+    """Where the steps are points within a tensor, as in `roi_align`, that has room for few."""
+    loads = [load for term in terms for load in find(term, "load") if step.axes <= load.axes]
+    pairs = (pair for load in loads for pair in zip(load.args, load.value.shape))
+    extents = [extent for subscript, extent in pairs if step.axes <= subscript.axes]
+    return maximum(_SAMPLES * max(extents, key=typical), _FEWEST_SAMPLES) if extents else 0
 
 
 def _longest(length: Expr) -> int:

@@ -5,6 +5,7 @@ y[g] = sum(x[r] for r from at[g] to at[g + 1])          adds vectors along r, th
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from tvmops.core.dims.size import typical
@@ -15,7 +16,8 @@ from tvmops.ir.products import factors
 from tvmops.ir.ragged import Ragged
 from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import call
-from tvmops.ir.step_ranges import StepRange
+from tvmops.ir.scatters import guarded_term
+from tvmops.ir.step_ranges import StepRange, step_range
 from tvmops.schedules.cpu.gathered_rows import prefetch_gathered
 from tvmops.schedules.cpu.nest import (
     Point,
@@ -30,7 +32,7 @@ from tvmops.schedules.cpu.nest import (
     vector_loop,
 )
 from tvmops.schedules.emit.builder import Builder
-from tvmops.schedules.emit.translate import at_lane, lane
+from tvmops.schedules.emit.translate import at_lane, lane, lane_of
 from tvmops.schedules.template import (
     Knobs,
     Machine,
@@ -50,6 +52,23 @@ def own_steps(b: Builder, steps: StepRange, point: Point) -> tuple[Expr, Expr]:
     return first, b.narrow(call("max", substitute(steps.stop, point) - first, 0), most)
 
 
+@contextmanager
+def own_loops(
+    b: Builder, axes: Sequence[Expr], tests: Sequence[Expr], point: Point
+) -> Iterator[Point]:
+    """Like `loops`, but only through the steps at which data lets the `tests` hold."""
+    opened: Point = {}
+    with ExitStack() as stack:
+        for axis in axes:
+            known = {a: at for a, at in (point | opened).items() if lane_of(at) is None}
+            if (steps := step_range(axis, tests, known)) is not None and steps.from_data:
+                first, count = own_steps(b, steps, known)
+                opened[axis] = b.narrow(first + stack.enter_context(b.loop(count)), axis.extent)
+            else:
+                opened[axis] = stack.enter_context(b.loop(axis.extent))
+        yield opened
+
+
 class RaggedReduction(Template):
     """Knobs: the `rows` and `vectors` of a register tile, all of whose outputs share a range."""
 
@@ -62,6 +81,7 @@ class RaggedReduction(Template):
         self.ragged, self.reduction = self.stage.shortcut, self.stage.shortcut.reduction
         self.lanes, steps = lanes_for(machine, self.stage), self.ragged.steps
         *outer, last = self.stage.axes
+        tests = guarded_term(self.reduction)[0] if self.reduction.kind != "custom" else []
         term, inner = self.reduction.sources[0], self.reduction.axes[-1]
         across, along = (
             all(ix.stride_along(e.args[0], a) in (0, 1) for e in find(term, "load"))
@@ -74,6 +94,8 @@ class RaggedReduction(Template):
         self.column = last if free and not self.along_terms else None
         sharing = self.column is not None and factors(self.reduction) is not None
         self.row = next((a for a in outer[-1:] if sharing and a not in steps.axes), None)
+        # A second ragged axis has one range for a whole tile, or else it is masked.
+        self._tests = [test for test in tests if test.axes.isdisjoint([self.row, self.column])]
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
@@ -118,12 +140,12 @@ class RaggedReduction(Template):
         (before, after), steps = self.ragged.around, self.ragged.steps
 
         def walk(totals: Sequence[Tensor]) -> Iterator[Point]:
-            with loops(b, before) as outer:
+            with b.when(self.ragged.gate), own_loops(b, before, self._tests, points[0]) as outer:
                 first, count = own_steps(b, steps, points[0] | outer)
                 terms = ix.extent_of(after)
                 with in_parts(b, self.reduction, totals, count, terms, self.lanes) as n:
                     step = b.narrow(first + n, steps.axis.extent)
-                    with loops(b, after) as inner:
+                    with own_loops(b, after, self._tests, points[0] | outer) as inner:
                         here = outer | inner | {steps.axis: step}
                         if (column := self.column) is not None:
                             corner = points[0] | {column: at_lane(points[0][column], 0)}
@@ -150,7 +172,7 @@ class RaggedReduction(Template):
             (total,) = combined(reduction, [partial[slot]], [term])
             b.store(partial, slot, b.where_active(total, partial[slot]))
 
-        with loops(b, before) as outer:
+        with b.when(self.ragged.gate), own_loops(b, before, self._tests, point) as outer:
             first, count = own_steps(b, steps, point | outer)
             if after:
                 with in_parts(b, reduction, [partial], count, ix.extent_of(after), lanes) as n:

@@ -25,7 +25,7 @@ from tvmops.schedules.cpu.nest import (
     tile_vectors,
     vectors,
 )
-from tvmops.schedules.cpu.ordered.ragged import own_steps
+from tvmops.schedules.cpu.ordered.ragged import own_loops, own_steps
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane
 from tvmops.schedules.template import (
@@ -104,8 +104,12 @@ class Scattering(Template):
             whole = [
                 a for a in self.scatter.axes if a not in summed and not (steps and a is steps.axis)
             ]
-            with loops(b, [*whole, *self.trailing]) as point, ExitStack() as tests:
-                point |= point_at(slab, self.leading)
+            leading, limits = point_at(slab, self.leading), self.scatter.conditions if steps else ()
+            with (
+                own_loops(b, [*whole, *self.trailing], limits, leading) as point,
+                ExitStack() as tests,
+            ):
+                point |= leading
                 if steps:
                     start, length = own_steps(b, steps, point)
                     nth = tests.enter_context(b.loop(length))

@@ -15,9 +15,11 @@ from tvmops.ir.expr import Expr, Tensor, postorder, topological
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.kernel import dominant_load
 from tvmops.ir.products import matrix_factors
+from tvmops.ir.ragged import Ragged
 from tvmops.ir.rewrite import find, reduction_in, substitute, tabulated
 from tvmops.ir.scalar import SORT, Reduction
-from tvmops.ir.shortcuts import terms_visited
+from tvmops.ir.scatters import Scatter
+from tvmops.ir.shortcuts import shortcut_for, terms_visited
 
 _COSTS = {"load": 0, "const": 0, "cast": 0, "div": 4, "sqrt": 8}
 _COSTS |= {name: 20 for name, function in FUNCTIONS.items() if function.slow}
@@ -51,7 +53,9 @@ def _repeated(tensor: Tensor, body: Expr) -> Iterator[Expr]:
     yield from _costly_parts(body, typical(tensor.size), room)
     if (reduced := reduction_in(body)) is None or reduced.value == SORT:
         return
-    reduction = Reduction.of(reduced)
+    reduction, shortcut = Reduction.of(reduced), shortcut_for(reduced)
+    if isinstance(shortcut, Ragged | Scatter) and shortcut.steps and shortcut.steps.from_data:
+        return  # nothing tells how few of its terms count
     for factor in (pair := matrix_factors(reduction)) or ():
         # Its template stores a factor once in any case. A huge one is better known to the tiling.
         size = ix.typical_extent(factor.axes)

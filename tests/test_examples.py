@@ -55,3 +55,12 @@ def test_smollm2_generates_what_pytorch_does_from_python_and_from_c(tmp_path):
     output_of("cmake", "--build", build)
     tokens = generate_text.generate_in_c(build / "generate", prompt, 16, 0)
     assert [*tokens] == [token for token in expected if token != 2]
+
+
+def test_an_operator_goes_from_no_schedule_to_a_tuned_space_and_is_exported(tmp_path, capsys):
+    import own_schedule
+
+    own_schedule.main(tmp_path)
+    printed = capsys.readouterr().out
+    assert "by hand, cuda-sim: tvm" in printed and ", tuned" in printed
+    assert len(list(tmp_path.glob("*.so"))) == 2

@@ -232,7 +232,8 @@ CASES = [
     ("image.dilation2d_nchw", NCHW, f(4, 3, 3), 1, 1, 1),
     ("image.dilation2d_nhwc", NHWC, f(3, 3, 4), 2, 1, 1),
     *(("image.grid_sample", NCHW, f(2, 2, 3, 4), method, "NCHW", mode)
-        for method, mode in (("bilinear", "zeros"), ("nearest", "reflection"), ("bicubic", "border"))),
+        for method, mode in
+        (("bilinear", "zeros"), ("nearest", "reflection"), ("bicubic", "border"))),
     ("image.affine_grid", f(2, 2, 3), (3, 4)),
     ("vision.multibox_transform_loc", f(1, 3, 5), f(1, 20), boxes(1, 5), (0.1, 0.1, 0.2, 0.2)),
     ("vision.get_valid_counts", DETECTIONS, 0.3),

@@ -5,6 +5,7 @@
 L is the number of lanes in a vector.
 """
 
+from collections.abc import Collection
 from typing import Self
 
 from tvmops.core.dims.size import is_open
@@ -33,7 +34,7 @@ def loads_in_runs(stage: Stage) -> bool:
     return all(ix.stride_along(load.args[0], stage.axes[-1]) is not None for load in stage.loads)
 
 
-def interleaves(stage: Stage) -> bool:
+def interleaves(stage: Stage, strides: Collection[int] = (0, 1)) -> bool:
     """Whether the last axis is a few phases, each of which is a run along the axis before.
 
     The gradient of a strided window is made so, and so is an image that is scaled up.
@@ -42,7 +43,7 @@ def interleaves(stage: Stage) -> bool:
         return False
     if not stage.shape[-1] <= 4 < stage.shape[-2]:
         return False
-    return all(ix.stride_along(load.args[0], stage.axes[-2]) in (0, 1) for load in stage.loads)
+    return all(ix.stride_along(load.args[0], stage.axes[-2]) in strides for load in stage.loads)
 
 
 class Elementwise(Template):
@@ -67,7 +68,9 @@ class Elementwise(Template):
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))
-        if interleaves(self.stage) and self.stage.placement is None:
+        # Pairs and triples leave most of a vector empty, which is worth shuffles to avoid.
+        strides = range(4) if self.stage.shape[-1] in (2, 3) else (0, 1)
+        if interleaves(self.stage, strides) and self.stage.placement is None:
             _interleave(b, self.stage)
             return [b.finish(self.stage.out)]
         copies, stage = in_runs(self.stage, self.stage.axes[-1], self.machine)

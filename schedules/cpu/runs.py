@@ -6,36 +6,55 @@
 Such are the coordinates of points, and the corners of boxes.
 """
 
-from tvmops.core.dims.size import is_open, typical
+from tvmops.core import dtypes
+from tvmops.core.dims.size import greatest, is_open, typical
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr
+from tvmops.ir.expr import INDEX, Expr, postorder
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
 from tvmops.ir.products import is_invariant
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import find, substitute
+from tvmops.ir.scalar import cast
 from tvmops.schedules.cpu.nest import sweep
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.template import Machine, Phase
 
 _FEWEST_READS, _SHORTEST = 16, 32
 """A copy pays where each element is read so many times, along an axis of at least that length."""
+_FEWEST_GATHERS = 2
+"""Where so many share an offset that takes working out, as in a warp, that is stored."""
 _FEW = 4
 
 
 def in_runs(stage: Stage, along: Expr, machine: Machine) -> tuple[list[Phase], Stage]:
     """The copies, and the stage that reads them."""
-    visits, phases, copies = typical(stage.terms or stage.out.size), [], {}
-    for n, load in enumerate(stage.loads if typical(along.extent) >= _SHORTEST else ()):
-        often = ix.typical_extent(load.axes) * _FEWEST_READS <= visits
-        if often and ix.stride_along(load.args[0], along) not in (-1, 0, 1):
-            axes = sorted(load.axes, key=lambda axis: (axis is along, ix.by_name(axis)))
-            held = buffer(
-                f"{stage.out.name}_run{n}", ix.extent_of(axes), load.dtype, is_invariant(load)
+    visits, phases, copies = typical(stage.terms or stage.out.size), list[Phase](), {}
+
+    def copied(value: Expr) -> Expr:
+        axes = sorted(value.axes, key=lambda axis: (axis is along, ix.by_name(axis)))
+        name = f"{stage.out.name}_run{len(phases)}"
+        held = buffer(name, ix.extent_of(axes), value.dtype, is_invariant(value))
+        copy = canonical(held, axes, value)
+        b = Builder(machine, machine.tasks(copy.work))
+        sweep(b, copy, 1)
+        phases.append(b.finish(held))
+        return held[ix.flatten(axes, [axis.extent for axis in axes])]
+
+    for load in stage.loads if typical(along.extent) >= _SHORTEST else ():
+        (offset,), stride = load.args, ix.stride_along(load.args[0], along)
+        if stride not in (-1, 0, 1) and ix.typical_extent(load.axes) * _FEWEST_READS <= visits:
+            copies[load] = copied(load)
+        elif stride is None and greatest(load.value.size) < 1 << 31:
+            terms = ix.linear_terms(offset)[0]
+            moving = ix.combine(
+                (a, c) for a, c in terms.items() if a.op != "axis" and along in a.axes
             )
-            copies[load] = held[ix.flatten(axes, [axis.extent for axis in axes])]
-            copy = canonical(held, axes, load)
-            b = Builder(machine, machine.tasks(copy.work))
-            sweep(b, copy, 1)
-            phases.append(b.finish(held))
+            computed = len(find(moving, "load")) > 1 or any(
+                e.dtype in dtypes.FLOATS for e in postorder([moving])
+            )
+            if computed and ix.typical_extent(moving.axes) * _FEWEST_GATHERS <= visits:
+                copies[load] = load.value[
+                    offset - moving + cast(copied(cast(moving, "int32")), INDEX)
+                ]
     return phases, Stage(stage.out, stage.shape, substitute(stage.body, copies), stage.placement)
 
 

@@ -205,6 +205,8 @@ class Translator:
                 return _cast(args[0], expr.args[0].dtype, expr.dtype, lanes)
             case "reinterpret":
                 return tirx.reinterpret(dtype, args[0])
+            case "raw_fence":
+                return _fenced(args[0])
             case "raw_negate":
                 return tirx.Sub(_spread(tirx.FloatImm(expr.dtype, -0.0), lanes), args[0])
             case "dot":

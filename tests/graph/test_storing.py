@@ -141,7 +141,7 @@ def rename_function(_, content):
         (lambda data: b"x,y\r\n1,2\r\n", "not a whole graph file"),
         (lambda data: data[:-9], "not a whole graph file"),
         (lambda data: data.replace(b"scaled_row", b"scaled_bow"), "checksum"),
-        (edited(lambda d, c: d.update(version=3)), "format 3.*upgrade"),
+        (edited(lambda d, c: d.update(version=4)), "format 4.*upgrade"),
         (edited(lambda d, c: c["graph"]["results"].update(total=99)), "damaged"),
         (edited(lambda d, c: c["graph"]["nodes"][-1].update(limit=3)), "do not fit"),
         (edited(lambda d, c: c["graph"]["nodes"][1].update(name="newer")), "operator 'newer'"),

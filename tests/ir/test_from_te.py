@@ -102,18 +102,9 @@ def test_nextafter_is_refused_on_a_half_type():
         step(np.ones(4, "float16"))
 
 
-def triangular(x):
-    def element(i):
-        k = te.reduce_axis((0, i + 1))
-        return te.sum(x[k], axis=k)
-
-    return te.compute(x.shape, element)
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (triangular, "not a constant"),
         (lambda x: te.compute(x.shape, lambda i: x[i] * te.var("n", "float32")), "'n'"),
         (lambda x: x + te.placeholder(x.shape, name="stray"), "'stray'"),
         (

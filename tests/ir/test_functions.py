@@ -43,6 +43,7 @@ NOT_IN_STOCK_TVM = (
     "tirx.fma",
     "tirx.fmod",
     "tirx.q_multiply_shift",
+    "tirx.q_multiply_shift_per_axis",
 )
 """Its LLVM back end has no code for these, or only for constant factors."""
 

@@ -36,7 +36,7 @@ def defaults(graph, arch="sm_90"):
 
 def test_the_probes_reach_every_template():
     reached = {s.template.name for probe in PROBES.values() for s in defaults(probe())}
-    assert reached == {template.name for template in TEMPLATES}
+    assert reached == {template.name for template in TEMPLATES} | {"tvm"}
 
 
 @pytest.mark.parametrize("name", PROBES)

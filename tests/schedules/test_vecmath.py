@@ -26,7 +26,7 @@ REFERENCES_AND_ULPS = {
     "log1p": (np.log1p, 2),
     "tanh": (np.tanh, 2),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 2),
-    "erf": (each(math.erf), 4),
+    "erf": (each(math.erf), 2),
     "erfc": (each(math.erfc), 4),
     "gelu": (lambda x: x / 2 * each(math.erfc)(-x / math.sqrt(2)), 4),
 }

@@ -16,6 +16,7 @@ from tvmops.ir.expr import Expr, Tensor, producers
 from tvmops.ir.index import flatten
 from tvmops.ir.rewrite import element, find, reduction_in, substitute
 from tvmops.ir.scalar import FALSE, TRUE, Reduction, call, cast, cast_tensor, const, reduce, select
+from tvmops.ir.shortcuts import masked_extremum
 
 
 def gradients(
@@ -87,7 +88,10 @@ def _spread(tensor: Tensor, reduction: Reduction, gradient: Tensor, pooling: boo
     if kind == "add":
         return Flow(TRUE, gradient[axes])
     if kind in ("max", "min"):
-        hit = (term.equals(tensor[axes]) | call("isnan", term)) & _is_data(term, kind)
+        counts = _is_data(term, kind)
+        if masked := masked_extremum(reduction.build()):
+            counts, term, _ = masked  # so that the gradient too visits only these terms
+        hit = (term.equals(tensor[axes]) | call("isnan", term)) & counts
         if pooling or _moves(term, reduction.axes):
             # Pooling gives all to the first of equals, as PyTorch's does.
             tap = cast(flatten(reduction.axes, [axis.extent for axis in reduction.axes]), "int32")

@@ -49,6 +49,36 @@ def _smoothed(x: te.Tensor) -> te.Tensor:
     return te.compute(x.shape[:1], lambda row: decay(x[row, step], axis=step))
 
 
+def _segment_sums(x: te.Tensor, starts: te.Tensor) -> te.Tensor:
+    def element(segment: Any, column: Any) -> Any:
+        row = te.reduce_axis((starts[segment], starts[segment + 1]))
+        return te.sum(x[row, column], axis=row)
+
+    return te.compute((starts.shape[0] - 1, x.shape[1]), element)
+
+
+def _normalised(x: te.Tensor) -> te.Tensor:
+    step = te.reduce_axis((0, x.shape[1]))
+    sums = te.compute(x.shape[:1], lambda i: te.sum(te.exp(x[i, step]), axis=step), name="sums")
+    return te.compute(x.shape, lambda i, j: x[i, j] / sums[i], name="shares")
+
+
+def _bind_rows(sch: Any) -> None:
+    """Two kernels, with a reduction across threads, a temporary and vectors."""
+    row, step = sch.get_loops("sums")
+    sch.bind(row, "blockIdx.x")
+    sch.bind(sch.split(step, [None, 64])[1], "threadIdx.x")
+    row, column = sch.get_loops("shares")
+    threads, lanes = sch.split(column, [None, 4])
+    sch.bind(row, "blockIdx.y")
+    sch.bind(threads, "threadIdx.y")
+    sch.vectorize(lanes)
+
+
+_SEGMENTS = _probe(Op(_segment_sums, "segment_sums"), (9, 40), Spec((70,), "int64"))
+_SCHEDULED = Op(_normalised, "normalised")
+_SCHEDULED.schedules = {"cuda": _bind_rows}
+
 PROBES: dict[str, Callable[[], Graph]] = {
     "elementwise": _probe(lambda x, bias: ops.gelu(x + bias), (67, 72), (72,)),
     "elementwise, ragged": _probe(lambda x, y: x * y, (33, 77), (33, 1), dtype="float16"),
@@ -81,6 +111,9 @@ PROBES: dict[str, Callable[[], Graph]] = {
     ),
     "ordered scatter": _probe(ops.scatter, (9, 20), Spec((90, 20), "int64"), (90, 20), axis=0),
     "ordered reduction": _probe(Op(_smoothed, "smoothed"), (70, 90)),
+    "segments": _SEGMENTS,
+    "segments, backward": _backward(_SEGMENTS),
+    "a schedule of TVM's": _probe(_SCHEDULED, (5, 200)),
     "scan": _probe(ops.cumsum, (3, 700), axis=1),
     "scan, backward": _backward(_probe(ops.cumsum, (50, 37), axis=0)),
 }

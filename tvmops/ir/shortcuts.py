@@ -7,7 +7,7 @@ which it takes fewer steps than there are such pairs.
 from tvmops.ir.expr import Expr
 from tvmops.ir.ragged import Ragged, as_ragged
 from tvmops.ir.rankings import Ranking, as_ranking
-from tvmops.ir.scalar import SORT, Reduction
+from tvmops.ir.scalar import SORT, Reduction, select
 from tvmops.ir.scans import Scan, as_scan
 from tvmops.ir.scatters import Scatter, as_scatter
 
@@ -20,6 +20,20 @@ def shortcut_for(reduced: Expr | None) -> Shortcut | None:
     if reduced.value[0] == "custom":
         return as_ragged(reduced)
     return as_scatter(reduced) or as_scan(reduced) or as_ragged(reduced)
+
+
+def masked_extremum(reduced: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Of a maximum or a minimum that would be a scatter or ragged if it left out its other terms:
+    the test that picks its terms, their value, and the number that stands for any other."""
+    if reduced.value[0] not in ("max", "min"):
+        return None
+    reduction = Reduction.of(reduced)
+    term = reduction.sources[0]
+    if term.op != "select" or term.args[2].op != "const":
+        return None
+    test, value, filler = term.args
+    bare = reduction._replace(sources=(select(test, value, reduction.identities[0]),)).build()
+    return (test, value, filler) if isinstance(shortcut_for(bare), Scatter | Ragged) else None
 
 
 def needs_whole_axes(reduced: Expr | None) -> bool:

@@ -7,9 +7,10 @@ import math
 from contextlib import ExitStack
 from typing import Self
 
+from tvmops.core import dtypes
 from tvmops.core.dims.size import greatest, is_open, minimum, typical
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.expr import Expr, Tensor, node
 from tvmops.ir.kernel import Kernel, Stage, buffer, canonical, reduces_along_rows
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import all_of, call, cast, identity, reduce, select
@@ -147,7 +148,11 @@ class Scattering(Template):
 
         def fold_at(where: Point) -> None:
             place = substitute(self.stage.position, where)
-            b.store(totals, place, call(reduction.kind, totals[place], substitute(value, where)))
+            old = totals[place]
+            if reduction.kind in ("max", "min") and totals.dtype in dtypes.FLOATS:
+                # Else LLVM stores only the lanes that change, which takes AMD's cores 40 cycles.
+                old = node("raw_fence", old.dtype, (old,))
+            b.store(totals, place, call(reduction.kind, old, substitute(value, where)))
 
         with b.when(substitute(all_of(by_row), point)):
             if column is None:

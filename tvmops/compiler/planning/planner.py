@@ -2,7 +2,7 @@
 
     y = softmax(relu(x @ w + b))    becomes    h = k0(x, w, b); y = k1(h)
 
-The passes run in this order: rewrites of the graph, views, inlining, guarded products, tables,
+The passes run in this order: rewrites of the graph, views, inlining, guards, tables,
 bands, layouts, the back end's passes on stages, long sums, grouping, offsets and nesting.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tvmops.compiler.planning.bands.cutting import in_bands
 from tvmops.compiler.planning.grouping import Call, Joining, group
-from tvmops.compiler.planning.guarded_products import without_guards
+from tvmops.compiler.planning.guards import without_guards
 from tvmops.compiler.planning.inlining import Stored, inline
 from tvmops.compiler.planning.layouts import buffer_of, flatten
 from tvmops.compiler.planning.long_sums import split_long_reductions

@@ -47,7 +47,11 @@ def is_row_pass(stage: Stage) -> bool:
     # One row times a constant matrix runs along that row, but down the columns of far more data.
     loads = find(stage.reduction.sources[0], "load")
     most = max(map(_elements_read, loads))
-    along = stage.reduction.axes[-1]
+    along, across = stage.reduction.axes[-1], stage.axes[-1]
+    strides = [[ix.stride_along(e.args[0], a) for e in loads] for a in (along, across)]
+    # And all pairs of two matrices' rows and columns, as in a product, have vectors across.
+    if len(stage.axes) > 1 and set(strides[1]) == {0, 1} and set(strides[0]) - {-1, 0, 1}:
+        return False
     return any(
         ix.stride_along(load.args[0], along) in (-1, 1) and _elements_read(load) * 2 > most
         for load in loads

@@ -14,14 +14,14 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.kernel import dominant_load
-from tvmops.ir.products import matrix_factors
+from tvmops.ir.products import matrix_factors, slides
 from tvmops.ir.ragged import Ragged
 from tvmops.ir.rewrite import find, reduction_in, substitute, tabulated
 from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.scatters import Scatter
 from tvmops.ir.shortcuts import shortcut_for, terms_visited
 
-_COSTS = {"load": 0, "const": 0, "cast": 0, "div": 4, "sqrt": 8}
+_COSTS = {"cast": 0, "div": 4, "sqrt": 8}
 _COSTS |= {name: 20 for name, function in FUNCTIONS.items() if function.slow}
 _LEAST_COST = 6
 """In steps. What takes fewer is as quick to compute as to load."""
@@ -59,7 +59,8 @@ def _repeated(tensor: Tensor, body: Expr) -> Iterator[Expr]:
     for factor in (pair := matrix_factors(reduction)) or ():
         # Its template stores a factor once in any case. A huge one is better known to the tiling.
         size = ix.typical_extent(factor.axes)
-        huge = size > room and _cost(factor) > 0 and factor in reduction.sources[0].args
+        huge = size > room and _cost(factor) >= _LEAST_COST and factor in reduction.sources[0].args
+        huge = huge and not slides(factor, reduction.axes)
         yield from [factor] if huge else _costly_parts(factor, size, room)
     for source in () if pair else reduction.sources:
         yield from _costly_parts(source, typical(terms_visited(reduced, tensor.size)), room)
@@ -73,7 +74,9 @@ def _costly_parts(root: Expr, visits: int, room: int) -> list[Expr]:
         size = ix.typical_extent(part.axes)
         if part.op == "reduce":
             return ()
-        if part.dtype not in dtypes.FLOATS or not 2 * size <= min(visits, 2 * room):
+        if part.dtype not in (*dtypes.FLOATS, "int32", "int64") or not 2 * size <= min(
+            visits, 2 * room
+        ):
             return part.args
         cost = 0 if reduction_in(part) is not None else _cost(part)
         if (
@@ -98,4 +101,6 @@ def _in_memory_order(part: Expr, body: Expr) -> list[Expr]:
 
 
 def _cost(part: Expr) -> int:
-    return sum(_COSTS.get(e.op, 1) for e in postorder([part]) if e.dtype in dtypes.FLOATS)
+    """Of its steps on floats, and of those that saturate one to an integer."""
+    steps = [e for e in postorder([part]) if e.args and e.args[-1].dtype in dtypes.FLOATS]
+    return sum(_COSTS.get(e.op, 1) if e.dtype in (*dtypes.FLOATS, "bool") else 4 for e in steps)

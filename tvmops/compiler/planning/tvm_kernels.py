@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from tvmops.compiler.planning.grouping import Call, call_of
-from tvmops.compiler.planning.guarded_products import without_guards
+from tvmops.compiler.planning.guards import without_guards
 from tvmops.compiler.planning.inlining import inline
 from tvmops.compiler.planning.layouts import buffer_of, flatten
 from tvmops.compiler.planning.long_sums import split_long_reductions

@@ -1,9 +1,10 @@
-"""Frees a product of matrices from the guard that hides it from its template.
+"""Frees a reduction from the guard that hides it from its template.
 
     dw[e, k, n] = sum(x[g, r, k] * dy[g, r, n] if at[g] == e else 0)
 
 becomes p[g, k, n] = sum(x[g, r, k] * dy[g, r, n]), and a scatter of p. Such are the gradients of
-gathered operands. A guard that holds for a whole output moves to the epilogue.
+gathered operands. A guard that holds for a whole output moves to the epilogue, and so does the
+number, such as -1e9, that a scattered maximum takes for the terms that it leaves out.
 """
 
 from collections.abc import Mapping
@@ -14,8 +15,9 @@ from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.products import matrix_factors
 from tvmops.ir.rewrite import find, reduction_in, substitute, tabulated
-from tvmops.ir.scalar import SORT, Reduction, all_of, reduce, select
+from tvmops.ir.scalar import SORT, Reduction, all_of, call, const, reduce, select
 from tvmops.ir.scatters import as_scatter, guarded_term
+from tvmops.ir.shortcuts import masked_extremum
 
 _SHORTEST = 4
 """With fewer terms in each update, a scatter is as quick without a product before it."""
@@ -27,12 +29,13 @@ def without_guards(stored: Mapping[Tensor, Stored]) -> dict[Tensor, Stored]:
     found: dict[Tensor, Stored] = {}
     for tensor, entry in stored.items():
         reduced = reduction_in(entry.body)
-        if reduced is not None and reduced.value != SORT and reduced.value[0] == "add":
-            new = _unguarded(reduced)
-            if new is None and (split := _split(tensor, reduced)):
-                updates, new = split
-                assert updates.body is not None
-                found[updates] = Stored(updates.body, entry.parts)
+        if reduced is not None and reduced.value != SORT:
+            sums = reduced.value[0] == "add"
+            new = _unguarded(reduced) if sums else None
+            if new is None and (split := _split(tensor, reduced) if sums else _unfilled(reduced)):
+                first, new = split
+                assert first.body is not None
+                found[first] = Stored(first.body, entry.parts)
             if new is not None:
                 entry = Stored(substitute(entry.body, {reduced: new}), entry.parts)
         found[tensor] = entry
@@ -46,6 +49,19 @@ def _unguarded(reduced: Expr) -> Expr | None:
     if not conditions or guard.axes & set(reduction.axes) or not matrix_factors(bare):
         return None
     return select(guard, bare.build(), 0)
+
+
+def _unfilled(reduced: Expr) -> tuple[Tensor, Expr] | None:
+    """How many terms a maximum picks. If it leaves any out, their number joins in once."""
+    masked, reduction = masked_extremum(reduced), Reduction.of(reduced)
+    if masked is None or masked[2] is reduction.identities[0]:
+        return None
+    test, value, filler = masked
+    picked = reduce("add", select(test, const(1, "int64"), 0), reduction.axes)
+    count = tabulated(picked, sorted(picked.axes, key=ix.by_name))
+    rest = select(count < reduction.length, filler, reduction.identities[0])
+    own = reduce(reduction.kind, select(test, value, reduction.identities[0]), reduction.axes)
+    return count.value, call(reduction.kind, own, rest)
 
 
 def _split(tensor: Tensor, reduced: Expr) -> tuple[Tensor, Expr] | None:

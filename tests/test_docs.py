@@ -1,6 +1,7 @@
 """The manual says what the code does."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -42,7 +43,8 @@ def pages_with(content):
 @pages_with(lambda page: blocks(page, "python"))
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(page, "python")), {"__name__": "manual"})
+    (script := tmp_path / "manual.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path(script, run_name="manual")
 
 
 @pages_with(commands)

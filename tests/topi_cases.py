@@ -220,8 +220,6 @@ CASES = [
     ("nn.depth_to_space", NCHW, 2),
     ("nn.space_to_depth", f(1, 2, 4, 6), 2),
     ("nn.space_to_batch_nd", NHWC, [2, 2], [0, 1], [0, 0]),
-    ("nn.batch_to_space_nd", f(4, 2, 3, 2), *([tirx.const(n, "int64") for n in each]
-        for each in ([2, 2], [0, 1], [0, 0]))),
     *(("nn.nll_loss", f(6, 4), given(0, 3, -100, 1, 1, 2), positive(4), kind, -100)
         for kind in ("mean", "none")),
     *(("image.resize2d", NCHW, [0.0] * 4, (5, 12), "NCHW", method)

@@ -221,6 +221,9 @@ def _moved(value: Any, options: Sequence[Any], rng: random.Random) -> Any:
 class Alternative(Template):
     """A second way to schedule some of the kernels that another template matches."""
 
+    instead_of: type[Template] = Template
+    """It is the default only for kernels that a template of this class would get."""
+
     @abstractmethod
     def preferred(self) -> bool:
         """Whether it is expected to be the faster, and so is the default."""

@@ -75,7 +75,7 @@ class Banded(Template):
                     _fold(b, stage, totals[stage], self._read(stage, band, places), first)
                 elif stage not in inner:
                     self._gather(b, stage, band, places)
-        made = [_making(self.machine, each) for each in totals.values()]
+        made = [_making(self.machine, each, self.kernel) for each in totals.values()]
         ends = [_total(self.machine, stage, each, tasks) for stage, each in totals.items()]
         return [*made, b.finish(self.stage.out), *ends]
 
@@ -159,11 +159,15 @@ def _fold(b: Builder, stage: Stage, totals: Tensor, term: Expr, first: Expr) -> 
         sweep_row(b, Stage(totals, (stage.out.size,), value, place), {}, 4)
 
 
-def _making(machine: Machine, temporary: Tensor) -> Phase:
-    """A temporary exists from the phase that first writes it. This one writes one element."""
+def _making(machine: Machine, temporary: Tensor, kernel: Kernel) -> Phase:
+    """A temporary exists from the phase that first writes it. This one writes one element.
+
+    It takes the kernel's sources, so that what reads the temporary leaves a loop only with them.
+    """
     b = Builder(machine)
     b.store(temporary, 0, const(0, temporary.dtype))
-    return b.finish(temporary)
+    phase = b.finish(temporary)
+    return dataclasses.replace(phase, buffers=(*phase.buffers, *kernel.sources))
 
 
 def _total(machine: Machine, stage: Stage, totals: Tensor, tasks: int) -> Phase:

@@ -90,14 +90,14 @@ FROM_TVM: tuple[type[Template], ...] = (CpuTvmSchedule, CpuPasses, Generated)
 def template_for(kernel: Kernel, machine: Machine) -> Template:
     if own := CpuTvmSchedule.match(kernel, machine):
         return own
-    preferred = (other for other in _other_matches(kernel, machine) if other.preferred())
-    return next(preferred, None) or _first_match(kernel, machine)
+    first, others = _first_match(kernel, machine), _other_matches(kernel, machine)
+    return next((o for o in others if isinstance(first, o.instead_of) and o.preferred()), first)
 
 
 def alternatives(template: Template) -> list[Template]:
     """What a record may name for the kernel of `template`, which comes first."""
     kernel, machine = template.kernel, template.machine
-    if kernel.tvm is not None and (kernel.tvm.separate or kernel.tvm.function.trace is None):
+    if kernel.is_opaque or (kernel.tvm is not None and kernel.tvm.separate):
         both = (each.match(kernel, machine) for each in (CpuTvmSchedule, CpuPasses))
         return [template, *(other for other in both if other and other.name != template.name)]
     others: list[Template | None] = [*_other_matches(kernel, machine)]

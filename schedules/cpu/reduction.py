@@ -179,6 +179,7 @@ class BroadcastReduction(ColumnReduction, Alternative):
     """Short rows that many outputs share, as in a sum of harmonics. No lanes are added up."""
 
     name = "broadcast_reduction"
+    instead_of = RowReduction
 
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:

@@ -61,7 +61,7 @@ def alternatives(template: Template) -> list[Template]:
     others = [each.match(kernel, machine) for each in FROM_TVM]
     if kernel.tvm is not None and kernel.tvm.separate:
         others.append(CudaPasses.match(kernel, machine))
-    elif kernel.tvm is None or kernel.tvm.function.trace is not None:
+    elif not kernel.is_opaque:
         others.append(_first_match(kernel, machine))
     return [template, *(other for other in others if other and other.name != template.name)]
 

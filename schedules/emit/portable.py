@@ -82,6 +82,11 @@ class PortableScalars(Scalars):
         if name not in FUNCTIONS or name == "isnan" or expr.dtype == "bool":
             return super().convert(expr, lanes)
         args, code = [self.value(arg) for arg in expr.args], FUNCTIONS[name].llvm
+        if expr.dtype == "uint32" and name in ("add", "mul"):
+            # TVM's bounds of a result that wraps would not fit its type. It has none for bits.
+            signed = (tirx.reinterpret("int32", arg) for arg in args)
+            wide = getattr(tirx, code.name)(*(arg.astype("int64") for arg in signed))
+            return tirx.bitwise_and(wide, int64(0xFFFFFFFF)).astype("uint32")
         if code.kind == "operator":
             return getattr(tirx, code.name)(*args)
         if name == "fma":

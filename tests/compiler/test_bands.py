@@ -139,3 +139,20 @@ def test_a_kernel_sum_in_a_loop_passes_the_checks(always):
 
     graph = tvmops.trace(lambda x: tvmops.scan(attraction, x, length=2)[0], Spec((83, 3)))
     assert check_graph(with_gradients(graph), threads=2).results
+
+
+def medoid(d):
+    return ops.take(d, ops.argmin(d.sum(axis=1), axis=0, keepdims=True), axis=0)
+
+
+def named_by_an_element(d):
+    return ops.take(d, (d[:1, 5] > 0).astype("int64") * 150, axis=0) + d.sum(axis=0)
+
+
+@pytest.mark.parametrize("pick", [medoid, named_by_an_element])
+def test_a_pick_waits_for_a_subscript_from_its_own_chain(pick, always, rng):
+    always(12)
+    points = [rng.standard_normal((n, 3), "float32") for n in (203, 197)]
+    graph = tvmops.trace(lambda a, b: pick(((a[:, None] - b) ** 2).sum(axis=2)), *points)
+    (exact,) = evaluate_graph(graph, points)
+    np.testing.assert_allclose(tvmops.compile(graph)(*points), exact, rtol=1e-5)

@@ -123,3 +123,28 @@ def test_a_while_loop_and_a_branch_stand_inside_an_operator():
         )
 
     assert halved(np.float32([8, -16])).tolist() == [-1, 2]
+
+
+def test_a_scan_takes_an_open_batch(rng):
+    program = tvmops.compile(tvmops.trace(recurrence, Spec((4, n := Dim("n"))), Spec((n, n))))
+    for size in (1, 19):
+        x, w = (rng.standard_normal(s, "float32") / 4 for s in ((4, size), (size, size)))
+        np.testing.assert_allclose(program(x, w), unrolled(x, w), atol=1e-5)
+
+
+def test_data_may_name_an_earlier_step_but_no_later_one():
+    @tvmops.op
+    def depths(x, parents):
+        state = te.placeholder(x.shape, x.dtype)
+        update = te.compute(x.shape, lambda t: state[parents[t]] + x[t])
+        return te.scan(te.compute((1,), lambda _: x[0]), update, state)
+
+    assert depths(np.ones(4), np.array([0, 0, 1, 0])).tolist() == [1, 2, 3, 2]
+    with pytest.raises(IndexError):
+        depths(np.ones(4), np.array([0, 3, 1, 1]))
+
+
+def test_an_operator_may_run_a_jitted_loop_while_it_is_defined():
+    total = tvmops.jit(lambda xs: tvmops.scan(lambda c, x: (c + x, None), np.zeros(()), xs)[0])
+    op = tvmops.op(lambda x: ops.multiply(x, float(total(np.arange(4.0)))))
+    assert op(np.ones(2)).tolist() == [6, 6]

@@ -11,7 +11,10 @@ from tvm import te, tirx
 
 import tvmops
 from tvmops import Dim, Sample, Spec
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.pipeline import machine_for
 from tvmops.harness import check_op
+from tvmops.tune import oracle
 
 TARGETS = ["llvm", "cuda-sim"]
 STARTS = np.array([2, 2, 5, 40, 41, 90], "int32")
@@ -181,3 +184,24 @@ def test_bounds_that_nothing_limits_are_refused():
     with pytest.raises(tvmops.Error, match=r"te\.min"):
         counted(lambda n: n)
     assert counted(lambda n: te.min(n, 50)).tolist() == [6, 1225]
+
+
+def test_a_range_may_span_tensors_that_are_read_in_turn():
+    @tvmops.op
+    def joined(x, y, ends):
+        r = te.reduce_axis((ends[0], ends[1]))
+        return te.compute((), lambda: te.sum(te.if_then_else(r < 5, x[r], y[r - 5]), axis=r))
+
+    assert joined(np.ones(5), np.full(4, 10.0), np.array([3, 8])) == 32
+    with pytest.raises(IndexError):
+        joined(np.ones(5), np.ones(4), np.array([3, 10]))
+
+
+def test_the_tuner_checks_segments_that_span_the_rows():
+    graph = tvmops.trace(segment_sum, Spec((500, 8)), Spec((11,), "int64"))
+    for each in (graph, tvmops.vjp(graph)):
+        calls = plan_for(each, machine_for(each, "llvm", 1)).calls
+        kernel = max((call.kernel for call in calls), key=lambda k: k.output.size)
+        ((starts, length),) = oracle.offset_inputs(kernel).items()
+        drawn = oracle.cases(kernel)[0].inputs[starts]
+        assert length == 500 and np.diff(drawn).min() >= 0 and np.ptp(drawn) > 250

@@ -13,7 +13,7 @@ from tvmops.core import dtypes
 from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
-from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.functions import SLOW
 from tvmops.ir.rewrite import substitute, tabulated
 from tvmops.ir.scalar import select
 
@@ -31,7 +31,7 @@ def with_shared_parts(flows: Sequence[Flow], axes: Sequence[Expr], tensor: Tenso
     users = Counter((f.guard, part) for f in flows for part in topological([f.value], _always))
     costly: set[Expr] = set()
     for part in postorder(flow.value for flow in flows):
-        if (part.op in FUNCTIONS and FUNCTIONS[part.op].slow) or not costly.isdisjoint(part.args):
+        if part.op in SLOW or not costly.isdisjoint(part.args):
             costly.add(part)
 
     def shared(flow: Flow) -> Flow:

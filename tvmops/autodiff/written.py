@@ -1,11 +1,12 @@
 """Applies a gradient that was written by hand, with `@op.gradient`."""
 
+import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tvmops.autodiff.arrivals import zeros
 from tvmops.core import dtypes
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadType, BadValue
 from tvmops.graph.graph import Node, Value, nodes_behind, replayed
 from tvmops.graph.open_sizes import conformed
 from tvmops.graph.tracing import named_results
@@ -20,6 +21,11 @@ def written_gradients(node: Node, arriving: Sequence[Value | None]) -> list[Valu
     grads = tuple(zeros(out.spec) if grad is None else grad for grad, out in zip(arriving, outs))
     lead: Any = (grads, outs) if node.definition.returns_tuple else (grads[0], outs[0])
     inputs = node.inputs[: len(node.inputs) - node.definition.enclosed]
+    try:
+        inspect.signature(rule).bind(*lead, *inputs, **node.attrs)
+    except TypeError as error:
+        names = ["grad", "out", *map(op.signature.tensor_name, range(len(inputs))), *node.attrs]
+        raise BadType(f"{op.name}: its gradient must take ({', '.join(names)}): {error}") from None
     result = rule(*lead, *inputs, **node.attrs)
     entries = list(result) if isinstance(result, tuple | list) else [result]
     if len(entries) != len(inputs):

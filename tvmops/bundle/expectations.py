@@ -52,14 +52,16 @@ def kernel_cases(
     """Its weights, then ordinary values and the same with a NaN and both infinities planted."""
     positions = oracle.index_inputs(kernel)
     inputs = {t: seeded(t.size, t.dtype, n, t in positions) for n, t in enumerate(kernel.sources)}
-    floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
+    for tensor, length in oracle.offset_inputs(kernel).items():
+        inputs[tensor] |= {"range": (0, length + 1), "sorted": True}
+    floats = oracle.float_inputs(kernel)
     ordinary = _evaluated(kernel, inputs)
     if np.isfinite(ordinary[kernel.output].values).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {tensor: inputs[tensor] | {"range": (0.5, 1.5)} for tensor in floats}
         ordinary = _evaluated(kernel, inputs)
     fills = [("random values", inputs, ordinary)]
-    if planted := {t: inputs[t] | {"special": True} for t in floats if not t.invariant}:
+    if planted := {t: inputs[t] | {"special": True} for t in oracle.special_inputs(kernel)}:
         fills.append(("special values", inputs | planted, _evaluated(kernel, inputs | planted)))
     rule = oracle.rule_for(kernel).for_program(reordered)
     sizes = term_sizes(

@@ -16,6 +16,7 @@ from tvmops.compiler.pipeline import compile
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
 from tvmops.core import dtypes
+from tvmops.core.errors import Unsupported
 from tvmops.graph.graph import Graph
 from tvmops.graph.op import Op
 from tvmops.graph.registry import built_in
@@ -175,14 +176,18 @@ def _kernel_job(payload: Payload, kind: str, shortlist: Sequence[tuple[str, Sche
     inputs, cases = kernel_cases(payload, kernel, template.name == WINOGRAD)
     planned = plan_of(kernel, 1, dict.fromkeys(kernel.inputs, np.empty(0)))
     weights = dict(zip(planned.constants, (inputs[t] for t in kernel.sources if t.invariant)))
+    candidates = []
+    for role, schedule in shortlist:
+        try:
+            built = payload.candidate(role, planned, {kernel: schedule}, weights)
+            candidates.append(built | {"knobs": schedule.knobs})
+        except Unsupported:
+            if role != "trial":  # a user's space may hold decisions that no device can run
+                raise
     return {
         "kind": kind,
         "name": kernel.describe(),
         "kernel": {"key": kernel.key, "template": template.name, "version": template.version},
         "cases": cases,
-        "candidates": [
-            payload.candidate(role, planned, {kernel: schedule}, weights)
-            | {"knobs": schedule.knobs}
-            for role, schedule in shortlist
-        ],
+        "candidates": candidates,
     }

@@ -70,7 +70,7 @@ def workload_tasks(
     tasks: list[Task] = []
     for workload in workloads:
         for call in plan_for(workload.graph, machine).calls if trials else ():
-            if not call.output.invariant and call.kernel.key not in seen:
+            if not (call.output.invariant or call.kernel.is_opaque or call.kernel.key in seen):
                 seen.add(call.kernel.key)
                 search = records, trials, 1000 * seed + len(seen) + len(past), past
                 tasks.append(one_job(planning.tuning, call.kernel, *search))

@@ -14,7 +14,7 @@ from tvmops.compiler.scheduling import Schedule
 from tvmops.core.dims.size import at_most
 from tvmops.ir import index as ix
 from tvmops.ir.expr import postorder
-from tvmops.ir.kernel import Kernel, Stage, buffer, is_banded
+from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import find, redirect, substitute
 from tvmops.schedules.template import HeldWeights
 
@@ -38,7 +38,7 @@ def tie_lookups(plan: Plan, schedules: Mapping[Kernel, Schedule], library: Libra
         # Work on constants runs before the packing.
         if isinstance(step, Call) and not step.output.invariant and step.output not in tables:
             reads_one = twice.intersection(step.inputs) and not any(step.starts)
-            for table in tables.values() if reads_one and not _is_fixed(step.kernel) else ():
+            for table in tables.values() if reads_one and not step.kernel.is_fixed else ():
                 step = _reading(step, table)
         yield step
 
@@ -47,10 +47,6 @@ def tie_lookups(plan: Plan, schedules: Mapping[Kernel, Schedule], library: Libra
     steps = expanded(plan.steps or plan.calls, tied)
     calls = [step for step in walk(steps) if isinstance(step, Call)]
     return plan if calls == plan.calls else replace(plan, calls=calls, steps=steps)
-
-
-def _is_fixed(kernel: Kernel) -> bool:
-    return kernel.tvm is not None or is_banded(kernel.stages[0])
 
 
 def _in_actual_buffers(held: HeldWeights, call: Call, library: Library) -> HeldWeights | None:

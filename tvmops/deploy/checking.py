@@ -27,7 +27,7 @@ from tvmops.core.toolchain import cross_compiler, link_program
 from tvmops.deploy.variants import Variant, obstacle
 from tvmops.graph.evaluation import fixed_for, sizes_for
 from tvmops.graph.graph import Graph
-from tvmops.graph.resizing import input_dims
+from tvmops.graph.resizing import decided_dims, input_dims
 from tvmops.graph.samples import random_inputs
 from tvmops.graph.scopes import Loop, ScopeNode, at_every_depth
 from tvmops.harness.cases import Case, rules_for
@@ -133,13 +133,20 @@ def _results(
 
     def run() -> list[Array]:
         own = dict(zip(graph.inputs, (array.copy() for array in case.inputs)))
-        result: Any = load_entry(library, entry, None, None, target.name, keeps_state=False)(
-            *own.values()
-        )
+        program = load_entry(library, entry, None, None, target.name, keeps_state=False)
+        rooms = [] if decided_dims(graph) else _poisoned(graph, case.inputs)[: len(graph.outputs)]
+        out = rooms[0] if len(rooms) == 1 else tuple(rooms) or None
+        result: Any = program(*own.values(), out=out)
         outputs = result if isinstance(result, tuple) else (result,)
         return [*outputs, *(own[key] for key in graph.updates)]
 
     return runner_for(target.name).shielded(run), " in the simulator" * target.simulated
+
+
+def _poisoned(graph: Graph, arrays: list[Array]) -> list[Array]:
+    """Room for each result, in which an element that is never written does not pass for a zero."""
+    sizes = sizes_for(graph, arrays)
+    return [np.full(at(end.shape, sizes), 77, dtypes.NUMPY[end.dtype]) for end in graph.ends]
 
 
 def _emulated(
@@ -148,7 +155,7 @@ def _emulated(
     """A size that the data decides gets just the room that it needs in float64."""
     manifest, sizes = read_manifest(library), sizes_for(graph, arrays)
     fields = ",".join(str(sizes.get(each["name"], 0)) for each in manifest.get("sizes", ()))
-    ends = [np.zeros(at(end.shape, sizes), dtypes.NUMPY[end.dtype]) for end in graph.ends]
+    ends = _poisoned(graph, arrays)
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(n)) for n in range(len(arrays) + len(ends))]
         for file, array in zip(files, [*arrays, *ends]):

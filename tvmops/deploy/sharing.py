@@ -136,6 +136,8 @@ def _with_panels(planned: Plan, matrix: Tensor, product: Product, entry: Artifac
 
 def _can_read_panels(entry: Artifact, kernel: Kernel, matrix: Tensor) -> bool:
     """Whether it only looks up parts of the matrix, or is a product that does not pack it."""
+    if kernel.is_fixed:
+        return False
     loads = [load for stage in kernel.stages for load in stage.loads if load.value is matrix]
     if all(find(load.args[0], "load") for load in loads):
         return True

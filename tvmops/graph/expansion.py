@@ -36,32 +36,43 @@ _Control = TypeVar("_Control", bound=Callable[..., Any])
 _current: ContextVar["Expansion | None"] = ContextVar("expansion", default=None)
 
 
-def placeholder_for(leaf: Tensor) -> Any:
+def placeholder_for(leaf: Tensor, narrow: bool) -> Any:
     """Past 2**31 elements, arithmetic on 32-bit sizes would overflow."""
     width = "int64" if not leaf.dims and leaf.size >= 1 << 31 else "int32"
     shape = [n if is_open(n) else tirx.IntImm(width, n) for n in leaf.shape]
+    if narrow:
+        shape = [tirx.Cast("int32", n) if is_open(n) else n for n in shape]
     return te.placeholder(shape, leaf.dtype, leaf.name)
+
+
+def wants_narrow_sizes(error: Exception) -> bool:
+    """`te.scan` takes only 32-bit sizes after its first axis, and an open size has 64 bits."""
+    return "must match its associated Var's dtype (int32)" in str(error)
+
+
+@contextlib.contextmanager
+def within(expansion: "Expansion | None") -> Iterator[None]:
+    """Loops and branches in this block belong to that operator, or to none."""
+    token = _current.set(expansion)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 class Expansion:
     """Of one call of an operator's function. `origin` holds its specs and attributes."""
 
-    def __init__(self, name: str, inputs: Sequence[Tensor | None], origin: Any) -> None:
-        self.name, self.inputs, self.origin = name, tuple(inputs), origin
+    def __init__(
+        self, name: str, inputs: Sequence[Tensor | None], origin: Any, narrow: bool = False
+    ) -> None:
+        self.name, self.inputs, self.origin, self._narrow = name, tuple(inputs), origin, narrow
         self._values: dict[Tensor, Value] = {}
         self._leaves: dict[tuple[Any, int], Tensor] = {}
         self._numbers = itertools.count()
         self.placeholders = [
             leaf and self._in_te(Value(Spec(leaf.shape, leaf.dtype)), leaf) for leaf in inputs
         ]
-
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
 
     def definition(self, results: Sequence[Any], many: bool) -> Definition:
         outputs, checks = self._read(results)
@@ -82,7 +93,7 @@ class Expansion:
         return map_arrays(tree, lambda x: self._in_te(x) if isinstance(x, Value) else x)
 
     def _in_te(self, value: Value, leaf: Tensor | None = None) -> Any:
-        placeholder = placeholder_for(leaf := self._leaf(value, leaf))
+        placeholder = placeholder_for(leaf := self._leaf(value, leaf), self._narrow)
         self._leaves[placeholder.op, 0] = leaf
         return placeholder
 

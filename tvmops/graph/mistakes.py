@@ -62,6 +62,7 @@ _OF_TVM = {
     r"module 'tvm\.te' has no attribute '(log1p|hypot|atan2|exp2|exp10|copysign|ldexp)'": (
         "that function is not in te, but in tvm.tirx"
     ),
+    r"IterVar.*uint": "an axis cannot have unsigned bounds; write offsets[g].astype('int64')",
     r"Reductions are only allowed at the top level": (
         "a reduction must be the whole body of its te.compute; put the rest in a second one"
     ),

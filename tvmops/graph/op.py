@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import marshal
 import sys
 import warnings
@@ -12,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import te, tirx
 
 from tvmops.core import dtypes
@@ -22,7 +24,7 @@ from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
-from tvmops.graph.expansion import Expansion
+from tvmops.graph.expansion import Expansion, wants_narrow_sizes, within
 from tvmops.graph.graph import Node, Value, constant, replayed
 from tvmops.graph.open_sizes import size_as_value, size_in_te
 from tvmops.graph.samples import Sample
@@ -70,6 +72,8 @@ class Op(Operator):
         self.indices = _listed(indices)
         self.schedules: dict[str, Callable[[Any], Any]] = {}
         self.is_built_in = str(getattr(function, "__module__", "")).startswith("tvmops.")
+        self.home: dict[str, Any] = getattr(inspect.unwrap(function), "__globals__", {})
+        """The variables of the module that defines it."""
         self.captures: object = None  # eager calls keep theirs here
         self.out_of_range: numbers.OutOfRange | None = None
         self._definitions: dict[Any, Definition] = {}
@@ -303,24 +307,28 @@ class Op(Operator):
             raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error
 
     @inside_tvm()
-    def _define(self, specs: Specs, attrs: Attrs) -> Definition:
+    def _define(self, specs: Specs, attrs: Attrs, narrow: bool = False) -> Definition:
         names = [self.signature.tensor_name(n) for n in range(len(specs))]
         leaves = tuple(
             Tensor.leaf(name, s.shape, s.dtype) if s else None for name, s in zip(names, specs)
         )
-        expansion = Expansion(self.name, leaves, (specs, attrs))
+        expansion = Expansion(self.name, leaves, (specs, attrs), narrow)
         placeholders = expansion.placeholders
         overridden: list[str] = []
         token = _overridden.set(overridden)
         try:
-            with mistakes.watching(), expansion.current():
+            with mistakes.watching(), within(expansion):
                 result = self.function(*placeholders, **attrs)
+        except RuntimeError as error:
+            if narrow or not wants_narrow_sizes(error):
+                raise
+            return self._define(specs, attrs, narrow=True)
         finally:
             _overridden.reset(token)
         result, new = (
             (result.result, result.state) if isinstance(result, state.Updating) else (result, {})
         )
-        many = isinstance(result, tuple | list)
+        many = isinstance(result, tuple | list | tvm_ffi.Array)
         results = [*(result if many else [result]), *new.values()]
         if not results or not all(isinstance(r, te.Tensor) for r in results):
             raise BadType(f"an operator must return TE tensors, not {type(result).__name__}")

@@ -1,6 +1,7 @@
 """`op`, which makes an operator, and the registry in which that is found by name."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -11,6 +12,7 @@ from tvmops.graph.samples import Sample
 
 _built_in: dict[str, Op] = {}
 _users: dict[str, Op] = {}
+_alive: weakref.WeakSet[Op] = weakref.WeakSet()
 
 
 @overload
@@ -54,6 +56,12 @@ def op(
 
 def register(op: Op, module: str) -> None:
     (_built_in if module.startswith("tvmops.ops.") else _users)[op.name] = op
+    _alive.add(op)
+
+
+def ops_named(name: str) -> list[Op]:
+    """Also those that a later one hides. TVM calls most of its functions `main`."""
+    return [each for each in _alive if each.name == name]
 
 
 def built_in() -> dict[str, Op]:

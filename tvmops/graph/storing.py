@@ -25,7 +25,7 @@ from tvmops.core.spec import Spec
 from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.graph import Graph, Node, Value, constant
 from tvmops.graph.op import Op
-from tvmops.graph.registry import built_in, get_op
+from tvmops.graph.registry import built_in, get_op, ops_named
 from tvmops.graph.resizing import dims_within, resized
 from tvmops.graph.run_keys import RUN_KEY, run_key
 from tvmops.graph.scopes import Branch, Form, Loop, ScopeNode, at_every_depth
@@ -369,16 +369,14 @@ class _Reader:
 
 def _made_again(node: _TvmCode, inputs: tuple[Value | None, ...]) -> Node:
     specs = tuple(s and Spec([*map(from_data, s[0])], s[1]) for s in node.specs)
-    with contextlib.suppress(Error):
-        op = get_op(node.name)
-        attrs = op.signature.check_attributes({k: _attribute(v) for k, v in node.attrs.items()})
-        inner = op.define(specs, attrs).inner
-        for made in at_every_depth(inner.nodes if inner else ()):
-            if made.definition.function and made.definition.function.key == node.key:
-                _require(
-                    _specs(made.inputs) == _specs(inputs), f"{node.name!r} does not fit its inputs"
-                )
-                return Node(made.op, inputs, {}, made.definition)
+    given = {k: _attribute(v) for k, v in node.attrs.items()}
+    for op in ops_named(node.name):
+        with contextlib.suppress(Error):
+            inner = op.define(specs, op.signature.check_attributes(given)).inner
+            for made in at_every_depth(inner.nodes if inner else ()):
+                function = made.definition.function
+                if function and function.key == node.key and _specs(made.inputs) == _specs(inputs):
+                    return Node(made.op, inputs, {}, made.definition)
     raise Unsupported(
         f"{node.name} has TVM code, which a graph file does not hold; define the operator as it "
         "was, and then load the graph"

@@ -9,6 +9,7 @@ from tvmops.core.dims.size import is_open, strict_equality
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
 from tvmops.graph import state
+from tvmops.graph.expansion import within
 from tvmops.graph.graph import Graph, Value, constant
 from tvmops.graph.op import Op
 from tvmops.graph.open_sizes import size_as_value
@@ -48,7 +49,7 @@ def record_settled(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Gr
 
 def record(arguments: Mapping[str, Value], run: Callable[[], Any]) -> Graph:
     """The graph of what `run` returns, and of the state that it updates on the way."""
-    with state.recording() as latest:
+    with state.recording() as latest, within(None):
         results = {name: state.current(value) for name, value in named_results(run()).items()}
     return Graph(
         arguments, results, {name: latest[v] for name, v in arguments.items() if v in latest}

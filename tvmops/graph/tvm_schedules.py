@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tvm
 import tvm_ffi
-from tvm import ir, s_tir, te
+from tvm import ir, s_tir, te, tirx
 
 from tvmops.core.errors import BadValue, last_line
 from tvmops.graph.definition import Definition
 from tvmops.ir.expr import producers
-from tvmops.ir.tvm_functions import TvmFunction, require_standalone
+from tvmops.ir.tvm_functions import TvmFunction, nodes_in, require_standalone
 
 KINDS = ("llvm", "cuda")
 
@@ -42,7 +43,13 @@ def with_schedules(
 def _traced(
     schedule: Callable[[Any], Any], given: Sequence[Any], results: Sequence[Any]
 ) -> TvmFunction:
-    function = te.create_prim_func([*given, *results])
+    buffers = list(given)
+    for tensor in results:
+        taken = any(
+            tensor.op.same_as(b.op) and tensor.value_index == b.value_index for b in buffers
+        )
+        buffers.append(_copy(tensor, f"copy{len(buffers)}") if taken else tensor)
+    function = _with_a_first_step(te.create_prim_func(buffers))
     sch = s_tir.Schedule(function, seed=1)
     returned = schedule(sch)
     if isinstance(returned, s_tir.Schedule) and not returned.same_as(sch):
@@ -59,3 +66,35 @@ def _traced(
     return TvmFunction.of(
         function, inputs, written, ir.save_json(tvm_ffi.convert(sch.trace.as_json()))
     )
+
+
+def _copy(tensor: Any, name: str) -> Any:
+    return te.compute(tensor.shape, lambda *index: tensor(*index), name)
+
+
+def _with_a_first_step(function: Any) -> Any:
+    """TVM writes a reduction's identity in its first step, so an empty range gets an idle one."""
+    lengthened: set[Any] = set()
+
+    def guarded(call: Any) -> Any:
+        block, axes, body = call.block, [], call.block.body
+        for axis, value in zip(block.iter_vars, call.iter_values):
+            start, count = axis.dom.min, axis.dom.extent
+            starts = block.init is not None and axis.iter_type == tirx.IterVar.CommReduce
+            if starts and not tvm.sym.Analyzer().can_prove(count > 0):
+                lengthened.update(nodes_in(value, ir.Var))
+                body = tirx.IfThenElse(count > 0, body, None)
+                steps = ir.Range.from_min_extent(start, tirx.max(count, 1))
+                axis = tirx.IterVar(steps, axis.var, axis.iter_type)
+            axes.append(axis)
+        parts = block.reads, block.writes, block.name_hint, body, block.init, block.alloc_buffers
+        block = s_tir.SBlock(axes, *parts, block.match_buffers, block.annotations)
+        return s_tir.SBlockRealize(call.iter_values, call.predicate, block)
+
+    def longer(loop: Any) -> Any:
+        if loop.loop_var not in lengthened:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, tirx.max(loop.extent, 1), loop.kind, loop.body)
+
+    rules = [(s_tir.SBlockRealize, guarded), (tirx.For, longer)]
+    return function.with_body(tvm_ffi.structural_map(function.body, rules))

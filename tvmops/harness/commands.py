@@ -18,8 +18,9 @@ def operator_name(op: Op) -> str:
     if built_in().get(op.name) is op:
         return op.name
     function = inspect.unwrap(op)
-    holders = (name for name, value in function.__globals__.items() if value is op)
-    return f"{Path(function.__code__.co_filename)}:{next(holders, function.__name__)}"
+    holders = (name for name, value in op.home.items() if value is op)
+    file = op.home.get("__file__") or function.__code__.co_filename
+    return f"{Path(file)}:{next(holders, function.__name__)}"
 
 
 def operator_words(op: Op, sample: Sample, dtype: str) -> list[str]:

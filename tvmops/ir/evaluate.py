@@ -15,7 +15,7 @@ from tvmops.core import dtypes
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, producers, topological
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.rankings import as_count
-from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction
+from tvmops.ir.scalar import DATA_INDEX_LIMIT, Reduction, all_of, conjuncts
 
 Array = np.ndarray[Any, Any]
 Disturbance = Callable[[Expr, Sequence[Array], Array], Array]
@@ -165,8 +165,11 @@ def _reduce(
         a, b = a.squeeze(), b.squeeze()
         return np.einsum(a, labels[0], b, labels[1], labels[2], optimize=True).reshape(shape)
     if reduction.kind != "custom":
-        term = at(reduction.sources[0])
-        source = np.broadcast_arrays(term, *(grid[axis] for axis in reduction.axes))[0]
+        steps = {axis: grid[axis] for axis in reduction.axes}
+        if (tests := _coarse_tests(reduction)) is not None:
+            counts = at(tests)
+            steps = {a: _live(steps[a], counts, n) for a, n in zip(reduction.axes, places)}
+        source = np.broadcast_arrays(at(reduction.sources[0], steps), *steps.values())[0]
         fold: Any = FUNCTIONS[reduction.kind].evaluate
         return fold.reduce(source, axis=places, keepdims=True, dtype=source.dtype)
     operands = [e for e in postorder(reduction.combiners) if e.op == "operand"]
@@ -177,3 +180,21 @@ def _reduce(
         bound = {e: sides[e.value[0]][e.value[1]] for e in operands}
         state = [at(combiner, bound) for combiner in reduction.combiners]
     return state[reduction.which]
+
+
+def _coarse_tests(reduction: Reduction) -> Expr | None:
+    """Conditions without which a term is the identity, and which span fewer axes than it does."""
+    term = reduction.sources[0]
+    if term.op != "select" or term.args[2] is not reduction.identities[0] or _reductions(term):
+        return None
+    tests = all_of(test for test in conjuncts(term.args[0]) if test.axes < term.axes)
+    return tests if tests.axes < term.axes else None
+
+
+def _live(steps: Array, counts: Array, place: int) -> Array:
+    """The steps at which any term counts, and one of the others."""
+    live = np.atleast_1d(counts.any(tuple(n for n in range(counts.ndim) if n != place)))
+    if live.size != steps.size or not live.size:
+        return steps
+    live[live.argmin()] = True
+    return np.compress(live, steps, place)

@@ -251,3 +251,8 @@ COMPOSED: dict[str, Composed] = {
     ),
     "tirx.q_multiply_shift_per_axis": Composed(7, INTEGERS, _fixed_point),
 }
+
+
+SLOW = frozenset(name for name, function in FUNCTIONS.items() if function.slow)
+SLOW_STEPS = 20
+"""About how many additions one of those is worth."""

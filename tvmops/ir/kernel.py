@@ -13,7 +13,7 @@ from tvmops.core.dims.size import Dim, Values, at, dims_in, divides, gcd, is_ope
 from tvmops.core.spec import show_shape
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder
-from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.functions import SLOW, SLOW_STEPS
 from tvmops.ir.rankings import as_count
 from tvmops.ir.resizing import Resizing
 from tvmops.ir.rewrite import find, reduction_in, rewrite, substitute
@@ -73,13 +73,10 @@ class Stage:
     @functools.cached_property
     def work(self) -> int:
         """About how many operations it takes."""
-        costs = (20 if step.op in _SLOW else 1 for step in self.steps)
+        costs = (SLOW_STEPS if step.op in SLOW else 1 for step in self.steps)
         inner = set(self.reduction.axes if self.reduction else ())
-        slow_terms = sum(20 for step in self.steps if step.op in _SLOW and step.axes & inner)
+        slow_terms = sum(SLOW_STEPS for step in self.steps if step.op in SLOW and step.axes & inner)
         return (2 + slow_terms) * self.terms + self.out.size * sum(costs)
-
-
-_SLOW = {name for name, function in FUNCTIONS.items() if function.slow}
 
 
 BAND = "band"
@@ -145,6 +142,16 @@ class Kernel:
     def sources(self) -> tuple[Tensor, ...]:
         """The inputs that it reads."""
         return tuple(tensor for tensor in self.inputs if tensor not in self.results)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is a user's PrimFunc, of which the stages tell nothing."""
+        return self.tvm is not None and self.tvm.function.trace is None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its code depends on more than its stages say, so that none may be rewritten."""
+        return self.tvm is not None or is_banded(self.stages[0])
 
     @functools.cached_property
     def key(self) -> str:

@@ -5,6 +5,7 @@
 There the axis spans all of x, and a check makes sure that the bounds stay within that.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _MOST_STEPS = 1 << 24
 """A bound that may be larger must be held in by a tensor that the axis subscripts."""
 _SAMPLES, _FEWEST_SAMPLES = 4, 64
 _MOST_POINTS = 1 << 20
+_Reach = tuple[tuple[int, int] | None, int]
 
 
 class Covering(NamedTuple):
@@ -43,7 +45,7 @@ def covering(first: Expr, stop: Expr, step: Expr, terms: Sequence[Expr]) -> Cove
         longest, span = _longest(length), maximum(stop.hi - first.lo, 0)
         short = 2 * typical(longest) <= typical(span)
         return Covering(first, longest) if short else Covering(ix.index(first.lo), span)
-    nonempty, reaches = first < stop, list(_reaches(step, terms))
+    nonempty, reaches = first < stop, _reaches(step, terms)
     for start, end in sorted((r for r, _ in reaches if r), key=lambda r: typical(r[1] - r[0]))[:1]:
         low, high = first < start, stop > end
         start, end = maximum(start, first.lo), minimum(end, stop.hi)
@@ -76,12 +78,24 @@ def _longest(length: Expr) -> int:
     return max(int(evaluate_over(length, axes, {}, [axis.extent for axis in axes]).max()), 0)
 
 
-def _reaches(step: Expr, terms: Sequence[Expr]) -> Iterator[tuple[tuple[int, int] | None, int]]:
+def _reaches(step: Expr, terms: Sequence[Expr]) -> list[_Reach]:
     """For each subscript that moves with `step`: the steps at which it can be in range, if that
     is known, and how many of them follow one another at most."""
     (axis,), found = step.axes, [pair for term in terms for pair in guarded_loads(term)]
     found = [(load, guard) for load, guard in found if axis in load.axes]
-    for load in [load for load, guard in found if guard is TRUE] or [load for load, _ in found]:
+    certain = [load for load, guard in found if guard is TRUE]
+    each = list(_reaches_of(certain or [load for load, _ in found], step))
+    spans = [span for span, _ in each if span]
+    if certain or len(spans) < max(2, len(each)):
+        return each
+    start = functools.reduce(minimum, (start for start, _ in spans))
+    end = functools.reduce(maximum, (end for _, end in spans))
+    return [((start, end), end - start)]  # any of the loads may be the one that is taken
+
+
+def _reaches_of(loads: Sequence[Expr], step: Expr) -> Iterator[_Reach]:
+    (axis,) = step.axes
+    for load in loads:
         for subscript, extent in zip(load.args, load.value.shape):
             slope = ix.linear_terms(subscript)[0].get(axis, 0)
             rest = subscript - step * slope

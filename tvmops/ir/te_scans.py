@@ -100,7 +100,10 @@ class _Cutter:
                 return part
             if part.value in self.windows:
                 leaf, origin = self.windows[part.value]
-                return leaf[(part.args[0] - origin, *part.args[1:])]
+                row = part.args[0]
+                if find(row, "load"):  # a step that is yet to come counts as out of range
+                    row = select(row < self.time + self.first, row, ix.index(part.value.shape[0]))
+                return leaf[(row - origin, *part.args[1:])]
             if part.value not in self.varying:
                 return self._from_outside(part)
             if (key := self._slice_read(part)) not in self._slices:

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
@@ -68,19 +67,9 @@ def wrapper_for(values: Any) -> Callable[[Array], Any] | None:
     for value in values:
         if is_tensor(value):
             return None
-        if isinstance(value, tvm_ffi.Tensor):
-            return _as_tvm
         if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array_namespace__"):
             return value.__array_namespace__().from_dlpack  # type: ignore[no-any-return]
     return None
-
-
-def _as_tvm(array: Array) -> Any:
-    """TVM's kernels take for granted that a tensor starts on a cache line."""
-    if array.ctypes.data % ALIGNMENT:
-        array, values = aligned_empty(array.shape, array.dtype), array
-        array[...] = values
-    return tvm_ffi.from_dlpack(array)
 
 
 def exportable(array: Array) -> Array:

@@ -80,7 +80,7 @@ def tune(
         )
     calls = calls_per_run(plan_for(graph, machine))
     if not calls:
-        raise TuningFailed("there is nothing to tune: the graph has no kernel to run")
+        raise TuningFailed("there is nothing to tune: the graph runs no kernel that has a schedule")
     if scheduler is None:
         machine.target.require_runnable()
         c_compiler()

@@ -18,6 +18,7 @@ from tvmops.ir.evaluate import evaluate_over
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder
 from tvmops.ir.kernel import Kernel, Stage, remap
 from tvmops.ir.rewrite import find
+from tvmops.ir.step_ranges import step_range
 from tvmops.runtime.arrays import Array, frozen_copy
 from tvmops.tune.sizes import Sizes, checked_sizes, timed_sizes
 
@@ -44,6 +45,31 @@ def index_inputs(kernel: Kernel) -> set[Tensor]:
     }
 
 
+def offset_inputs(kernel: Kernel) -> dict[Tensor, int]:
+    """The buffers that bound a reduction or a scatter's segments, each with its axis's length."""
+    reductions = [stage.reduction for stage in kernel.stages if stage.reduction]
+    tests = [t for r in reductions for t in postorder(r.sources) if t.op in ("lt", "le")]
+    found: dict[Tensor, int] = {}
+    every = {axis for test in tests for axis in test.axes}
+    for axis in sorted(every, key=ix.by_name):
+        steps = step_range(axis, tests, every)
+        for end in (*steps.firsts, *steps.stops) if steps else ():
+            whole = (e.value for e in find(end, "load") if e.dtype in dtypes.INTEGERS)
+            found |= {t: min(axis.extent, int(np.iinfo(t.dtype).max)) for t in whole}
+    return found
+
+
+def float_inputs(kernel: Kernel) -> list[Tensor]:
+    """Those that may hold any value."""
+    positions = index_inputs(kernel)
+    return [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions and t.size]
+
+
+def special_inputs(kernel: Kernel) -> list[Tensor]:
+    """Where to plant a NaN and infinities. TVM's semantics, which a user's schedule has, differ."""
+    return [t for t in float_inputs(kernel) if not t.invariant and kernel.tvm is None]
+
+
 def cases(kernel: Kernel) -> list[KernelCase]:
     """At each checked size: ordinary values, then a NaN and both infinities in each input too."""
     found: list[KernelCase] = []
@@ -60,22 +86,23 @@ def cases(kernel: Kernel) -> list[KernelCase]:
 
 def _cases_of(kernel: Kernel, constants: Mapping[Tensor, Array]) -> list[KernelCase]:
     rng = np.random.default_rng(0)
-    positions = index_inputs(kernel)
-    inputs = {
-        t: rng.integers(0, 2, t.shape).astype(dtypes.NUMPY[t.dtype])
-        if t in positions
-        else random_array(Spec(t.shape, t.dtype), rng)
-        for t in kernel.sources
-        if t not in constants
-    } | dict(constants)
-    floats = [t for t in kernel.sources if t.dtype in dtypes.FLOATS and t not in positions]
-    floats = [t for t in floats if t.size and t not in constants]
+    positions, offsets = index_inputs(kernel), offset_inputs(kernel)
+
+    def drawn(t: Tensor) -> Array:
+        if t in offsets:
+            return np.sort(rng.integers(0, offsets[t] + 1, t.shape)).astype(t.dtype)
+        if t in positions:
+            return rng.integers(0, 2, t.shape).astype(dtypes.NUMPY[t.dtype])
+        return random_array(Spec(t.shape, t.dtype), rng)
+
+    inputs = {t: drawn(t) for t in kernel.sources if t not in constants} | dict(constants)
+    floats = [t for t in float_inputs(kernel) if t not in constants]
     plain = _case(kernel, inputs, constants)
     if kernel.output.size and np.isfinite(plain.expected[-1]).mean() < 0.9:
         # A logarithm or a root of negative numbers would leave little to compare.
         inputs |= {t: rng.uniform(0.5, 1.5, t.shape).astype(inputs[t].dtype) for t in floats}
         plain = _case(kernel, inputs, constants)
-    planted = {t: inputs[t].copy() for t in floats if not t.invariant and kernel.tvm is None}
+    planted = {t: inputs[t].copy() for t in special_inputs(kernel)}
     for array in planted.values():
         array[rng.integers(array.size, size=3)] = np.nan, np.inf, -np.inf
     return [plain, _case(kernel, inputs | planted, constants)] if planted else [plain]

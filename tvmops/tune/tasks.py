@@ -177,7 +177,10 @@ def same(first: Schedule | None, second: Schedule | None) -> bool:
 
 
 def calls_per_run(plan: Plan) -> Counter[Kernel]:
-    """A loop whose rounds depend on the data counts as one round, and both branches count."""
+    """Of the kernels that can be tuned.
+
+    A loop whose rounds depend on the data counts as one round, and both branches count.
+    """
     calls: Counter[Kernel] = Counter()
 
     def visit(steps: Iterable[Step], entries: int, rounds: int) -> None:
@@ -185,7 +188,7 @@ def calls_per_run(plan: Plan) -> Counter[Kernel]:
             times = entries * rounds
             if isinstance(step, Once):
                 step, times = step.step, entries
-            if isinstance(step, Call) and not step.output.invariant:
+            if isinstance(step, Call) and not step.output.invariant and not step.kernel.is_opaque:
                 calls[step.kernel] += times
             elif isinstance(step, Choose | Repeat):
                 for block in step.blocks:

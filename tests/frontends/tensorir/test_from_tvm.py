@@ -1,5 +1,6 @@
 """PrimFuncs and `te.extern` as operators."""
 
+import gc
 import pickle
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from tvm.script import tirx as T
 import tvmops
 from tvmops import Dim, Spec, ops
 from tvmops.harness import check_op
+from tvmops.harness.commands import operator_name
+from tvmops.tune import tune
 
 TARGETS = ["llvm", "cuda-sim"]
 
@@ -144,6 +147,7 @@ def test_a_saved_graph_names_it_and_holds_no_code():
     assert b"doubled" not in saved
     assert tvmops.compile(pickle.loads(saved))(x)[0] == 6
     tvmops.from_tvm(SCRIPT.replace("2 * x", "3 * x"), name="kept")
+    gc.collect()
     with pytest.raises(tvmops.Error, match="define the operator as it was"):
         pickle.loads(saved)
 
@@ -176,8 +180,52 @@ def calling(expr):
     return tirx.PrimFunc([], tirx.Evaluate(expr))
 
 
-def test_tvms_arrays_go_in_and_come_out():
+def test_tvms_tensors_go_in_and_may_take_a_result():
     x, out = (tvm.runtime.tensor(np.full(3, n, "float32")) for n in (2, 0))
     y = ops.multiply(x, x)
-    assert isinstance(y, tvm.runtime.Tensor) and y.numpy().tolist() == [4] * 3
+    assert isinstance(y, np.ndarray) and y.tolist() == [4] * 3
     assert ops.add(x, y, out=out) is out and out.numpy().tolist() == [6] * 3
+
+
+def test_inputs_names_a_buffer_that_is_written_before_it_is_read():
+    text = """
+        @T.prim_func(s_tir=True)
+        def reset(y: T.Buffer((2,), "int32"), x: T.Buffer((2,), "int32")):
+            y[0] = x[0]
+            y[1] = y[1] + x[1]
+    """
+    y, x = np.array([[10, 20], [1, 2]], "int32")
+    assert tvmops.from_tvm(text)(x).tolist() == [1, 2]
+    assert tvmops.from_tvm(text, inputs=["y", "x"])(y, x).tolist() == [1, 22]
+    with pytest.raises(ValueError, match=r"'z', but its buffers are \['y', 'x'\]"):
+        tvmops.from_tvm(text, inputs=["z"])
+
+
+def test_a_gradient_of_the_wrong_arity_is_told_what_to_take():
+    op = tvmops.from_tvm(row_squares, name="short_rule")
+    op.gradient(lambda grad, x: x)
+    with pytest.raises(TypeError, match=r"short_rule: its gradient must take \(grad, out, x\)"):
+        tvmops.vjp(tvmops.trace(op, Spec((6, 40))))
+
+
+def test_tuning_passes_over_it(tmp_path):
+    graph = tvmops.trace(lambda x: ops.exp(squares(x)), Spec((6, 40)))
+    (kernel,) = tune(graph, trials=1, logs=tmp_path).kernels
+    assert kernel.workload.startswith("exp") and kernel.problem is None
+
+
+def test_a_check_is_repeated_from_the_file_that_holds_it():
+    assert operator_name(squares) == f"{__file__}:squares"
+
+
+def test_a_graph_of_two_functions_with_one_name_is_saved():
+    x = te.placeholder((2,))
+    bodies = (lambda i: x[i] + 1, lambda i: x[i] * 3)
+    first, second = (tvmops.from_tvm(te.create_prim_func([x, te.compute((2,), f)])) for f in bodies)
+    graph = pickle.loads(pickle.dumps(tvmops.trace(lambda x: second(first(x)), Spec((2,)))))
+    assert tvmops.compile(graph)(np.ones(2, "float32")).tolist() == [6, 6]
+
+
+def test_an_operator_may_return_tvms_array_of_tensors():
+    halves = tvmops.op(lambda x: topi.split(x, 2))(np.arange(4.0))
+    assert [half.tolist() for half in halves] == [[0, 1], [2, 3]]

@@ -202,3 +202,37 @@ def test_tvms_own_schedules_are_candidates_on_a_gpu(name, rng):
         y, tried = built.program(graph, built.start(), None)(x, at), tried + 1
         np.testing.assert_allclose(y, np.tanh(x[np.arange(40) ** 2 % 7]) @ at, atol=1e-4)
     assert tried
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_empty_range_gives_the_identity(target):
+    @tvmops.op
+    def segments(x, starts):
+        def element(g):
+            r = te.reduce_axis((starts[g], starts[g + 1]))
+            return te.sum(x[r], axis=r)
+
+        return te.compute((starts.shape[0] - 1,), element, name="y")
+
+    segments.schedule("llvm")(lambda sch: None)
+    segments.schedule("cuda")(lambda sch: sch.bind(sch.get_loops("y_l1")[0], "threadIdx.x"))
+    x, starts = np.ones(5), np.array([0, 2, 2, 5, 1])
+    program = tvmops.compile(tvmops.trace(segments, x, starts), target)
+    assert "tvm" in templates_of(program)
+    assert program(x, starts, out=np.full(4, 7.0)).tolist() == [2, 0, 3, 0]
+
+
+def test_a_result_may_come_twice_or_be_an_input():
+    op = tvmops.op(lambda x: (y := te.compute(x.shape, lambda i: x[i] + 1), y, x))
+    op.schedule("llvm")(lambda sch: sch.parallel(*sch.get_loops("copy2")))
+    assert [y.tolist() for y in op(np.ones(1))] == [[2], [2], [1]]
+
+
+def test_entries_that_share_weights_give_a_schedule_those_as_they_lie(tmp_path, rng):
+    rows = tvmops.op(lambda w, i: te.compute((i.shape[0], w.shape[1]), lambda a, b: w[i[a], b]))
+    rows.schedule("llvm")(lambda sch: None)
+    w, ids = rng.standard_normal((256, 512), "float32"), np.array([3, 5])
+    product, lookup = tvmops.trace(lambda x: x @ w, Spec((16, 256))), lambda i: rows(w, i)
+    entries = {"product": product, "lookup": tvmops.trace(lookup, ids)}
+    library = tvmops.export(entries, tmp_path / "libtied.so", check=False).library
+    assert np.array_equal(tvmops.load(library, entry="lookup")(ids), w[ids])

@@ -47,7 +47,7 @@ def as_function(name, arguments):
         each = iter(tensors)
         with tvm.target.Target("llvm"):
             result = function_of(name)(*map_arrays(arguments, lambda _: next(each)))
-        return [result] if isinstance(result, te.Tensor) else list(result)
+        return [result] if isinstance(result, te.Tensor) else result
 
     return call, arrays
 

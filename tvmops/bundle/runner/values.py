@@ -25,6 +25,8 @@ def array_of(entry: dict[str, Any], payload: Path) -> Array:
     low, high = entry["range"]
     drawn = np.random.RandomState(entry["seed"]).uniform(low, high, min(size, _PERIOD))
     array = np.resize(_narrowed(drawn, dtype), size)
+    if entry.get("sorted"):
+        array.sort()
     if entry["special"]:
         array[[size // 2, size - 1, 0]] = _narrowed(np.array([np.inf, -np.inf, np.nan]), dtype)
     return array

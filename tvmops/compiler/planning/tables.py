@@ -12,7 +12,7 @@ from tvmops.core import dtypes
 from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
-from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.functions import SLOW, SLOW_STEPS
 from tvmops.ir.kernel import dominant_load
 from tvmops.ir.products import matrix_factors, slides
 from tvmops.ir.ragged import Ragged
@@ -21,8 +21,7 @@ from tvmops.ir.scalar import SORT, Reduction
 from tvmops.ir.scatters import Scatter
 from tvmops.ir.shortcuts import shortcut_for, terms_visited
 
-_COSTS = {"cast": 0, "div": 4, "sqrt": 8}
-_COSTS |= {name: 20 for name, function in FUNCTIONS.items() if function.slow}
+_COSTS = {"cast": 0, "div": 4, "sqrt": 8} | dict.fromkeys(SLOW, SLOW_STEPS)
 _LEAST_COST = 6
 """In steps. What takes fewer is as quick to compute as to load."""
 _LEAST_SAVING = 1 << 16

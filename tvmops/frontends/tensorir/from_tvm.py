@@ -3,6 +3,7 @@
 import inspect
 import keyword
 import re
+import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +29,14 @@ from tvmops.ir.tvm_functions import (
 )
 
 
-@inside_tvm()
-def from_tvm(function: Any, /, *, name: str | None = None, **options: Any) -> Op:
+def from_tvm(
+    function: Any,
+    /,
+    *,
+    name: str | None = None,
+    inputs: Sequence[str] | None = None,
+    **options: Any,
+) -> Op:
     """An operator of a PrimFunc, of TVMScript's text, or of a module or a schedule that holds one.
 
     The buffers that it writes are its results, and the others its tensors. One that it reads before
@@ -38,9 +45,18 @@ def from_tvm(function: Any, /, *, name: str | None = None, **options: Any) -> Op
 
     Args:
         name: in the registry; by default the function's.
+        inputs: the buffers that are its tensors, where the order of its loads and stores misleads.
         options: those of `tvmops.op`.
     """
-    function = _prim_func(function)
+    with inside_tvm():
+        made = _operator(_prim_func(function), name, inputs, options)
+    made.home = sys._getframe(1).f_globals
+    return made
+
+
+def _operator(
+    function: Any, name: str | None, inputs: Sequence[str] | None, options: dict[str, Any]
+) -> Op:
     name = name or str(function.attrs.get("global_symbol", "main"))
     try:
         require_standalone(function)
@@ -50,6 +66,8 @@ def from_tvm(function: Any, /, *, name: str | None = None, **options: Any) -> Op
     if not written:
         raise BadValue(f"{name} writes none of its buffers, so it has no result")
     params, names = list(function.params), _names(function.params)
+    if inputs is not None:
+        early = _positions([inputs] if isinstance(inputs, str) else inputs, params, name)
     tensors = [n for n, p in enumerate(params) if is_buffer(p) and (n not in written or n in early)]
     numbers = [n for n, p in enumerate(params) if not is_buffer(p)]
     required = max(
@@ -126,6 +144,13 @@ def _prim_func(given: Any) -> Any:
     if not isinstance(given, tirx.PrimFunc):
         raise BadType(f"from_tvm takes a PrimFunc or TVMScript, not {type(given).__name__}")
     return given
+
+
+def _positions(wanted: Sequence[str], params: Sequence[Any], name: str) -> set[int]:
+    buffers = {p.name: n for n, p in enumerate(params) if is_buffer(p)}
+    for unknown in (each for each in wanted if each not in buffers):
+        raise BadValue(f"{name}: inputs names {unknown!r}, but its buffers are {list(buffers)}")
+    return {buffers[each] for each in wanted}
 
 
 def _names(params: Sequence[Any]) -> list[str]:

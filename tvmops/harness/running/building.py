@@ -38,7 +38,7 @@ def program_for(graph: Graph, machine: Machine, schedule: str, seed: int, logs: 
 
 
 def _schedule(kernel: Kernel, machine: Machine, schedule: str, seed: int) -> Schedule:
-    if schedule == "unscheduled" and (kernel.tvm is None or kernel.tvm.function.trace is not None):
+    if schedule == "unscheduled" and not kernel.is_opaque:
         return Schedule(Unscheduled(kernel, machine), {})
     default = default_schedule(kernel, machine)
     rng = random.Random(f"{seed} {kernel.key}")

@@ -43,6 +43,7 @@ class Chain:
         folds: each one's banded axis of its reduction. Those `online` wait for no maximum.
         picks: for other tensors, their loads of members.
         gathered: the members that are also needed whole.
+        pick_levels: of the picks' loads, which also wait for what their subscripts read.
     """
 
     root: Tensor
@@ -52,6 +53,12 @@ class Chain:
     picks: dict[Tensor, list[Expr]] = field(default_factory=dict)
     gathered: list[Tensor] = field(default_factory=list)
     levels: dict[Tensor, int] = field(default_factory=dict)
+    pick_levels: dict[Expr, int] = field(default_factory=dict)
+
+    @property
+    def axes(self) -> dict[Tensor, Expr]:
+        """The banded axis of each member and each fold."""
+        return {t: t.axes[n] for t, n in self.members.items()} | self.folds
 
     @property
     def length(self) -> int:
@@ -75,7 +82,7 @@ def chain_from(root: Tensor, along: int, network: Network) -> Chain:
     seeds = {root: along}
     while True:
         chain = _spread(root, seeds, network)
-        axes = {t: t.axes[n] for t, n in chain.members.items()} | chain.folds
+        axes = chain.axes
         more = {
             load.value: n
             for tensor, axis in axes.items()
@@ -124,9 +131,14 @@ def _spread(root: Tensor, seeds: Mapping[Tensor, int], network: Network) -> Chai
             tensor not in seeds
             and not tensor.dims
             and all(ix.extent_of(e.axes) * _SHARE <= e.value.size for e in loads)
+            and not any(_reads_wide(chain, index) for e in loads for index in e.args)
         ):
             chain.picks[tensor] = loads
     return chain
+
+
+def _reads_wide(chain: Chain, index: Expr) -> bool:
+    return any(chain.is_wide(load.value) for load in chain.reads(index))
 
 
 def _prune(chain: Chain, network: Network) -> None:
@@ -157,6 +169,10 @@ def _set_levels(chain: Chain, network: Network) -> None:
         sources = network.sources(tensor)
         if tensor not in chain.members and tensor not in chain.folds:
             ready[tensor] = max((ready[source] for source in sources), default=0)
+            for load in chain.picks.get(tensor, ()):
+                waits = [ready[e.value] for index in load.args for e in find(index, "load")]
+                chain.pick_levels[load] = max([levels[load.value], *waits])
+                ready[tensor] = max(ready[tensor], chain.pick_levels[load] + 1)
             continue
         levels[tensor] = max(
             (levels[s] if s in chain.members else ready[s] for s in sources), default=0

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tvmops.compiler.planning.bands.chains import Chain, Network, Reach, chain_from, may_join
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, postorder, topological
-from tvmops.ir.functions import FUNCTIONS
+from tvmops.ir.functions import SLOW, SLOW_STEPS
 from tvmops.ir.products import matrix_factors
 from tvmops.ir.rewrite import find, reduction_in
 from tvmops.ir.scalar import Reduction
@@ -100,10 +100,11 @@ def best_banding(root: Tensor, network: Network, held: Collection[Tensor]) -> Ba
 
 def demands(chain: Chain) -> dict[int, list[Tensor]]:
     """By level: the members that are gathered or picked from, and the folds."""
-    picked = [load.value for loads in chain.picks.values() for load in loads]
     found = defaultdict(list)
-    for tensor in dict.fromkeys([*chain.gathered, *picked, *chain.folds]):
+    for tensor in (*chain.gathered, *chain.folds):
         found[chain.levels[tensor]].append(tensor)
+    for load, level in chain.pick_levels.items():
+        found[level].append(load.value)
     return found
 
 
@@ -124,18 +125,16 @@ def passes_of(chain: Chain, bodies: Mapping[Tensor, Expr]) -> list[list[Tensor]]
 
 def _is_closed(chain: Chain, network: Network) -> bool:
     """Whether each member reads the others in step, which one that joined as a source may not."""
-    axes = {t: t.axes[n] for t, n in chain.members.items()} | chain.folds
     return all(
         chain.reach(e, axis)
-        for t, axis in axes.items()
+        for t, axis in chain.axes.items()
         for e in banded_reads(chain, t, network.bodies[t])
     )
 
 
 def _held_throughout(chain: Chain, network: Network) -> int:
     """The bytes that each thread needs whole, for its totals and for an operand that it packs."""
-    axes = {t: t.axes[n] for t, n in chain.members.items()} | chain.folds
-    loads = ((e, axis) for t, axis in axes.items() for e in find(network.bodies[t], "load"))
+    loads = ((e, axis) for t, axis in chain.axes.items() for e in find(network.bodies[t], "load"))
     packed = max((e.value.nbytes for e, axis in loads if axis not in e.axes), default=0)
     return packed + 2 * sum(fold.nbytes for fold in chain.folds)
 
@@ -179,5 +178,6 @@ def _arithmetic(tensor: Tensor, body: Expr) -> float:
     if reduced is not None and matrix_factors(Reduction.of(reduced)):
         return tensor.size * Reduction.of(reduced).length / 12
     steps = (part for part in postorder([body]) if part.dtype != INDEX and part.args)
-    slow = {name for name, function in FUNCTIONS.items() if function.slow}
-    return sum(ix.extent_of(part.axes) * (20 if part.op in slow else 1) for part in steps) / 16
+    return (
+        sum(ix.extent_of(part.axes) * (SLOW_STEPS if part.op in SLOW else 1) for part in steps) / 16
+    )

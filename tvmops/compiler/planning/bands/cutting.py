@@ -54,7 +54,9 @@ def in_bands(
             parts = [part for t in (*chain.members, *chain.folds) for part in stored[t].parts]
             words = tuple(dict.fromkeys(word for part in parts for word in labels.get(part, ())))
             scopes += _Cutter(banding, stored).kernels(words)
-    order = _network(stored, scopes, needed, whole).order
+    network = _network(stored, scopes, needed, whole)
+    order = {tensor: n for n, tensor in enumerate(network.order)}
+    assert all(order[s] < n for t, n in order.items() for s in network.sources(t)), "a circle"
     makers = {tensor: scope for scope in scopes for tensor in scope.outputs}
     return {t: stored[t] for t in order if t in stored}, list(
         dict.fromkeys(makers[t] for t in order if t in makers)
@@ -214,7 +216,7 @@ class _Cutter:
         member, axes = load.value, sorted(load.axes, key=ix.by_name)
         along = self.chain.members[member]
         each = self._banded(axes, self._in_band(load))
-        self.results[self.chain.levels[member]][each] = None
+        self.results[self.chain.pick_levels[load]][each] = None
         owner = ix.inside(load.args[along], member.shape[along]) // self.banding.width
         return each[(owner, *axes)]
 

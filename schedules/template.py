@@ -221,7 +221,7 @@ def _moved(value: Any, options: Sequence[Any], rng: random.Random) -> Any:
 class Alternative(Template):
     """A second way to schedule some of the kernels that another template matches."""
 
-    instead_of: type[Template] = Template
+    instead_of: type = Template
     """It is the default only for kernels that a template of this class would get."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvmops.core import dtypes
 from tvmops.core.dims.size import Dim, is_open, maximum
-from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.expr import INDEX, Expr, Tensor
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.schedules.emit.memory import int64
 from tvmops.schedules.emit.translate import Translator, from_bytes
@@ -79,14 +79,15 @@ class PortableScalars(Scalars):
 
     def convert(self, expr: Expr, lanes: int) -> Any:
         name = expr.op.removeprefix("raw_")
+        if (
+            name == "cast"
+            and expr.dtype == "uint32"
+            and expr.args[0].dtype in (INDEX, "int64", "uint64")
+        ):
+            return _wrapped(self.value(expr.args[0]).astype("int64"))
         if name not in FUNCTIONS or name == "isnan" or expr.dtype == "bool":
             return super().convert(expr, lanes)
         args, code = [self.value(arg) for arg in expr.args], FUNCTIONS[name].llvm
-        if expr.dtype == "uint32" and name in ("add", "mul"):
-            # TVM's bounds of a result that wraps would not fit its type. It has none for bits.
-            signed = (tirx.reinterpret("int32", arg) for arg in args)
-            wide = getattr(tirx, code.name)(*(arg.astype("int64") for arg in signed))
-            return tirx.bitwise_and(wide, int64(0xFFFFFFFF)).astype("uint32")
         if code.kind == "operator":
             return getattr(tirx, code.name)(*args)
         if name == "fma":
@@ -95,6 +96,11 @@ class PortableScalars(Scalars):
             return tirx.call_intrin(expr.dtype, FUNCTIONS[name].te[0], *args)
         symbol = FUNCTIONS[name].cuda.name + "f" * (expr.dtype == "float32")
         return tirx.call_pure_extern(expr.dtype, symbol, *args)
+
+
+def _wrapped(wide: Any) -> Any:
+    """As a uint32. TVM fails where a number's bounds do not fit its type, and has none for bits."""
+    return tirx.bitwise_and(wide, int64(0xFFFFFFFF)).astype("uint32")
 
 
 def _bits_of(half: Any) -> Any:

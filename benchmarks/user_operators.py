@@ -21,6 +21,7 @@ from tvmops.graph.graph import Graph
 configure_inductor(Path(__file__).parents[1] / "models" / "inductor", freezing=False)
 
 import torch  # noqa: E402
+from cases.unseen_operators import UNSEEN  # noqa: E402
 from cases.user_operators import CASES  # noqa: E402
 
 ROUNDS = 9
@@ -98,4 +99,6 @@ def table(cases):
 
 
 if __name__ == "__main__":
-    table([case for case in CASES if case.op.name in sys.argv[1:] or not sys.argv[1:]])
+    for cases in (UNSEEN, CASES):
+        if chosen := [case for case in cases if case.op.name in sys.argv[1:] or not sys.argv[1:]]:
+            table(chosen)

@@ -257,12 +257,12 @@ def chamfer(a, b):
     return te.compute(a.shape[:1], lambda i: te.min(squares[i, j], axis=j))
 
 
-def _segment_ids(starts, total):
+def segment_ids(starts, total):
     return torch.repeat_interleave(starts.diff(), output_size=total)
 
 
 def _segment_sum(x, starts):
-    return x.new_zeros(len(starts) - 1, x.shape[1]).index_add(0, _segment_ids(starts, len(x)), x)
+    return x.new_zeros(len(starts) - 1, x.shape[1]).index_add(0, segment_ids(starts, len(x)), x)
 
 
 @case("graphs", _segment_sum, (50000, 64), offsets(2000, 50000))

@@ -84,13 +84,20 @@ def speed(case, training, threads):
     return seconds[0], 1 / max(speeds[1:])
 
 
+def speeds_of(case, training):
+    """PyTorch's threads can take milliseconds to wake, so its time on one is a limit for more."""
+    found = [speed(case, training, threads) for threads in THREADS]
+    alone = found[0][0] * found[0][1]
+    return [(seconds, min(ratio, alone / seconds)) for seconds, ratio in found]
+
+
 def table(cases):
     columns = [(training, threads) for training in (False, True) for threads in THREADS]
     names = [f"{'Training' if training else 'Forward'}, {threads}" for training, threads in columns]
     print_row("Operator", "Field", "Our forward, 1", *names, heading=True)
     rows = []
     for case in cases:
-        seconds, speeds = zip(*(speed(case, *column) for column in columns))
+        seconds, speeds = zip(*(pair for mode in (False, True) for pair in speeds_of(case, mode)))
         rows.append(speeds)
         figures = (f"{each:.2f}x" for each in speeds)
         print_row(f"`{case.op.name}`", case.field, f"{seconds[0] * 1e3:.2f} ms", *figures)

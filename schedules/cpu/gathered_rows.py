@@ -16,9 +16,12 @@ _CACHED_BYTES = 128 << 10
 
 
 def prefetch_gathered(
-    b: Builder, term: Expr, point: Point, step: Expr, along: Expr, width: int
+    b: Builder, term: Expr, point: Point, step: Expr, along: Expr, width: int, every: int = 1
 ) -> None:
-    """`point` is at the first of the `width` elements that `term` reads `along` each row."""
+    """`point` is at the first of the `width` elements that `term` reads `along` each row.
+
+    A loop that is short of loads asks only for `every` other line, whose neighbour comes with it.
+    """
     later = point | {step: ix.inside(point[step] + _STEPS_AHEAD, step.extent)}
     for load in find(term, "load"):
         (offset,), source = load.args, load.value
@@ -32,5 +35,5 @@ def prefetch_gathered(
                 b.narrow(substitute(offset, later), source.size),
                 ALIGNMENT // dtypes.itemsize(load.dtype),
             )
-            for n in range(min(-(-typical(width) // line), _MOST_LINES)):
+            for n in range(0, min(-(-typical(width) // line), _MOST_LINES), every):
                 b.prefetch(source, start + n * line, level=1)

@@ -6,15 +6,17 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+from tvmops.core import dtypes
 from tvmops.core.dims.size import at_most, greatest, is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import INDEX, Expr, Tensor, topological
+from tvmops.ir.functions import SLOW
 from tvmops.ir.kernel import Stage, remap
 from tvmops.ir.rewrite import combined, find, substitute
 from tvmops.ir.scalar import TRUE, Reduction, all_of, call, conjuncts
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, lane_of, shuffle
-from tvmops.schedules.emit.vecmath.catalogue import is_fused
+from tvmops.schedules.emit.vecmath.catalogue import FUSED, is_fused
 from tvmops.schedules.template import Machine
 
 Point = dict[Expr, Expr]
@@ -33,15 +35,23 @@ _LONGEST_SUM = 1 << 12
 def lanes_for(machine: Machine, stage: Stage) -> int:
     """As many lanes as a vector holds of the widest type in the stage, subscripts aside.
 
-    A long polynomial takes twice as many, whose two vectors then hide each other's latency.
+    Polynomials outweigh all else, such as a comparison of 64-bit labels, so their types decide. A
+    long one takes twice as many lanes, whose two vectors then hide each other's latency.
     """
     parts = topological([stage.body], lambda part: () if part.dtype == INDEX else part.args)
     types = {part.dtype for part in parts} - {INDEX}
+    if any(step.op in SLOW and step.dtype in dtypes.FLOATS for step in stage.steps):
+        types = types.intersection(dtypes.FLOATS) or types
     return min(map(machine.lanes, types)) * (1 + has_long_polynomial(machine, stage))
 
 
 def has_long_polynomial(machine: Machine, stage: Stage) -> bool:
-    return machine.cpu.has_fma and any(is_fused(step.op, step.dtype) for step in stage.steps)
+    """Two short ones in a row, as in log1p(exp(x)), are as long."""
+    return machine.cpu.has_fma and any(
+        is_fused(step.op, step.dtype) or any(find(arg, *SLOW) for arg in step.args)
+        for step in stage.steps
+        if step.op in SLOW or step.op in FUSED
+    )
 
 
 def vectors(start: Expr | int, width: int, lanes: int) -> list[Expr]:

@@ -2,8 +2,9 @@
 
     y[i, j] = f(a[i], b[j, 0], b[j, 1])    first copies the columns of b, which it reads many times
     y[i, d] = sum(w[k, i] * x[k, d])       takes its vectors along i, if d has only a few values
+    y[i] = sum(f(x[i - k]) if inside)      first copies x with its padding, and the mask
 
-Such are the coordinates of points, and the corners of boxes.
+The first two are common with the coordinates of points, and the corners of boxes.
 """
 
 from tvmops.core import dtypes
@@ -22,6 +23,8 @@ _FEWEST_READS, _SHORTEST = 16, 32
 """A copy pays where each element is read so many times, along an axis of at least that length."""
 _FEWEST_GATHERS = 2
 """Where so many share an offset that takes working out, as in a warp, that is stored."""
+_FEWEST_WINDOW_READS = 64
+"""A shorter window is as quick with masked loads."""
 _FEW = 4
 
 
@@ -29,8 +32,8 @@ def in_runs(stage: Stage, along: Expr, machine: Machine) -> tuple[list[Phase], S
     """The copies, and the stage that reads them."""
     visits, phases, copies = typical(stage.terms or stage.out.size), list[Phase](), {}
 
-    def copied(value: Expr) -> Expr:
-        axes = sorted(value.axes, key=lambda axis: (axis is along, ix.by_name(axis)))
+    def copied(value: Expr, last: Expr = along) -> Expr:
+        axes = sorted(value.axes, key=lambda axis: (axis is last, ix.by_name(axis)))
         name = f"{stage.out.name}_run{len(phases)}"
         held = buffer(name, ix.extent_of(axes), value.dtype, is_invariant(value))
         copy = canonical(held, axes, value)
@@ -55,7 +58,38 @@ def in_runs(stage: Stage, along: Expr, machine: Machine) -> tuple[list[Phase], S
                 copies[load] = load.value[
                     offset - moving + cast(copied(cast(moving, "int32")), INDEX)
                 ]
+    for part in _window_parts(stage, along):
+        if (unrolled := _over_one_axis(part, along)) and (
+            ix.extent_of(unrolled[0].axes) * _FEWEST_WINDOW_READS <= visits
+        ):
+            value, axis, place = unrolled
+            copies[part] = substitute(copied(value, axis), {axis: place})
     return phases, Stage(stage.out, stage.shape, substitute(stage.body, copies), stage.placement)
+
+
+def _window_parts(stage: Stage, along: Expr) -> list[Expr]:
+    """The clamped loads and the masks of a window that slides `along`."""
+    if stage.reduction is None or stage.body.dims or along in stage.reduction.axes:
+        return []
+    tests = [part.args[0] for part in find(stage.body, "select") if not find(part.args[0], "load")]
+    clamped = [e for e in stage.loads if find(e, "inside") and not find(e.args[0], "load")]
+    return [part for part in (*clamped, *tests) if along in part.axes]
+
+
+def _over_one_axis(part: Expr, along: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """If it depends on `along` only through a place such as i - k: over an axis for that place.
+
+    It gives the new expression, the axis, and where along that the stage reads.
+    """
+    sums = [e for e in find(part, "linear") if along in ix.linear_terms(e)[0]]
+    terms = ix.linear_terms(sums[0])[0] if sums else {}
+    if len(terms) != 2 or any(atom.op != "axis" or abs(c) != 1 for atom, c in terms.items()):
+        return None
+    place = ix.combine((atom, c * terms[along]) for atom, c in terms.items())
+    axis = ix.axis("padded", place.hi - place.lo + 1)
+    moved = {e: e + (axis + place.lo - place) * ix.linear_terms(e)[0][along] for e in sums}
+    value = substitute(part, moved)
+    return None if value.axes & place.axes else (value, axis, place - place.lo)
 
 
 def with_long_axis_last(stage: Stage) -> Stage:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from cases import user_operators as written
+from cases.unseen_operators import pitch_differences
 from levels import FULL
 from planning import plan
 from tvm import te
@@ -157,3 +158,31 @@ def test_topk_selects_as_a_stable_sort_would_at_any_length(largest, rng):
         assert np.array_equal(
             program(x)[1], np.argsort(-keys if largest else keys, kind="stable")[:, :5]
         )
+
+
+def test_a_long_window_and_its_gradient_read_padded_copies(rng):
+    x, seed = rng.standard_normal((3, 768), "float32"), rng.standard_normal((3, 256), "float32")
+    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    y = (leaf[:, None, :512] - leaf.unfold(1, 512, 1)[:, :256]).square().sum(2)
+    (exact,) = torch.autograd.grad(y, leaf, torch.tensor(seed).double())
+    found = tvmops.compile(tvmops.vjp(tvmops.trace(pitch_differences, x)))(x, seed)
+    np.testing.assert_allclose(found, exact, atol=1e-3)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_long_window_ignores_what_its_mask_hides(step, rng):
+    @tvmops.op
+    def nearest(x):
+        k = te.reduce_axis((0, 100))
+
+        def gap(c, i):
+            at = i + step * (k - 50)
+            return te.if_then_else(te.all(at >= 1, at < 130), te.abs(x[c, at] - k), 1e9)
+
+        return te.compute(x.shape, lambda c, i: te.min(gap(c, i), axis=k))
+
+    x = rng.uniform(0, 100, (2, 131)).astype("float32")
+    x[:, [0, -1]] = np.nan
+    at, k = np.arange(131)[:, None] + step * (np.arange(100) - 50), np.arange(100, dtype="float32")
+    exact = np.where((at >= 1) & (at < 130), np.abs(x[:, at.clip(0, 130)] - k), 1e9).min(2)
+    assert np.array_equal(nearest(x), exact)

@@ -157,6 +157,7 @@ class RaggedReduction(Template):
                                 steps.axis,
                                 column,
                                 width,
+                                every=2,
                             )
                         yield here
 

@@ -67,6 +67,17 @@ _ERF: Coefficients = {
         1.4813017947379217e-08, -1.1930796460317827e-09, 6.850891617085687e-11,
     ),
 }  # fmt: skip
+# log2(erfc(1 + t)), for 0 <= t <= 5. It is as close as 1 - erfc needs it to be.
+_ERF_TAIL: Coefficients = {
+    "float64": (
+        -2.6684166967815997, -3.807225345853586, -1.216346657687233, -0.05995999001440685,
+        0.01447574982367257, -0.0028535082527182745, 0.0003423751491856836, 3.793784238829966e-05,
+        -3.924032861967004e-05, 1.395354374271693e-05, -3.076432320577489e-06,
+        2.9598313050883636e-07, 8.342981453029576e-08, -4.807485114874006e-08,
+        1.2264404322751128e-08, -1.8987027336407776e-09, 1.7171367025881523e-10,
+        -6.999269078697698e-12,
+    ),
+}  # fmt: skip
 # (1 + 2x) exp(x**2) erfc(x) - 1 in powers of (x - 3.75) / (x + 3.75), for 0 <= x <= 27.3
 _ERFC: Coefficients = {
     "float64": (
@@ -102,7 +113,7 @@ def _pair(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr, Expr]:
 
 
 def _doubled(rounded: Expr, start: Expr | float) -> Expr:
-    """A power of two times 2**n, which must be a normal number."""
+    """`start` times 2**n, which must be a normal number."""
     start = start if isinstance(start, Expr) else const(start, rounded.dtype)
     exponent = on_bits("shl", bits_of(rounded), format_of(rounded).mantissa)
     return reinterpret(on_bits("add", exponent, bits_of(start)), rounded.dtype)
@@ -206,7 +217,10 @@ def erfc(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    large = call("copysign", 1 - _tail(at_most(magnitude(x), 6)), x)
+    power, rounder = horner(_ERF_TAIL[x.dtype], at_most(magnitude(x), 6) - 1), format_of(x).rounder
+    rounded = power + rounder
+    r = power - (rounded - rounder)
+    large = call("copysign", 1 - _doubled(rounded, fma(r, horner(_EXP2[x.dtype], r), 1)), x)
     return select(magnitude(x) >= 1, large, fma(x, horner(_ERF[x.dtype], x * x), x))
 
 

@@ -1,4 +1,4 @@
-"""Ten more users' operators, written after the templates were. None was used to improve them."""
+"""Ten more users' operators, written after the templates, to show what a new one can expect."""
 
 import functools
 import math

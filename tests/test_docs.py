@@ -44,7 +44,7 @@ def pages_with(content):
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "manual.py").write_text("\n".join(blocks(page, "python")))
-    runpy.run_path(script, run_name="manual")
+    runpy.run_path(str(script), run_name="manual")
 
 
 @pages_with(commands)

@@ -5,6 +5,7 @@
 A tile is loaded as vectors along i, shuffled, and stored as vectors along j.
 """
 
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -139,6 +140,11 @@ def transpose_tile(
 
 def copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
     """A template's own stage without a reduction, such as packing, under default knobs."""
+    return list(_copy_phases(stage, machine))
+
+
+@functools.lru_cache(maxsize=32)
+def _copy_phases(stage: Stage, machine: Machine) -> list[Phase]:
     kernel = Kernel((), (stage,))
     template = Transposition.match(kernel, machine) or Elementwise(kernel, machine)
     phases = template.phases(template.default())

@@ -130,6 +130,8 @@ class Translator:
             args = part.args[::2] if part.op == "rarely" else part.args
             return [arg for arg in args if arg.dtype != INDEX and arg not in self.done]
 
+        if expr in self.done and expr in self.counted:
+            return self.done[expr]
         self.count_uses([expr])  # the offset of one lane is new, and may share parts too
         for part in topological([expr], pending) if expr not in self.done else ():
             if part not in self.done:
@@ -350,6 +352,7 @@ def from_bytes(stored: Any) -> Any:
     return tirx.NE(stored, _spread(tirx.IntImm("int8", 0), stored.ty.dtype.lanes))
 
 
+@functools.lru_cache(maxsize=4096)
 def at_lane(expr: Expr, n: Expr | int) -> Expr:
     found = lane_of(expr)
     return expr if found is None else substitute(expr, {found: ix.index(n)})

@@ -14,7 +14,7 @@ from tvmops.core.dims.size import dims_in, strict_equality
 from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
 from tvmops.graph import state
 from tvmops.graph.definition import Definition, internal
-from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph
+from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph, standing_for
 from tvmops.graph.resizing import decided_dims, with_sizes_of
 from tvmops.graph.scopes import ScopeNode
 from tvmops.ir.expr import Tensor
@@ -157,7 +157,8 @@ def _operator_gradients(
             f"{op.name}: {error}; write its gradient with @{op.name}.gradient"
         ) from None
     inputs = (*node.inputs, *seeds.values())
-    return dict(zip(reached, Node(internal(f"{op.name}_grad"), inputs, {}, definition).outputs))
+    with standing_for(*node.origin):
+        return dict(zip(reached, Node(internal(f"{op.name}_grad"), inputs, {}, definition).outputs))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tvmops.cli import options
-from tvmops.cli.output import duration, print_json, print_table
+from tvmops.cli.output import duration, print_fitted, print_json
 from tvmops.core.errors import BadValue, Unsupported
 
 if TYPE_CHECKING:
     from tvmops.compiler.profiling import KernelProfile
     from tvmops.compiler.scheduling import Schedule
     from tvmops.core.roofline import Peaks
+
+_MOST_NODES = 6
+"""In the table. JSON has them all."""
 
 
 def explain(
@@ -76,6 +79,7 @@ def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks") -> di
         "workload": kernel.describe(),
         "key": kernel.key,
         "fused": kernel.operators,
+        "nodes": profile.nodes,
         "template": schedule.template.name,
         "static_template": profile.static_template,
         "knobs": schedule.knobs,
@@ -110,9 +114,8 @@ def _code(schedule: "Schedule", tir: bool, asm: bool) -> dict[str, str]:
 
 def _print(document: dict[str, Any]) -> None:
     entries = document["kernels"]
-    headings = ["#", "fused", "result", "template", "knobs", "tuned"]
-    headings += ["calls", "each", "time", "roofline", "bound"]
-    print_table(headings, map(_row, entries), left=6)
+    headings = ["#", "time", "each", "calls", "roofline", "tuned", "kernel"]
+    print_fitted(headings, map(_row, entries), numbers=6)
     print(
         f"\n{duration(document['microseconds'])} in kernels on {document['target']}, "
         f"threads={document['threads']}; the roofline is "
@@ -130,17 +133,20 @@ def _print(document: dict[str, Any]) -> None:
 
 
 def _row(entry: dict[str, Any]) -> list[str]:
-    roofline = entry["share_of_roofline"]
+    roofline, nodes = entry["share_of_roofline"], entry["nodes"]
+    lines = [
+        f"{' '.join(entry['fused']) or 'copy'} {entry['workload'].partition(' ')[2]}",
+        " ".join([f"{entry['template']}:", *(f"{k}={v}" for k, v in entry["knobs"].items())]),
+    ]
+    if nodes:
+        more = f", and {len(nodes) - _MOST_NODES} more" * (len(nodes) > _MOST_NODES)
+        lines.append(f"nodes: {', '.join(nodes[:_MOST_NODES])}{more}".replace("\n", " "))
     return [
         str(entry["number"]),
-        " ".join(entry["fused"]) or "copy",
-        entry["workload"].partition(" ")[2],
-        entry["template"],
-        " ".join(f"{name}={value}" for name, value in entry["knobs"].items()),
-        "yes" if entry["tuned"] else "no",
-        str(entry["calls"]),
-        duration(entry["microseconds"]),
         f"{entry['share_of_time']:.1%}",
-        "-" if roofline is None else f"{roofline:.0%}",
-        entry["bound"],
+        duration(entry["microseconds"]),
+        str(entry["calls"]),
+        "-" if roofline is None else f"{roofline:.0%} {entry['bound']}",
+        "yes" if entry["tuned"] else "no",
+        "\n".join(lines),
     ]

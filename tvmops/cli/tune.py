@@ -8,10 +8,17 @@ from typing import Annotated
 from typer import Option
 
 from tvmops.cli import options
-from tvmops.cli.output import duration, print_json, print_table
+from tvmops.cli.output import duration, print_fitted, print_json
 from tvmops.cli.reporting import ReportPath, planned_page
-from tvmops.tune.results import Progress, TuneResult
+from tvmops.tune.results import KernelResult, Progress, TuneResult
 
+_OUTCOMES = {
+    "tuned": "a new schedule won",
+    "default": "the default won",
+    "kept": "the record won",
+    "untried": "untried",
+    "failed": "failed",
+}
 _EARLY_STOPS = {
     "exhausted": "all candidates have been tried",
     "roofline": "at the roofline (--no-stop-early goes on)",
@@ -126,27 +133,9 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
 
 def _print_result(result: TuneResult) -> None:
     kernels = sorted(result.kernels, key=lambda k: -k.total_before)
-    rows = [
-        [
-            k.workload,
-            k.template,
-            k.outcome,
-            k.stopped or "-",
-            str(k.calls),
-            str(k.trials),
-            duration(k.before),
-            duration(k.after),
-            "-" if k.gflops is None else f"{k.gflops:.1f}",
-        ]
-        for k in kernels
-    ]
     totals = sum(k.total_before for k in kernels), sum(k.total_after for k in kernels)
-    rows.append(["total", "", "", "", "", str(result.trials), *map(duration, totals), ""])
-    print_table(
-        ["kernel", "template", "outcome", "stop", "calls", "trials", "before", "after", "GFLOP/s"],
-        rows,
-        left=4,
-    )
+    rows = [*map(_row, kernels), [*map(duration, totals), "", "", str(result.trials), "", "total"]]
+    print_fitted(["before", "after", "GFLOP/s", "calls", "trials", "tuned", "kernel"], rows, 6)
     for kernel in kernels:
         if kernel.outcome == "failed":
             print(f"{kernel.workload}: {kernel.problem}")
@@ -158,3 +147,16 @@ def _print_result(result: TuneResult) -> None:
         if count := sum(kernel.stopped == stop for kernel in kernels):
             print(f"{count} of {len(kernels)} kernels stopped early: {meaning}.")
     print(f"Records for {result.target} with threads={result.threads} are in {result.log}")
+
+
+def _row(kernel: KernelResult) -> list[str]:
+    notes = [_OUTCOMES[kernel.outcome], *[f"stop: {kernel.stopped}"] * bool(kernel.stopped)]
+    return [
+        duration(kernel.before),
+        duration(kernel.after),
+        "-" if kernel.gflops is None else f"{kernel.gflops:.1f}",
+        str(kernel.calls),
+        str(kernel.trials),
+        "yes" if kernel.tuned else "no",
+        f"{kernel.workload}\n{kernel.template}: {', '.join(notes)}",
+    ]

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -26,13 +27,14 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000
 class KernelProfile:
     """In one run of the program, the kernel has so many `calls`, which take `seconds` together.
 
-    `sized` is the kernel at that run's sizes.
+    `sized` is the kernel at that run's sizes. `nodes` are those of a model that its calls compute.
     """
 
     schedule: Schedule
     calls: int
     seconds: float
     sized: Kernel
+    nodes: tuple[str, ...]
 
     @property
     def static_template(self) -> str | None:
@@ -74,8 +76,12 @@ def profile(
             clock[:] = [0, 0]
         program(*inputs, out=None if planned.decided else results)
         runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
+    nodes: dict[Kernel, dict[str, None]] = defaultdict(dict)
+    for call in planned.calls:
+        nodes[call.kernel] |= dict.fromkeys(call.kernel.nodes)
+    calls = {k: clocks[objects[k].functions[-1].symbol][1] for k in kernels}
     return [
-        KernelProfile(schedules[k], clocks[objects[k].functions[-1].symbol][1], time, k.at(sizes))
+        KernelProfile(schedules[k], calls[k], time, k.at(sizes), tuple(nodes[k]))
         for k, time in zip(kernels, (np.median(runs, axis=0) / 1e9).tolist())
     ]
 

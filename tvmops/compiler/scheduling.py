@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -56,11 +56,12 @@ def for_each(choose: Callable[[Kernel, Machine], Schedule]) -> Chooser:
 
 
 def choose_schedules(
-    kernels: list[Kernel], machine: Machine, records: Lookup
+    kernels: list[Kernel], machine: Machine, records: Lookup, defaults: Iterable[Schedule] = ()
 ) -> dict[Kernel, Schedule]:
-    chosen, stale = {}, []
+    """`defaults` that are at hand need not be worked out again."""
+    chosen, stale, known = {}, [], {each.template.kernel: each for each in defaults}
     for kernel in dict.fromkeys(kernels):
-        chosen[kernel] = default = default_schedule(kernel, machine)
+        chosen[kernel] = default = known.get(kernel) or default_schedule(kernel, machine)
         for record in records_for(kernel, machine.threads, records):
             if record.template == WINOGRAD and not machine.winograd:
                 continue

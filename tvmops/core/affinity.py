@@ -5,6 +5,7 @@ as it loads, and later threads inherit that mask. The places together are the ma
 had, so a user's `taskset` still holds.
 """
 
+import contextlib
 import ctypes
 import os
 import re
@@ -30,3 +31,12 @@ def _places(runtime: str) -> list[set[int]]:
         openmp.omp_get_place_proc_ids(place, cpus)
         places.append(set(cpus))
     return places
+
+
+def seconds_waited() -> float:
+    """For how long this process's threads have been ready without a core, if Linux counts it."""
+    waited = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # a thread may end meanwhile
+            waited += int(file.read_text().split()[1])
+    return waited / 1e9

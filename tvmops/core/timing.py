@@ -16,8 +16,8 @@ Times = list[list[float]]
 
 SELF_WARMING_SECONDS = 0.004
 """In a run this long, cold caches and sleeping threads count for little."""
-_HOPELESS = 1.5
-"""A candidate that is this much slower than the baseline needs no more rounds."""
+_HOPELESS = 1.5, 1.1, 1.0
+"""A candidate that is this much slower in each of its first one, two or three rounds is out."""
 
 
 def alternately(turns: Sequence[Callable[[], float]], rounds: int) -> Times:
@@ -62,9 +62,14 @@ def in_few_turns(candidates: Candidates, rounds: int) -> Times:
     times = in_turns(candidates, 1, warm_up=False)
     if warm_up := times[0][0] < SELF_WARMING_SECONDS:
         times = in_turns(candidates, 1)
-    if len(candidates) == 2 and ratio(times[1], times[0]) >= _HOPELESS:
-        return times
-    return [a + b for a, b in zip(times, in_turns(candidates, rounds - 1, warm_up=warm_up))]
+    for done in range(1, rounds):
+        early = len(candidates) == 2 and done <= len(_HOPELESS)
+        if early and all(own >= _HOPELESS[done - 1] * base for base, own in zip(*times)):
+            break
+        step = -1 if done % 2 else 1
+        more = in_turns(candidates[::step], 1, warm_up=warm_up)[::step]
+        times = [a + b for a, b in zip(times, more)]
+    return times
 
 
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> float:

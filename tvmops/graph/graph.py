@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,8 +51,24 @@ def constant(array: Array) -> Value:
     return Value(spec_of(array), array=frozen_copy(array))
 
 
+_origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
+
+
+@contextlib.contextmanager
+def standing_for(*names: str) -> Iterator[None]:
+    """Nodes that are made in this block come from the model's nodes of these names."""
+    token = _origin.set(names)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
 class Node:
-    """One use of an operator. An optional input that was left out is None."""
+    """One use of an operator. An optional input that was left out is None.
+
+    `origin` names the nodes of an imported model that it stands for. Only reports read it.
+    """
 
     def __init__(
         self,
@@ -60,6 +78,7 @@ class Node:
         definition: Definition,
     ) -> None:
         self.op, self.inputs, self.attrs, self.definition = op, inputs, attrs, definition
+        self.origin = _origin.get()
         self.outputs = tuple(
             Value(Spec(tensor.shape, tensor.dtype), self, n)
             for n, tensor in enumerate(definition.outputs)
@@ -73,7 +92,9 @@ class Node:
         """The same computation on other values of the same specs."""
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
-        return Node(self.op, tuple(inputs), self.attrs, self.definition)
+        moved = Node(self.op, tuple(inputs), self.attrs, self.definition)
+        moved.origin = self.origin
+        return moved
 
 
 def nodes_behind(values: Iterable[Value]) -> list[Node]:
@@ -94,7 +115,8 @@ def replayed(
     new = dict(replacements)
     for node in nodes:
         moved = node.with_inputs([None if v is None else new.get(v, v) for v in node.inputs])
-        new.update(zip(node.outputs, rule(moved), strict=True))
+        with standing_for(*(node.origin or _origin.get())):
+            new.update(zip(node.outputs, rule(moved), strict=True))
     return new
 
 

@@ -10,7 +10,7 @@ from tvmops.graph.graph import Node, Value, nodes_behind
 from tvmops.graph.scopes import Form, ScopeNode
 from tvmops.ir.bounds import Check
 from tvmops.ir.expr import Tensor, producers
-from tvmops.ir.kernel import Kernel
+from tvmops.ir.kernel import Kernel, Label
 from tvmops.ir.rewrite import rebase
 from tvmops.ir.scalar import const
 from tvmops.runtime.arrays import Array
@@ -43,7 +43,7 @@ class Network:
     outputs: list[Tensor] = field(default_factory=list)
     constants: dict[Tensor, Array] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
-    labels: dict[Tensor, tuple[str, ...]] = field(default_factory=dict)
+    labels: dict[Tensor, tuple[Label, ...]] = field(default_factory=dict)
     scopes: list[Opaque] = field(default_factory=list)
 
 
@@ -96,7 +96,7 @@ def lower(
         network.checks += [Check(moved[c.fault], c.message) for c in definition.checks]
         for tensor in producers(definition.outputs):
             if tensor.body is not None:
-                network.labels.setdefault(moved[tensor], (node.op.name,))
+                network.labels.setdefault(moved[tensor], (Label(node.op.name, node.origin),))
     network.outputs = [tensor_of(value) for value in results]
     return network
 

@@ -144,6 +144,7 @@ def resized(graph: Graph, values: Values) -> Graph:
             else:
                 attrs = {name: at(value, values) for name, value in node.attrs.items()}
                 made = Node(node.op, inputs, attrs, definition_of(node))
+            made.origin = node.origin
             new.update(zip(node.outputs, made.outputs, strict=True))
         parts = graph.arguments, graph.results, graph.updates
         ends = ({name: new.get(v, v) for name, v in part.items()} for part in parts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tvmops.core.cache import digest
@@ -99,6 +99,13 @@ class TvmCall(NamedTuple):
     separate: bool
 
 
+class Label(NamedTuple):
+    """For reports: the operator that a tensor came from, and the model's nodes behind that."""
+
+    operator: str
+    nodes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Kernel:
     """The last stage is the output. Any other is private, unless its buffer is among `inputs`.
@@ -115,6 +122,14 @@ class Kernel:
     stands_for: tuple[str, ...] = field(default=(), compare=False)
     """The keys of kernels that do the same at other offsets, whose records suit it too."""
     tvm: TvmCall | None = None
+    nodes: tuple[str, ...] = field(default=(), compare=False)
+    """Of an imported model, which this use of it computes."""
+
+    def labelled(self, labels: Sequence[Label]) -> Kernel:
+        words = tuple(dict.fromkeys(each.operator for each in labels))
+        label = "+".join(words if len(words) <= 5 else [*words[:4], "..."])
+        nodes = tuple(dict.fromkeys(name for each in labels for name in each.nodes))
+        return replace(self, label=label, operators=words, nodes=nodes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With every node pickled before its users, a deep expression costs no stack."""

@@ -36,6 +36,8 @@ _DEFAULT_TRIALS_PER_KERNEL, _DEFAULT_SECONDS = 64, 300.0
 _COLD_BYTES, _MOST_COPIES = 16 << 20, 8
 _COLDER_BYTES, _MOST_QUICK_COPIES, _QUICK_FLOPS = 64 << 20, 64, 10**9
 """A quick kernel waits on its weights, so those must also leave the last level of the cache."""
+_HIDDEN_FLOPS = 1500
+"""With so many operations for each byte of weights, it does not matter where those lie."""
 
 
 def tune(
@@ -140,6 +142,8 @@ def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]
 
 def _copies(own: int, total: int, flops: int) -> int:
     """Of a kernel's `own` bytes of weights, for them to be as cold as among a model's `total`."""
+    if flops > _HIDDEN_FLOPS * own:
+        return 1
     cold, colder = (math.ceil(min(total, most) / own) for most in (_COLD_BYTES, _COLDER_BYTES))
     affordable = min(_MOST_QUICK_COPIES, _QUICK_FLOPS // max(1, flops))
     return max(min(cold, _MOST_COPIES), min(colder, affordable))
@@ -153,7 +157,8 @@ def _runner(scheduler: str | None, machine: Machine) -> LocalRunner | Cluster:
 
 def _find_existing(tasks: list[Task], records: Lookup) -> None:
     machine = tasks[0].default.template.machine
-    chosen = choose_schedules([task.kernel for task in tasks], machine, records)
+    kernels, defaults = [task.kernel for task in tasks], [task.default for task in tasks]
+    chosen = choose_schedules(kernels, machine, records, defaults)
     for task in tasks:
         found = chosen[task.kernel] if chosen[task.kernel].record else None
         if not same(found, task.last_found):

@@ -50,6 +50,7 @@ class LocalRunner:
         self._workers = [Worker(self._folder) for _ in range(count)]
         self._threads = ThreadPoolExecutor(count)
         self._waiting: collections.deque[MeasureRequest] = collections.deque()
+        self._timing = False
         self._builds: dict[str, CallFailed | None] = {}
         self._prepared: collections.deque[tuple[int, str]] = collections.deque(maxlen=_PREPARED)
 
@@ -69,23 +70,26 @@ class LocalRunner:
 
     @property
     def room(self) -> int:
-        return 0 if self._waiting else BATCH
+        """Until there is enough to build side by side, and then none until all that is timed."""
+        return 0 if self._timing or len(self._waiting) >= BATCH else BATCH
 
     def submit(self, request: MeasureRequest) -> None:
         self._waiting.append(request)
 
     def drop(self) -> None:
         self._waiting.clear()
+        self._timing = False
 
     def finished(self, until: float) -> list[tuple[MeasureRequest, Outcome]]:
         request = self._waiting[0]
         try:
             if any(entry.name not in self._builds for entry in request.entries):
-                batch = itertools.islice(self._waiting, BATCH)
+                batch = itertools.islice(self._waiting, 2 * BATCH)
                 self.build((entry for request in batch for entry in request.entries), until)
             outcome = self.run(request, until)
         except OutOfTime:
             return []
+        self._timing = len(self._waiting) > 1
         return [(self._waiting.popleft(), outcome)]
 
     def run(self, request: MeasureRequest, until: float = math.inf) -> Outcome:

@@ -48,10 +48,14 @@ class Timed:
 
 @dataclass(frozen=True)
 class Measurement:
-    """The times of a request's entries. `peaks` are of the CPU that ran it, if asked for."""
+    """The times of a request's entries. `peaks` are of the CPU that ran it, if asked for.
+
+    `waiting` is the share of its time for which a thread was ready, and had no core.
+    """
 
     times: list[Timed]
     peaks: Peaks | None = None
+    waiting: float = 0.0
 
 
 class CallFailed(Exception):

@@ -8,7 +8,8 @@ from typing import Any
 class KernelResult:
     """Times are microseconds for one call: of the default schedule, and of the one that won.
 
-    `outcome` is "tuned", "default", "kept" (the existing record won), "untried" or "failed".
+    `tuned` says that it now runs from a record, as in `Program.kernels`. `outcome` says what won:
+    "tuned" (a new schedule), "default" or "kept" (the record); or it is "untried" or "failed".
     `stopped` says why it had no more trials: "budget", "exhausted" (all candidates are tried),
     "roofline" or "stalled". `earlier_trials` are those of earlier runs, which were not repeated.
     `flops` and `bytes` are the arithmetic and the memory traffic of one call.
@@ -28,6 +29,7 @@ class KernelResult:
     bytes: int = 0
     stopped: str | None = None
     earlier_trials: int = 0
+    tuned: bool = False
 
     @property
     def total_before(self) -> float:

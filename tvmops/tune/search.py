@@ -98,10 +98,7 @@ class Search:
             return [self._start]
         chosen: list[Knobs] = []
         while self._hints and len(chosen) < count:
-            usual = self._start or self.template.default()
-            knobs = repaired(self.template, self._hints.pop(0), usual)
-            if self.template.accepts(knobs) and self._mark(knobs):
-                chosen.append(knobs)
+            chosen += self.adopt(self._hints.pop(0))
         while len(chosen) < count:
             if not self._costs or self._news >= max(_NEWS, len(self._history) // 16):
                 self._rank(count - len(chosen))
@@ -109,6 +106,11 @@ class Search:
                 break
             chosen.append(self._pick())
         return chosen
+
+    def adopt(self, hint: Knobs) -> list[Knobs]:
+        """Proposes the nearest knobs to another kernel's, unless those have been proposed."""
+        knobs = repaired(self.template, hint, self._start or self.template.default())
+        return [knobs] if self.template.accepts(knobs) and self._mark(knobs) else []
 
     def _mark(self, knobs: Knobs) -> bool:
         """Whether the candidate was new."""

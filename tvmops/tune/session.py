@@ -4,6 +4,7 @@ import functools
 import math
 import statistics
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,16 +12,22 @@ from dataclasses import dataclass, field, replace
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core.errors import TuningFailed
 from tvmops.core.timing import ratio
+from tvmops.records.record import workload_of
+from tvmops.schedules.template import Knobs
 from tvmops.tune.measurement import BATCH, CallFailed, Measurement, MeasureRequest, Outcome, Runner
 from tvmops.tune.results import Progress, Step
 from tvmops.tune.search import Search
 from tvmops.tune.tasks import FINAL_ROUNDS, TRIAL_ROUNDS, Candidate, Task, same
-from tvmops.tune.transfer import Past
+from tvmops.tune.transfer import Past, distance
 from tvmops.tune.verdicts import Verdicts
 
 _LARGEST_BATCH = 16
-_GRACE_SECONDS = 5.0
-"""By how much the final measurements may pass the time allowed."""
+_GRACE_SECONDS, _GRACE_SHARE = 5.0, 0.08
+"""By how much the final measurements may pass the time allowed: the lesser of these."""
+_NOTICEABLE = 0.008
+"""A kernel with this share of the time is tried once half the budget is spent, if not before."""
+_WORTH_OFFERING, _SIBLING_DISTANCE = 0.97, 4
+_BUSY_SHARE, _BUSY_MEASUREMENTS = 0.2, 5
 _CAUSES = {"WrongOutput": "wrong", "crashed": "crashed", "timed out": "timed out", "lost": "lost"}
 
 
@@ -37,6 +44,10 @@ class Budget:
     def end(self) -> float:
         return self.started + self.seconds
 
+    @property
+    def grace(self) -> float:
+        return min(_GRACE_SECONDS, _GRACE_SHARE * self.seconds)
+
 
 @dataclass
 class Session:
@@ -48,6 +59,8 @@ class Session:
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     curve: list[Step] = field(default_factory=list)
+    _disturbed: int = 0
+    _warned: bool = False
     _under_way: dict[MeasureRequest, Callable[[Outcome], None]] = field(default_factory=dict)
 
     def measure_defaults(self) -> None:
@@ -60,7 +73,7 @@ class Session:
         while self._under_way and not any(task.baseline for task in self.tasks):
             self._collect(math.inf)
         now = time.monotonic()
-        self._drain(now + max(_GRACE_SECONDS / 2, (self.budget.end - now) / 2), finish_last=True)
+        self._drain(now + max(self.budget.grace / 2, (self.budget.end - now) / 2), finish_last=True)
         self._extend_curve()
 
     def search(self) -> None:
@@ -91,7 +104,7 @@ class Session:
         """
         tasks = [task for task in self.tasks if task.deserves_a_record]
         tasks.sort(key=lambda task: -task.calls * task.seconds)
-        until = max(time.monotonic(), self.budget.end) + _GRACE_SECONDS
+        until = self.budget.end + self.budget.grace
         self._report("confirming the best candidates")
         for task in tasks:
             if not task.kept:
@@ -103,7 +116,7 @@ class Session:
             self._report(f"confirmed {task.kernel.describe()}")
 
         for task in tasks:
-            if task.kept or not task.existing:
+            if (task.kept or not task.existing) and len(task.shortlist) > 1:
                 candidates = [candidate.schedule for candidate in task.shortlist[1:]]
                 self._submit(task.request(candidates, FINAL_ROUNDS), functools.partial(judge, task))
         self._drain(until)
@@ -162,24 +175,45 @@ class Session:
         live = [task for task in self.tasks if task.baseline and not task.stopped]
         if not left or not live:
             return False
-        # Trials in proportion to each kernel's share of the graph's time, once what an
-        # earlier run found and could not store has been taken up.
-        task = max(live, key=lambda t: (t.was_cut_short, t.best_total / (t.issued + BATCH)))
+        task = self._next(live)
         if task.searches is None:
             self._open(task)
+            return True
+        if task.offers:
+            offer = task.offers.pop()
+            for search in (s for s in task.searches if s.template.name == offer.template.name):
+                self._try(task, search, search.adopt(offer.knobs))
             return True
         search = max(task.searches, key=lambda search: search.claim)
         proposed = search.propose(int(min(left, _LARGEST_BATCH, max(BATCH, self.runner.room))))
         if not proposed:
             task.searches.remove(search)
             task.stopped = None if task.searches else "exhausted"
+        self._try(task, search, proposed)
+        return True
+
+    def _next(self, live: list[Task]) -> Task:
+        """Trials go in proportion to each kernel's share of the graph's time.
+
+        Before that come what an earlier run found and could not store, and what a sibling offers.
+        """
+        least = _NOTICEABLE * sum(task.best_total for task in self.tasks)
+        late = self._spent() >= 0.5
+
+        def claim(task: Task) -> tuple[bool, bool, float]:
+            neglected = late and not task.issued and task.best_total >= least
+            share = task.best_total / (task.issued + BATCH)
+            return task.was_cut_short, bool(task.offers) or neglected, share
+
+        return max(live, key=claim)
+
+    def _try(self, task: Task, search: Search, proposed: list[Knobs]) -> None:
         wants_peaks = self.budget.stop_early and task.roof.wants_peaks(task.trials)
         for knobs in proposed:
             schedule = Schedule(search.template, knobs)
             task.issued += 1
             tried = functools.partial(self._tried, task, search, schedule)
             self._submit(task.request([schedule], TRIAL_ROUNDS, wants_peaks), tried)
-        return True
 
     def _tried(self, task: Task, search: Search, schedule: Schedule, outcome: Outcome) -> None:
         task.trials += 1
@@ -216,8 +250,11 @@ class Session:
                 return
             task.problem = f"a candidate failed ({outcome})"
         elif (share := _candidate(schedule, outcome).ratio) <= finalist.ratio:
+            self._offer(task, finalist)
             return
         task.demote(finalist, share)
+        if share is not None:
+            self._offer(task, replace(finalist, ratio=share))
         self.past.keep(task.default, schedule, [], share, cause)
         for search in task.searches or []:
             if search.template is schedule.template:
@@ -225,6 +262,15 @@ class Session:
         best = self._best()
         self.curve = [replace(step, best=max(step.best, best)) for step in self.curve]
         self._retime_finalists(task)
+
+    def _offer(self, task: Task, found: Candidate) -> None:
+        """A kernel's new best goes to those of about its shape, such as its twin with a bias."""
+        if found.ratio > min(_WORTH_OFFERING, task.best_ratio):
+            return
+        own = workload_of(task.kernel)
+        for other in self.tasks:
+            if other is not task and distance(own, workload_of(other.kernel)) <= _SIBLING_DISTANCE:
+                other.offers = [found.schedule]
 
     def _admit(self, task: Task, candidate: Candidate) -> float:
         task.admit(candidate)
@@ -237,7 +283,19 @@ class Session:
 
     def _collect(self, until: float) -> None:
         for request, outcome in self.runner.finished(until):
+            if isinstance(outcome, Measurement):
+                self._note_waiting(outcome.waiting)
             self._under_way.pop(request)(outcome)
+
+    def _note_waiting(self, share: float) -> None:
+        self._disturbed = self._disturbed + 1 if share > _BUSY_SHARE else 0
+        if self._disturbed == _BUSY_MEASUREMENTS and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the machine is busy: timed runs wait for a core {min(share, 1):.0%} of the time, "
+                "so slower schedules may win; tune again with --fresh when it is idle",
+                stacklevel=1,
+            )
 
     def _drain(self, until: float, finish_last: bool = False) -> None:
         """With `finish_last` it breaks off no measurement, which would cost a worker's restart."""
@@ -254,6 +312,9 @@ class Session:
         finals = sum(task.final_seconds for task in self.tasks) / self.runner.devices
         return (time.monotonic() - self.budget.started + finals) / self.budget.seconds
 
+    def _spent(self) -> float:
+        return max(self.trials / self.budget.trials, self._time_spent())
+
     def _best(self) -> float:
         return sum(task.best_total for task in self.tasks) * 1e6
 
@@ -264,7 +325,7 @@ class Session:
 
     def _report(self, activity: str) -> None:
         if self.progress:
-            done = min(1, max(self.trials / self.budget.trials, self._time_spent()))
+            done = min(1, self._spent())
             before = sum(task.calls * task.seconds for task in self.tasks) * 1e6
             self.progress(Progress(done, self.trials, activity, before, self._best()))
 

@@ -25,6 +25,9 @@ from tvmops.tune.trial import entry_for
 
 FINALISTS = 3
 TRIAL_ROUNDS, FINAL_ROUNDS = 5, 25
+_HOPEFUL = 0.99
+"""A candidate that gains less is not timed again, as it must gain twice that to be stored."""
+_LOAD_SECONDS = 0.04
 _BRIEF_SECONDS = 0.02
 """A trial of a longer run outlasts most disturbances."""
 
@@ -61,6 +64,8 @@ class Task:
     """Those that have had a second measurement, or are waiting for it."""
     searches: list[Search] | None = None
     """Those that have more to propose. None until the kernel's first turn."""
+    offers: list[Schedule] = field(default_factory=list)
+    """What has just won for kernels like this one, and is tried before anything else."""
     issued: int = 0
     trials: int = 0
     earlier: dict[Template, list[Trial]] = field(default_factory=dict)
@@ -104,8 +109,9 @@ class Task:
 
     @property
     def shortlist(self) -> list[Candidate]:
-        """Of the final measurement, the default first."""
-        return [*filter(None, (self.baseline, self.kept)), *self.finalists]
+        """Of the final measurement, the default first. What is no faster has no place."""
+        hopeful = (candidate for candidate in self.finalists if candidate.ratio < _HOPEFUL)
+        return [*filter(None, (self.baseline, self.kept)), *hopeful]
 
     @property
     def best_ratio(self) -> float:
@@ -124,7 +130,8 @@ class Task:
     def final_seconds(self) -> float:
         run = self._run_seconds
         turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
-        return 0.0 if self.searches is None else 0.2 + FINAL_ROUNDS * (FINALISTS + 2) * turn
+        count = len(self.shortlist)
+        return 0.0 if count < 2 else count * (_LOAD_SECONDS + FINAL_ROUNDS * turn)
 
     def admit(self, candidate: Candidate) -> None:
         bisect.insort(self.ranking, candidate, key=lambda c: c.ratio)
@@ -137,7 +144,7 @@ class Task:
         """
         if self._run_seconds > _BRIEF_SECONDS:
             return []
-        unconfirmed = [c for c in self.finalists if c.ratio < 1 and c not in self.doubted]
+        unconfirmed = [c for c in self.finalists if c.ratio < _HOPEFUL and c not in self.doubted]
         self.doubted += unconfirmed
         return unconfirmed
 

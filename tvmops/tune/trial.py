@@ -3,19 +3,21 @@
 import functools
 import pickle
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.backends.registry import BACKENDS
+from tvmops.compiler.backends.registry import BACKENDS, backend_for
 from tvmops.compiler.build import Artifact, build
-from tvmops.compiler.objects import build_object, object_name
+from tvmops.compiler.objects import build_in_parts, build_object, object_name
 from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule
 from tvmops.core import dtypes
+from tvmops.core.affinity import seconds_waited
 from tvmops.core.dims.size import at
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import require_memory
@@ -77,10 +79,11 @@ def build_entry(entry: Submission, parent: Path) -> None:
 
 def measure_entries(folders: list[Path], rounds: int, wants_peaks: bool) -> Measurement:
     candidates = list(map(_built, folders))
+    threads = candidates[0].artifact.machine.threads
+    started, waited = time.perf_counter(), seconds_waited()
     times = measure(candidates, rounds)
-    return Measurement(
-        times, _peaks(candidates[0].artifact.machine.threads) if wants_peaks else None
-    )
+    waiting = (seconds_waited() - waited) / (time.perf_counter() - started)
+    return Measurement(times, _peaks(threads) if wants_peaks else None, waiting)
 
 
 def prepare(folder: Path) -> None:
@@ -104,8 +107,11 @@ def _built(folder: Path) -> Built:
 def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
     kernel = schedule.template.kernel
     plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
-    built = build(plan, schedule.template.machine, lambda *_: {kernel: schedule}, build_object)
-    built.backend.link(built.library, path)
+    machine = schedule.template.machine
+    linkable = backend_for(machine).on_host and not schedule.template.depends_on_tvm
+    own, *parts = build_in_parts(schedule) if linkable else [build_object(schedule)]
+    built = build(plan, machine, lambda *_: {kernel: schedule}, lambda _: own)
+    built.backend.link(replace(built.library, objects=(*built.library.objects, *parts)), path)
     reordered = schedule.template.name == WINOGRAD
     return Built(kernel, copies, replace(built, schedules={}), path, reordered)
 

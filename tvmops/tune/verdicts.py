@@ -75,12 +75,13 @@ class Verdicts:
             kernel=pack(task.kernel),
             key_version=key_version(),
         )
+        result = _timed(task, before, winner.ratio, winner.outcome)
         try:
             store(record, self.logs)
             self.stored += 1
+            result = replace(result, tuned=True)
         except BadFile as error:
             self.unwritable = error
-        result = _timed(task, before, winner.ratio, winner.outcome)
         self._results[task] = replace(result, template=template.name, knobs=knobs)
 
 
@@ -100,6 +101,7 @@ def _blank(task: Task) -> KernelResult:
         bytes=timed_mean(task.kernel, bytes_moved),
         stopped=task.stopped or (None if task.problem and not task.baseline else "budget"),
         earlier_trials=sum(map(len, task.earlier.values())),
+        tuned=task.last_found is not None,
     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tvmops.compiler.planning.row_groups import Group, fits_rows, is_row_pass, reads_own_row
 from tvmops.core.dims.size import divides
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
+from tvmops.ir.kernel import Kernel, Label, Stage, buffer, with_loads
 
 Joining = Callable[[Sequence[Group]], list[Group]]
 _MOST_STAGES = 16
@@ -41,7 +41,7 @@ class Call:
 def group(
     stages: Sequence[Stage],
     kept: Collection[Tensor],
-    labels: Mapping[Tensor, Sequence[str]],
+    labels: Mapping[Tensor, Sequence[Label]],
     joinings: Sequence[Joining],
 ) -> list[Call]:
     """`kept` buffers are needed outside, so they stay results of kernels.
@@ -97,7 +97,7 @@ def _common_rows(stage: Stage, group: Group) -> int:
 
 
 def call_of(
-    group: Group, needed: Collection[Tensor], labels: Mapping[Tensor, Sequence[str]]
+    group: Group, needed: Collection[Tensor], labels: Mapping[Tensor, Sequence[Label]]
 ) -> Call:
     """Buffers are renamed by order of use, so that equal work gives an equal kernel."""
     stages = group.by_rows()
@@ -119,7 +119,6 @@ def call_of(
 
     renamed = tuple(Stage(names[s.out], s.shape, with_loads(s.body, rename)) for s in stages)
     inputs += [stage.out for stage in stages[:-1] if stage.out in needed]
-    words = list(dict.fromkeys(word for s in stages for word in labels.get(s.out, ())))
-    label = "+".join(words if len(words) <= 5 else [*words[:4], "..."])
-    kernel = Kernel(tuple(names[source] for source in inputs), renamed, label, tuple(words))
+    kernel = Kernel(tuple(names[source] for source in inputs), renamed)
+    kernel = kernel.labelled([label for s in stages for label in labels.get(s.out, ())])
     return Call(kernel, tuple(inputs), stages[-1].out)

@@ -33,11 +33,11 @@ from tvmops.graph.scopes import at_every_depth, in_every_scope
 from tvmops.ir import index as ix
 from tvmops.ir.appending import as_appending
 from tvmops.ir.expr import Tensor
-from tvmops.ir.kernel import Stage, buffer
+from tvmops.ir.kernel import Label, Stage, buffer
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.mapped_files import require_unchanged
 
-_Labels = dict[Tensor, list[str]]
+_Labels = dict[Tensor, list[Label]]
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _arranged(
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()
     }
-    labels |= {buffer_of(fault): ["check_indices"] for fault in faults}
+    labels |= {buffer_of(fault): [Label("check_indices")] for fault in faults}
 
     computed = {*stored, *(tensor for scope in network.scopes for tensor in scope.outputs)}
     outputs: list[Tensor] = []

@@ -14,11 +14,11 @@ from tvmops.core.errors import BadValue
 from tvmops.graph.graph import Graph, Node, Value
 from tvmops.graph.lowering import Opaque
 from tvmops.ir.expr import Tensor
-from tvmops.ir.kernel import Kernel, Stage, TvmCall, buffer
+from tvmops.ir.kernel import Kernel, Label, Stage, TvmCall, buffer
 from tvmops.ir.rewrite import rebase, redirect
 from tvmops.ir.scalar import const
 
-Grouping = Callable[[list[Stage], set[Tensor], dict[Tensor, list[str]]], list[Call]]
+Grouping = Callable[[list[Stage], set[Tensor], dict[Tensor, list[Label]]], list[Call]]
 
 
 def with_schedules_for(kind: str, graph: Graph) -> Graph:
@@ -75,7 +75,12 @@ def with_kernel(scope: Opaque, node: Node, grouping: Grouping) -> Opaque:
     buffers = tuple(own[written.get(p) or sources[n or 0]] for p, n in enumerate(function.inputs))
     inputs, name = (*call.kernel.inputs, *unread.values()), node.op.name
     kernel = Kernel(
-        inputs, call.kernel.stages, name, (name,), tvm=TvmCall(function, buffers, len(calls) != 1)
+        inputs,
+        call.kernel.stages,
+        name,
+        (name,),
+        tvm=TvmCall(function, buffers, len(calls) != 1),
+        nodes=node.origin,
     )
     actual = {
         own[t]: outer for t, outer in zip((*sources, *results), (*scope.passed, *scope.outputs))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvmops import ops
-from tvmops.graph.graph import Graph, Node, Value
+from tvmops.graph.graph import Graph, Node, Value, standing_for
 from tvmops.graph.registry import built_in
 
 
@@ -49,4 +49,5 @@ def _folded(norm: Node) -> list[Value] | None:
     offset = (-mean if bias is None else bias - mean) * scale
     scaled = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
     bias = offset if shift is None else offset + shift
-    return [built_in()[layer.op.name].apply([x, scaled, bias], layer.attrs)]
+    with standing_for(*layer.origin, *norm.origin):
+        return [built_in()[layer.op.name].apply([x, scaled, bias], layer.attrs)]

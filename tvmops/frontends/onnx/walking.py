@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +36,7 @@ from tvmops.frontends.onnx.schemas import body_of, has_body, require_valid, sche
 from tvmops.frontends.onnx.support import Support
 from tvmops.frontends.onnx.weights import weight_of
 from tvmops.graph import state
-from tvmops.graph.graph import Value
+from tvmops.graph.graph import Value, standing_for
 
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -126,9 +127,12 @@ class _Frame:
         return value
 
     def _node(self, node: onnx.NodeProto, used: Sequence[bool]) -> tuple[Any, ...]:
-        where = f"node {node.name or node.output[0]!r} ({node.op_type})"
+        name = node.name or node.output[0]
+        where = f"node {name!r} ({node.op_type})"
+        # The nodes of a schema's body are no user's.
+        named = contextlib.nullcontext() if self.standard else standing_for(name)
         try:
-            with self.knowledge.converting(where):
+            with self.knowledge.converting(where), named:
                 inputs = [self._trimmed(self._value(n)) if n else None for n in node.input]
                 results = self._convert(node, inputs, used)
                 results = results if isinstance(results, tuple | list) else (results,)

@@ -21,7 +21,7 @@ from tvmops.graph.run_keys import key_of
 from tvmops.graph.scopes import ScopeNode
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, topological
-from tvmops.ir.kernel import with_loads
+from tvmops.ir.kernel import Label, with_loads
 from tvmops.ir.rewrite import find
 from tvmops.ir.scalar import const, select
 from tvmops.runtime.arrays import Array
@@ -75,7 +75,7 @@ def to_tvm(graph: Graph) -> Any:
             writer.function(makers[tensor])
         elif tensor not in writer.made:
             body = stored[tensor].body if tensor in stored else const(0, tensor.dtype)
-            label = names.get(tensor) or network.labels.get(tensor, ("block",))[0]
+            label = names.get(tensor) or network.labels.get(tensor, [Label("block")])[0].operator
             writer.made[tensor] = writer.computed(tensor, body, label)
     buffers = [writer.made[tensor] for tensor in network.inputs]
     for tensor, name in zip(network.outputs, [*graph.outputs, *graph.updates]):

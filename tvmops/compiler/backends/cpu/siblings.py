@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
-from tvmops.ir.kernel import Stage, buffer, canonical, with_loads
+from tvmops.ir.kernel import Label, Stage, buffer, canonical, with_loads
 from tvmops.ir.products import factors, is_invariant
 from tvmops.ir.scalar import select
 
@@ -20,7 +20,7 @@ MOST_SIBLINGS = 4
 
 
 def stack_siblings(
-    stages: Sequence[Stage], kept: Collection[Tensor], labels: dict[Tensor, list[str]]
+    stages: Sequence[Stage], kept: Collection[Tensor], labels: dict[Tensor, list[Label]]
 ) -> list[Stage]:
     """Each stack is added to `labels`. Work on constants moves to the front."""
     families: dict[object, list[Stage]] = defaultdict(list)
@@ -33,7 +33,7 @@ def stack_siblings(
         for start in range(0, len(family) - 1, MOST_SIBLINGS):
             siblings = family[start : start + MOST_SIBLINGS]
             stacks[siblings[0].out] = stack = _stacked(siblings)
-            labels[stack[-1].out] = labels.get(siblings[0].out, [])
+            labels[stack[-1].out] = [each for s in siblings for each in labels.get(s.out, [])]
             moved |= {s.out: (stack[-1].out, n * s.out.size) for n, s in enumerate(siblings)}
     if not stacks:
         return list(stages)

@@ -18,7 +18,7 @@ from tvmops.core.dims.size import typical
 from tvmops.graph.lowering import Opaque
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, topological
-from tvmops.ir.kernel import BAND, Kernel, Stage, buffer, with_loads
+from tvmops.ir.kernel import BAND, Kernel, Label, Stage, buffer, with_loads
 from tvmops.ir.products import matrix_factors
 from tvmops.ir.rewrite import find, reduction_in, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call, reduce, select
@@ -36,7 +36,7 @@ def in_bands(
     needed: Sequence[Tensor],
     held: Collection[Tensor],
     whole: Collection[Tensor],
-    labels: Mapping[Tensor, Sequence[str]],
+    labels: Mapping[Tensor, Sequence[Label]],
 ) -> tuple[dict[Tensor, Stored], list[Opaque]]:
     """With a kernel among the `scopes` for each level of each chain that is worth it.
 
@@ -52,8 +52,8 @@ def in_bands(
         ):
             chain = banding.chain
             parts = [part for t in (*chain.members, *chain.folds) for part in stored[t].parts]
-            words = tuple(dict.fromkeys(word for part in parts for word in labels.get(part, ())))
-            scopes += _Cutter(banding, stored).kernels(words)
+            own = [label for part in parts for label in labels.get(part, ())]
+            scopes += _Cutter(banding, stored).kernels(own)
     network = _network(stored, scopes, needed, whole)
     order = {tensor: n for n, tensor in enumerate(network.order)}
     assert all(order[s] < n for t, n in order.items() for s in network.sources(t)), "a circle"
@@ -103,7 +103,7 @@ class _Cutter:
         """By level. One that collects the bands has a body."""
         self.blocks: dict[Tensor, Tensor] = {}
 
-    def kernels(self, words: tuple[str, ...]) -> list[Opaque]:
+    def kernels(self, labels: Sequence[Label]) -> list[Opaque]:
         chain, stored = self.chain, self.stored
         for member, along in chain.members.items():
             self.blocks[member] = self._block(member, along, stored.pop(member).body)
@@ -118,7 +118,7 @@ class _Cutter:
         for tensor, loads in chain.picks.items():
             picked = {load: self._pick(load) for load in loads}
             stored[tensor] = Stored(substitute(stored[tensor].body, picked), stored[tensor].parts)
-        return [self._kernel(results, words) for results in self.results.values()]
+        return [self._kernel(results, labels) for results in self.results.values()]
 
     def _start(self, band: Expr, low: int, extent: int, window: int) -> Expr:
         return call("max", call("min", band * self.banding.width + low, extent - window), 0)
@@ -220,7 +220,7 @@ class _Cutter:
         owner = ix.inside(load.args[along], member.shape[along]) // self.banding.width
         return each[(owner, *axes)]
 
-    def _kernel(self, results: Mapping[Tensor, Expr | None], words: tuple[str, ...]) -> Opaque:
+    def _kernel(self, results: Mapping[Tensor, Expr | None], labels: Sequence[Label]) -> Opaque:
         bodies = self.bodies | {t: body for t, body in results.items() if body is not None}
 
         def sources(tensor: Tensor) -> list[Tensor]:
@@ -241,6 +241,4 @@ class _Cutter:
         )
         outputs = tuple(t for t in order if t in results)
         inputs = tuple(own[t] for t in (*passed, *outputs[:-1]))
-        return Opaque(
-            Kernel(inputs, stages, "+".join(words[:4]), words), None, tuple(passed), outputs
-        )
+        return Opaque(Kernel(inputs, stages).labelled(labels), None, tuple(passed), outputs)

@@ -146,10 +146,13 @@ def test_tune_as_a_module_stores_what_run_then_uses(document):
     assert document(f"run {work} --threads 2")["tuned"] == 0
 
 
-def test_tune_ends_with_a_table(command):
+def test_tune_ends_with_a_table_as_wide_as_the_terminal(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "72")
     status, out, _ = command("tune model.onnx --shape 16x3 --seconds 0.1 --logs here")
     assert status == 0
-    assert re.search(r"kernel .* before +after +GFLOP/s", out)
+    table = out.partition("total")[0]
+    assert re.match(r" *before +after +GFLOP/s .* tuned +kernel", table)
+    assert max(map(len, table.splitlines())) <= 72
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 import json
 import sys
 
+import onnx
 import pytest
+from comparing import normal
+from onnx_models import Model
 
 LAYERS = """
 from tvmops import ops
@@ -76,3 +79,20 @@ def test_work_without_kernels_has_an_empty_table(command):
 def test_bad_requests_are_named(command, flags, cause):
     status, out, err = command(f"{WORK} {flags}")
     assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.parametrize("flag", ["", "--backward"])
+def test_it_names_the_nodes_of_a_model_in_each_kernel(flag, command, rng, monkeypatch):
+    model = Model()
+    y = model.Conv(model.input(normal(rng, 1, 8, 6, 6)), normal(rng, 8, 8, 1, 1))
+    y = model.BatchNormalization(y, *(normal(rng, 8) ** 2 for _ in range(4)))
+    proto = model.proto(model.Softmax(model.Relu(y)))
+    for node in proto.graph.node:
+        node.name = f"/layer/{node.op_type}"
+    onnx.save(proto, "model.onnx")
+    kernels = json.loads(command(f"explain model.onnx {flag} --json")[1])["kernels"]
+    assert {"/layer/Conv", "/layer/BatchNormalization"} <= set(kernels[0]["nodes"])
+    assert {name for k in kernels for name in k["nodes"]} == {n.name for n in proto.graph.node}
+    monkeypatch.setenv("COLUMNS", "80")
+    table = command(f"explain model.onnx {flag}")[1].partition("\n\n")[0]
+    assert "/layer/Softmax" in table and max(map(len, table.splitlines())) <= 80

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -301,3 +302,43 @@ def test_a_kernel_counts_for_each_round_of_the_loops_around_it():
     graph = tvmops.trace(model, np.zeros((8, 8), "float32"), np.zeros((8, 8), "float32"))
     calls = {kernel.label: count for kernel, count in calls_per_run(plan(graph)).items()}
     assert [calls[label] for label in ("exp", "matmul", "tanh", "sigmoid")] == [1, 5, 15, 1]
+
+
+def test_a_gain_is_offered_to_a_sibling_at_once(monkeypatch):
+    def twins(x, w, y, v):
+        return x @ w, ops.relu(y @ v)
+
+    runner = SimulatedRunner(monkeypatch, scattered)
+    result = tune(tvmops.trace(twins, *[Spec((64, 96)), Spec((96, 128))] * 2), threads=1, trials=40)
+    best = min(runner.timed[:20], key=scattered)
+    assert len({s.template.kernel for s in runner.timed if name(s) == name(best)}) == 2
+    assert all(kernel.tuned for kernel in result.kernels)
+
+
+def test_a_small_kernel_gets_its_turn_in_the_second_half(monkeypatch):
+    def seconds(schedule):
+        return 1.0 if schedule.template.kernel.label == "matmul" else 0.012
+
+    SimulatedRunner(monkeypatch, seconds)
+    graph = tvmops.trace(lambda x, w: (x @ w, ops.softmax(x)), Spec((64, 96)), Spec((96, 128)))
+    assert [kernel.trials > 0 for kernel in tune(graph, threads=1, trials=24).kernels] == [True] * 2
+
+
+def test_what_gained_nothing_is_not_timed_again(monkeypatch):
+    runner = SimulatedRunner(monkeypatch, lambda schedule: 1e-3)
+    (kernel,) = tune(product(), threads=1, trials=8).kernels
+    assert (kernel.outcome, kernel.tuned, runner.finals, runner.retimed) == (
+        "default",
+        True,
+        [],
+        [],
+    )
+
+
+def test_a_busy_machine_gives_one_warning(monkeypatch):
+    runner = SimulatedRunner(monkeypatch, scattered)
+    finished = runner.finished
+    runner.finished = lambda until: [(r, replace(m, waiting=0.5)) for r, m in finished(until)]
+    with pytest.warns(UserWarning, match="the machine is busy.* 50% of the time") as caught:
+        tune(product(), threads=1, trials=16)
+    assert len(caught) == 1

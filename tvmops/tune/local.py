@@ -84,7 +84,7 @@ class LocalRunner:
         request = self._waiting[0]
         try:
             if any(entry.name not in self._builds for entry in request.entries):
-                batch = itertools.islice(self._waiting, 2 * BATCH)
+                batch = itertools.islice(self._waiting, 2 * BATCH - 1)
                 self.build((entry for request in batch for entry in request.entries), until)
             outcome = self.run(request, until)
         except OutOfTime:

@@ -18,8 +18,10 @@ from tvmops.ir.products import factors, is_invariant, slides, windows
 from tvmops.ir.rewrite import reduction_in
 from tvmops.ir.scalar import Reduction
 
-_FEWEST_FILTERS = 4
-"""Fewer would leave most of a vector empty."""
+_FEW_FILTERS = {4: 4, 8: 9}
+"""Under so many filters leave a vector so empty that a row of this length fills it better."""
+_STRIDED_ROW = 14
+"""The length for a row that is read with a stride."""
 
 
 def buffer_of(tensor: Tensor) -> Tensor:
@@ -70,13 +72,22 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
                 is_invariant(weights) or pointwise or slides(data, taps)
             ):
                 filters = next((axis for axis in reversed(axes) if axis in weights.axes), None)
-                fewest = _FEWEST_FILTERS if filters is None else typical(filters.extent)
-                return None if fewest < _FEWEST_FILTERS <= typical(axes[-1].extent) else filters
+                return None if filters is None or _suits_rows(filters, axes[-1], data) else filters
         return None
     load = dominant_load(body if reduced is None else reduced)
     if load is None or load.value not in moved:
         return None
     return next((axis for axis in axes if ix.stride_along(load.args[0], axis) == 1), None)
+
+
+def _suits_rows(filters: Expr, row: Expr, data: Expr) -> bool:
+    """Whether vectors should run along the rows of an image, and not across its channels."""
+    load = dominant_load(data)
+    strided = load is not None and ix.stride_along(load.args[0], row) in (2, 3, 4)
+    return any(
+        typical(filters.extent) < few and typical(row.extent) >= (_STRIDED_ROW if strided else long)
+        for few, long in _FEW_FILTERS.items()
+    )
 
 
 def _is_depthwise(pair: tuple[Expr, Expr], taps: Sequence[Expr]) -> bool:

@@ -193,6 +193,11 @@ class Contraction(Template):
         keep_rows = pack != "task" and min(greatest(self.product.extents[1]), m * LARGER) > n
         if keep_rows and n > panels * width:
             row_blocks = max(row_blocks, m * k * size / budget / 2)
+        # Threads that took columns would have each other's pieces of every row prefetched.
+        small = pack == "ahead" and batch == 1 and n * k * size <= 2 * budget
+        by_columns = threads > 1 and wanted > 1 and column_blocks > 1 and row_blocks == 1
+        if small and by_columns and m >= 4 * rows * threads:
+            row_blocks, keep_rows, bound = 2 * threads, True, True
         return {
             "tile": space["tile"][0],
             "panels": panels,

@@ -36,6 +36,8 @@ CACHE_SHARE = 0.85
 """How much of the second-level cache can be filled before the contents are evicted."""
 MARGIN = 0.9
 """Winograd must be this much of direct convolution, or less, to be worth its rounding."""
+AVX2_SHARE = 0.75
+"""Of its estimate, what a method that transforms constant weights as it runs takes with AVX2."""
 MOST_HELD_BYTES, MANY_TILES = (1 << 20, 4 << 20), 128
 """Constant weights that would transform to more are kept as they are: with few tiles, and many."""
 

@@ -84,7 +84,10 @@ class Winograd(Alternative):
         knobs, direct = self.default(), self._direct_cycles(self._larger)
         if self._direct_lead(knobs) is not None:
             return self._cycles_at(knobs, self._larger) < costs.MARGIN * direct
-        return self._cycles(knobs) < costs.MARGIN * _blended(self._usual_direct_cycles, direct)
+        cycles, fresh = self._cycles(knobs), not self._plan(knobs).ahead
+        if fresh and self.filtering.invariant and self.machine.cpu.vector_bytes == 32:
+            cycles *= costs.AVX2_SHARE
+        return cycles < costs.MARGIN * _blended(self._usual_direct_cycles, direct)
 
     def space(self) -> Space:
         depth = _DEPTH_BYTES // (4 * self.lanes)

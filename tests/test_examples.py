@@ -63,4 +63,4 @@ def test_an_operator_goes_from_no_schedule_to_a_tuned_space_and_is_exported(tmp_
     own_schedule.main(tmp_path)
     printed = capsys.readouterr().out
     assert "by hand, cuda-sim: tvm" in printed and ", tuned" in printed
-    assert len(list(tmp_path.glob("*.so"))) == 2
+    assert len([f for f in tmp_path.glob("*.so") if "simulator" not in f.name]) == 2

@@ -59,7 +59,7 @@ def agrees_with_pytorch(op, twin, arrays, rng):
             marks=FULL,
         ),
         pytest.param(
-            "harmonics", [written.uniform(50, 99, 3), (3, 9)], "broadcast_reduction", 1, marks=FULL
+            "harmonics", [written.uniform(50, 99, 3), (3, 33)], "broadcast_reduction", 1, marks=FULL
         ),
         ("box_overlaps", [written._boxes(37), written._boxes(45)], "elementwise", 1),
         ("kernel_sum", [(37, 3), (45, 3), (45,)], "column_reduction", 1),

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from cases.user_operators import segment_sum
 from levels import FULL, RELEASE
 from open_builds import assert_open_matches_static, open_program, templates_of
 
@@ -43,6 +44,11 @@ def two_layers(x):
     return ops.conv2d(ops.relu(first), weights(8, 16, 3, 3, dtype=x.dtype), stride=2, padding=1)
 
 
+def segments(x, scores):
+    starts = ops.minimum(ops.cumsum(ops.argmax(scores, axis=1), axis=0), x.shape[0])
+    return segment_sum(x, starts)
+
+
 CASES = {
     "elementwise": ("elementwise", lambda x, y: ops.tanh(x) + y, (n, m), (m,)),
     "vectors": ("elementwise", lambda x, y: x * y, (n, 24), (24,)),
@@ -67,6 +73,7 @@ CASES = {
     "pool": ("pooling", lambda x: ops.max_pool2d(x, 3, 2, 1), IMAGE),
     "running_sums": ("scan", lambda x: ops.cumsum(x, 0) + ops.cumsum(x[:, ::-1], 1), (n, m)),
     "scatter": ("scatter", scattered, (Dim("n", min=5), 5), (m, 5)),
+    "segments": ("ragged", segments, (Dim("n", min=1), 12), (Dim("m", min=2), 5)),
     "ordered": ("fallback", Op(_smoothed, "smoothed"), (n, m)),
 }
 QUICK = ("cache", "product", "softmax")

@@ -74,6 +74,10 @@ class Phase:
     """If set, it is equal for phases of any kernels that make the same of the same `buffers`."""
     parameters: tuple[Size, ...] = ()
     """The atoms of its open sizes."""
+    maps: tuple[tuple[int, ...], ...] = ()
+    """On a GPU, the numbers from which the host makes each of its tensor maps."""
+    cluster: int = 0
+    """On a GPU, if not 0: its blocks stay to share all tasks, in clusters of so many."""
 
     def only_if(self, flag: int) -> Phase:
         """With no tasks in a run where the open size `flag` is 0 and not 1."""

@@ -6,6 +6,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.schedules.cuda.contraction import CudaContraction
 from tvmops.schedules.cuda.elementwise import CudaElementwise
 from tvmops.schedules.cuda.fallback import CudaFallback, CudaRagged
+from tvmops.schedules.cuda.pieces import Pieces
 from tvmops.schedules.cuda.pooling import CudaPooling
 from tvmops.schedules.cuda.reduction import Reducing
 from tvmops.schedules.cuda.rows import CudaRows
@@ -14,8 +15,10 @@ from tvmops.schedules.cuda.scatter import CudaScattering
 from tvmops.schedules.cuda.tensor_cores import TensorCores
 from tvmops.schedules.cuda.transposition import CudaTransposition
 from tvmops.schedules.cuda.tvm_schedules import CudaGenerated, CudaTvmSchedule, Dlight
+from tvmops.schedules.cuda.warpgroups import Warpgroups
+from tvmops.schedules.cuda.work import gpu_of
 from tvmops.schedules.separate_stages import SeparateStages
-from tvmops.schedules.template import Machine, Template
+from tvmops.schedules.template import Alternative, Machine, Template
 
 
 class CudaPasses(SeparateStages):
@@ -47,12 +50,18 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 
+FOR_HOPPER: tuple[type[Alternative], ...] = (Warpgroups, Pieces)
+"""Second ways for sm_90 alone."""
+
 FROM_TVM: tuple[type[Template], ...] = (CudaTvmSchedule, Dlight, CudaGenerated)
 """A user's TVM code, and TVM's own schedules."""
 
 
 def template_for(kernel: Kernel, machine: Machine) -> Template:
-    return CudaTvmSchedule.match(kernel, machine) or _first_match(kernel, machine)
+    if own := CudaTvmSchedule.match(kernel, machine):
+        return own
+    first = _first_match(kernel, machine)
+    return next((other for other in _for_hopper(first) if other.preferred()), first)
 
 
 def alternatives(template: Template) -> list[Template]:
@@ -62,8 +71,16 @@ def alternatives(template: Template) -> list[Template]:
     if kernel.tvm is not None and kernel.tvm.separate:
         others.append(CudaPasses.match(kernel, machine))
     elif not kernel.is_opaque:
-        others.append(_first_match(kernel, machine))
+        first = _first_match(kernel, machine)
+        others += [first, *_for_hopper(first)]
     return [template, *(other for other in others if other and other.name != template.name)]
+
+
+def _for_hopper(first: Template) -> list[Alternative]:
+    if not gpu_of(first.machine).is_hopper:
+        return []
+    kinds = (kind for kind in FOR_HOPPER if isinstance(first, kind.instead_of))
+    return list(filter(None, (kind.match(first.kernel, first.machine) for kind in kinds)))
 
 
 def _first_match(kernel: Kernel, machine: Machine) -> Template:

@@ -9,14 +9,15 @@ from typing import ClassVar, Self
 
 from tvmops.core import dtypes
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cuda.block_product import BlockProduct
 from tvmops.schedules.cuda.operands import Operand, flat_product
 from tvmops.schedules.cuda.printing import widest_run
-from tvmops.schedules.cuda.tiled_product import TiledProduct, share_of
+from tvmops.schedules.cuda.tiled_product import share_of
 from tvmops.schedules.cuda.work import powers_of_two
 from tvmops.schedules.template import Knobs, Machine, Space
 
 
-class CudaContraction(TiledProduct):
+class CudaContraction(BlockProduct):
     """A thread reads `step` depths of its operands at once. With 1, panels keep the side last."""
 
     name = "contraction"
@@ -48,13 +49,13 @@ class CudaContraction(TiledProduct):
         product = flat_product(kernel.stages[-1])
         if product is None or dtypes.itemsize(product.lhs.value.dtype) < 4:
             return None
-        return cls(kernel, machine, product)
+        return cls(kernel, machine, product.packed(kernel.output.name))
 
     def space(self) -> Space:
         return super().space() | {"step": powers_of_two(1, widest_run(self.element))}
 
-    def usual(self, tile: str) -> Knobs:
-        return {"tile": tile, "depth": 16, "stages": 3, "step": 2}
+    def usual(self, tile: str, parts: int) -> Knobs:
+        return {"tile": tile, "parts": parts, "depth": 16, "stages": 3, "step": 2}
 
     def registers(self, knobs: Knobs) -> int:
         height, width = share_of(knobs["tile"])

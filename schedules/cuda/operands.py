@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
@@ -16,12 +17,17 @@ from tvmops.ir.narrow import code_of
 from tvmops.ir.products import Factors, factors, is_invariant
 from tvmops.ir.rewrite import rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
+from tvmops.schedules.cuda.boxes import Boxes
+from tvmops.schedules.cuda.channels_last import channels_last
 from tvmops.schedules.cuda.printing import inside_buffer, starts_a_vector, variable, widest_run
 from tvmops.schedules.cuda.work import WorkStruct, dividing, point_at
 
 _FEWEST_ROWS = 4
 """With fewer on either side, sharing operands gains less than a plain reduction does."""
 _SMALLEST_COPY = 4
+_FEWEST_READS = 2
+_FEWEST_FILTERS = 16
+"""With fewer, a copy of the image costs more than its vectors save."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,23 @@ class Operand:
         options = dividing(along.extent, widest_run(self.value.dtype))
         return max(lanes for lanes in options if lanes == 1 or self._copy(lanes))
 
+    @functools.cached_property
+    def boxes(self) -> Boxes | None:
+        along, across = (self.depth, self.side) if self.reads_deep else (self.side, self.depth)
+        return Boxes.of(self.value, along, across, [self.batch])
+
+    @property
+    def typical_size(self) -> int:
+        return ix.typical_extent(self.value.axes)
+
+    def feed(self, work: WorkStruct, name: str, lines: int) -> None:
+        """For a producer on Hopper: a map for boxes of so many lines, or else a `fetcher`."""
+        prefix = name.upper()
+        work.define(**{f"{prefix}_READS_DEEP": self.reads_deep, f"{prefix}_LANES": self.lanes})
+        work.tensor_map(name, self.boxes, lines, batch=self.batch)
+        if not self.boxes:
+            self.fetcher(work, name, self.lanes)
+
     def fetcher(self, work: WorkStruct, name: str, lanes: int) -> None:
         """Adds the method that puts one vector at `to`, or zeros if it is not `valid`."""
         side, depth, values = self._vector(lanes)
@@ -59,18 +82,19 @@ class Operand:
                 run = body.values([select(valid, value, 0) for value in values])
                 body.lines.append(f"store(to, {', '.join(run)});")
 
-    def packed(self, name: str) -> tuple[Operand, Stage | None]:
-        """Weights that no vector can read are laid out anew, once, when compiling.
+    def packed(self, name: str, each_run: bool = False) -> tuple[Operand, Stage | None]:
+        """Weights that no vector can read are laid out anew: once, or else in `each_run`.
 
         Narrow ones are not, as that would widen them. They are unpacked as they are fetched.
         """
         lanes = widest_run(self.value.dtype)
         whole = [axis for axis in (self.side, self.depth) if axis.extent % lanes == 0]
-        if self.lanes == lanes or not whole or not is_invariant(self.value) or code_of(self.value):
+        once = is_invariant(self.value)
+        if self.lanes == lanes or not whole or not (once or each_run) or code_of(self.value):
             return self, None
         axes = [self.batch, self.depth, self.side]
         axes = sorted((a for a in axes if a in self.value.axes), key=lambda a: a is whole[0])
-        copy = buffer(name, ix.extent_of(axes), self.value.dtype, invariant=True)
+        copy = buffer(name, ix.extent_of(axes), self.value.dtype, invariant=once)
         read = copy[ix.flatten(axes, [axis.extent for axis in axes])]
         return dataclasses.replace(self, value=read), canonical(copy, axes, self.value)
 
@@ -120,6 +144,21 @@ class FlatProduct:
     lhs: Operand
     rhs: Operand
     output: dict[Expr, Expr]
+    copying: tuple[Stage, ...] = ()
+    """What lays out the operands anew, before they are read."""
+
+    @property
+    def transposed(self) -> FlatProduct:
+        return dataclasses.replace(self, lhs=self.rhs, rhs=self.lhs)
+
+    def packed(self, name: str) -> FlatProduct:
+        """Beside an image that was turned, filters are packed even if they are not constant."""
+        most = max(self.lhs.typical_size, self.rhs.typical_size) // _FEWEST_READS
+        (lhs, left), (rhs, right) = (
+            own.packed(f"{name}_{side}", bool(self.copying) and own.typical_size <= most)
+            for side, own in (("lhs", self.lhs), ("rhs", self.rhs))
+        )
+        return FlatProduct(lhs, rhs, self.output, (*self.copying, *filter(None, (left, right))))
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -132,7 +171,7 @@ class FlatProduct:
         return tuple(max(1, typical(size)) if is_open(size) else size for size in self.sizes)
 
 
-def flat_product(stage: Stage) -> FlatProduct | None:
+def flat_product(stage: Stage, turns_images: bool = False) -> FlatProduct | None:
     pair = factors(stage.reduction)
     if pair is None or stage.reduction is None:
         return None
@@ -141,11 +180,48 @@ def flat_product(stage: Stage) -> FlatProduct | None:
         return None
     if stage.axes.index(found.rows[-1]) > stage.axes.index(found.columns[-1]):
         found = found.transposed
-    pair, own = (found.lhs, found.rhs), (found.rows, found.columns)
+    values, own = [found.lhs, found.rhs], [found.rows, found.columns]
+    terms, copying = stage.reduction.axes, list[Stage]()
+    for n in range(2) if turns_images else ():
+        turned = channels_last(values[n], terms, own[n], f"{stage.out.name}_image")
+        if turned and not copying and ix.typical_extent(own[1 - n]) >= _FEWEST_FILTERS:
+            values[n], copying = turned.value, [turned.copying]
+            terms, own[n] = (_last(turned.channel, axes) for axes in (terms, own[n]))
     shared = [axis for axis in stage.axes if axis not in (*own[0], *own[1])]
     batch, depth = ix.axis("batch", ix.extent_of(shared)), ix.axis("depth", stage.reduction.length)
     sides = [ix.axis(name, ix.extent_of(axes)) for name, axes in zip(("row", "column"), own)]
     output = point_at(batch, shared) | point_at(sides[0], own[0]) | point_at(sides[1], own[1])
-    point = output | point_at(depth, stage.reduction.axes)
-    lhs, rhs = (Operand(substitute(f, point), batch, side, depth) for f, side in zip(pair, sides))
-    return FlatProduct(lhs, rhs, output)
+    point = output | point_at(depth, terms)
+    lhs, rhs = (Operand(substitute(f, point), batch, side, depth) for f, side in zip(values, sides))
+    return FlatProduct(lhs, rhs, output, tuple(copying))
+
+
+def _last(axis: Expr, axes: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(sorted(axes, key=lambda other: other is axis))
+
+
+def narrowed(value: Expr, half: str) -> Expr | None:
+    """The same value in the half type, if that holds it exactly."""
+    if value.op == "cast" and value.args[0].dtype == half:
+        return value.args[0]
+    if value.op == "const" and const(value.value, half).value == value.value:
+        return const(value.value, half)
+    if value.op == "select":
+        a, b = (narrowed(side, half) for side in value.args[1:])
+        return None if a is None or b is None else select(value.args[0], a, b)
+    return None
+
+
+def half_product(stage: Stage) -> FlatProduct | None:
+    """A product in float32 of two operands that one 16-bit type holds, with them in that type."""
+    product = flat_product(stage, turns_images=True)
+    if product is None or product.lhs.value.dtype != "float32":
+        return None
+    for half in dtypes.HALVES:
+        a, b = (narrowed(operand.value, half) for operand in (product.lhs, product.rhs))
+        if a is not None and b is not None:
+            lhs, rhs = (
+                dataclasses.replace(o, value=v) for o, v in ((product.lhs, a), (product.rhs, b))
+            )
+            return dataclasses.replace(product, lhs=lhs, rhs=rhs)
+    return None

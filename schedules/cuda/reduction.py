@@ -67,20 +67,20 @@ class Parts:
         if self.written is self.stage.out:
             store_results(body, self.stage, points, totals)
         else:
-            body.store(self.written, [substitute(self._place, p) for p in points], totals)
+            body.store(self.written, [substitute(self.place, p) for p in points], totals)
 
     def total(self, machine: Machine) -> list[Phase]:
         """A second kernel, because atomics would add the parts in a changing order."""
         stage = self.stage
         if self.written is stage.out:
             return []
-        total = reduce(self.reduced.value[0], self.written[self._place], [self.axis])
+        total = reduce(self.reduced.value[0], self.written[self.place], [self.axis])
         rest = canonical(stage.out, stage.axes, substitute(stage.body, {self.reduced: total}))
         template = Reducing(Kernel((), (rest,)), machine)
         return template.phases(template.default() | {"parts": 1})
 
     @property
-    def _place(self) -> Expr:
+    def place(self) -> Expr:
         return self.axis * self.stage.out.size + self.stage.position
 
 

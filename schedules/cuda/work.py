@@ -1,6 +1,7 @@
 """Writes the struct with which a skeleton in `kernels/` is told what to compute."""
 
 import contextlib
+import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tvmops.ir.kernel import Stage
 from tvmops.ir.rewrite import combined, substitute
 from tvmops.ir.scalar import TRUE, Reduction, call
 from tvmops.ir.step_ranges import StepRange
+from tvmops.schedules.cuda.boxes import Boxes
 from tvmops.schedules.cuda.printing import Body, Parameters, magnitude, type_name, variable
 from tvmops.schedules.template import Machine, Phase
 
@@ -30,6 +32,8 @@ class DeviceCode:
     text: str
     contracts: bool = False
     """Whether the compiler may fuse a multiply and an add, as TVM's own builds do."""
+    for_hopper: bool = False
+    """Whether it has instructions of sm_90a, which no other architecture runs."""
 
 
 def gpu_of(machine: Machine) -> Gpu:
@@ -52,6 +56,7 @@ class WorkStruct:
 
     def __init__(self, skeleton: str, machine: Machine, **constants: int | str) -> None:
         self._skeleton, self._constants = skeleton, constants
+        self._maps: list[tuple[Boxes, int]] = []
         self._buffers: dict[Tensor, None] = {}
         self._methods: list[str] = []
         self._size = Parameters()
@@ -64,6 +69,19 @@ class WorkStruct:
         parameters = ", ".join([*(f"Index {word}" for word in axes), *others])
         head = f"__device__ __forceinline__ void {name}({parameters}) const {{"
         self._methods += [head, *(f"  {line}" for line in body.lines), "}"]
+
+    def define(self, **constants: int | str) -> None:
+        self._constants |= constants
+
+    def tensor_map(self, name: str, boxes: Boxes | None, lines: int, **batch: Expr) -> None:
+        """Adds the number of a map for boxes of so many lines, or -1 for none, and the method
+        that gives a batch's two outer coordinates."""
+        self._constants[f"{name.upper()}_MAP"] = len(self._maps) if boxes else -1
+        if boxes:
+            self._maps.append((boxes, lines))
+            self._buffers[boxes.tensor] = None
+            with self.method(f"{name}_corner", "int (&corner)[4]", **batch) as body:
+                body.assign(["corner[2]", "corner[3]"], boxes.outer)
 
     def combiner(self, kind: str, dtype: str, name: str = "combine") -> None:
         """Adds the method that folds a second partial result into a first."""
@@ -86,27 +104,41 @@ class WorkStruct:
             body.assign(["first", "stop"], [(span * steps.axis.extent + e) * inner for e in ends])
 
     def finish(
-        self, writes: Tensor, blocks: int, shared_bytes: int = 0, resident: int = 1
+        self,
+        writes: Tensor,
+        blocks: int,
+        shared_bytes: int = 0,
+        resident: int = 1,
+        cluster: int = 0,
     ) -> Phase:
-        """`resident` blocks must fit on a multiprocessor at once, which caps their registers."""
+        """`resident` blocks must fit on a multiprocessor at once, which caps their registers.
+
+        With a `cluster` it is for Hopper, and the grid is cut down to what the card holds at once.
+        """
+        if cluster:
+            self._constants["MAPS"] = len(self._maps)
         buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)
         pointers = [f"{'const ' * (t is not writes)}{type_name(t.dtype)} *" for t in buffers]
         sizes = {n: v for n, v in self._constants.items() if isinstance(v, Size)}
         derived = [f"const Index {n} = {self._size(v, 'Index')};" for n, v in sizes.items()]
         for tensor in buffers:
             self._size(tensor.nbytes)  # from which the simulator learns its bounds
-        atoms = self._size.atoms
+        maps = tuple(boxes.numbers(buffers.index(boxes.tensor), n) for boxes, n in self._maps)
+        for number in itertools.chain(*maps):
+            self._size(number)
+        atoms, mapped = self._size.atoms, ["const TensorMap *maps"] * bool(maps)
         numbers = [value for value in self._constants.values() if not isinstance(value, str)]
-        largest = magnitude(*numbers, blocks if atoms else 0)
+        largest = magnitude(*numbers, blocks if atoms or cluster else 0)
         members = [
             f"using Index = {'int32' if largest < 1 << 30 else 'int64'};",
             *(_member(name, value) for name, value in self._constants.items() if name not in sizes),
+            *(f"{member};" for member in mapped),
             *(f"{pointer}{tensor.name};" for pointer, tensor in zip(pointers, buffers)),
             *(f"int64 {name};" for name in atoms.values()),
             *derived,
             *self._methods,
         ]
-        names = [*(tensor.name for tensor in buffers), *atoms.values()]
+        names = [*["maps"] * bool(maps), *(tensor.name for tensor in buffers), *atoms.values()]
         numbered = [*atoms.values(), "first"] if atoms else []
         parameters = [f"{p}__restrict__ {t.name}" for p, t in zip(pointers, buffers)]
         kinds = [*pointers, *["int64"] * len(numbered)]
@@ -116,18 +148,24 @@ class WorkStruct:
             .read_text()
             .format(
                 members=textwrap.indent("\n".join(members), "  "),
-                parameters=", ".join([*parameters, *(f"int64 {name}" for name in numbered)]),
+                parameters=", ".join(
+                    [*mapped, *parameters, *(f"int64 {name}" for name in numbered)]
+                ),
                 names=", ".join(names),
                 block=", Work@::Index(first + blockIdx.x)" if atoms else "",
-                arguments=", ".join(f"({kind})a.at[{n}]" for n, kind in enumerate(kinds)),
+                arguments="a.maps, " * bool(maps)
+                + ", ".join(f"({kind})a.at[{n}]" for n, kind in enumerate(kinds)),
+                maps=f"TensorMap maps[{len(maps)}]; " * bool(maps),
+                cluster=f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1),
                 count=len(kinds),
                 skeleton=self._skeleton,
                 threads=threads,
                 resident=resident,
             )
         )
-        code = DeviceCode(self._skeleton, text)
-        return Phase(code, buffers, writes, blocks, shared_bytes, threads, parameters=tuple(atoms))
+        code = DeviceCode(self._skeleton, text, for_hopper=bool(cluster))
+        launch = blocks, shared_bytes, threads
+        return Phase(code, buffers, writes, *launch, "", tuple(atoms), maps, cluster)
 
 
 def _member(name: str, value: int | str) -> str:

@@ -261,7 +261,7 @@ def test_a_cuda_export_agrees_in_the_simulator_wherever_it_is_moved(tmp_path, x)
     with pytest.raises(IndexError, match="200"):
         programs["pick"](np.array([200]))
 
-    function = programs["run"]._function.loaded()
+    function = programs["run"]._function.loaded(0)
     askew = on_device(function.driver, np.concatenate([x[0, :1], x.ravel()]))
     y = np.empty((24, 80), "float32")
     out = on_device(function.driver, np.zeros(y.size + 1, "float32"))

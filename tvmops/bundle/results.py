@@ -71,7 +71,7 @@ class Results:
 
     def measured(self, kind: str) -> list[BundleStep]:
         """A simulation has no times, whatever the file says."""
-        simulated = self.header.simulated or self.header.target == "cuda-sim"
+        simulated = self.header.simulated or self.header.target.startswith("cuda-sim")
         return [s for s in self.steps if s.kind == kind and s.seconds and not simulated]
 
     def records(self) -> list[Record]:

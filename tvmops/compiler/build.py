@@ -60,7 +60,7 @@ class Artifact:
     def start(self, runs: Runs = None) -> Function:
         self.linked()  # now, for its errors, and again when it starts, as it may be evicted by then
         return self.backend.deferred(
-            lambda: self.backend.loader(self.linked()).start(self.plan, self.library, runs)
+            self.linked, lambda loader: loader.start(self.plan, self.library, runs)
         )
 
     def program(

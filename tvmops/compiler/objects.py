@@ -83,10 +83,9 @@ def _object(template: Template, phases: Mapping[str, Phase], code: bytes) -> Obj
 
 def _function(symbol: str, phase: Phase) -> CompiledPhase:
     names, sizes = zip(*((tensor.name, tensor.nbytes) for tensor in phase.buffers))
-    launch = phase.tasks, phase.scratch_bytes, phase.threads
-    return CompiledPhase(
-        symbol, names, phase.writes.name, *launch, sizes, phase.layout, phase.parameters
-    )
+    launch = phase.tasks, phase.scratch_bytes, phase.threads, sizes
+    rest = phase.layout, phase.parameters, phase.maps, phase.cluster
+    return CompiledPhase(symbol, names, phase.writes.name, *(*launch, *rest))
 
 
 def cached_object(schedule: Schedule) -> Object:

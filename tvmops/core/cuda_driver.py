@@ -8,16 +8,23 @@ from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
-from tvmops.core.errors import TooLarge, Unavailable
+from tvmops.core.errors import TooLarge, Unavailable, Unsupported
 
-_OUT_OF_MEMORY = 2
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_OUT_OF_MEMORY, _NOT_CAPTURABLE = 2, 900
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MOST_DEVICES = 16
+"""As in runtime/cuda/driver.h."""
 
 
 class Driver:
-    """The first visible device, in the primary context, which PyTorch and CuPy use too."""
+    """One of the visible devices, in its primary context, which PyTorch and CuPy use too."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, number: int = 0) -> None:
+        if number >= _MOST_DEVICES:
+            raise Unsupported(
+                f"only the first {_MOST_DEVICES} GPUs can be used, not GPU {number}; "
+                "choose them with CUDA_VISIBLE_DEVICES"
+            )
         try:
             self.library = ctypes.CDLL(path)
         except OSError:
@@ -27,10 +34,11 @@ class Driver:
             ) from None
         self._device, self._context = c_int(), c_void_p()
         self.call("cuInit", 0)
-        self.call("cuDeviceGet", byref(self._device), 0)
+        self.call("cuDeviceGet", byref(self._device), number)
         name = ctypes.create_string_buffer(256)
         self.call("cuDeviceGetName", name, len(name), self._device)
-        self.name = name.value.decode()
+        self.name, self.number = name.value.decode(), number
+        self.multiprocessors = self._attribute(_MULTIPROCESSORS)
         self.arch = f"sm_{self._attribute(_CAPABILITY_MAJOR)}{self._attribute(_CAPABILITY_MINOR)}"
 
     def call(self, function: str, *args: Any) -> None:
@@ -43,6 +51,11 @@ class Driver:
         message = (text.value or b"unknown").decode()
         if status == _OUT_OF_MEMORY:
             return TooLarge("the work does not fit into the GPU's free memory; use smaller shapes")
+        if status == _NOT_CAPTURABLE:
+            return Unsupported(
+                "this call cannot be captured into a CUDA graph: it is the program's first, or the "
+                "host takes part in it, to check an index, read a condition or draw a random key"
+            )
         return Unavailable(f"CUDA error {status}: {message}")
 
     def __enter__(self) -> None:
@@ -72,6 +85,24 @@ class Driver:
 
     def wait(self, stream: int = 0) -> None:
         self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        if stream:  # the legacy stream never is
+            self.call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+        return bool(status)
+
+    @contextlib.contextmanager
+    def memory_on(self, stream: int, nbytes: int) -> Iterator[int]:
+        """The address of a block that lasts for the work which is put on the stream meanwhile."""
+        address = c_void_p()
+        if nbytes:
+            self.call("cuMemAllocAsync", byref(address), c_size_t(nbytes), c_void_p(stream))
+        try:
+            yield address.value or 0
+        finally:
+            if nbytes:
+                self.library.cuMemFreeAsync(address, c_void_p(stream))
 
     def seconds(self, work: Callable[[], object], stream: int = 0) -> float:
         """The device's time for what `work` puts on the stream, between two events."""
@@ -110,9 +141,11 @@ class DeviceMemory:
         weakref.finalize(self, _free, driver, address).atexit = False
 
 
-@functools.cache
-def gpu_driver() -> Driver:
-    return Driver("libcuda.so.1")
+open_driver = functools.cache(Driver)
+
+
+def gpu_driver(number: int = 0) -> Driver:
+    return open_driver("libcuda.so.1", number)
 
 
 def _free(driver: Driver, address: c_void_p) -> None:

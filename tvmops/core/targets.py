@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tvmops.core.cuda_architectures import USUAL_ARCH, limits_of
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Unavailable, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
@@ -29,10 +30,6 @@ _EXTENSIONS = {
     "fullfp16": "fphp",
     "dotprod": "asimddp",
 }
-# The multiprocessors of each architecture's largest card, and a block's shared memory in KiB.
-_GPUS = {"sm_80": (108, 163), "sm_89": (128, 99), "sm_90": (132, 227), "sm_100": (148, 227)}
-_OTHER_GPU = 84, 99
-_USUAL_ARCH = "sm_90"
 _KINDS = "use 'llvm', 'llvm:<cpu>', 'cuda', 'cuda:<arch>' or 'cuda-sim'"
 
 
@@ -165,7 +162,9 @@ class Gpu(Target):
 
     @property
     def name(self) -> str:
-        return "cuda-sim" if self.simulated else self.tuned_as
+        if not self.simulated:
+            return self.tuned_as
+        return "cuda-sim" if self.arch == USUAL_ARCH else f"cuda-sim:{self.arch}"
 
     @property
     def tuned_as(self) -> str:
@@ -182,8 +181,8 @@ class Gpu(Target):
     def threads(self, asked: int) -> int:
         return 1
 
-    def require_runnable(self) -> None:
-        if not self.simulated and not _runs_on(self.arch, found := gpu_driver().arch):
+    def require_runnable(self, device: int = 0) -> None:
+        if not self.simulated and not _runs_on(self.arch, found := gpu_driver(device).arch):
             raise Unavailable(f"target {self.name} cannot run here: the GPU is {found}")
 
     def require_exact(self, threads: int) -> None:
@@ -191,12 +190,21 @@ class Gpu(Target):
             raise Unavailable(f"its GPU is cuda:{gpu_driver().arch}")
 
     @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether it has wgmma, which later architectures lack again."""
+        return self.arch == "sm_90"
+
+    @property
     def multiprocessors(self) -> int:
-        return _GPUS.get(self.arch, _OTHER_GPU)[0]
+        return limits_of(self.arch).multiprocessors
 
     @property
     def shared_bytes(self) -> int:
-        return _GPUS.get(self.arch, _OTHER_GPU)[1] << 10
+        return limits_of(self.arch).shared_bytes
 
 
 def resolve_target(target: object) -> Target:
@@ -207,8 +215,8 @@ def resolve_target(target: object) -> Target:
         kind, _, rest = target.strip().lower().partition(":")
         if kind == "cuda":
             return _gpu(rest)
-        if (kind, rest) == ("cuda-sim", ""):
-            return Gpu(_USUAL_ARCH, simulated=True)
+        if kind == "cuda-sim":
+            return Gpu(_gpu(rest or USUAL_ARCH).arch, simulated=True)
         cpu, *attributes = (word.strip() for word in rest.split(","))
         return _from_options({"kind": kind, "mcpu": cpu, "mattr": attributes})
     if isinstance(target, Mapping):
@@ -239,7 +247,7 @@ def _gpu(arch: str) -> Gpu:
         try:
             arch = gpu_driver().arch
         except Unavailable:
-            arch = _USUAL_ARCH
+            arch = USUAL_ARCH
     found = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", arch.strip())
     if found is None:
         raise BadValue(f"unknown CUDA architecture {arch!r}; write it as in 'cuda:sm_90'")

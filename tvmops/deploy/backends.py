@@ -11,6 +11,9 @@ from tvmops.core.targets import Cpu, Gpu, Target
 from tvmops.deploy.features import Query, required_features, without_hidden_features
 from tvmops.runtime.simulator import driver_path
 
+_SMALLEST_ARCH = "sm_86"
+"""The oldest of the cards with the least shared memory. Its PTX serves all that are later."""
+
 
 class ExportBackend:
     """
@@ -39,6 +42,10 @@ class ExportBackend:
     def capability(self) -> int:
         """The least compute capability of a GPU."""
         return 0
+
+    def fallback(self, shared_bytes: int, portable: bool) -> Target | None:
+        """A target to add, if code with these needs would not load on all later devices."""
+        return None
 
     def libraries(self, simulator: str | None) -> list[str]:
         return []
@@ -79,13 +86,17 @@ class CudaExport(ExportBackend):
     target: Gpu
 
     def capability(self) -> int:
-        return int(self.target.arch.removeprefix("sm_"))
+        return self.target.capability
+
+    def fallback(self, shared_bytes: int, portable: bool) -> Target | None:
+        smallest = Gpu(_SMALLEST_ARCH, self.target.simulated)
+        return None if portable and shared_bytes <= smallest.shared_bytes else smallest
 
     def libraries(self, simulator: str | None) -> list[str]:
         return ["libdl.so.2", simulator or "libcuda.so.1"]
 
     def simulator(self) -> Path | None:
-        return driver_path() if self.target.simulated else None
+        return driver_path(self.target.arch) if self.target.simulated else None
 
     def portable_code(self, schedule: Schedule) -> bytes | None:
         if self.target.simulated:

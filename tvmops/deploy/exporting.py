@@ -24,7 +24,7 @@ from tvmops.deploy.interface import header, interface_of
 from tvmops.deploy.manifest import describe
 from tvmops.deploy.names import library_name
 from tvmops.deploy.tables import library_source
-from tvmops.deploy.variants import build_variant
+from tvmops.deploy.variants import Variant, build_variant
 from tvmops.deploy.weights import Weights
 from tvmops.deploy.wheels import require_package_name, write_wheel
 from tvmops.graph.graph import Graph, require_graph
@@ -165,8 +165,21 @@ def _build(
     store = Weights(
         folder / ("weights" if options.embeds else f"lib{name}.weights"), options.embeds
     )
-    machines = [Machine(target, threads, options.winograd) for target in targets]
-    variants = [build_variant(graphs, machine, options.logs, store) for machine in machines]
+
+    def variant_for(target: Target) -> Variant:
+        return build_variant(
+            graphs, Machine(target, threads, options.winograd), options.logs, store
+        )
+
+    variants = list(map(variant_for, targets))
+    fallbacks = [export_for(variant.target).fallback(*variant.needs) for variant in variants]
+    fitting = [_demands(target) for target, other in zip(targets, fallbacks) if not other]
+    fallback = next(filter(None, fallbacks), None)
+    if fallback and not any(demands <= _demands(fallback) for demands in fitting):
+        variants = sorted([*variants, variant_for(fallback)], key=lambda v: _demands(v.target))[
+            ::-1
+        ]
+        targets = [variant.target for variant in variants]
     sizes, in_place = [each.sizes for each in variants[0].entries], variants[0].entries[0].in_place
     interface = interface_of(name, graphs, sizes, backend, options.kept, in_place)
     weights = store.finish()
@@ -178,7 +191,7 @@ def _build(
 
     drafts = {} if weights.embedded else {weights.file.name: weights.file}
     simulator = None
-    if stand_in := backend.simulator():
+    if stand_in := export_for(targets[0]).simulator():
         simulator = f"lib{name}.simulator.so"
         drafts[simulator] = Path(shutil.copy(stand_in, folder / simulator))
     about: Any = {"kind": kind, "architecture": architecture, "threads": threads}
@@ -244,12 +257,12 @@ def _targets(given: object) -> list[Target]:
         raise BadValue(
             f"one library cannot hold {' and '.join(kinds.values())}; export one for each"
         )
+    return sorted((export_for(t).usable() for t in found.values()), key=_demands, reverse=True)
 
-    def demands(target: Target) -> tuple[int, ...]:
-        backend = export_for(target)
-        return backend.capability(), target.vector_bytes, len(backend.features())
 
-    return sorted((export_for(t).usable() for t in found.values()), key=demands, reverse=True)
+def _demands(target: Target) -> tuple[int, ...]:
+    backend = export_for(target)
+    return backend.capability(), target.vector_bytes, len(backend.features())
 
 
 def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:

@@ -170,6 +170,7 @@ def _variant(number: int, variant: Variant, terms: Sequence[Terms]) -> str:
     return _braces(
         literal(variant.target.name),
         backend.capability(),
+        *map(int, variant.needs),
         _array("const tvmops_feature", [*features, "{0}"]),
         _array("const tvmops_gpu_kernel", [*kernels, "{0}"]),
         _array("const tvmops_program", programs),

@@ -71,6 +71,14 @@ class Variant:
     objects: dict[str, Object]
     ptx: dict[str, bytes]
 
+    @property
+    def needs(self) -> tuple[int, bool]:
+        """Of a GPU: a block's shared memory, and whether later architectures can run the code."""
+        on_gpu = export_for(self.target).queues
+        phases = [phase for each in self.objects.values() for phase in each.functions if on_gpu]
+        shared = max((phase.scratch_bytes for phase in phases), default=0)
+        return shared, not any(phase.cluster for phase in phases)
+
     def memory(self, function: HostFunction) -> tuple[int, int]:
         """The bytes of its arena, and of a thread's scratch, which a GPU has in shared memory."""
         entry = function.entry

@@ -26,9 +26,29 @@ __device__ __forceinline__ bfloat to_bfloat(float x) {
   return y;
 }
 
+// Two floats, rounded to the type that the first argument names, in one word.
+__device__ __forceinline__ unsigned to_pair(half, float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned to_pair(bfloat, float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Within 2 ulp, in one instruction. A result that would be subnormal is 0.
+__device__ __forceinline__ float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // The block's shared memory, whose size the launch gives.
 __device__ __forceinline__ char *shared_memory() {
-  extern __shared__ __align__(128) char block_memory[];
+  extern __shared__ __align__(1024) char block_memory[];
   return block_memory;
 }
 

@@ -118,8 +118,8 @@ class GpuMachine(CpuMachine):
             self._driver.fill(block.address, 0xFF, block.nbytes)
 
     def function(self, library: Path, entry: dict[str, Any], constants: list[Any]) -> Function:
-        launcher = Launcher(self._driver, library, entry["symbol"], entry["arena_bytes"], constants)
-        return lambda addresses: launcher(addresses)[0]
+        launcher = Launcher(self._driver, library, entry["symbol"], constants)
+        return lambda addresses: launcher(addresses, entry["arena_bytes"])[0]
 
     def turns(self, candidates: Candidates, rounds: int, with_peer: bool = False) -> Times:
         return device_turns(self._driver, candidates, rounds)

@@ -1,5 +1,7 @@
 """The back end for NVIDIA's GPUs: cubins inside a library whose C launches them by the driver."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from tvmops.compiler.planning.planner import Passes
 from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
 from tvmops.core.cuda_toolchain import compile_cubin
-from tvmops.core.targets import Gpu, Target
+from tvmops.core.targets import Gpu
 from tvmops.core.toolchain import link_library
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
@@ -38,7 +40,7 @@ class CudaBackend(TargetBackend):
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:
-        return *catalogue.TEMPLATES, *catalogue.FROM_TVM
+        return *catalogue.TEMPLATES, *catalogue.FOR_HOPPER, *catalogue.FROM_TVM
 
     def template_for(self, kernel: Kernel) -> Template:
         return catalogue.template_for(kernel, self.machine)
@@ -51,7 +53,7 @@ class CudaBackend(TargetBackend):
 
     def link(self, library: Library, path: Path) -> None:
         """The same generated functions as for a CPU, with the macros of cuda/host.h."""
-        lines = [library.source]
+        lines = [library.source, "TVMOPS_CLOSER"]
         for n, compiled in enumerate(library.objects):
             image = path.with_name(f"{compiled.functions[0].symbol}.cubin")
             image.write_bytes(compiled.code)
@@ -63,10 +65,12 @@ class CudaBackend(TargetBackend):
         link_library(path, [source], ["-O1", f"-I{SOURCES / 'cuda'}", *search])
 
     def loader(self, path: Path) -> Loader:
-        return _DeviceLoader(self.machine.target, path)
+        return _DeviceLoader(gpu_of(self.machine), 0, path)
 
-    def deferred(self, start: Callable[[], Function]) -> Function:
-        return Deferred(lambda: device_function(start())[0])
+    def deferred(self, linked: Callable[[], Path], start: Callable[[Loader], Function]) -> Function:
+        """Each device that a call's arrays are on gets its own copy of the weights."""
+        loader = functools.partial(_DeviceLoader, gpu_of(self.machine))
+        return Deferred(lambda device: device_function(start(loader(device, linked())))[0])
 
     def repeatable(
         self, function: Function, arrays: Sequence[Array], **sizes: Array
@@ -78,13 +82,14 @@ class CudaBackend(TargetBackend):
 
     def runtime(self, folder: Path) -> Path | None:
         """A GPU's machine has its own driver."""
-        return driver_path() if self.machine.target.simulated else None
+        return driver_path(gpu_of(self.machine).arch) if self.machine.target.simulated else None
 
 
 class _DeviceLoader(Loader):
-    def __init__(self, target: Target, path: Path) -> None:
-        target.require_runnable()
-        self._driver, self._path = simulated_driver() if target.simulated else gpu_driver(), path
+    def __init__(self, gpu: Gpu, device: int, path: Path) -> None:
+        gpu.require_runnable(device)
+        self._driver = simulated_driver(gpu.arch, device) if gpu.simulated else gpu_driver(device)
+        self._path = path
 
     def hold(self, array: Array) -> DeviceMemory:
         return on_device(self._driver, array)
@@ -108,19 +113,18 @@ class _DeviceLoader(Loader):
 def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
     """The lines of C that say how each of its phases is launched."""
     for phase, function in enumerate(compiled.functions):
-        named = f'{function.symbol}, {module}, "phase{phase}"'
-        launch = f"{named}, {function.threads}, {function.scratch_bytes}"
-        if not function.parameters:
-            yield f"TVMOPS_DEFINE({launch}, {', '.join(map(str, function.sizes))});"
-            continue
         size = CSizes(function.parameters, "(intptr_t)sizes")
-        lines = [f"bytes[{n}] = {size(nbytes)};" for n, nbytes in enumerate(function.sizes)]
+        numbers = enumerate(itertools.chain(function.sizes, *function.maps))
+        lines = [f"numbers[{n}] = {size(number)};" for n, number in numbers]
+        most = _MOST_BLOCKS if function.parameters else "INT32_MAX"
+        launch = function.threads, function.scratch_bytes, len(function.sizes), len(function.maps)
+        fields = function.symbol, module, f'"phase{phase}"', *launch, function.cluster, most
         measure = " ".join([*size.declarations(), *lines])
-        yield f"TVMOPS_DEFINE_OPEN({launch}, {len(lines)}, {_MOST_BLOCKS}, {measure});"
+        yield f"TVMOPS_DEFINE({', '.join(map(str, fields))}, {measure});"
 
 
-def portable_code(phases: Iterable[Phase], target: Gpu) -> bytes:
-    return _image(phases, target, "ptx")
+def portable_code(phases: Sequence[Phase], target: Gpu) -> bytes | None:
+    return None if any(p.function.for_hopper for p in phases) else _image(phases, target, "ptx")
 
 
 def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
@@ -131,7 +135,10 @@ def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
     def make() -> bytes:
         if target.simulated:
             return compile_kernels(source, SKELETONS)
-        return compile_cubin(source, SKELETONS, target.arch, form, contract)
+        arch = target.arch + "a" * any(phase.function.for_hopper for phase in phases)
+        return compile_cubin(source, SKELETONS, arch, form, contract)
 
     headers = source_digest("schedules/cuda/kernels", "runtime/simulator")
-    return cached_bytes(f"images/{digest(source, headers, target.name, contract)}.{form}", make)
+    return cached_bytes(
+        f"images/{digest(source, headers, target.simulated or target.name, contract)}.{form}", make
+    )

@@ -54,9 +54,9 @@ class TargetBackend(ABC):
     def loader(self, path: Path) -> Loader:
         """For a linked library."""
 
-    def deferred(self, start: Callable[[], Function]) -> Function:
+    def deferred(self, linked: Callable[[], Path], start: Callable[[Loader], Function]) -> Function:
         """The function of a program. It may be started as late as its first call."""
-        return start()
+        return start(self.loader(linked()))
 
     @abstractmethod
     def repeatable(

@@ -31,6 +31,8 @@ class CompiledPhase(msgspec.Struct, frozen=True):
     layout: str = ""
     parameters: tuple[Extent, ...] = ()
     """Open sizes, whose values follow the buffers' addresses."""
+    maps: tuple[tuple[Extent, ...], ...] = ()
+    cluster: int = 0
 
     @property
     def recipe(self) -> str:

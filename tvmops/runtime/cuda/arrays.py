@@ -30,29 +30,38 @@ def gpu_spec(array: Any) -> Spec:
 
 
 class CuPy:
-    """Whatever it allocates or copies is ordered on the caller's current stream."""
+    """Whatever it allocates or copies is on one device, ordered on the caller's current stream."""
 
-    def __init__(self) -> None:
-        self.module = sys.modules["cupy"]
+    def __init__(self, device: int = 0) -> None:
+        self.module, self.device = sys.modules["cupy"], device
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.module.ndarray)
 
     def stream(self) -> int:
-        return int(self.module.cuda.get_current_stream().ptr)
+        with self.module.cuda.Device(self.device):
+            return int(self.module.cuda.get_current_stream().ptr)
+
+    def device_of(self, array: Any) -> int:
+        return int(array.device.id)
 
     def dtype(self, name: str) -> Any:
         return dtypes.NUMPY[name]
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self.module.empty(shape, dtype)
+        with self.module.cuda.Device(self.device):
+            return self.module.empty(shape, dtype)
 
     def from_host(self, array: Any) -> Any:
-        return self.module.asarray(array)
+        with self.module.cuda.Device(self.device):
+            return self.module.asarray(array)
+
+    def assign(self, target: Any, source: Any) -> None:
+        with self.module.cuda.Device(self.device):
+            target[...] = source
 
     def span(self, array: Any, what: str) -> tuple[int, bool]:
         """The address of its first element, and whether its memory holds just its values."""
-        _require_first_device(array.device.id, what)
         return array.data.ptr, array.flags.c_contiguous
 
     def strides(self, array: Any) -> tuple[int, ...]:
@@ -60,21 +69,29 @@ class CuPy:
 
     def direct(self, array: Any, what: str) -> int | None:
         """Its address, if a kernel can use it as it is."""
+        if (device := self.device_of(array)) != self.device:
+            raise BadValue(f"{what} is on GPU {device}, but another array is on GPU {self.device}")
         address, plain = self.span(array, what)
         return address if plain and not address % _VECTOR_BYTES else None
 
 
 class PyTorch(CuPy):
-    def __init__(self) -> None:
-        self.module = sys.modules["torch"]
-        self._device = self.module.device("cuda", 0)
+    def __init__(self, device: int = 0) -> None:
+        self.module, self.device = sys.modules["torch"], device
+        self._device = self.module.device("cuda", device)
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.module.Tensor) and array.is_cuda
 
     def stream(self) -> int:
         # What PyTorch's own compiled kernels call. The public way takes several microseconds.
-        return int(self.module._C._cuda_getCurrentRawStream(0))
+        return int(self.module._C._cuda_getCurrentRawStream(self.device))
+
+    def device_of(self, array: Any) -> int:
+        return int(array.get_device())
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
 
     def dtype(self, name: str) -> Any:
         return getattr(self.module, name)
@@ -88,7 +105,6 @@ class PyTorch(CuPy):
 
     def span(self, array: Any, what: str) -> tuple[int, bool]:
         require_no_derivative(array, what)
-        _require_first_device(array.get_device(), what)
         return array.data_ptr(), array.is_contiguous() and not array.is_neg()
 
     def strides(self, array: Any) -> tuple[int, ...]:
@@ -98,16 +114,8 @@ class PyTorch(CuPy):
 def library_of(array: Any) -> CuPy:
     for name, library in (("torch", PyTorch), ("cupy", CuPy)):
         if name in sys.modules and (found := library()).owns(array):
-            return found
+            return library(found.device_of(array))
     raise BadType(
         f"an array on the GPU must be PyTorch's or CuPy's, not {type(array).__name__}; "
         "torch.from_dlpack and cupy.from_dlpack make one of it without a copy"
     )
-
-
-def _require_first_device(number: int, what: str) -> None:
-    if number:
-        raise BadValue(
-            f"{what} is on GPU {number}, but programs run on GPU 0; "
-            "choose that one with CUDA_VISIBLE_DEVICES"
-        )

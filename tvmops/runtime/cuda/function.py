@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tvmops.core.cuda_architectures import USUAL_ARCH
 from tvmops.core.cuda_driver import DeviceMemory, Driver
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.launching import Launcher
@@ -17,8 +18,8 @@ _MOST_SIZES = 256
 
 
 @functools.cache
-def simulated_driver() -> Driver:
-    return Driver(str(driver_path()))
+def simulated_driver(arch: str = USUAL_ARCH, number: int = 0) -> Driver:
+    return Driver(str(driver_path(arch)), number)
 
 
 def on_device(driver: Driver, array: Array) -> DeviceMemory:
@@ -42,8 +43,7 @@ class DeviceFunction:
         runs: Runs = None,
     ) -> None:
         self.driver, self._entry, self._outputs, self._runs = driver, entry, outputs, runs
-        arena_bytes = 0 if entry.is_open else entry.arena_bytes
-        self._launcher = Launcher(driver, library, entry.symbol, arena_bytes, constants)
+        self._launcher = Launcher(driver, library, entry.symbol, constants)
         self._bytes_at = functools.lru_cache(_MOST_SIZES)(entry.bytes_at)
         self._lock = threading.RLock()
         self._staging: list[DeviceMemory] = []
@@ -55,11 +55,12 @@ class DeviceFunction:
         With open sizes it takes `sizes`, an int64 array, which its caller has checked.
         """
         with self._lock:
+            arena = self._entry.arena_bytes
             if sizes is not None:
-                self._launcher.reserve(self._bytes_at(tuple(sizes.tolist()))[0], stream)
+                arena = self._bytes_at(tuple(sizes.tolist()))[0]
             run = self._cut_short.pop() if self._cut_short else next(self._runs or iter([0]))
             known = 0 if sizes is None else sizes.ctypes.data
-            status, fault = self._launcher(addresses, stream, run, known)
+            status, fault = self._launcher(addresses, arena, stream, run, known)
             if status == NEEDS_ROOM:
                 self._cut_short.append(run)
         if status:

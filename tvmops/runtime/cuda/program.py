@@ -21,18 +21,18 @@ from tvmops.runtime.torch_tensors import note_write
 class Deferred:
     """A function that is loaded at its first use, so that compiling needs no driver."""
 
-    def __init__(self, load: Callable[[], DeviceFunction]) -> None:
+    def __init__(self, load: Callable[[int], DeviceFunction]) -> None:
         self.loaded = functools.cache(load)
 
     def __call__(self, *arrays: Array, **sizes: Array) -> None:
-        self.loaded()(*arrays, **sizes)
+        self.loaded(0)(*arrays, **sizes)
 
 
-def device_function(function: Function) -> tuple[DeviceFunction, dict[str, Array]]:
+def device_function(function: Function, device: int = 0) -> tuple[DeviceFunction, dict[str, Array]]:
     """What runs when `function` is called, and the `sizes=` that were bound to it, if any."""
     bound = function.keywords if isinstance(function, functools.partial) else {}
     inner: Any = function.func if isinstance(function, functools.partial) else function
-    return inner.loaded() if isinstance(inner, Deferred) else inner, bound
+    return inner.loaded(device) if isinstance(inner, Deferred) else inner, bound
 
 
 class DeviceProgram(Program):
@@ -47,11 +47,12 @@ class DeviceProgram(Program):
         first = next(filter(is_on_gpu, (*args, *results)), None)
         if first is None:
             return super().__call__(*args, out=out, req=req)
-        if self.target == "cuda-sim":
+        if self.target.startswith("cuda-sim"):
             raise BadValue("cuda-sim runs on the CPU; copy the arrays there first")
-        if self._library is None or not self._library.owns(first):
-            self._library = library_of(first)
-        self._queue(self._library, args, results, write_requests(req, len(results)))
+        library = self._library
+        if library is None or not library.owns(first) or library.device_of(first) != library.device:
+            library = self._library = library_of(first)
+        self._queue(library, args, results, write_requests(req, len(results)))
         return results[0] if len(results) == 1 else tuple(results)
 
     def _queue(
@@ -74,15 +75,15 @@ class DeviceProgram(Program):
             run.write(f"input {name!r}, which is updated,", args[n], spec)
         if self._state or set(requests) != {"null"}:
             function = self._function if set(requests) == {"write"} else self._variant(requests)
-            loaded, sizes = device_function(function)
+            loaded, sizes = device_function(function, library.device)
             loaded.queue(run.addresses, library.stream(), **sizes)
             for target, draft in run.drafts:
-                target[...] = draft
+                library.assign(target, draft)
 
 
 def device_seconds(program: Program, inputs: Sequence[Array], rounds: int) -> list[float]:
     """The GPU's own time for a run, in each round, once the arrays are there."""
-    if program.target == "cuda-sim":
+    if program.target.startswith("cuda-sim"):
         raise BadValue("cuda-sim is a simulation, and is never timed")
     program = program.fixed_for(inputs) if isinstance(program, OpenProgram) else program
     function, sizes = device_function(program._function)
@@ -106,8 +107,7 @@ class _Run:
         if not self.library.owns(array) and not is_on_gpu(array):
             array = self.library.from_host(checked_array(what, array, spec))
         if (address := self._checked(what, array, spec)) is None:
-            copy = self._new(spec)
-            copy[...] = array
+            self.library.assign(self._new(spec), array)
         else:
             self._reads.append((address, address + spec.nbytes))
             self._take(array, address)

@@ -34,6 +34,10 @@ void tvmops_free(void *block) { free(block); }
 
 static void idle(void *const *args, void *scratch, int64_t task) { (void)args, (void)scratch, (void)task; }
 
+int tvmops_open_workspace(tvmops_workspace *space) { return (void)space, TVMOPS_OK; }
+
+void tvmops_close_workspace(tvmops_workspace *space) { (void)space; }
+
 void tvmops_start_threads(const tvmops_workspace *space) {
   tvmops_context context = {.scratch = space->arena, .threads = space->threads};
   tvmops_launch(&context, idle, NULL, space->threads);

@@ -6,7 +6,7 @@
 #include "../cuda/host.h"
 #include "exported.h"
 
-enum { OUT_OF_MEMORY = 2, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum { MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, SHARED_BYTES = 97 };
 
 static tvmops_driver driver;
 static struct {
@@ -20,10 +20,11 @@ static struct {
   int (*allocate)(void **block, size_t bytes);
   int (*free)(void *block);
   int (*unload_module)(void *module);
+  int (*is_capturing)(void *stream, int *status);
   int (*describe)(int error, const char **text);
 } cuda;
 static void *primary;
-static int capability;
+static int capability, multiprocessors, shared_bytes;
 
 static const struct {
   void *slot;
@@ -38,6 +39,14 @@ static const struct {
     {&driver.copy, "cuMemcpyDtoDAsync_v2"},
     {&driver.fill, "cuMemsetD8Async"},
     {&driver.wait, "cuStreamSynchronize"},
+    {&driver.encode_map, "cuTensorMapEncodeTiled"},
+    {&driver.new_graph, "cuGraphCreate"},
+    {&driver.add_launch, "cuGraphAddKernelNode"},
+    {&driver.instantiate, "cuGraphInstantiateWithFlags"},
+    {&driver.replay, "cuGraphLaunch"},
+    {&driver.destroy_graph, "cuGraphDestroy"},
+    {&driver.destroy_replay, "cuGraphExecDestroy"},
+    {&cuda.is_capturing, "cuStreamIsCapturing"},
     {&cuda.init, "cuInit"},
     {&cuda.get_device, "cuDeviceGet"},
     {&cuda.get_attribute, "cuDeviceGetAttribute"},
@@ -57,7 +66,7 @@ static int status_of(int error, const char *doing) {
   const char *text = NULL;
   if (!error) return TVMOPS_OK;
   cuda.describe(error, &text);
-  return tvmops_fail(error == OUT_OF_MEMORY ? TVMOPS_NO_MEMORY : TVMOPS_UNAVAILABLE,
+  return tvmops_fail(error == TVMOPS_CUDA_NO_MEMORY ? TVMOPS_NO_MEMORY : TVMOPS_UNAVAILABLE,
                      "CUDA error %d while %s: %s", error, doing, text ? text : "unknown");
 }
 
@@ -77,6 +86,8 @@ int tvmops_start(void) {
   if (!error) error = cuda.get_device(&device, 0);
   if (!error) error = cuda.get_attribute(&major, CAPABILITY_MAJOR, device);
   if (!error) error = cuda.get_attribute(&minor, CAPABILITY_MINOR, device);
+  if (!error) error = cuda.get_attribute(&multiprocessors, MULTIPROCESSORS, device);
+  if (!error) error = cuda.get_attribute(&shared_bytes, SHARED_BYTES, device);
   if (!error) error = cuda.retain(&primary, device);
   capability = major * 10 + minor;
   return status_of(error, "opening the GPU");
@@ -88,38 +99,42 @@ void tvmops_leave(void) { cuda.pop(&(void *){NULL}); }
 
 /* A cubin runs on later minor versions of its architecture, and PTX on all that are later. */
 int tvmops_fitness(const tvmops_variant *variant) {
-  if (variant->capability <= capability) return variant->capability / 10 == capability / 10 ? 2 : 1;
-  tvmops_fail(TVMOPS_UNAVAILABLE, "the code is for %s, but the GPU is sm_%d; export for it too",
-              variant->target, capability);
+  const bool native = variant->capability / 10 == capability / 10;
+  const bool runs = variant->capability == capability || (variant->capability < capability && variant->portable);
+  if (runs && variant->shared_bytes <= shared_bytes) return native ? 2 : 1;
+  tvmops_fail(TVMOPS_UNAVAILABLE, "the code is for %s, but the GPU is sm_%d%s; export for it too",
+              variant->target, capability, runs ? ", which has too little shared memory for it" : "");
   return 0;
 }
 
 /* All are loaded now, so that runs change nothing that contexts share. */
 int tvmops_load_code(const tvmops_variant *variant) {
   bool from_ptx = tvmops_fitness(variant) == 1;
-  int error = 0;
-  for (const tvmops_gpu_kernel *item = variant->kernels; !error && item->kernel; item++) {
+  tvmops_device_context context = {.driver = &driver};
+  for (const tvmops_gpu_kernel *item = variant->kernels; item->kernel; item++) {
     tvmops_device_kernel *kernel = item->kernel;
-    tvmops_module *module = kernel->module;
-    if (!module->module)
-      error = driver.load_module(&module->module, from_ptx ? item->ptx : module->image);
-    if (!error) error = driver.find_function(&kernel->function, module->module, kernel->name);
-    if (!error)
-      error = driver.set_attribute(kernel->function, TVMOPS_MOST_SHARED_BYTES, kernel->shared_bytes);
+    tvmops_load_kernel(&context, kernel, from_ptx && item->ptx ? item->ptx : kernel->module->image);
   }
-  return status_of(error, from_ptx ? "compiling PTX, as no cubin is for this GPU" : "loading cubins");
+  return status_of((int)context.error, from_ptx ? "compiling PTX, as no cubin is for this GPU" : "loading cubins");
 }
 
 void tvmops_unload_code(const tvmops_variant *variant) {
   cuda.synchronize();
   for (const tvmops_gpu_kernel *item = variant->kernels; item->kernel; item++) {
     tvmops_device_kernel *kernel = item->kernel;
-    if (kernel->module->module) cuda.unload_module(kernel->module->module);
-    kernel->function = kernel->module->module = NULL;
+    if (*kernel->module->loaded) cuda.unload_module(*kernel->module->loaded);
+    *kernel->function = *kernel->module->loaded = NULL;
   }
 }
 
 int tvmops_default_threads(void) { return 1; }
+
+int tvmops_open_workspace(tvmops_workspace *space) {
+  space->queue = calloc(1, sizeof(tvmops_queue));
+  return space->queue ? TVMOPS_OK : tvmops_fail(TVMOPS_NO_MEMORY, "out of memory");
+}
+
+void tvmops_close_workspace(tvmops_workspace *space) { tvmops_close_queue(&driver, space->queue); }
 
 void tvmops_start_threads(const tvmops_workspace *space) { (void)space; }
 
@@ -149,6 +164,7 @@ int tvmops_copy(void *to, const void *from, int64_t bytes, void *stream) {
 
 int tvmops_execute(const tvmops_function *function, const tvmops_workspace *space,
                    void *const *constants, void *const *io, int *check, int64_t *index) {
+  int captured = 0, error = space->stream ? cuda.is_capturing(space->stream, &captured) : 0;
   tvmops_device_context context = {
       .driver = &driver,
       .stream = space->stream,
@@ -157,6 +173,10 @@ int tvmops_execute(const tvmops_function *function, const tvmops_workspace *spac
       .salt = space->salt,
       .run = space->run,
       .sizes = space->sizes,
+      .error = error,
+      .multiprocessors = multiprocessors,
+      .captured = captured,
+      .queue = space->queue,
   };
   *check = ((int32_t (*)(tvmops_device_context *, void *const *))function->code)(&context, io);
   *index = context.fault;

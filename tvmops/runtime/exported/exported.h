@@ -112,6 +112,8 @@ typedef struct {
 typedef struct {
   const char *target;
   int capability;
+  int shared_bytes; /* the most that a block of one of its kernels needs */
+  bool portable;    /* whether its PTX serves later architectures */
   const tvmops_feature *features;
   const tvmops_gpu_kernel *kernels;
   const tvmops_program *programs;
@@ -192,6 +194,7 @@ typedef struct {
   int threads;
   void *stream;
   int64_t salt, run, *sizes; /* as in tvmops_context */
+  void *queue;               /* of a GPU's launches */
 } tvmops_workspace;
 
 extern const bool tvmops_on_gpu;
@@ -199,6 +202,8 @@ int tvmops_start(void);
 int tvmops_enter(void);
 void tvmops_leave(void);
 int tvmops_default_threads(void);
+int tvmops_open_workspace(tvmops_workspace *);
+void tvmops_close_workspace(tvmops_workspace *);
 /* Now, since starting a thread allocates. */
 void tvmops_start_threads(const tvmops_workspace *);
 /* How well the variant suits this machine. With 0 it cannot run, and an error says why. */

@@ -108,6 +108,7 @@ static int open_weights(const char *path) {
 /* The lock is held, and the device entered. */
 static void take_down(tvmops_session *session) {
   tvmops_clear_state(&session->state);
+  tvmops_close_workspace(&session->space);
   tvmops_free(session->working.start);
   tvmops_free(session->staging.start);
   for (int n = 0; session->entries && n < tvmops_library.entry_count; n++) {
@@ -141,6 +142,7 @@ static int set_up(tvmops_session *session, int threads, const char *path) {
   /* If the system has no random bytes, those that the export drew remain. */
   if (getrandom(&space->salt, sizeof space->salt, GRND_NONBLOCK) < 0) space->salt = 0;
   int status = open_weights(path);
+  if (!status) status = tvmops_open_workspace(space);
   if (!status && variant->users == 1) {
     status = tvmops_provide(session, variant->arena_bytes, variant->scratch_bytes, false);
     if (!status) status = open_variant(session);

@@ -17,7 +17,7 @@ inline std::map<const char *, Region> allocations;
 inline size_t padded(size_t size) { return (size + 511) / 256 * 256; }
 inline size_t mapped(size_t size) { return padded(size) + padded(size) / 4 * 5 * sizeof(Cell); }
 
-inline char *allocate(size_t size) {
+inline char *allocate(size_t size, int device) {
   static int count;
   size_t physical = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   char *start = size <= physical / 2 ? reserve(mapped(size)) : nullptr;
@@ -25,7 +25,7 @@ inline char *allocate(size_t size) {
   memset(start, POISON, size);
   Cell *words = reinterpret_cast<Cell *>(start + padded(size));
   allocations[start] = {start, size, {words, words + padded(size) / 4}, 0, 0, "global allocation",
-                        count++};
+                        count++, false, device};
   return start;
 }
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tvmops.core.cache import cached, digest, source_digest
+from tvmops.core.cuda_architectures import USUAL_ARCH, limits_of
 from tvmops.core.errors import BadValue, Unavailable
 
 _HERE = Path(__file__).parent
@@ -26,21 +27,27 @@ _KERNEL_FLAGS = (
     "--param=tsan-instrument-func-entry-exit=0"
 )
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_KERNEL = re.compile(r"__global__\s+void\s+__launch_bounds__\s*\(([^{};]*?)\)\s*(\w+)\s*\(")
+_KERNEL = re.compile(
+    r"__global__\s+void\s+(?:__cluster_dims__\((\d+), 1, 1\)\s+)?"
+    r"__launch_bounds__\s*\(([^{};]*?)\)\s*(\w+)\s*\("
+)
 
 
-def driver_path() -> Path:
+def driver_path(arch: str = USUAL_ARCH) -> Path:
     """A library that stands in for libcuda. Load it by this path, with `RTLD_LOCAL`."""
     # Fibers change stacks, which a shadow stack would not follow.
-    return _built("driver.cc", ".so", "-O2 -shared -s -pthread -fcf-protection=none -ldl")
+    flags = "-O2 -shared -s -pthread -fcf-protection=none -ldl"
+    limits = f"-DCAPABILITY={arch.removeprefix('sm_')} -DMAX_SHARED={limits_of(arch).shared_bytes}u"
+    return _built("driver.cc", ".so", f"{flags} {limits}")
 
 
 def compile_kernels(source: str, include: Path) -> bytes:
     """The image of CUDA source, for the stand-in's `cuModuleLoadData`.
 
-    `include` holds the headers that the source names. Its `primitives.cuh` is not read.
+    `include` holds the headers that the source names. Those with PTX are not read.
     """
-    kernels = {name: bounds for bounds, name in _KERNEL.findall(_COMMENT.sub(" ", source))}
+    found = _KERNEL.findall(_COMMENT.sub(" ", source))
+    kernels = {name: f"{cluster or 1}, {bounds}" for cluster, bounds, name in found}
     if not kernels:
         raise BadValue(
             "the CUDA source has no kernel; declare each as "
@@ -58,7 +65,7 @@ def compile_kernels(source: str, include: Path) -> bytes:
 
 
 def _built(source: str, suffix: str, flags: str) -> Path:
-    key = digest(source, source_digest("runtime/simulator"), _compiler(), os.uname().machine)
+    key = digest(source, flags, source_digest("runtime/simulator"), _compiler(), os.uname().machine)
     return cached(
         f"simulator/{key}{suffix}",
         lambda output: _compile(_HERE / source, *flags.split(), "-o", output),

@@ -20,6 +20,10 @@ void copy_async(void *to, const void *from, int bytes, bool valid);
 void commit_copies();
 void await_copies(int pending);
 
+[[gnu::const]] const HopperHooks &hopper();
+void start_product(const Product &);
+void await_products(int pending);
+
 enum Update { ADD, MIN, MAX };
 template <class T> T atomic(Update, T *address, T value);
 

@@ -17,6 +17,7 @@ struct Region {
   const char *kind;
   int number;
   bool written;
+  int device;
 
   bool holds(const void *p, size_t bytes) const {
     size_t offset = uintptr_t(p) - uintptr_t(start);
@@ -25,13 +26,16 @@ struct Region {
 };
 
 // The margins keep an overrun from landing in anything legal.
-alignas(128) inline char shared_bytes[3 * MAX_SHARED];
-inline Cell shared_words[MAX_SHARED / 4], shared_parts[MAX_SHARED];
+constexpr size_t SHARED_MARGIN = MAX_CLUSTER * MAX_SHARED;
+alignas(1024) inline char shared_bytes[3 * SHARED_MARGIN];
+inline Cell shared_words[SHARED_MARGIN / 4], shared_parts[SHARED_MARGIN];
 inline Region shared;
 inline std::vector<Region> globals;
 
 inline void open_shared(size_t size) {
-  shared = {shared_bytes + MAX_SHARED, size, {shared_words, shared_parts}, 0, 0, "shared memory", -1};
+  position.shared_stride = (size + 1023) / 1024 * 1024;
+  size += (position.cluster - 1) * position.shared_stride;
+  shared = {shared_bytes + SHARED_MARGIN, size, {shared_words, shared_parts}, 0, 0, "shared memory", -1};
 }
 
 struct Place { char text[128]; };
@@ -118,8 +122,10 @@ template <Access ACCESS> void check(const void *p, unsigned long bytes) {
 
 // For an instruction that takes an aligned address in one kind of memory.
 template <Access ACCESS>
-void check_operand(const char *instruction, bool in_shared, const void *p, size_t bytes) {
-  if (uintptr_t(p) % bytes) misaligned(p, bytes);
+void check_operand(const char *instruction, bool in_shared, const void *p, size_t bytes,
+                   size_t alignment = 16) {
+  alignment = std::min(alignment, bytes);
+  if (uintptr_t(p) % alignment) misaligned(p, alignment);
   Region *region = in_shared ? &shared : global_region(p, bytes);
   if (!region || !region->holds(p, bytes))
     fault(ILLEGAL_ADDRESS, "overrun: %s needs %zu bytes of %s memory at %s", instruction, bytes,

@@ -28,10 +28,11 @@ inline void copy_async(void *to, const void *from, int bytes, bool valid) {
 
 inline void commit_copies() { threads[position.thread].groups++; }
 
+// With -1, also for the copies that are not committed.
 inline void await_copies(int pending) {
   Thread &thread = threads[position.thread];
   auto copy = thread.copies.begin();
-  for (; copy != thread.copies.end() && copy->group + pending < thread.groups; ++copy) {
+  for (; copy != thread.copies.end() && int(copy->group) + pending < int(thread.groups); ++copy) {
     memcpy(copy->to, copy->data, copy->bytes);
     stamp_destination(*copy, 0);
   }

@@ -2,71 +2,33 @@
 #include <dlfcn.h>
 #include <elf.h>
 
-#include <mutex>
 #include <optional>
-#include <set>
-#include <string>
+#include <utility>
 
-#include "copies.h"
-#include "warps.h"
+#include "bulk_copies.h"
+#include "graphs.h"
+#include "warpgroups.h"
 
 using namespace sim;
 
 namespace {
 
-struct Module {
-  void *library;
-  const Image *image;
+thread_local std::optional<std::vector<Bound>> next_bounds;
+
+// CUDA_KERNEL_NODE_PARAMS_v1
+struct LaunchShape {
+  uintptr_t function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **parameters, **extra;
 };
-
-struct Function {
-  const Module *module;
-  const Kernel *kernel;
-  std::string name;
-  unsigned max_shared;
-};
-
-std::mutex lock;
-bool initialized;
-char context;
-// A handle is a number that is never used twice, so a stale one is refused.
-uintptr_t handles;
-std::map<uintptr_t, Module> modules;
-std::map<uintptr_t, Function> functions;
-std::set<uintptr_t> events;
-
-thread_local int contexts_pushed;
-thread_local Result last_result;
-thread_local char last_report[1024];
-thread_local bool bounded;
-thread_local std::vector<Bound> next_bounds;
-
-[[gnu::format(printf, 2, 3)]] Result refuse(Result result, const char *format, ...) {
-  int used = snprintf(last_report, sizeof last_report, "CUDA simulation: ");
-  va_list values;
-  va_start(values, format);
-  vsnprintf(last_report + used, sizeof last_report - used, format, values);
-  va_end(values);
-  return last_result = result;
-}
-
-// The real driver insists on both, so host code that forgets one must fail here too.
-#define ENTER()                            \
-  std::lock_guard<std::mutex> guard(lock); \
-  if (!initialized) return refuse(NOT_INITIALIZED, "%s was called before cuInit", __func__)
-#define ENTER_CONTEXT() \
-  ENTER();              \
-  if (!contexts_pushed) return refuse(INVALID_CONTEXT, "%s needs a current context", __func__)
-#define NEED_DEVICE(device) \
-  if (device) return refuse(INVALID_DEVICE, "there is no device %d, only device 0", device)
-#define NEED_HANDLE(table, handle) \
-  if (!table.count(handle)) return refuse(INVALID_HANDLE, "%s got none of the " #table, __func__)
-#define NEED_MEMORY(start, bytes)                                                              \
-  if (bytes && !allocation_of(start, bytes))                                                   \
-  return refuse(INVALID_VALUE, "overrun: %s of %zu bytes at %p is not inside one allocation", \
-                __func__, size_t(bytes), static_cast<const void *>(start))
 
 [[noreturn]] void trap(const char *what) { fault(LAUNCH_FAILED, "%s", what); }
+
+HopperHooks hopper_hooks() {
+  return {start_barrier, arrive,       await_phase,     [] { await_copies(-1); }, publish_shared,
+          copy_box,      copy_bulk,    store_box,       await_stores,             begin_products,
+          start_product, commit_products, await_products};
+}
 
 // Null on failure. `unique` differs among the libraries that are loaded at one time.
 void *open_library(const void *bytes, size_t size, uintptr_t unique) {
@@ -81,6 +43,59 @@ void *open_library(const void *bytes, size_t size, uintptr_t unique) {
   void *library = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
   close(file);
   return library;
+}
+
+Result launch_step(const LaunchShape &shape, const std::optional<std::vector<Bound>> &bounds,
+                   Step &step) {
+  NEED_HANDLE(functions, shape.function);
+  const Function function = functions[shape.function];
+  const char *name = function.name.c_str();
+  const unsigned blocks = shape.grid[0], size = shape.block[0], cluster = function.kernel->cluster;
+  const unsigned max_threads = std::min(function.kernel->max_threads, MAX_THREADS / cluster);
+  if (function.module->device != pushed_devices.back())
+    return refuse(INVALID_HANDLE, "kernel %s was loaded on another device", name);
+  if (shape.grid[1] != 1 || shape.grid[2] != 1 || shape.block[1] != 1 || shape.block[2] != 1)
+    return refuse(INVALID_VALUE, "kernel %s: the grid and the block must have one dimension", name);
+  if (blocks < 1 || blocks > INT32_MAX)
+    return refuse(INVALID_VALUE, "kernel %s: a grid has 1 to %d blocks, not %u", name, INT32_MAX,
+                  blocks);
+  if (blocks % cluster || cluster > MAX_CLUSTER)
+    return refuse(INVALID_VALUE, "kernel %s: %u blocks make no clusters of %u", name, blocks, cluster);
+  if (size < 1 || size > max_threads)
+    return refuse(INVALID_VALUE, "kernel %s: its block has 1 to %u threads, not %u", name,
+                  max_threads, size);
+  if (shape.shared_bytes > function.max_shared)
+    return refuse(INVALID_VALUE,
+                  "kernel %s: %u bytes of shared memory are over its limit of %u, which "
+                  "cuFuncSetAttribute raises up to %u",
+                  name, shape.shared_bytes, function.max_shared, MAX_SHARED);
+  if (shape.extra || !shape.parameters || !shape.parameters[0])
+    return refuse(INVALID_VALUE, "kernel %s: kernelParams[0] must point to its arguments", name);
+  std::vector<char *> given((function.kernel->argument_bytes + 7) / 8);
+  memcpy(given.data(), shape.parameters[0], function.kernel->argument_bytes);
+  step = [=, shared_size = shape.shared_bytes] {
+    NEED_HANDLE(functions, shape.function);
+    std::vector<char *> arguments = given;
+    std::optional<Separation> separation;
+    if (bounds) {
+      for (const Bound &bound : *bounds) { NEED_MEMORY(bound.start, bound.bytes); }
+      open_only(*bounds);
+      separation.emplace(arguments);
+    } else {
+      open_everything();
+    }
+    position = {0, 0, size * cluster, blocks / cluster, cluster};
+    open_shared(shared_size);
+    launch.name = function.name.c_str(), launch.kernel = function.kernel;
+    launch.image = function.module->image, launch.arguments = arguments.data();
+    run_grid();
+    return launch.result ? refuse(launch.result, "%s", launch.report) : SUCCESS;
+  };
+  return SUCCESS;
+}
+
+Result copy_on(void *stream, void *to, const void *from, size_t bytes) {
+  return on_stream(stream, [=] { return bytes && memmove(to, from, bytes), SUCCESS; });
 }
 
 }  // namespace
@@ -109,14 +124,14 @@ Result cuDriverGetVersion(int *version) {
 
 Result cuDeviceGetCount(int *count) {
   ENTER();
-  *count = 1;
+  *count = DEVICES;
   return SUCCESS;
 }
 
 Result cuDeviceGet(int *device, int ordinal) {
   ENTER();
   NEED_DEVICE(ordinal);
-  *device = 0;
+  *device = ordinal;
   return SUCCESS;
 }
 
@@ -124,23 +139,23 @@ Result cuDeviceGetName(char *name, int length, int device) {
   ENTER();
   NEED_DEVICE(device);
   if (length < 1) return refuse(INVALID_VALUE, "a name does not fit in %d bytes", length);
-  snprintf(name, length, "cuda-sim (a simulation of sm_90 on the CPU)");
+  snprintf(name, length, "cuda-sim (a simulation of sm_%d on the CPU)", CAPABILITY);
   return SUCCESS;
 }
 
 Result cuDeviceGetAttribute(int *value, int attribute, int device) {
   ENTER();
   NEED_DEVICE(device);
-  switch (attribute) {  // CUdevice_attribute, with the values of an H100
+  switch (attribute) {  // CUdevice_attribute
     case 1: *value = MAX_THREADS; break;
     case 8: *value = DEFAULT_SHARED; break;
     case 10: *value = 32; break;         // lanes of a warp
-    case 16: *value = 132; break;        // multiprocessors
+    case 16: *value = 4; break;          // multiprocessors: few, so that blocks take turns
     case 38: *value = 50 << 20; break;   // bytes of L2 cache
     case 39: *value = 2048; break;       // threads of a multiprocessor
-    case 75: *value = 9; break;          // compute capability, major
-    case 76: *value = 0; break;          // and minor
-    case 81: *value = 228 << 10; break;  // shared memory of a multiprocessor
+    case 75: *value = CAPABILITY / 10; break;
+    case 76: *value = CAPABILITY % 10; break;
+    case 81: *value = MAX_SHARED + 1024; break;  // shared memory of a multiprocessor
     case 97: *value = MAX_SHARED; break;
     default: return refuse(INVALID_VALUE, "the device attribute %d is not simulated", attribute);
   }
@@ -150,21 +165,22 @@ Result cuDeviceGetAttribute(int *value, int attribute, int device) {
 Result cuDevicePrimaryCtxRetain(void **retained, int device) {
   ENTER();
   NEED_DEVICE(device);
-  *retained = &context;
+  *retained = &contexts[device];
   return SUCCESS;
 }
 
 Result cuCtxPushCurrent_v2(void *pushed) {
   ENTER();
-  if (pushed != &context) return refuse(INVALID_CONTEXT, "%p is not the device's context", pushed);
-  contexts_pushed++;
+  const uintptr_t device = uintptr_t(pushed) - uintptr_t(contexts);
+  if (device >= DEVICES) return refuse(INVALID_CONTEXT, "%p is not a device's context", pushed);
+  pushed_devices.push_back(device);
   return SUCCESS;
 }
 
 Result cuCtxPopCurrent_v2(void **popped) {
   ENTER_CONTEXT();
-  contexts_pushed--;
-  if (popped) *popped = &context;
+  if (popped) *popped = &contexts[pushed_devices.back()];
+  pushed_devices.pop_back();
   return SUCCESS;
 }
 
@@ -175,8 +191,9 @@ Result cuCtxSynchronize() {
 
 Result cuMemAlloc_v2(char **start, size_t bytes) {
   ENTER_CONTEXT();
+  NEED_NO_CAPTURE();
   if (!bytes) return refuse(INVALID_VALUE, "cuMemAlloc cannot allocate 0 bytes");
-  *start = allocate(bytes);
+  *start = allocate(bytes, pushed_devices.back());
   return *start ? SUCCESS : refuse(OUT_OF_MEMORY, "out of memory for %zu bytes", bytes);
 }
 
@@ -186,37 +203,34 @@ Result cuMemFree_v2(char *start) {
   return refuse(INVALID_VALUE, "no allocation starts at %p", static_cast<void *>(start));
 }
 
-Result cuMemcpyHtoDAsync_v2(char *to, const void *from, size_t bytes, void *) {
+Result cuMemcpyHtoDAsync_v2(char *to, const void *from, size_t bytes, void *stream) {
   ENTER_CONTEXT();
   NEED_MEMORY(to, bytes);
-  if (bytes) memcpy(to, from, bytes);
-  return SUCCESS;
+  return copy_on(stream, to, from, bytes);
 }
 
-Result cuMemcpyDtoHAsync_v2(void *to, const char *from, size_t bytes, void *) {
+Result cuMemcpyDtoHAsync_v2(void *to, const char *from, size_t bytes, void *stream) {
   ENTER_CONTEXT();
   NEED_MEMORY(from, bytes);
-  if (bytes) memcpy(to, from, bytes);
-  return SUCCESS;
+  return copy_on(stream, to, from, bytes);
 }
 
-Result cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t bytes, void *) {
+Result cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t bytes, void *stream) {
   ENTER_CONTEXT();
   NEED_MEMORY(to, bytes);
   NEED_MEMORY(from, bytes);
-  if (bytes) memmove(to, from, bytes);
-  return SUCCESS;
+  return copy_on(stream, to, from, bytes);
 }
 
-Result cuMemsetD8Async(char *to, unsigned char value, size_t bytes, void *) {
+Result cuMemsetD8Async(char *to, unsigned char value, size_t bytes, void *stream) {
   ENTER_CONTEXT();
   NEED_MEMORY(to, bytes);
-  if (bytes) memset(to, value, bytes);
-  return SUCCESS;
+  return on_stream(stream, [=] { return bytes && memset(to, value, bytes), SUCCESS; });
 }
 
 Result cuStreamSynchronize(void *) {
   ENTER_CONTEXT();
+  NEED_NO_CAPTURE();
   return SUCCESS;
 }
 
@@ -276,10 +290,10 @@ Result cuModuleLoadData(uintptr_t *handle, const void *bytes) {
     modules.erase(handles);
     return INVALID_IMAGE;
   }
-  image->hooks = {&position,  shared_bytes + MAX_SHARED, check<READ>, check<WRITE>, check<UPDATE>,
+  image->hooks = {&position,  shared_bytes + SHARED_MARGIN, check<READ>, check<WRITE>, check<UPDATE>,
                   misaligned, trap, barrier, exchange, load_matrices, multiply,
-                  copy_async, commit_copies, await_copies};
-  module.image = image;
+                  copy_async, commit_copies, await_copies, hopper_hooks()};
+  module.image = image, module.device = pushed_devices.back();
   *handle = handles;
   return SUCCESS;
 }
@@ -323,54 +337,57 @@ Result cuFuncSetAttribute(uintptr_t function, int attribute, int value) {
 
 // Narrows the global memory of this host thread's next launch. Reports number the ranges from 0.
 void tvmops_sim_bound(void *const *starts, const int64_t *bytes, int count) {
-  bounded = true;
-  next_bounds.clear();
+  next_bounds.emplace();
   for (int i = 0; i < count; i++)
-    if (bytes[i]) next_bounds.push_back({static_cast<char *>(starts[i]), bytes[i], i});
+    if (bytes[i]) next_bounds->push_back({static_cast<char *>(starts[i]), bytes[i], i});
 }
 
-Result cuLaunchKernel(uintptr_t handle, unsigned blocks, unsigned grid_y, unsigned grid_z,
+Result cuLaunchKernel(uintptr_t function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                       unsigned block_size, unsigned block_y, unsigned block_z, unsigned shared_size,
-                      void *, void **parameters, void **extra) {
-  bool narrowed = bounded;
-  bounded = false;
+                      void *stream, void **parameters, void **extra) {
+  auto bounds = std::exchange(next_bounds, std::nullopt);
   ENTER_CONTEXT();
-  NEED_HANDLE(functions, handle);
-  const Function &function = functions[handle];
-  const char *name = function.name.c_str();
-  unsigned max_threads = std::min(function.kernel->max_threads, MAX_THREADS);
-  if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1)
-    return refuse(INVALID_VALUE, "kernel %s: the grid and the block must have one dimension", name);
-  if (blocks < 1 || blocks > INT32_MAX)
-    return refuse(INVALID_VALUE, "kernel %s: a grid has 1 to %d blocks, not %u", name, INT32_MAX,
-                  blocks);
-  if (block_size < 1 || block_size > max_threads)
-    return refuse(INVALID_VALUE, "kernel %s: its block has 1 to %u threads, not %u", name,
-                  max_threads, block_size);
-  if (shared_size > function.max_shared)
-    return refuse(INVALID_VALUE,
-                  "kernel %s: %u bytes of shared memory are over its limit of %u, which "
-                  "cuFuncSetAttribute raises up to %u",
-                  name, shared_size, function.max_shared, MAX_SHARED);
-  if (extra || !parameters || !parameters[0])
-    return refuse(INVALID_VALUE, "kernel %s: kernelParams[0] must point to its arguments", name);
+  Step step;
+  const LaunchShape shape = {function,    {blocks, grid_y, grid_z}, {block_size, block_y, block_z},
+                             shared_size, parameters,               extra};
+  if (Result result = launch_step(shape, bounds, step)) return result;
+  return on_stream(stream, step);
+}
 
-  if (narrowed) {
-    for (const Bound &bound : next_bounds) NEED_MEMORY(bound.start, bound.bytes);
-    open_only(next_bounds);
-  } else {
-    open_everything();
+// Only a chain is simulated: a node's handle is its place in the graph, from 1.
+Result cuGraphAddKernelNode(uintptr_t *node, uintptr_t graph, const uintptr_t *after, size_t count,
+                            const LaunchShape *shape) {
+  auto bounds = std::exchange(next_bounds, std::nullopt);
+  ENTER_CONTEXT();
+  NEED_HANDLE(graphs, graph);
+  Graph &steps = graphs[graph];
+  if (count != !steps.empty() || (count && *after != steps.size()))
+    return refuse(NOT_SUPPORTED, "race: a node does not wait for the one before it");
+  Step step;
+  if (Result result = launch_step(*shape, bounds, step)) return result;
+  steps.push_back(step);
+  *node = steps.size();
+  return SUCCESS;
+}
+
+// Only what our kernels use: four axes, and boxes of swizzled lines of 128 bytes.
+Result cuTensorMapEncodeTiled(TensorMap *map, int type, unsigned rank, char *start,
+                              const uint64_t *extents, const uint64_t *strides, const unsigned *box,
+                              const unsigned *steps, int interleave, int swizzle, int, int fill) {
+  ENTER_CONTEXT();
+  const unsigned bytes = type == 1 ? 2 : type == 2 ? 4 : 0;
+  if (CAPABILITY != 90 || rank != 4 || box[0] * bytes != LINE_BYTES || box[2] * box[3] != 1 ||
+      steps[0] * steps[1] * steps[2] * steps[3] != 1 || interleave || swizzle != 3 || fill)
+    return refuse(NOT_SUPPORTED, "this kind of tensor map is not simulated");
+  if (uintptr_t(map) % 64 || uintptr_t(start) % 16 || box[1] < 1 || box[1] > 256)
+    return refuse(INVALID_VALUE, "a tensor map is misaligned, or its box has %u lines", box[1]);
+  *map = {start, bytes, box[1]};
+  for (int n = 0; n < 4; n++) {
+    map->extents[n] = extents[n], map->strides[n] = n ? strides[n - 1] : bytes;
+    if (!extents[n] || extents[n] > 1ull << 32 || (n && (strides[n - 1] % 16 || strides[n - 1] >> 40)))
+      return refuse(INVALID_VALUE, "axis %d of a tensor map has a bad extent or stride", n);
   }
-  open_shared(shared_size);
-  std::vector<char *> arguments((function.kernel->argument_bytes + 7) / 8);
-  memcpy(arguments.data(), parameters[0], function.kernel->argument_bytes);
-  std::optional<Separation> separation;
-  if (narrowed) separation.emplace(arguments);
-  launch.name = name, launch.kernel = function.kernel, launch.image = function.module->image;
-  launch.arguments = arguments.data();
-  position = {0, 0, block_size, blocks};
-  run_grid();
-  return launch.result ? refuse(launch.result, "%s", launch.report) : SUCCESS;
+  return SUCCESS;
 }
 
 }  // extern "C"

@@ -12,11 +12,12 @@ extern "C" [[gnu::visibility("default")]] sim::Image *tvmops_sim_image() { retur
 
 namespace sim {
 
-unsigned thread_index() { return hooks.position->thread; }
-unsigned block_index() { return hooks.position->block; }
-unsigned block_size() { return hooks.position->threads; }
-unsigned grid_size() { return hooks.position->blocks; }
-char *shared_block() { return hooks.shared; }
+static unsigned rank() { return hooks.position->thread / block_size(); }
+unsigned thread_index() { return hooks.position->thread % block_size(); }
+unsigned block_index() { return hooks.position->block * hooks.position->cluster + rank(); }
+unsigned block_size() { return hooks.position->threads / hooks.position->cluster; }
+unsigned grid_size() { return hooks.position->blocks * hooks.position->cluster; }
+char *shared_block() { return hooks.shared + rank() * hooks.position->shared_stride; }
 
 float widen_half(unsigned short bits) { return from_half(bits); }
 unsigned short narrow_to_half(float x) { return round_to_half(x); }
@@ -41,6 +42,12 @@ void copy_async(void *to, const void *from, int bytes, bool valid) {
 }
 void commit_copies() { hooks.commit_copies(); }
 void await_copies(int pending) { hooks.await_copies(pending); }
+
+const HopperHooks &hopper() { return hooks.hopper; }
+void start_product(const Product &part) {
+  hooks.hopper.start_product(part, __builtin_return_address(0));
+}
+void await_products(int pending) { hooks.hopper.await_products(pending, __builtin_return_address(0)); }
 
 // Only one fiber runs at a time, so a plain update is atomic.
 template <class T> T atomic(Update update, T *address, T value) {

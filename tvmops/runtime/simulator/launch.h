@@ -15,17 +15,20 @@ namespace sim {
 enum Result {
   SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
   INVALID_IMAGE = 200, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500,
-  ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801
+  ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801,
+  CAPTURE_UNSUPPORTED = 900
 };
 
-constexpr unsigned MAX_THREADS = 1024, DEFAULT_SHARED = 48 << 10, MAX_SHARED = 227 << 10;
+// The build defines CAPABILITY and MAX_SHARED, for one architecture.
+constexpr unsigned MAX_THREADS = 1024, DEFAULT_SHARED = 48 << 10, MAX_CLUSTER = 2;
 
-// When, by which thread and how memory was touched: the clock, three flags, the thread's index.
+// When, by which thread and how memory was touched: the clock, four flags, the thread's index.
 // The clock ticks at each launch, block and synchronisation, and never goes back.
 using Stamp = uint64_t;
 constexpr Stamp THREAD = MAX_THREADS - 1, ATOMIC = 1 << 10, IN_FLIGHT = 1 << 11, SPLIT = 1 << 12;
+constexpr Stamp BULK = 1 << 13;  // written by the bulk copy engine
 inline Stamp now;
-inline Stamp tick() { return now += 1 << 13; }
+inline Stamp tick() { return now += 1 << 14; }
 
 using Continuation = void *[5];
 

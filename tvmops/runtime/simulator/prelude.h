@@ -12,6 +12,8 @@
 #define __noinline__ __attribute__((noinline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __grid_constant__
 // g++ would take it as leave to move an access across a barrier.
 #define __restrict__
 
@@ -87,9 +89,9 @@ TVMOPS_SIM_ATOMIC(atomicMin, MIN, long long)
 TVMOPS_SIM_ATOMIC(atomicMax, MAX, long long)
 
 // One of these follows the source for each kernel. It is what cuModuleGetFunction finds.
-#define TVMOPS_SIM_KERNEL(name, ...)                                                          \
+#define TVMOPS_SIM_KERNEL(name, cluster, ...)                                                 \
   [[gnu::no_sanitize("thread", "undefined")]] static void tvmops_sim_run_##name(const void *a) { \
     name(*static_cast<const decltype(sim::parameter_of(name)) *>(a));                         \
   }                                                                                           \
   extern "C" [[gnu::visibility("default")]] const sim::Kernel tvmops_sim_kernel_##name = {    \
-      tvmops_sim_run_##name, sizeof(sim::parameter_of(name)), sim::max_threads(__VA_ARGS__)};
+      tvmops_sim_run_##name, sizeof(sim::parameter_of(name)), sim::max_threads(__VA_ARGS__), cluster};

@@ -9,6 +9,14 @@ __forceinline__ float widen(bfloat x) { return __uint_as_float(unsigned(x.bits) 
 __forceinline__ half to_half(float x) { return {sim::narrow_to_half(x)}; }
 __forceinline__ bfloat to_bfloat(float x) { return {sim::narrow_to_bfloat(x)}; }
 
+__forceinline__ unsigned to_pair(half, float low, float high) {
+  return to_half(low).bits | unsigned(to_half(high).bits) << 16;
+}
+__forceinline__ unsigned to_pair(bfloat, float low, float high) {
+  return to_bfloat(low).bits | unsigned(to_bfloat(high).bits) << 16;
+}
+__forceinline__ float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
+
 __forceinline__ char *shared_memory() { return sim::shared_block(); }
 
 template <int BYTES> __forceinline__ void copy_async(void *shared, const void *global, bool valid) {

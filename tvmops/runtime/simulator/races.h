@@ -16,6 +16,9 @@ inline Stamp warp_synced[MAX_THREADS / 32];
 // After a __syncwarp of only some lanes: up to when a thread has seen each lane of its warp.
 inline Stamp lane_synced[MAX_THREADS][32];
 
+// Up to when a thread has seen each other one, through the mbarriers that it has awaited.
+inline Stamp acquired[MAX_THREADS][MAX_THREADS];
+
 inline void order_lanes(unsigned warp, unsigned mask, bool whole) {
   Stamp moment = tick();
   if (whole) {
@@ -37,6 +40,7 @@ inline Distance distance(Stamp stamp, Stamp since) {
   if (stamp < launch.last_barrier)
     return stamp >= since && stamp < launch.block_start ? OTHER_BLOCK : ORDERED;
   unsigned me = position.thread, other = stamp & THREAD;
+  if (stamp < acquired[me][other]) return ORDERED;
   if (other / 32 != me / 32) return OTHER_WARP;
   if (other == me || stamp < warp_synced[me / 32] || stamp < lane_synced[me][other % 32])
     return ORDERED;

@@ -19,7 +19,13 @@ struct Copy {
   char data[16];
 };
 
-enum State { RUNNABLE, AT_BARRIER, AT_WARP_OPERATION, EXITED };
+struct Store {
+  void *to;
+  const void *from;
+  unsigned bytes;
+};
+
+enum State { RUNNABLE, AT_BARRIER, AT_WARP_OPERATION, AT_MBARRIER, EXITED };
 
 struct Thread {
   State state;
@@ -32,6 +38,9 @@ struct Thread {
   Floats sums;
   unsigned groups;  // of copies, committed so far
   std::vector<Copy> copies;
+  std::vector<Store> stores;
+  Stamp published;  // at its last fence for the bulk copy engine and wgmma
+  const Product *product;
 };
 
 constexpr size_t STACK = 640 << 10, STACK_GUARD = 64 << 10;
@@ -45,7 +54,8 @@ inline unsigned votes, last_votes;
 
 inline const char *const OPERATION_NAMES[] = {
     "__shfl_sync", "__shfl_up_sync", "__shfl_down_sync", "__shfl_xor_sync", "__ballot_sync",
-    "__match_any_sync", "__syncwarp", "ldmatrix", "ldmatrix.trans", "mma.f16", "mma.bf16"};
+    "__match_any_sync", "__syncwarp", "ldmatrix", "ldmatrix.trans", "mma.f16", "mma.bf16",
+    "wgmma", "wgmma.wait_group"};
 
 inline unsigned lanes_of(unsigned warp) {
   unsigned count = position.threads - 32 * warp;
@@ -66,7 +76,7 @@ inline void wake_all() {
 inline void start_block() {
   for (unsigned t = 0; t < position.threads; t++) {
     threads[t].state = RUNNABLE, threads[t].fiber = nullptr, threads[t].groups = 0;
-    threads[t].copies.clear();
+    threads[t].copies.clear(), threads[t].stores.clear();
   }
   memset(shared.start, POISON, shared.size);
   wake_all();
@@ -93,6 +103,10 @@ inline const char *whereabouts(const Thread &thread) {
 
 // No thread can run. So all have exited, or all wait at one barrier, or it is a fault.
 [[gnu::noinline]] inline void settle() {
+  for (position.thread = 0; position.thread < position.threads; position.thread++)
+    if (threads[position.thread].state == AT_MBARRIER)
+      fault(LAUNCH_FAILED, "deadlock: the phase never ends of the mbarrier at %s",
+            describe(threads[position.thread].site).text);
   for (unsigned t = 0; t < position.threads; t++) {
     if (threads[t].state != AT_WARP_OPERATION) continue;
     int lane = missing_lane(position.thread = t);
@@ -162,6 +176,8 @@ inline void work() {
   Fiber *self = threads[position.thread].fiber;
   for (;;) {
     launch.kernel->run(launch.arguments);
+    if (!threads[position.thread].stores.empty())
+      fault(LAUNCH_FAILED, "missing await: a thread exits while a bulk store reads shared memory");
     threads[position.thread].state = EXITED;
     Thread *next = next_thread();
     if (next && !next->fiber) {

@@ -3,6 +3,7 @@
 from typing import Self
 
 from tvmops.ir.kernel import Kernel
+from tvmops.schedules.cuda.attention import CudaAttention, TensorCoreAttention
 from tvmops.schedules.cuda.contraction import CudaContraction
 from tvmops.schedules.cuda.elementwise import CudaElementwise
 from tvmops.schedules.cuda.fallback import CudaFallback, CudaRagged
@@ -15,6 +16,7 @@ from tvmops.schedules.cuda.scatter import CudaScattering
 from tvmops.schedules.cuda.tensor_cores import TensorCores
 from tvmops.schedules.cuda.transposition import CudaTransposition
 from tvmops.schedules.cuda.tvm_schedules import CudaGenerated, CudaTvmSchedule, Dlight
+from tvmops.schedules.cuda.warpgroup_attention import WarpgroupAttention
 from tvmops.schedules.cuda.warpgroups import Warpgroups
 from tvmops.schedules.cuda.work import gpu_of
 from tvmops.schedules.separate_stages import SeparateStages
@@ -35,6 +37,8 @@ class CudaPasses(SeparateStages):
 
 
 TEMPLATES: tuple[type[Template], ...] = (
+    TensorCoreAttention,
+    CudaAttention,
     CudaRows,
     CudaPasses,
     CudaScattering,
@@ -50,7 +54,7 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 
-FOR_HOPPER: tuple[type[Alternative], ...] = (Warpgroups, Pieces)
+FOR_HOPPER: tuple[type[Alternative], ...] = (Warpgroups, Pieces, WarpgroupAttention)
 """Second ways for sm_90 alone."""
 
 FROM_TVM: tuple[type[Template], ...] = (CudaTvmSchedule, Dlight, CudaGenerated)

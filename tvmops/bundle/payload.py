@@ -42,7 +42,7 @@ class Payload:
         schedules: Mapping[Kernel, Schedule],
         seeded: Mapping[Tensor, Entry] | None = None,
     ) -> Entry:
-        """`seeded` stands for the plan's constants. A "trial" is left out if time is short."""
+        """`seeded` stands for some constants. A "trial" is left out if time is short."""
         built = build(plan, self.machine, lambda *_: schedules)
         library = built.library
         read = dict.fromkeys([*library.given, *library.constants])
@@ -63,7 +63,7 @@ class Payload:
         return {
             "role": role,
             "library": self.file(built.linked().read_bytes(), ".so"),
-            "arrays": [seeded[t] if seeded else self.array(plan.constants[t]) for t in given],
+            "arrays": [(seeded or {}).get(t) or self.array(plan.constants[t]) for t in given],
             "folded": [tensor.nbytes for tensor in library.folded],
             **entries,
         }

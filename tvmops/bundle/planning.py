@@ -23,6 +23,7 @@ from tvmops.graph.registry import built_in
 from tvmops.harness.cases import Case, SampleGraphs
 from tvmops.harness.inputs.samples import dtypes_for, samples_for
 from tvmops.harness.oracle.comparison import Rule, shares
+from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup
@@ -43,6 +44,8 @@ class Workload:
     peer: str | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     group: str = ""
+    weights: Sequence[Entry] = ()
+    """Constants that are drawn from seeds, and so need not travel."""
 
     @staticmethod
     def of(name: str, graph: Graph, op: Op | None, attrs: Mapping[str, Any]) -> "Workload":
@@ -147,6 +150,7 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
     if workload.peer in NAMES and len(graph.ends) == 1:
         specs = [(spec.shape, spec.dtype) for spec in graph.inputs.values()]
         peer = {"name": workload.peer, "attrs": dict(workload.attrs), "inputs": specs}
+    weights = seeded_weights(planned, workload.weights)
     choices = _defaults(planned, payload), choose_schedules(kernels, payload.machine, records)
     running = [call for call in planned.calls if not call.output.invariant]
     read = {tensor for call in running for tensor in call.inputs} & set(planned.inputs)
@@ -157,13 +161,21 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
         "name": workload.name,
         "group": workload.group,
         "cases": [sampled_case(payload, inputs, list(map(np.asarray, results)), rules)],
-        "candidates": [payload.candidate("default", planned, chosen) for chosen in choices],
+        "candidates": [
+            payload.candidate("default", planned, chosen, weights) for chosen in choices
+        ],
         "peer": peer,
         "flops": sum(call.kernel.flops for call in running),
         "bytes": sum(tensor.nbytes for tensor in (*read, *planned.outputs)),
         "tuned_by": kernels[0].key if alone else None,
         "order": [planned.inputs.index(t) for t in planned.calls[0].inputs] if alone else None,
     }
+
+
+def seeded_weights(planned: Plan, entries: Sequence[Entry]) -> dict[Tensor, Entry]:
+    known = {drawn(entry).tobytes(): entry for entry in entries}
+    found = ((t, known.get(array.tobytes())) for t, array in planned.constants.items() if known)
+    return {tensor: entry for tensor, entry in found if entry}
 
 
 def _defaults(planned: Plan, payload: Payload) -> dict[Kernel, Schedule]:

@@ -5,10 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.bundle import planning
 from tvmops.bundle.planning import Workload
+from tvmops.bundle.runner.networks import NETWORKS, Weights
 from tvmops.bundle.writing import SearchOptions, Task, one_job, workload_tasks
 from tvmops.compiler.build import plan_for
 from tvmops.core.errors import BadValue
@@ -19,6 +22,14 @@ from tvmops.harness.probes import PROBES, networks, random_case
 from tvmops.schedules.template import Machine
 
 _SAMPLED_KNOBS = 4
+
+
+def _rounded_attention(query: Any, key: Any, value: Any) -> Any:
+    """At the precision of PyTorch's kernels: scores in float32, and weights in the inputs' type."""
+    scores = ops.cast(query, dtype="float32") @ ops.cast(ops.swapaxes(key, -2, -1), dtype="float32")
+    return ops.cast(ops.softmax(scores * query.shape[-1] ** -0.5), dtype=value.dtype) @ value
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transposed": lambda x: x.T,
     "bias_gelu": lambda x, bias: ops.gelu(x + bias),
@@ -27,6 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add_layer_norm": lambda x, y, weight, bias: ops.layer_norm(x + y, weight, bias),
     "scale_shift_relu": lambda x, scale, shift, y: ops.relu(x * scale + shift + y),
     "dense_gelu": lambda x, w, bias: ops.gelu(ops.linear(x, w, bias)),
+    "rounded_attention": _rounded_attention,
 }
 _GRADIENTS = {"conv2d_data_gradient": 0, "conv2d_weight_gradient": 1}
 
@@ -42,6 +54,20 @@ def _workload(
     sizes = ", ".join(map(show_shape, shapes[:2]))
     options = "".join(f", {key}={value}" for key, value in attrs.items())
     return Workload(f"{name} {dtype} {sizes}{options}", graph, name, attrs, group)
+
+
+def _network(name: str, spec: Spec) -> Workload:
+    weights = Weights(np.asarray)
+    graph = trace(lambda x: NETWORKS[name](ops, weights, x), spec)
+    title = f"{name} float32 {show_shape(spec.shape)}"
+    return Workload(title, graph, name, group="Models", weights=weights.entries)
+
+
+def models() -> list[Workload]:
+    return [
+        *(_network("resnet50", Spec((batch, 3, 224, 224))) for batch in (1, 32)),
+        *(_network("minilm", Spec((batch, 128), "int64")) for batch in (1, 32)),
+    ]
 
 
 def _products(group: str, dtype: str, *sizes: tuple[int, int, int]) -> list[Workload]:

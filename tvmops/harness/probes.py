@@ -75,6 +75,18 @@ def _bind_rows(sch: Any) -> None:
     sch.vectorize(lanes)
 
 
+def _attention(
+    dtype: str, queries: int, keys: int, features: int, **attrs: Any
+) -> Callable[[], Graph]:
+    shapes = (1, 2, queries, features), (1, 1, keys, features), (1, 1, keys, features)
+    return _probe(ops.scaled_dot_product_attention, *shapes, dtype=dtype, enable_gqa=True, **attrs)
+
+
+def _rounded_attention(query: Any, key: Any, value: Any, bias: Any) -> Any:
+    """Its keys come transposed, and every step is rounded to the inputs' type."""
+    return ops.softmax(query @ key * 0.25 + bias) @ value
+
+
 _SEGMENTS = _probe(Op(_segment_sums, "segment_sums"), (9, 40), Spec((70,), "int64"))
 _SCHEDULED = Op(_normalised, "normalised")
 _SCHEDULED.schedules = {"cuda": _bind_rows}
@@ -102,6 +114,14 @@ PROBES: dict[str, Callable[[], Graph]] = {
     "convolutions on tensor cores": _probe(_two_layers, (2, 3, 11, 13), dtype="float16"),
     "convolution, backward": _backward(
         _probe(ops.conv2d, (2, 12, 9, 10), (16, 6, 3, 3), stride=2, padding=1, groups=2)
+    ),
+    "attention": _attention("float32", 150, 140, 20, is_causal=True),
+    "attention, backward": _backward(_attention("float32", 70, 66, 12, is_causal=True)),
+    "attention in float16": _attention("float16", 200, 210, 40, is_causal=True),
+    "attention in float16, backward": _backward(_attention("float16", 70, 130, 16)),
+    "attention in bfloat16, ragged": _attention("bfloat16", 37, 70, 18),
+    "attention, rounded": _probe(
+        _rounded_attention, (3, 50, 72), (3, 72, 136), (3, 136, 24), (136,), dtype="bfloat16"
     ),
     "depthwise": _probe(ops.conv2d, (2, 6, 12, 16), (6, 1, 3, 3), padding=1, groups=6),
     "max pool": _probe(ops.max_pool2d, (2, 5, 17, 16), kernel_size=3, stride=2, padding=1),

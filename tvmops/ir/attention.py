@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvmops.core.dims.size import gcd, typical
 from tvmops.ir import index as ix
@@ -67,7 +68,7 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
         return None
     if {keys.dtype, values.dtype} not in ({"float32"}, {"float64"}):
         return None
-    found = _axes_by_row(last, weights.args[0] - along, row, key.extent)
+    found = axes_by_row(last, weights.args[0] - along, row, key.extent)
     if found is None or any(load.value in made for load in find(values, "load")):
         return None
     point, channel = found
@@ -99,7 +100,7 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
     return AttentionForm(head, query, key, feature, channels, *sides, weights.value, point, visible)
 
 
-def _axes_by_row(
+def axes_by_row(
     last: Stage, start: Expr, row: Expr, width: int
 ) -> tuple[dict[Expr, Expr], Expr] | None:
     """Where the axes of `last` stand for it to read from `row`, and the one that is left over."""
@@ -120,17 +121,31 @@ def _period(exprs: Sequence[Expr], row: Expr, op: str) -> int:
 
 
 def _visible(scores: Stage, split: dict[Expr, Expr], query: Expr) -> Expr | None:
-    """From a test of the key's position against the query's, past which a score is -inf."""
     assert scores.reduced is not None
     key, product = scores.axes[1], Tensor.leaf("product", (), scores.reduced.dtype)[()]
     body = substitute(scores.body, {**split, scores.reduced: product})
-    for test in find(body, "lt"):
+    mask = causal_mask(body, product, query, key)
+    return mask.visible if mask else None
+
+
+class CausalMask(NamedTuple):
+    """For the first `visible` keys of a query, `test` is `showing`. All later scores are -inf."""
+
+    visible: Expr
+    test: Expr
+    showing: Expr
+
+
+def causal_mask(score: Expr, product: Expr, query: Expr, key: Expr) -> CausalMask | None:
+    """From a test of the key's position against the query's."""
+    for test in find(score, "lt"):
         terms, constant = ix.linear_terms(test.args[0])
         if test.args[0].dtype != INDEX or terms not in ({key: 1, query: -1}, {key: -1, query: 1}):
             continue
         shows = terms[key] > 0
-        if _bounds(substitute(body, {test: FALSE if shows else TRUE}), product) == (True, 0):
-            return query - constant if shows else query + constant + 1
+        if _bounds(substitute(score, {test: FALSE if shows else TRUE}), product) == (True, 0):
+            visible = query - constant if shows else query + constant + 1
+            return CausalMask(visible, test, TRUE if shows else FALSE)
     return None
 
 

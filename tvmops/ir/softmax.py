@@ -59,7 +59,7 @@ def _private_peaks(stages: Sequence[Stage], exposed: Collection[Tensor]) -> list
         powers, total, weights = stages[n + 1 : n + 4]
         inner = {peak.out, powers.out, total.out}
         later = {load.value for stage in stages[n + 4 :] for load in stage.loads}
-        source = _term(peak.body, "max", powers.axes[1:]) if len(powers.shape) == 2 else None
+        source = folded_term(peak.body, "max", powers.axes[1:]) if len(powers.shape) == 2 else None
         if source is not None and source.op == "load" and inner.isdisjoint({*exposed, *later}):
             scores = Stage(source.value, powers.shape, source)
             peaks += [peak] * is_softmax(scores, [peak, powers, total, weights])
@@ -82,7 +82,7 @@ def _below_peak(difference: Expr, stages: dict[Tensor, Stage]) -> bool:
     if (stage := stages.get(peak.value)) is None or len(stage.shape) != 1:
         return False
     columns = element.axes - set(stage.axes)
-    return any(_term(stage.body, "max", [column]) is element for column in columns)
+    return any(folded_term(stage.body, "max", [column]) is element for column in columns)
 
 
 def is_softmax(scores: Stage, passes: Sequence[Stage]) -> bool:
@@ -112,7 +112,7 @@ def softmax_source(
         return expr if expr.op != "load" or (body := body_of(expr)) is None else body
 
     def term(statistic: Expr, kind: str) -> Expr | None:
-        return _term(defined(_unguarded(defined(statistic), kind)), kind, along)
+        return folded_term(defined(unguarded(defined(statistic), kind)), kind, along)
 
     if weight.op not in ("mul", "div"):
         return None
@@ -129,9 +129,9 @@ def softmax_source(
     return None
 
 
-def _term(statistic: Expr, kind: str, along: Sequence[Expr]) -> Expr | None:
+def folded_term(statistic: Expr, kind: str, along: Sequence[Expr]) -> Expr | None:
     """What it folds over the whole of these axes, in terms of them."""
-    reduced = _unguarded(statistic, kind)
+    reduced = unguarded(statistic, kind)
     if reduced.op != "reduce" or not reduced.axes.isdisjoint(along):
         return None
     fold = Reduction.of(reduced)
@@ -140,7 +140,7 @@ def _term(statistic: Expr, kind: str, along: Sequence[Expr]) -> Expr | None:
     return substitute(fold.sources[0], dict(zip(fold.axes, along)))
 
 
-def _unguarded(statistic: Expr, kind: str) -> Expr:
+def unguarded(statistic: Expr, kind: str) -> Expr:
     """Without the guard that makes zeros of a row of nothing but -inf."""
     if statistic.op != "select" or statistic.dtype not in dtypes.FLOATS:
         return statistic

@@ -10,11 +10,11 @@ __device__ __forceinline__ unsigned shared_address(const void *place) {
   return __cvta_generic_to_shared(place);
 }
 
-// A barrier for all threads of the cluster, after which each block may use the others' mbarriers.
+// A barrier for all threads of the cluster. It orders only the starting and the use of mbarriers.
 template <int CLUSTER> __device__ __forceinline__ void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   if (CLUSTER == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // The warpgroup's threads go on with COUNT registers each, which is MORE than they had, or fewer.

@@ -58,6 +58,7 @@ def resnet50(f: Any, w: Weights, x: Any) -> Any:
 def minilm(f: Any, w: Weights, ids: Any) -> Any:
     """all-MiniLM-L6-v2, on sentences without padding."""
     batch, length = ids.shape
+    swapaxes = getattr(f, "swapaxes", lambda x, *axes: x.swapaxes(*axes))
 
     def dense(x: Any, width: int = _WIDTH) -> Any:
         return f.linear(x, w.filters(width, x.shape[-1]), w(width))
@@ -67,12 +68,12 @@ def minilm(f: Any, w: Weights, ids: Any) -> Any:
         return f.layer_norm(x, normalized_shape=(_WIDTH,), eps=1e-12, **affine)
 
     def heads(x: Any) -> Any:
-        return dense(x).reshape((batch, length, _HEADS, _WIDTH // _HEADS)).swapaxes(1, 2)
+        return swapaxes(dense(x).reshape((batch, length, _HEADS, _WIDTH // _HEADS)), 1, 2)
 
     x = normalised(f.embedding(ids, w(_VOCABULARY, _WIDTH)) + w(length, _WIDTH))
     for _ in range(6):
         mixed = f.scaled_dot_product_attention(heads(x), heads(x), heads(x))
-        x = normalised(x + dense(mixed.swapaxes(1, 2).reshape(x.shape)))
+        x = normalised(x + dense(swapaxes(mixed, 1, 2).reshape(x.shape)))
         x = normalised(x + dense(f.gelu(dense(x, 4 * _WIDTH))))
     return x
 

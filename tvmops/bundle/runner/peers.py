@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tvmops.bundle.runner.networks import NETWORKS, Weights
 from tvmops.core.tolerance import Array
 
 _FUNCTIONAL = (
@@ -27,6 +28,7 @@ _WRITTEN: dict[str, Callable[..., Any]] = {
     ),
     "scale_shift_relu": lambda t, x, scale, shift, y: t.addcmul(shift, x, scale).add_(y).relu_(),
     "dense_gelu": lambda t, x, w, bias: t.nn.functional.gelu(t.nn.functional.linear(x, w, bias)),
+    "rounded_attention": lambda t, *inputs: t.nn.functional.scaled_dot_product_attention(*inputs),
     "conv2d_data_gradient": lambda t, x, w, grad, **attrs: t.nn.grad.conv2d_input(
         x.shape, w, grad, **attrs
     ),
@@ -34,7 +36,7 @@ _WRITTEN: dict[str, Callable[..., Any]] = {
         x, w.shape, grad, **attrs
     ),
 }
-NAMES = (*_FUNCTIONAL, *_WRITTEN)
+NAMES = (*_FUNCTIONAL, *_WRITTEN, *NETWORKS)
 
 
 def peer_call(
@@ -53,6 +55,10 @@ def peer_call(
         for array, (shape, dtype) in zip(arrays, peer["inputs"])
     ]
     name, attrs = peer["name"], peer["attrs"]
+    if name in NETWORKS:
+        weights = Weights(lambda array: torch.tensor(array, device=device))
+        model = torch.no_grad()(NETWORKS[name])
+        return lambda: model(torch.nn.functional, weights.rewound(), *tensors), torch.__version__
     if name in _FUNCTIONAL:
         function = getattr(torch.nn.functional, name)
         return lambda: function(*tensors, **attrs), torch.__version__

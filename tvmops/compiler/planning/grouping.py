@@ -14,7 +14,8 @@ from tvmops.core.dims.size import divides
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Label, Stage, buffer, with_loads
 
-Joining = Callable[[Sequence[Group]], list[Group]]
+Joining = Callable[[Sequence[Group], Collection[Tensor]], list[Group]]
+"""Takes the groups, and the buffers that are needed outside."""
 _MOST_STAGES = 16
 
 
@@ -51,7 +52,7 @@ def group(
     """
     groups = _private_rows(stages, kept)
     for join in joinings:
-        groups = join(groups)
+        groups = join(groups, kept)
     needed = set(kept)
     for members in groups:
         loaded = {load.value for stage in members.stages for load in stage.loads}

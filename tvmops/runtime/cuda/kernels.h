@@ -70,8 +70,11 @@ static inline void tvmops_start_kernel(tvmops_device_context *context, tvmops_de
   int64_t numbers[kernel->buffers + kernel->maps * sizeof(tvmops_boxes) / sizeof(int64_t)];
   tvmops_tensor_map maps[kernel->maps + count * sizeof *args / sizeof(tvmops_tensor_map) + 1];
   if (kernel->maps || context->driver->bound) kernel->measure(args + kernel->buffers, numbers);
-  for (int n = 0; n < kernel->maps; n++)
-    tvmops_encode_map(context, &maps[n], (tvmops_boxes *)(numbers + kernel->buffers) + n, args);
+  for (int n = 0; n < kernel->maps; n++) {
+    const tvmops_boxes *boxes = (tvmops_boxes *)(numbers + kernel->buffers) + n;
+    maps[n] = (tvmops_tensor_map){0}; /* for an empty buffer, which has no address and is not read */
+    if (numbers[boxes->buffer]) tvmops_encode_map(context, &maps[n], boxes, args);
+  }
   memcpy(maps + kernel->maps, args, count * sizeof *args);
   if (context->error) return;
   if (context->driver->bound) context->driver->bound(args, numbers, kernel->buffers);

@@ -6,7 +6,7 @@ The scores then exist only for one block of queries at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tvmops.compiler.planning.row_groups import Group, multiplies_matrices, reads_own_row
 from tvmops.ir.attention import as_attention
@@ -16,7 +16,7 @@ from tvmops.ir.products import factors
 from tvmops.ir.rewrite import find
 
 
-def join_attention(groups: Sequence[Group]) -> list[Group]:
+def join_attention(groups: Sequence[Group], _kept: Collection[Tensor]) -> list[Group]:
     """The joined group runs where the softmax or the last product did, if that keeps the order."""
     places = {group: n for n, group in enumerate(groups)}
     makers = {stage.out: group for group in groups for stage in group.stages}

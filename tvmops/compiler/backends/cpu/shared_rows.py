@@ -6,7 +6,7 @@ Training is full of these: the backward pass reads a layer norm's statistics, an
 its weight adds up the rows that the gradient of its input walks through.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tvmops.compiler.planning.row_groups import (
     Group,
@@ -29,7 +29,7 @@ _SHORTEST_ROW = 16
 _CHUNKS = range(4, 65)
 
 
-def join_shared_rows(groups: Sequence[Group]) -> list[Group]:
+def join_shared_rows(groups: Sequence[Group], _kept: Collection[Tensor]) -> list[Group]:
     """A group moves up into the last one that it waits for, so the order stays valid."""
     places: dict[Group, int] = {}
     makers: dict[Tensor, Group] = {}

@@ -7,12 +7,14 @@ from tvmops.schedules.cuda.attention import CudaAttention, TensorCoreAttention
 from tvmops.schedules.cuda.contraction import CudaContraction
 from tvmops.schedules.cuda.elementwise import CudaElementwise
 from tvmops.schedules.cuda.fallback import CudaFallback, CudaRagged
+from tvmops.schedules.cuda.integer_scatter import IntegerScattering
 from tvmops.schedules.cuda.pieces import Pieces
 from tvmops.schedules.cuda.pooling import CudaPooling
 from tvmops.schedules.cuda.reduction import Reducing
 from tvmops.schedules.cuda.rows import CudaRows
 from tvmops.schedules.cuda.scan import CudaScanning
 from tvmops.schedules.cuda.scatter import CudaScattering
+from tvmops.schedules.cuda.sorting import CudaSorting
 from tvmops.schedules.cuda.tensor_cores import TensorCores
 from tvmops.schedules.cuda.transposition import CudaTransposition
 from tvmops.schedules.cuda.tvm_schedules import CudaGenerated, CudaTvmSchedule, Dlight
@@ -54,8 +56,11 @@ TEMPLATES: tuple[type[Template], ...] = (
 )
 
 
+ALTERNATIVES: tuple[type[Alternative], ...] = (CudaSorting, IntegerScattering)
+"""Second ways for some of those kernels, which are the default where they are `preferred`."""
+
 FOR_HOPPER: tuple[type[Alternative], ...] = (Warpgroups, Pieces, WarpgroupAttention)
-"""Second ways for sm_90 alone."""
+"""More of those, for sm_90 alone."""
 
 FROM_TVM: tuple[type[Template], ...] = (CudaTvmSchedule, Dlight, CudaGenerated)
 """A user's TVM code, and TVM's own schedules."""
@@ -65,7 +70,7 @@ def template_for(kernel: Kernel, machine: Machine) -> Template:
     if own := CudaTvmSchedule.match(kernel, machine):
         return own
     first = _first_match(kernel, machine)
-    return next((other for other in _for_hopper(first) if other.preferred()), first)
+    return next((other for other in _second_ways(first) if other.preferred()), first)
 
 
 def alternatives(template: Template) -> list[Template]:
@@ -76,14 +81,13 @@ def alternatives(template: Template) -> list[Template]:
         others.append(CudaPasses.match(kernel, machine))
     elif not kernel.is_opaque:
         first = _first_match(kernel, machine)
-        others += [first, *_for_hopper(first)]
+        others += [first, *_second_ways(first)]
     return [template, *(other for other in others if other and other.name != template.name)]
 
 
-def _for_hopper(first: Template) -> list[Alternative]:
-    if not gpu_of(first.machine).is_hopper:
-        return []
-    kinds = (kind for kind in FOR_HOPPER if isinstance(first, kind.instead_of))
+def _second_ways(first: Template) -> list[Alternative]:
+    known = ALTERNATIVES + FOR_HOPPER * gpu_of(first.machine).is_hopper
+    kinds = (kind for kind in known if isinstance(first, kind.instead_of))
     return list(filter(None, (kind.match(first.kernel, first.machine) for kind in kinds)))
 
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
-from tvmops.ir.expr import Tensor
+from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import TRUE, all_of, call, cast, identity, select
@@ -59,16 +59,25 @@ class CudaScattering(Template):
         )
         assert stage.reduced is not None
         if stage.body is stage.reduced and dtype == stage.out.dtype:
-            return [self._accumulate(stage.out, knobs)]
+            return self.accumulate(stage.out, knobs)
         totals = buffer(f"{stage.out.name}_totals", stage.out.size, dtype)
         total = cast(totals[stage.position], stage.reduced.dtype)
         rest = canonical(stage.out, stage.axes, substitute(stage.body, {stage.reduced: total}))
-        return [self._accumulate(totals, knobs), CudaElementwise.phase_for(rest, self.machine)]
+        return [*self.accumulate(totals, knobs), CudaElementwise.phase_for(rest, self.machine)]
 
     def _owners(self, members: int, bands: int) -> int:
         return ix.extent_of(self.slabs) * ceil_div(ix.extent_of(self.columns), members) * bands
 
-    def _accumulate(self, totals: Tensor, knobs: Knobs) -> Phase:
+    def aimed(self, point: Point) -> tuple[Point, Expr]:
+        """With the pinned axes where the update at `point` goes, and whether that is in range."""
+        aimed, valid = Point(point), TRUE
+        for axis, target in self.scatter.targets.items():
+            position = substitute(target, aimed)
+            valid &= (position >= 0) & (position < axis.extent)
+            aimed[axis] = ix.inside(position, axis.extent)
+        return aimed, valid
+
+    def accumulate(self, totals: Tensor, knobs: Knobs) -> list[Phase]:
         reduction, owners = self.reduction, self._owners(knobs["members"], knobs["bands"])
         groups = {"slab": self.slabs, "place": self.pinned, "column": self.columns}
         axes = {name: ix.axis(name, ix.extent_of(group)) for name, group in groups.items()}
@@ -97,11 +106,7 @@ class CudaScattering(Template):
         with work.method("clear", **axes) as body:
             body.store(totals, [offset], [identity(reduction.kind, totals.dtype)])
         with work.method("aim", "Index &place", slab=axes["slab"], step=step) as body:
-            aimed, valid = Point(point), TRUE
-            for axis, target in self.scatter.targets.items():
-                position = substitute(target, aimed)
-                valid &= (position >= 0) & (position < axis.extent)
-                aimed[axis] = ix.inside(position, axis.extent)
+            aimed, valid = self.aimed(point)
             place = ix.flatten([aimed[a] for a in self.pinned], [a.extent for a in self.pinned])
             body.assign(["place"], [select(valid, place, -1)])
         with work.method("update", **axes, step=step) as body:
@@ -111,4 +116,4 @@ class CudaScattering(Template):
                 reduction.kind, totals[offset], cast(substitute(term, point), totals.dtype)
             )
             body.store(totals, [offset], [folded])
-        return work.finish(totals, ceil_div(owners, _THREADS // knobs["members"]))
+        return [work.finish(totals, ceil_div(owners, _THREADS // knobs["members"]))]

@@ -21,6 +21,7 @@ from tvmops.schedules.template import Machine, Phase
 
 SKELETONS = Path(__file__).parent / "kernels"
 WARP = 32
+X = 0  # EXPERIMENT
 Point = dict[Expr, Expr]
 
 
@@ -115,6 +116,7 @@ class WorkStruct:
 
         With a `cluster` it is for Hopper, and the grid is cut down to what the card holds at once.
         """
+        self._constants["X"] = X  # EXPERIMENT
         if cluster:
             self._constants["MAPS"] = len(self._maps)
         buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)

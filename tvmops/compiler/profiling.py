@@ -1,8 +1,9 @@
 """Times each kernel where it stands in a running program, with the caches as they are there."""
 
-import ctypes
+import functools
+import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -32,7 +33,7 @@ class KernelProfile:
 
     schedule: Schedule
     calls: int
-    seconds: float
+    seconds: float | None
     sized: Kernel
     nodes: tuple[str, ...]
 
@@ -47,9 +48,12 @@ class KernelProfile:
 
 
 def profile(
-    graph: Graph, inputs: Sequence[Array], machine: Machine, logs: Logs
+    graph: Graph, inputs: Sequence[Array], machine: Machine, logs: Logs, timed: bool = True
 ) -> list[KernelProfile]:
-    """Each distinct kernel of a run, in the order of first use, with its median time."""
+    """Each distinct kernel of a run, in the order of first use, with its median time.
+
+    If it is not `timed`, nothing runs, and a call inside a loop or a branch counts as one.
+    """
     built = build(graph, machine, from_records(logs))
     library = replace(built.library, source=f'#include "profile.h"\n{built.library.source}')
     built = replace(built, library=library)
@@ -64,25 +68,28 @@ def profile(
     kernels = list(
         dict.fromkeys(call.kernel for call in planned.calls if not call.output.invariant)
     )
-    symbols = [f.symbol for kernel in kernels for f in objects[kernel].functions]
-    loaded = ctypes.CDLL(str(path))
-    clocks = {symbol: (ctypes.c_int64 * 2).in_dll(loaded, f"{symbol}_clock") for symbol in symbols}
-    # Later runs write into the results of the first, so they touch no fresh page.
-    results, deadline = program(*inputs), time.perf_counter() + _SECONDS
-    runs: list[list[int]] = []
     sizes = program.sizes_for(inputs) if isinstance(program, OpenProgram) else {}
-    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
-        for clock in clocks.values():
-            clock[:] = [0, 0]
-        program(*inputs, out=None if planned.decided else results)
-        runs.append([sum(clocks[f.symbol][0] for f in objects[k].functions) for k in kernels])
     nodes: dict[Kernel, dict[str, None]] = defaultdict(dict)
     for call in planned.calls:
         nodes[call.kernel] |= dict.fromkeys(call.kernel.nodes)
-    calls = {k: clocks[objects[k].functions[-1].symbol][1] for k in kernels}
+    calls = Counter(call.kernel for call in planned.calls)
+    seconds: list[float | None] = [None] * len(kernels)
+    if timed:
+        symbols = [[f.symbol for f in objects[kernel].functions] for kernel in kernels]
+        # Later runs write into the results of the first, so they touch no fresh page.
+        results, deadline = program(*inputs), time.perf_counter() + _SECONDS
+        run = functools.partial(program, *inputs, out=None if planned.decided else results)
+        runs: list[list[float]] = []
+        while len(runs) < _FEWEST_RUNS or (
+            len(runs) < _MOST_RUNS and time.perf_counter() < deadline
+        ):
+            clocks = built.backend.clocked(path, [*itertools.chain(*symbols)], run)
+            runs.append([sum(clocks[symbol][0] for symbol in own) for own in symbols])
+        calls = Counter({k: clocks[own[-1]][1] for k, own in zip(kernels, symbols)})
+        seconds = np.median(runs, axis=0).tolist()
     return [
         KernelProfile(schedules[k], calls[k], time, k.at(sizes), tuple(nodes[k]))
-        for k, time in zip(kernels, (np.median(runs, axis=0) / 1e9).tolist())
+        for k, time in zip(kernels, seconds)
     ]
 
 

@@ -106,17 +106,24 @@ class Driver:
 
     def seconds(self, work: Callable[[], object], stream: int = 0) -> float:
         """The device's time for what `work` puts on the stream, between two events."""
-        elapsed = c_float()
-        with self._event() as start, self._event() as stop:
+        with self.event() as start, self.event() as stop:
             self.call("cuEventRecord", start, c_void_p(stream))
             work()
             self.call("cuEventRecord", stop, c_void_p(stream))
-            self.call("cuEventSynchronize", stop)
-            self.call("cuEventElapsedTime", byref(elapsed), start, stop)
+            return self.between(start, stop)
+
+    def between(self, start: c_void_p, stop: c_void_p) -> float:
+        """The seconds from one recorded event to another, once the device has passed that."""
+        elapsed = c_float()
+        self.call("cuEventSynchronize", stop)
+        self.call("cuEventElapsedTime", byref(elapsed), start, stop)
         return elapsed.value / 1e3
 
+    def has_passed(self, event: c_void_p) -> bool:
+        return not self.library.cuEventQuery(event)
+
     @contextlib.contextmanager
-    def _event(self) -> Iterator[c_void_p]:
+    def event(self) -> Iterator[c_void_p]:
         event = c_void_p()
         self.call("cuEventCreate", byref(event), 0)
         try:

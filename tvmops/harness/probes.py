@@ -134,6 +134,9 @@ PROBES: dict[str, Callable[[], Graph]] = {
     "segments": _SEGMENTS,
     "segments, backward": _backward(_SEGMENTS),
     "a schedule of TVM's": _probe(_SCHEDULED, (5, 200)),
+    "sort": _probe(ops.argsort, (2, 2300), dtype="float16"),
+    "sort of columns": _probe(ops.sort, (300, 3), axis=0, dtype="float64"),
+    "top ten": _probe(ops.topk, (2, 3000), k=10),
     "scan": _probe(ops.cumsum, (3, 700), axis=1),
     "scan, backward": _backward(_probe(ops.cumsum, (50, 37), axis=0)),
 }

@@ -21,6 +21,8 @@ template <int STAGES, int CLUSTER = 1> struct Ring {
   }
   __device__ __forceinline__ Barrier *full() const { return barriers + stage; }
   __device__ __forceinline__ void await_full() const { await_phase(full(), parity); }
+  // Waits for nothing new. Its loop keeps the assembler from moving an await above the work before.
+  __device__ __forceinline__ void hold_back() const { await_full(); }
   __device__ __forceinline__ void await_empty() const { await_phase(full() + STAGES, parity ^ 1); }
   __device__ __forceinline__ void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;

@@ -20,6 +20,7 @@ from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.cuda.function import DeviceFunction, on_device, simulated_driver
+from tvmops.runtime.cuda.profiling import launch_seconds
 from tvmops.runtime.cuda.program import Deferred, DeviceProgram, device_function
 from tvmops.runtime.cuda.timing import device_turns
 from tvmops.runtime.native import SOURCES, Entry, Runs
@@ -41,7 +42,12 @@ class CudaBackend(TargetBackend):
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:
-        return *catalogue.TEMPLATES, *catalogue.FOR_HOPPER, *catalogue.FROM_TVM
+        return (
+            *catalogue.TEMPLATES,
+            *catalogue.ALTERNATIVES,
+            *catalogue.FOR_HOPPER,
+            *catalogue.FROM_TVM,
+        )
 
     def template_for(self, kernel: Kernel) -> Template:
         return catalogue.template_for(kernel, self.machine)
@@ -80,6 +86,17 @@ class CudaBackend(TargetBackend):
 
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         return device_turns(gpu_driver(), runs, rounds)
+
+    def clocked(
+        self, path: Path, symbols: Sequence[str], run: Callable[[], object]
+    ) -> dict[str, tuple[float, int]]:
+        launches = launch_seconds(gpu_driver(), path, run)
+        return {name: (sum(launches[name]), len(launches[name])) for name in symbols}
+
+    def listing(self, phases: Sequence[Phase], assembly: bool) -> str:
+        if not assembly:
+            return cuda_source(phases)
+        return _image(phases, Gpu(gpu_of(self.machine).arch), "ptx").rstrip(b"\0").decode()
 
     def runtime(self, folder: Path) -> Path | None:
         """A GPU's machine has its own driver."""

@@ -68,6 +68,16 @@ class TargetBackend(ABC):
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         """The seconds of each repeatable call, in each round."""
 
+    @abstractmethod
+    def clocked(
+        self, path: Path, symbols: Sequence[str], run: Callable[[], object]
+    ) -> dict[str, tuple[float, int]]:
+        """Each phase's seconds and calls in one run of a library that was built with profile.h."""
+
+    @abstractmethod
+    def listing(self, phases: Sequence[Phase], assembly: bool) -> str:
+        """For people to read: what the compiler is given, or what it makes."""
+
     def peaks(self) -> Peaks | None:
         """The device's roofline, if it can be measured."""
         return None

@@ -15,6 +15,11 @@ def _filled(driver: Driver) -> DeviceMemory:
     return DeviceMemory(driver, _FILLED_BYTES)
 
 
+def keep_busy(driver: Driver, fills: int) -> None:
+    for _ in range(fills):
+        driver.fill(_filled(driver).address, 0, _FILLED_BYTES)
+
+
 def device_turns(driver: Driver, candidates: Candidates, rounds: int) -> Times:
     """Each candidate queues work on stream 0.
 
@@ -23,8 +28,7 @@ def device_turns(driver: Driver, candidates: Candidates, rounds: int) -> Times:
     """
 
     def turn(candidate: Callable[[], object], calls: int) -> float:
-        for _ in range(1 + calls // 2):
-            driver.fill(_filled(driver).address, 0, _FILLED_BYTES)
+        keep_busy(driver, 1 + calls // 2)
         return driver.seconds(lambda: [candidate() is None for _ in range(calls)]) / calls
 
     with driver:

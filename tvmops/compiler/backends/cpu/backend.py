@@ -79,6 +79,22 @@ class CpuBackend(TargetBackend):
     def in_turns(self, runs: Sequence[Callable[[], None]], rounds: int) -> list[list[float]]:
         return in_few_turns(runs, rounds)
 
+    def clocked(
+        self, path: Path, symbols: Sequence[str], run: Callable[[], object]
+    ) -> dict[str, tuple[float, int]]:
+        loaded = ctypes.CDLL(str(path))
+        clocks = {name: (ctypes.c_int64 * 2).in_dll(loaded, f"{name}_clock") for name in symbols}
+        for clock in clocks.values():
+            clock[:] = [0, 0]
+        run()
+        return {name: (clock[0] / 1e9, clock[1]) for name, clock in clocks.items()}
+
+    def listing(self, phases: Sequence[Phase], assembly: bool) -> str:
+        functions = {f"phase{n}": phase.function for n, phase in enumerate(phases)}
+        if assembly:
+            return str(generate(functions, self.machine.cpu).inspect_source("asm"))
+        return "\n\n".join(f.with_attr("global_symbol", n).script() for n, f in functions.items())
+
     def peaks(self) -> Peaks:
         return measure_peaks(self.machine.threads)
 

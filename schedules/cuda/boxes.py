@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.core.dims.size import at_most, divides, greatest, maximum
+from tvmops.core.dims.size import at_most, divides, maximum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.rewrite import find
@@ -17,7 +17,8 @@ from tvmops.schedules.cuda.printing import widest_run
 
 LINE_BYTES = 128
 _OUTER_AXES = 2
-_LARGEST_EXTENT, _LARGEST_STRIDE = 1 << 30, 1 << 40
+_LARGEST_EXTENT = 1 << 31
+"""A box's corner is in 32 bits. The host refuses an open size that reaches this."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Boxes:
         fits = (
             all(divides(widest_run(tensor.dtype), n) for n in (tensor.size, offset, *steps))
             and all(at_most(0, n) for n in (*steps, *(atom.lo for atom in axes)))
-            and max(map(greatest, extents)) < _LARGEST_EXTENT
-            and max(map(greatest, steps)) * size < _LARGEST_STRIDE
+            and max(map(typical, extents)) < _LARGEST_EXTENT
         )
         outer = (*axes[1:], *[ix.index(0)] * spare)
         strides = tuple(step * size for step in steps)

@@ -73,12 +73,20 @@ def test_work_without_kernels_has_an_empty_table(command):
     assert (status, json.loads(out)["kernels"]) == (0, [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"), [("--kernel 3", "no kernel 3"), ("--target cuda-sim", "on a CPU")]
-)
+@pytest.mark.parametrize(("flags", "cause"), [("--kernel 3", "no kernel 3")])
 def test_bad_requests_are_named(command, flags, cause):
     status, out, err = command(f"{WORK} {flags}")
     assert (status, out) == (2, "") and cause in err
+
+
+def test_kernels_for_a_gpu_are_listed_with_their_launches_and_code(command):
+    line = "explain matmul --shape 512x512 --shape 512x512 --dtype float16 --target cuda-sim:sm_86"
+    document = json.loads(command(f"{line} --tir --asm --json")[1])
+    (kernel,) = document["kernels"]
+    assert kernel["template"] == "tensor_cores" and kernel["microseconds"] is None
+    assert 0 < kernel["launches"][0]["shared_bytes"] <= 99 << 10
+    assert "__global__" in kernel["tir"] and "mma.sync" in kernel["asm"]
+    assert "not timed: a simulation" in command(line)[1]
 
 
 @pytest.mark.parametrize("flag", ["", "--backward"])

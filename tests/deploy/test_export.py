@@ -22,6 +22,7 @@ from tvmops.core import dtypes
 from tvmops.deploy import checking, variants
 from tvmops.harness.running.isolation import Fault, in_child
 from tvmops.runtime.cuda.function import on_device
+from tvmops.runtime.simulator import driver_path
 from tvmops.schedules.cpu.generated import Generated
 
 ROOT = Path(__file__).parents[2]
@@ -283,6 +284,29 @@ def test_a_cuda_export_holds_cubins_and_ptx_and_names_the_driver(tmp_path):
     if not done.checks[0].checked:
         with pytest.raises(tvmops.Error, match="no CUDA driver"):
             tvmops.load(done)
+
+
+@pytest.mark.full
+def test_a_cuda_export_also_loads_on_a_card_with_less_shared_memory(tmp_path, rng):
+    arrays = rng.standard_normal((3, 2, 130, 128)).astype("float16")
+    graph = tvmops.trace(ops.scaled_dot_product_attention, *arrays)
+    done = tvmops.export(graph, tmp_path / "libm.so", "cuda-sim")
+    assert [(check.target, check.checked) for check in done.checks] == [
+        ("cuda-sim", True),
+        ("cuda-sim:sm_86", True),
+    ]
+    expected = tvmops.load(done)(*arrays)
+    for arch in ("sm_86", "sm_120", "sm_80"):
+        folder = tmp_path / arch
+        folder.mkdir()
+        shutil.copy(driver_path(arch), folder / "libm.simulator.so")
+        if arch == "sm_80":
+            with pytest.raises(tvmops.Error, match="the GPU is sm_80; export for it too"):
+                tvmops.load(shutil.copy(done, folder))
+        else:
+            program = tvmops.load(shutil.copy(done, folder))
+            assert program.target == "cuda-sim:sm_86"
+            np.testing.assert_allclose(program(*arrays), expected, atol=1e-3)
 
 
 def test_the_commands_export_describe_and_run(command, tmp_path, monkeypatch):

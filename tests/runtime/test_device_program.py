@@ -14,7 +14,7 @@ from tvmops.tune import tune
 
 @pytest.fixture
 def no_driver(monkeypatch):
-    monkeypatch.setattr(targets, "gpu_driver", lambda: Driver("libcuda-absent.so"))
+    monkeypatch.setattr(targets, "gpu_driver", lambda number=0: Driver("libcuda-absent.so"))
 
 
 @pytest.mark.parametrize(

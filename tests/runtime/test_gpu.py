@@ -93,6 +93,17 @@ def test_work_is_ordered_on_each_callers_stream(pair, torch):
         assert (result - expected.cpu()).abs().max() < 1e-5
 
 
+def test_a_call_is_captured_after_a_warm_up(pair, torch):
+    a, b = pair
+    program = tvmops.compile(tvmops.trace(lambda a, b: ops.softmax(a @ b), a, b), "cuda")
+    program(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = program(a, b)
+    a.mul_(0.5)
+    graph.replay()
+    assert (result - (a.double() @ b.double()).softmax(-1)).abs().max() < 1e-5
+
+
 def test_cupy_arrays_stay_on_the_gpu(add):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):

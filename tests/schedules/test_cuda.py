@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from levels import FULL, for_release
 
 import tvmops
 from tvmops import Spec, ops
@@ -17,14 +18,14 @@ from tvmops.bundle.standard import workloads
 from tvmops.compiler import objects
 from tvmops.compiler.backends import cuda
 from tvmops.compiler.build import plan_for
-from tvmops.compiler.scheduling import default_schedule
+from tvmops.compiler.scheduling import alternatives, default_schedule
 from tvmops.core import dtypes
 from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
 from tvmops.core.targets import resolve_target
 from tvmops.harness.cases import Case, faults_on, rules_for
 from tvmops.harness.probes import PROBES, networks, random_case
 from tvmops.harness.running.runners import CudaRunner, TargetRunner
-from tvmops.schedules.cuda.catalogue import TEMPLATES
+from tvmops.schedules.cuda.catalogue import ALTERNATIVES, FOR_HOPPER, TEMPLATES
 from tvmops.schedules.cuda.work import SKELETONS, cuda_source
 from tvmops.schedules.template import Machine
 
@@ -35,8 +36,9 @@ def defaults(graph, arch="sm_90"):
 
 
 def test_the_probes_reach_every_template():
-    reached = {s.template.name for probe in PROBES.values() for s in defaults(probe())}
-    assert reached == {template.name for template in TEMPLATES} | {"tvm"}
+    schedules = [schedule for probe in PROBES.values() for schedule in defaults(probe())]
+    reached = {other.name for each in schedules for other in alternatives(each.template)}
+    assert reached > {t.name for t in (*TEMPLATES, *ALTERNATIVES, *FOR_HOPPER)} | {"tvm"}
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -116,6 +118,7 @@ def compiled_by_nvcc(schedule, arch):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
     phases = schedule.template.phases(schedule.knobs)
+    arch += "a" * any(phase.function.for_hopper for phase in phases)
     options = [f"-arch={arch}", *OPTIONS, f"-I{SKELETONS}", "-Xptxas", "-v"]
     return phases, with_nvcc(cuda_source(phases), options)[1]
 
@@ -126,7 +129,8 @@ def require_fit(schedule, arch):
     assert len(stack) == 3 * len(phases) and set(stack) == {"0"}, (schedule.knobs, report)
     for phase in phases:
         assert phase.threads <= 1024 and 0 < phase.tasks < 2**31
-        assert phase.scratch_bytes <= {"sm_80": 163, "sm_86": 99, "sm_90": 227}[arch] << 10
+        assert phase.scratch_bytes <= {"sm_80": 163, "sm_90": 227}.get(arch, 99) << 10
+    return report
 
 
 @pytest.mark.full
@@ -136,11 +140,17 @@ def test_small_defaults_fit_a_gpu_without_spills(name):
         require_fit(schedule, "sm_90")
 
 
-@pytest.mark.full
-def test_large_defaults_fit_a_gpu_without_spills():
+@pytest.mark.parametrize(
+    "arch",
+    [
+        *(pytest.param(a, marks=FULL) for a in ("sm_90", "sm_86")),
+        *for_release("sm_80", "sm_89", "sm_120"),
+    ],
+)
+def test_large_defaults_fit_a_gpu_without_spills(arch):
     for workload in workloads():
-        for schedule in defaults(workload.graph):
-            require_fit(schedule, "sm_90")
+        for schedule in defaults(workload.graph, arch):
+            assert "Performance Loss" not in require_fit(schedule, arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_80", marks=pytest.mark.full)])
@@ -150,14 +160,14 @@ def test_large_products_fit_older_gpus(arch, dtype):
     require_fit(*defaults(tvmops.trace(ops.matmul, square, square), arch), arch)
 
 
-def ptx(function, *specs):
+def ptx(function, *specs, arch="sm_80"):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
-    (schedule,) = defaults(tvmops.trace(function, *specs))
+    (schedule,) = defaults(tvmops.trace(function, *specs), arch[:5])
     source = cuda_source(schedule.template.phases(schedule.knobs))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cu").write_text(source)
-        command = ["nvcc", "-ptx", "-arch=sm_90", "-std=c++17", f"-I{SKELETONS}", "k.cu"]
+        command = ["nvcc", "-ptx", f"-arch={arch}", "-std=c++17", f"-I{SKELETONS}", "k.cu"]
         subprocess.run(command, cwd=folder, check=True)
         return Path(folder, "k.ptx").read_text()
 
@@ -168,6 +178,15 @@ def test_half_products_use_matrix_instructions_with_float32_totals(dtype, name):
     code = ptx(lambda a, b: a.T @ b, square, square)
     assert f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32" in code
     assert "cp.async.cg" in code
+    code = ptx(lambda a, b: a.T @ b, *[Spec((4096, 4096), dtype)] * 2, arch="sm_90a")
+    assert f"wgmma.mma_async.sync.aligned.m64n256k16.f32.{name}.{name}" in code
+    assert "cp.async.bulk.tensor" in code and "cp.async.cg" not in code
+
+
+def test_the_windows_of_a_half_convolution_are_fetched_sixteen_bytes_at_once():
+    image, filters = Spec((8, 32, 15, 15), "float16"), Spec((64, 32, 3, 3), "float16")
+    code = ptx(lambda x, w: ops.conv2d(x, w, padding=1), image, filters)
+    assert set(re.findall(r"cp\.async\.c[ag]", code)) == {"cp.async.cg"}
 
 
 def test_float32_products_keep_their_precision():

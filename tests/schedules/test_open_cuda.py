@@ -18,7 +18,7 @@ from tvmops.core.cuda_toolchain import OPTIONS, with_nvcc
 from tvmops.core.targets import resolve_target
 from tvmops.graph.op import Op
 from tvmops.harness.probes import _smoothed
-from tvmops.schedules.cuda.catalogue import TEMPLATES
+from tvmops.schedules.cuda.catalogue import ALTERNATIVES, TEMPLATES
 from tvmops.schedules.cuda.work import SKELETONS, cuda_source
 from tvmops.schedules.template import Machine
 
@@ -44,6 +44,10 @@ def two_layers(x):
     return ops.conv2d(ops.relu(first), weights(8, 16, 3, 3, dtype=x.dtype), stride=2, padding=1)
 
 
+def causal(query, key, value):
+    return ops.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
 def segments(x, scores):
     starts = ops.minimum(ops.cumsum(ops.argmax(scores, axis=1), axis=0), x.shape[0])
     return segment_sum(x, starts)
@@ -67,7 +71,15 @@ CASES = {
     "weight_gradient": ("contraction", lambda x, y: x.T @ y, *[(Dim("k", typical=999), 40)] * 2),
     "half_dense": ("tensor_cores", ops.matmul, *halves((tokens, 72), (72, 40))),
     "half_product": ("tensor_cores", ops.matmul, *halves((batch, n, k), (batch, k, m))),
-    "attention": ("rows", ops.scaled_dot_product_attention, *[(batch, 2, tokens, 16)] * 3),
+    "attention": ("attention", causal, *[(batch, 2, tokens, 16)] * 3),
+    "half_attention": ("tensor_core_attention", causal, *halves(*[(batch, tokens, 12)] * 3)),
+    "cached_attention": (
+        "warpgroup_attention",
+        ops.scaled_dot_product_attention,
+        *halves((batch, 2, tokens, 16), *[(batch, 2, m, 16)] * 2),
+    ),
+    "sort": ("sorting", ops.sort, (batch, Dim("n", typical=100))),
+    "places": ("integer_scatter", ops.argsort, (Dim("n", typical=100, max=3000),)),
     "convolutions": ("contraction", two_layers, IMAGE),
     "half_convolutions": ("tensor_cores", two_layers, *halves(IMAGE)),
     "pool": ("pooling", lambda x: ops.max_pool2d(x, 3, 2, 1), IMAGE),
@@ -90,7 +102,7 @@ def sweep(name, **options):
 
 
 def test_the_cases_reach_every_template():
-    assert {case[0] for case in CASES.values()} == {template.name for template in TEMPLATES}
+    assert {case[0] for case in CASES.values()} >= {t.name for t in (*TEMPLATES, *ALTERNATIVES)}
 
 
 @pytest.mark.parametrize("name", [pytest.param(c, marks=[FULL] * (c not in QUICK)) for c in CASES])

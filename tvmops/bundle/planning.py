@@ -14,7 +14,7 @@ from tvmops.bundle.runner.peers import NAMES
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.pipeline import compile
 from tvmops.compiler.planning.planner import Plan
-from tvmops.compiler.scheduling import Schedule, choose_schedules, default_schedule
+from tvmops.compiler.scheduling import Schedule, alternatives, choose_schedules, default_schedule
 from tvmops.core import dtypes
 from tvmops.core.errors import Unsupported
 from tvmops.graph.graph import Graph
@@ -83,13 +83,15 @@ def graph_check(payload: Payload, name: str, graph: Graph, cases: Sequence[Case]
     }
 
 
-def knob_check(payload: Payload, kernel: Kernel, count: int, seed: int) -> Entry:
-    """The default knobs and some drawn at random, to be verified but not timed."""
-    default, rng = default_schedule(kernel, payload.machine), random.Random(seed)
-    draws = (default.template.sample(rng) for _ in range(20 * count))
-    accepted = {repr(knobs): knobs for knobs in draws if default.template.accepts(knobs)}
-    others = [("default", Schedule(default.template, knobs)) for knobs in accepted.values()]
-    return _kernel_job(payload, "check", [("default", default), *others[:count]])
+def knob_checks(payload: Payload, kernel: Kernel, count: int, seed: int) -> Iterator[Entry]:
+    """Each template's default knobs and some drawn at random, to be verified but not timed."""
+    first, *others = alternatives(default_schedule(kernel, payload.machine).template)
+    rng = random.Random(seed)
+    for template in (first, *(other for other in others if not other.depends_on_tvm)):
+        draws = [template.default(), *(template.sample(rng) for _ in range(20 * count))]
+        accepted = {repr(knobs): knobs for knobs in draws if template.accepts(knobs)}
+        shortlist = [("default", Schedule(template, knobs)) for knobs in accepted.values()]
+        yield _kernel_job(payload, "check", shortlist[: 1 + count])
 
 
 def tuning(

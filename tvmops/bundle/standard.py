@@ -22,6 +22,10 @@ from tvmops.harness.probes import PROBES, networks, random_case
 from tvmops.schedules.template import Machine
 
 _SAMPLED_KNOBS = 4
+_MODELS = (
+    *(("resnet50", Spec((batch, 3, 224, 224))) for batch in (1, 32)),
+    *(("minilm", Spec((batch, 128), "int64")) for batch in (1, 32)),
+)
 
 
 def _rounded_attention(query: Any, key: Any, value: Any) -> Any:
@@ -59,15 +63,11 @@ def _workload(
 def _network(name: str, spec: Spec) -> Workload:
     weights = Weights(np.asarray)
     graph = trace(lambda x: NETWORKS[name](ops, weights, x), spec)
-    title = f"{name} float32 {show_shape(spec.shape)}"
-    return Workload(title, graph, name, group="Models", weights=weights.entries)
+    return Workload(_title(name, spec), graph, name, group="Models", weights=weights.entries)
 
 
-def models() -> list[Workload]:
-    return [
-        *(_network("resnet50", Spec((batch, 3, 224, 224))) for batch in (1, 32)),
-        *(_network("minilm", Spec((batch, 128), "int64")) for batch in (1, 32)),
-    ]
+def _title(name: str, spec: Spec) -> str:
+    return f"{name} float32 {show_shape(spec.shape)}"
 
 
 def _products(group: str, dtype: str, *sizes: tuple[int, int, int]) -> list[Workload]:
@@ -79,6 +79,8 @@ def workloads() -> list[Workload]:
     fused = functools.partial(_workload, "Fused, bound by memory")
     single = functools.partial(_workload, "One operator, bound by memory")
     other = functools.partial(_workload, "Convolutions and layers")
+    attention = functools.partial(_workload, "Attention")
+    short, long = [(8, 12, 512, 64)] * 3, [(2, 16, 2048, 128)] * 3
     rows, images = (32768, 1024), (64, 256, 56, 56)
     return [
         fused("bias_gelu", "float32", (8192, 4096), (4096,)),
@@ -117,7 +119,13 @@ def workloads() -> list[Workload]:
         other("conv2d", "float16", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
         other("conv2d_data_gradient", "float32", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
         other("conv2d_weight_gradient", "float32", (32, 128, 28, 28), (128, 128, 3, 3), padding=1),
-        other("scaled_dot_product_attention", "float32", *[(8, 12, 512, 64)] * 3),
+        attention("scaled_dot_product_attention", "float32", *short),
+        attention("scaled_dot_product_attention", "float32", *long, is_causal=True),
+        *(
+            attention(name, "float16", *shapes)
+            for name in ("rounded_attention", "scaled_dot_product_attention")
+            for shapes in (short, long)
+        ),
     ]
 
 
@@ -138,13 +146,20 @@ def standard_tasks(machine: Machine, only: str, options: SearchOptions) -> list[
         if wanted(f"check {name}") and (graph := build())
     ]
     tasks += [
-        one_job(planning.knob_check, call.kernel, _SAMPLED_KNOBS, options.seed)
+        functools.partial(
+            planning.knob_checks, kernel=call.kernel, count=_SAMPLED_KNOBS, seed=options.seed
+        )
         for name, probe in PROBES.items()
         if wanted(f"knobs {name}")
         for call in plan_for(probe(), machine).calls
     ]
     chosen = [workload for workload in workloads() if wanted(f"bench {workload.name}")]
     tasks += workload_tasks(chosen, machine, options)
+    # Models are timed with the records at hand, as their kernels are too many to tune here.
+    untuned = options._replace(trials=0)
+    for name, spec in _MODELS:
+        if wanted(f"bench {_title(name, spec)}"):
+            tasks += workload_tasks([_network(name, spec)], machine, untuned)
     if not tasks:
         raise BadValue(f"nothing in the standard bundle matches --only {only!r}")
     return tasks

@@ -70,7 +70,7 @@ def _profiled(profile: KernelProfile) -> KernelResult:
         schedule.template.name,
         profile.calls,
         trials=0,
-        after=profile.seconds / profile.calls * 1e6 if profile.calls else None,
+        after=(profile.seconds or 0) / profile.calls * 1e6 if profile.calls else None,
         outcome="default" if schedule.record is None else "tuned",
         knobs=schedule.knobs,
         flops=profile.sized.flops,

@@ -117,7 +117,8 @@ template <int PENDING> __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from moving work on these registers across this point.
+// Keeps the compiler from moving work on these registers across this point. After an await it must
+// come before any branch, or the assembler runs the products one at a time.
 template <int COUNT> __device__ __forceinline__ void pin(float (&values)[COUNT]) {
 #pragma unroll
   for (int n = 0; n < COUNT; n++) asm volatile("" : "+f"(values[n])::"memory");

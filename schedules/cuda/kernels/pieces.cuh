@@ -78,8 +78,8 @@ template <class W> struct PiecesCore {
       if (!(W::X&1)) ring.hold_back();
     }
     await_products<0>();
-    ring.release(used);
     pin(sums);
+    ring.release(used);
 #pragma unroll
     for (int n = 0; n < COUNT; n++) totals[n] = fmaf(sums[n], 1 / (MAGNIFIED * MAGNIFIED), totals[n]);
   }

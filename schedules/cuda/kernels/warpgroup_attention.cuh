@@ -83,10 +83,10 @@ template <class W> struct AttentionRings {
 
   template <int PENDING> __device__ __forceinline__ void end_keys(float (&dots)[W::DOTS][W::COLUMNS / 2], bool last) {
     await_products<PENDING>();
+#pragma unroll
+    for (int n = 0; n < W::DOTS; n++) pin(dots[n]);
     keys.release(keys.stage), keys.advance();
     if (last) queries.release(queries.stage), queries.advance();
-#pragma unroll
-    for (auto &each : dots) pin(each);
   }
 
   __device__ __forceinline__ void start_values(float (&sums)[W::WIDTH / 2], Pieces &pieces) {
@@ -105,8 +105,8 @@ template <class W> struct AttentionRings {
 
   __device__ __forceinline__ void end_values(float (&sums)[W::WIDTH / 2]) {
     await_products<0>();
-    values.release(values.stage), values.advance();
     pin(sums);
+    values.release(values.stage), values.advance();
   }
 
   __device__ __forceinline__ void consume(const Queries<W> &own, int warp) {

@@ -38,7 +38,7 @@ template <class W> struct HalfCore {
     const uint64 first_right = Right::describe((const T *)stages + Left::SIZE);
     int previous = -1;
 #pragma unroll
-    for (auto &own : totals) pin(own);
+    for (int n = 0; n < W::HEIGHT / 64; n++) pin(totals[n]);
 #pragma unroll 1
     for (int slice = 0; slice < tile.slices; slice++, ring.advance()) {
       const unsigned here = ring.stage * (STAGE_BYTES >> 4);
@@ -57,9 +57,9 @@ template <class W> struct HalfCore {
       previous = ring.stage;
     }
     await_products<0>();
-    if (previous >= 0) ring.release(previous);
 #pragma unroll
-    for (auto &own : totals) pin(own);
+    for (int n = 0; n < W::HEIGHT / 64; n++) pin(totals[n]);
+    if (previous >= 0) ring.release(previous);
   }
 };
 

@@ -60,7 +60,7 @@ typedef struct {
 } tvmops_device_context;
 
 enum { TVMOPS_MOST_DEVICES = 16 };
-enum { TVMOPS_CUDA_NO_MEMORY = 2, TVMOPS_CUDA_NOT_CAPTURABLE = 900 };
+enum { TVMOPS_CUDA_INVALID_VALUE = 1, TVMOPS_CUDA_NO_MEMORY = 2, TVMOPS_CUDA_NOT_CAPTURABLE = 900 };
 
 #define TVMOPS_TRY(function, ...) \
   (void)(context->error || (context->error = context->driver->function(__VA_ARGS__)))

@@ -56,6 +56,8 @@ static inline void tvmops_encode_map(tvmops_device_context *context, tvmops_tens
                                      const tvmops_boxes *boxes, void *const *args) {
   enum { UINT16 = 1, UINT32 = 2, SWIZZLE_128_BYTES = 3, PROMOTE_128_BYTES = 2 };
   const unsigned box[] = {128 / boxes->element_bytes, boxes->lines, 1, 1}, steps[] = {1, 1, 1, 1};
+  for (int n = 0; n < 4; n++)
+    if (boxes->extents[n] > INT32_MAX) context->error = TVMOPS_CUDA_INVALID_VALUE;
   TVMOPS_TRY(encode_map, map, boxes->element_bytes == 2 ? UINT16 : UINT32, 4,
              (char *)args[boxes->buffer] + boxes->offset, boxes->extents, boxes->strides, box, steps,
              0, SWIZZLE_128_BYTES, PROMOTE_128_BYTES, 0);

@@ -200,7 +200,12 @@ class _Entry:
 class _Queued(DeviceFunction):
     """An entry whose weights and arena belong to the library."""
 
-    def __init__(self, driver: Driver, entry: _Entry, outputs: int, lock: Any) -> None:
+    def __init__(self, driver: Driver, entry: _Entry, outputs: int, lock: Any, device: int) -> None:
+        if device:
+            raise Unsupported(
+                f"the arrays are on GPU {device}, but an exported library runs on GPU 0; "
+                "choose that one with CUDA_VISIBLE_DEVICES"
+            )
         self.driver, self._outputs, self._lock, self._staging = driver, outputs, lock, []
         self._run = entry.run
 

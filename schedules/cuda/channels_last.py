@@ -36,7 +36,9 @@ def channels_last(
     source, (terms, constant) = load.value, ix.linear_terms(load.args[0])
     lanes = widest_run(source.dtype)
     elsewhere = substitute(value, {load: source[ix.index(0)]}).axes
-    plain = [a for a in (*depth, *side) if a in terms and a not in elsewhere]
+    # Another order of the side scatters the results, which only a long sum makes up for.
+    movable = [*depth, *side] if ix.typical_extent(side) < ix.typical_extent(depth) else depth
+    plain = [axis for axis in movable if axis in terms and axis not in elsewhere]
     if any(terms[axis] == 1 for axis in plain):
         return None
     for channel in sorted(plain, key=lambda axis: not is_open(terms[axis]) and terms[axis]):

@@ -98,9 +98,13 @@ def test_any_sizes_are_one_kernel(name, sizes):
     assert templates(traced(name, *sizes)) == ["attention"]
 
 
-def test_it_can_be_switched_off():
-    graph = traced("causal", 50, 70, 24, 40)
-    assert templates(graph, kind="cuda") == ["contraction", "rows", "contraction"]
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_no_spelling_stores_its_scores_on_a_gpu(name, rng):
+    graph = traced(name, 70, 90, 24, 40)
+    program = tvmops.compile(graph, "cuda-sim")
+    assert {kernel.template for kernel in program.kernels} == {"attention"}
+    arrays = [normal(rng, *spec.shape) for spec in graph.inputs.values()]
+    assert_close(program(*arrays), expected(name, arrays))
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.backends.cpu.siblings import MOST_SIBLINGS
+from tvmops.compiler.planning.siblings import MOST_SIBLINGS
 from tvmops.runtime.arrays import ALIGNMENT, Array
 
 FORMAT = 1

@@ -11,6 +11,7 @@ from tvmops.compiler.linking.c_sizes import CSizes
 from tvmops.compiler.linking.loading import Loader
 from tvmops.compiler.planning.planner import Passes
 from tvmops.compiler.planning.scores import stream_scores
+from tvmops.compiler.planning.siblings import stack_siblings
 from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.cuda_driver import DeviceMemory, gpu_driver
 from tvmops.core.cuda_toolchain import compile_cubin
@@ -36,7 +37,7 @@ _MOST_BLOCKS = (1 << 31) - 1
 
 
 class CudaBackend(TargetBackend):
-    passes = Passes(groups=(stream_scores,), alignment=VECTOR_BYTES, kind="cuda")
+    passes = Passes((), (stack_siblings,), (stream_scores,), alignment=VECTOR_BYTES, kind="cuda")
     program = DeviceProgram
     on_host = False
 

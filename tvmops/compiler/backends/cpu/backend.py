@@ -10,11 +10,11 @@ from typing import Any
 
 from tvmops.compiler.backends.cpu.attention_groups import join_attention
 from tvmops.compiler.backends.cpu.shared_rows import join_shared_rows
-from tvmops.compiler.backends.cpu.siblings import stack_siblings
 from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.linking.loading import HostLoader, Loader
 from tvmops.compiler.planning.planner import Passes
+from tvmops.compiler.planning.siblings import stack_siblings
 from tvmops.compiler.rewrites.dequantized import multiply_codes
 from tvmops.core.errors import BadFile
 from tvmops.core.roofline import Peaks, measure_peaks

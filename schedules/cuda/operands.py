@@ -12,6 +12,7 @@ from tvmops.core import dtypes
 from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr
+from tvmops.ir.halves import narrowed
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
 from tvmops.ir.narrow import code_of
 from tvmops.ir.products import Factors, factors, is_invariant
@@ -198,18 +199,6 @@ def flat_product(stage: Stage, turns_images: bool = False) -> FlatProduct | None
 
 def _last(axis: Expr, axes: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(sorted(axes, key=lambda other: other is axis))
-
-
-def narrowed(value: Expr, half: str) -> Expr | None:
-    """The same value in the half type, if that holds it exactly."""
-    if value.op == "cast" and value.args[0].dtype == half:
-        return value.args[0]
-    if value.op == "const" and const(value.value, half).value == value.value:
-        return const(value.value, half)
-    if value.op == "select":
-        a, b = (narrowed(side, half) for side in value.args[1:])
-        return None if a is None or b is None else select(value.args[0], a, b)
-    return None
 
 
 def half_product(stage: Stage) -> FlatProduct | None:

@@ -1,6 +1,5 @@
 """What the templates of attention share: its operands, its scores, and skipping hidden tiles."""
 
-import dataclasses
 import functools
 from abc import abstractmethod
 from typing import ClassVar, Self
@@ -10,11 +9,12 @@ from tvmops.core.dims.size import maximum, typical
 from tvmops.ir import index as ix
 from tvmops.ir.attention import LARGEST_SQUARES, CausalMask, causal_mask
 from tvmops.ir.expr import Expr
+from tvmops.ir.halves import narrowed
 from tvmops.ir.kernel import Kernel, Stage, buffer, canonical
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import cast, reduce, select
 from tvmops.ir.streamed_scores import ScoresForm, as_scores
-from tvmops.schedules.cuda.operands import Operand, narrowed
+from tvmops.schedules.cuda.operands import Operand
 from tvmops.schedules.cuda.reduction import Reducing
 from tvmops.schedules.cuda.tiled_product import shape_of
 from tvmops.schedules.cuda.work import (
@@ -49,10 +49,10 @@ class ScoresTemplate(Template):
     fewest_skipped: ClassVar[int]
     """With fewer keys, the check costs more than skipping saves."""
 
-    def __init__(self, kernel: Kernel, machine: Machine, form: ScoresForm, element: str) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, form: ScoresForm) -> None:
         super().__init__(kernel, machine)
-        self.form, self.element, self.gpu = form, element, gpu_of(machine)
-        self.operands = _operands(form, element) or {}
+        element = self.element = form.element
+        self.form, self.gpu, self.operands = form, gpu_of(machine), _operands(form)
         features = max(dot.feature.extent for dot in form.dots)
         self.depth = ceil_div(features, self.depth_step) * self.depth_step
         self.width = ceil_div(form.channel.extent, self.width_step) * self.width_step
@@ -62,11 +62,10 @@ class ScoresTemplate(Template):
     @classmethod
     def match(cls, kernel: Kernel, machine: Machine) -> Self | None:
         form = None if kernel.tvm else as_scores(kernel.stages)
-        for element in cls.elements if form else ():
-            if form and _operands(form, element):
-                template = cls(kernel, machine, form, element)
-                return template if template.space()["tile"] else None
-        return None
+        if form is None or form.element not in cls.elements:
+            return None
+        template = cls(kernel, machine, form)
+        return template if template.space()["tile"] else None
 
     @abstractmethod
     def fits(self, tile: str) -> bool:
@@ -103,6 +102,7 @@ class ScoresTemplate(Template):
             KIND=_KINDS[form.kind],
             ADDS=form.kind != "max",
             GUARDED=form.guarded,
+            CLEANS=form.cleans,
             CAUSAL=bool(self._mask),
             SKIPS=knobs["skips"],
             DOTS=len(form.dots),
@@ -188,16 +188,18 @@ class ScoresTemplate(Template):
         return waves * rows * (steps * columns + 64) / self.tiles[tile]
 
 
-def _operands(form: ScoresForm, element: str) -> dict[str, Operand] | None:
-    """By their names in the skeletons, if that type holds them all."""
+def _operands(form: ScoresForm) -> dict[str, Operand]:
+    """By their names in the skeletons."""
+
+    def operand(value: Expr, side: Expr, depth: Expr) -> Operand:
+        own = narrowed(value, form.element) if form.element in dtypes.HALVES else value
+        assert own is not None
+        return Operand(own, form.head, side, depth)
+
     found = {}
     for n, dot in enumerate(form.dots):
-        found[f"queries{n}"] = Operand(dot.queries, form.head, form.query, dot.feature)
-        found[f"keys{n}"] = Operand(dot.keys, form.head, form.key, dot.feature)
+        found[f"queries{n}"] = operand(dot.queries, form.query, dot.feature)
+        found[f"keys{n}"] = operand(dot.keys, form.key, dot.feature)
     if form.values is not None:
-        found["values"] = Operand(form.values, form.head, form.channel, form.key)
-    for name, operand in found.items() if element in dtypes.HALVES else ():
-        if (value := narrowed(operand.value, element)) is None:
-            return None
-        found[name] = dataclasses.replace(operand, value=value)
+        found["values"] = operand(form.values, form.channel, form.key)
     return found

@@ -115,3 +115,49 @@ def test_memory_grows_linearly_with_length(backward):
     entry = build(plan, machine, from_records(None)).library.main
     short, long = (entry.bytes_at([n])[0] for n in (4096, 16384))
     assert long <= 4 * short and short < 2 * 4 * 4096 * 32
+
+
+@pytest.mark.parametrize(("name", "dtype"), KINDS)
+def test_masks_and_the_removal_of_nans_are_part_of_the_kernel(name, dtype, rng):
+    """As PyTorch exports it. One sentence is all padding, and one has a NaN in a query."""
+
+    def attend(q, k, v, real):
+        positions = ops.cumsum(ops.cast(real[0] | ~real[0], dtype="int32"), axis=0)
+        allowed = real[:, None, None, :] & (positions[:, None] >= positions[None])
+        weights = ops.softmax(ops.where(allowed, q @ ops.swapaxes(k, 2, 3), -np.inf))
+        return ops.where(ops.isnan(weights), 0, weights) @ v
+
+    arrays, real = draw(rng, dtype, *[(3, 2, 80, 8)] * 3), np.arange(80) < np.c_[[80, 33, 0]]
+    arrays[0][0, 1, 70, 2] = np.nan
+    graph = tvmops.trace(attend, *arrays, real)
+    program, (q, k, v) = program_with(graph, name), map(wide, arrays)
+    plan = plan_for(graph, Machine(resolve_target("cuda-sim"), 1))
+    assert all(call.output.size < 80 * 80 for call in plan.calls)
+    assert sum("attention" in kernel.template for kernel in program.kernels) == 1
+    hidden = torch.tensor(~(real[:, None, None, :] & np.tri(80, dtype=bool)))
+    expected = (q @ k.mT).masked_fill(hidden, -np.inf).softmax(3).nan_to_num() @ v
+    error = np.abs(program(*arrays, real).astype("float64") - expected.numpy()).max()
+    assert error < 32 * dtypes.epsilon(dtype)
+
+
+@pytest.mark.parametrize("score", [-80, 80])
+def test_float16_weights_may_be_as_large_or_small_as_float32_allows(score):
+    def attend(*arrays):
+        q, k, v = (ops.cast(x, dtype="float32") for x in arrays)
+        powers = ops.exp(q @ k.T)
+        return powers @ v / ops.sum(powers, axis=1, keepdims=True)
+
+    arrays = [np.full((64, 16), value, "float16") for value in (score / 16, 1, 1)]
+    program = program_with(tvmops.trace(attend, *arrays), "tensor_core_attention")
+    np.testing.assert_allclose(program(*arrays), 1, rtol=1e-5)
+
+
+def test_scores_that_are_compared_with_their_maximum_are_not_computed_twice(rng):
+    def attend(q, k, v):
+        scores = ops.cast(q, dtype="float32") @ ops.cast(k, dtype="float32")
+        peaks = ops.max(scores, axis=1, keepdims=True)
+        return ops.where(scores >= peaks, ops.exp(scores - peaks), 0) @ v
+
+    q, k, v = *draw(rng, "float16", (64, 64), (64, 64)), *draw(rng, "float32", (64, 16))
+    program = tvmops.compile(tvmops.trace(attend, q, k, v), "cuda-sim")
+    assert np.array_equal(program(q, k, v), v[(wide(q) @ wide(k)).argmax(1)])

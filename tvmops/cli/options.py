@@ -15,7 +15,9 @@ NO_FLAGS = GraphOptions()
 Name = Annotated[
     str, Argument(metavar="WORK", help="A built-in operator, file.py:name, or model.onnx.")
 ]
-Target = Annotated[str, Option(help="llvm for this CPU, llvm:<cpu>, cuda or cuda:<arch>.")]
+Target = Annotated[
+    str, Option(help="llvm for this CPU, llvm:<cpu>, cuda, cuda:<arch> or cuda-sim.")
+]
 Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Logs = Annotated[
     Path | None, Option(help="The folder of tuning records: else $TVMOPS_LOGS, else ./tuning_logs.")

@@ -157,6 +157,11 @@ def _transformer(x: Any, attend: Any, up: Any, down: Any, gain: Any) -> Any:
     return x + ops.gelu(ops.layer_norm(x, gain) @ up) @ down
 
 
+def _sharp_attention(query: Any, key: Any, value: Any) -> Any:
+    """Its gradient is right only if `mma` and `wgmma` give a score the very same bits."""
+    return ops.scaled_dot_product_attention(query, key, value, scale=2.0**16)
+
+
 def _recurrence(x: Any, weights: Any) -> Any:
     """A scan, then a loop with a branch in it. The rows of `x` are not whole vectors."""
 
@@ -175,6 +180,9 @@ def networks() -> dict[str, Callable[[], Graph]]:
     forward = {
         "a CNN": _probe(_cnn, (2, 3, 12, 12), (8, 3, 3, 3), (8, 8, 3, 3), (10, 8)),
         "a transformer": _probe(_transformer, (2, 9, 16), (16, 48), (16, 24), (24, 16), (16,)),
+        "sharp attention": _probe(
+            _sharp_attention, *[(2, 70, 64)] * 2, (2, 70, 20), dtype="float16"
+        ),
         "loops and branches": _probe(_recurrence, (5, 3, 6), (6, 6)),
     }
     return forward | {f"{name}, backward": _backward(make) for name, make in forward.items()}

@@ -9,6 +9,7 @@ Its stages are one or two dot products for each head, query and key, and then on
 In a gradient for keys or values, those take the place of the queries.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +19,11 @@ from tvmops.core import dtypes
 from tvmops.ir import index as ix
 from tvmops.ir.attention import axes_by_row
 from tvmops.ir.expr import Expr
+from tvmops.ir.halves import narrowed
 from tvmops.ir.kernel import Stage
 from tvmops.ir.products import factors
 from tvmops.ir.rewrite import substitute
-from tvmops.ir.scalar import const
+from tvmops.ir.scalar import const, select
 from tvmops.ir.softmax import folded_term, unguarded
 
 MOST_FEATURES = 256
@@ -43,7 +45,7 @@ class ScoresForm:
 
     `score` is what the softmax takes, or else the weight or the term. `point` is where the last
     stage's axes stand. A softmax's weights may be `rounded` to a 16-bit type, and if it is
-    `guarded`, a row of nothing but -inf gives zeros.
+    `guarded`, a row of nothing but -inf gives zeros. If it `cleans`, weights that are NaN become 0.
     """
 
     head: Expr
@@ -57,6 +59,15 @@ class ScoresForm:
     channel: Expr = _NONE
     rounded: str | None = None
     guarded: bool = False
+    cleans: bool = False
+
+    @functools.cached_property
+    def element(self) -> str:
+        """The narrowest type that holds all the operands."""
+        operands = [side for dot in self.dots for side in (dot.queries, dot.keys)]
+        operands += [] if self.values is None else [self.values]
+        holding = (h for h in dtypes.HALVES if all(narrowed(e, h) is not None for e in operands))
+        return next(holding, "float32")
 
 
 def as_scores(stages: Sequence[Stage]) -> ScoresForm | None:
@@ -117,13 +128,19 @@ def _weighted(weights: Stage, last: Stage, dots: tuple[Dot, ...]) -> ScoresForm 
 
 
 def _softmax(form: ScoresForm, peak: Stage, total: Stage) -> ScoresForm | None:
-    weight, rounded = form.score, None
-    if (
-        weight.op == "cast"
-        and weight.args[0].op == "cast"
-        and weight.args[0].dtype in dtypes.HALVES
-    ):
-        weight, rounded = weight.args[0].args[0], weight.args[0].dtype
+    weight, rounded, cleans = form.score, None, False
+    while weight.op in ("cast", "select"):
+        inner = weight.args[-1]
+        if weight.op == "cast" and {weight.dtype, inner.dtype} <= {
+            "float32",
+            rounded or inner.dtype,
+        }:
+            rounded = inner.dtype if inner.dtype in dtypes.HALVES else rounded
+        elif weight is select(~inner.equals(inner), 0, inner):
+            cleans = True
+        else:
+            return None
+        weight = inner
     score = folded_term(peak.body, "max", [form.key])
     inverted = total.body.op == "div" and total.body.args[0] is const(1, "float32")
     summed = total.body.args[1] if inverted else total.body
@@ -135,4 +152,6 @@ def _softmax(form: ScoresForm, peak: Stage, total: Stage) -> ScoresForm | None:
     if power.args[0] is not score - peak.out[peak.position] or weight not in quotients:
         return None
     guarded = all(unguarded(e, kind) is not e for e, kind in ((peak.body, "max"), (summed, "add")))
-    return replace(form, kind="softmax", score=score, rounded=rounded, guarded=guarded)
+    return replace(
+        form, kind="softmax", score=score, rounded=rounded, guarded=guarded, cleans=cleans
+    )

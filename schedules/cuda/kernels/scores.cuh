@@ -107,6 +107,11 @@ template <class W, class Layout> struct Rows {
           for (int j = 0; j < COUNT; j++) part += score(j) = exponential(score(j) - shift, SCALES ? 15 : 0);
           factors[i] = exponential(peaks[i] - shift);
           totals[i] = fmaf(totals[i], factors[i], part);
+          if constexpr (W::CLEANS) {  // only the total remembers a NaN
+            factors[i] = fmaxf(factors[i], 0);
+#pragma unroll
+            for (int j = 0; j < COUNT; j++) score(j) = fmaxf(score(j), 0);
+          }
         } else {
 #pragma unroll
           for (int j = 0; j < COUNT; j++) score(j) *= scale(peak);
@@ -117,10 +122,10 @@ template <class W, class Layout> struct Rows {
     }
   }
 
-  // The power of two that takes a peak to between 2^14 and 2^15, within limits, and its inverse.
+  // The power of two that takes a peak to between 2^14 and 2^15, or as near as it can, and its inverse.
   static __device__ __forceinline__ unsigned exponent(float peak) {
     const unsigned own = bits_as<unsigned>(peak) >> 23;
-    return own < 64 ? 64 : least(own, 190u);
+    return own < 15 ? 15 : own;
   }
   static __device__ __forceinline__ float scale(float peak) { return bits_as<float>(268 - exponent(peak) << 23); }
   static __device__ __forceinline__ float unscale(float peak) { return bits_as<float>(exponent(peak) - 14 << 23); }
@@ -166,6 +171,7 @@ template <class W, class Layout> struct Rows {
         continue;
       }
       if constexpr (W::KIND == SOFTMAX) factor = values[0] == 0 && (W::GUARDED || !work.KEYS) ? 1 : 1 / values[0];
+      if (W::CLEANS && !(values[0] > 0)) factor = 0;
 #pragma unroll
       for (int j = 0; j < CHANNELS; j += W::LANES) {
 #pragma unroll

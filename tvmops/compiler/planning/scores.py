@@ -14,12 +14,14 @@ from tvmops.compiler.planning.row_groups import Group, multiplies_matrices
 from tvmops.core.dims.size import gcd, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
+from tvmops.ir.functions import SLOW
 from tvmops.ir.kernel import Stage, buffer, with_loads
 from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import cast
 from tvmops.ir.streamed_scores import MOST_FEATURES, as_scores
 
 _MOST_DOTS = 2
+_MASK_GROWTH, _MOST_MASK_STEPS = 16, 16
 _FEWEST_QUERIES, _FEWEST_RECOMPUTED = 4, 64
 """Shorter rows take little memory, and are quicker to read than to compute several times."""
 _BUSY_ROWS, _LONG_ROW = 8192, 512
@@ -33,9 +35,10 @@ def stream_scores(groups: Sequence[Group], kept: Collection[Tensor]) -> list[Gro
         for load in stage.loads:
             readers[load.value][stage.out] = stage
     changed: dict[Tensor, Group | None] = {}
+    masks = _masks(stages)
     for stage in stages.values():
         if _is_dot(stage) and stage.out not in changed:
-            found = _Scores(stage, stages, readers).kernels(kept)
+            found = _Scores(stage, stages, readers, masks).kernels(kept)
             changed |= found if changed.keys().isdisjoint(found) else {}
     result: list[Group] = []
     for group in groups:
@@ -43,7 +46,24 @@ def stream_scores(groups: Sequence[Group], kept: Collection[Tensor]) -> list[Gro
             result += filter(None, (changed.get(s.out, Group([s])) for s in group.stages))
         else:
             result.append(group)
-    return result
+    inlined = masks if changed else {}
+    needed, live = set(kept), list[Group]()
+    for group in reversed(result):
+        if any(stage.out in needed or stage.out not in inlined for stage in group.stages):
+            needed |= {load.value for stage in group.stages for load in stage.loads}
+            live.append(group)
+    return live[::-1]
+
+
+def _masks(stages: Mapping[Tensor, Stage]) -> dict[Tensor, Stage]:
+    """Those that spread far smaller arrays in a few steps, as padding and a causal mask do."""
+    found: dict[Tensor, Stage] = {}
+    for out, stage in stages.items():
+        sources = [load.value for load in stage.loads if load.value not in found]
+        small = all(_MASK_GROWTH * typical(source.size) <= typical(out.size) for source in sources)
+        if small and stage.reduction is None and len(stage.steps) <= _MOST_MASK_STEPS:
+            found |= {} if find(stage.body, *SLOW) else {out: stage}
+    return found
 
 
 def _is_dot(stage: Stage) -> bool:
@@ -68,8 +88,10 @@ class _Scores:
         first: Stage,
         stages: Mapping[Tensor, Stage],
         readers: Mapping[Tensor, Mapping[Tensor, Stage]],
+        masks: Mapping[Tensor, Stage],
     ) -> None:
         self.first, self.readers, self.members = first, readers, {first.out: first}
+        self.masks = masks
         pending = [first]
         while pending:
             stage = pending.pop()
@@ -105,7 +127,19 @@ class _Scores:
         if not sums or min(map(typical, self.first.shape[-2:])) < _FEWEST_RECOMPUTED:
             return {}
         own = {end.out: self._kernel(end, []) for end in self.ends}
-        return gone | own if all(own.values()) else {}
+        forms = [as_scores(kernel.stages) if kernel else None for kernel in own.values()]
+        # A score must come out the same in each, or it may exceed its own row's maximum.
+        alike = len({form and form.element for form in forms}) == 1
+        return gone | own if all(forms) and alike and not self._compares_scores() else {}
+
+    def _compares_scores(self) -> bool:
+        """A test for a row's maximum would turn on the last bit of a score computed twice."""
+        bodies = [stage.body for stage in (*self.members.values(), *self.ends)]
+        sides = [
+            side for body in bodies for test in find(body, "eq", "lt", "le") for side in test.args
+        ]
+        loads = [load for side in sides if side.op != "reduce" for load in find(side, "load")]
+        return any(load.value in self.members for load in loads)
 
     def _kernel(self, end: Stage, statistics: list[Stage]) -> Group | None:
         offsets = {load.args[0] for load in end.loads if load.value in self.members}
@@ -126,7 +160,7 @@ class _Scores:
         shape = rows // count, count, along.extent
         head, query, key = ix.output_axes(shape)
         point = dict(zip(order, ix.unflatten(head * count + query, [a.extent for a in order])))
-        tile = _Tile(self.members, shape, substitute(offset, point | {along: key}))
+        tile = _Tile(self.members, self.masks, shape, substitute(offset, point | {along: key}))
         if multiplies_matrices(end):
             own = (
                 [tile.statistic(each) for each in statistics]
@@ -145,7 +179,14 @@ class _Scores:
 class _Tile:
     """The stages of one kernel, over its heads, queries and keys. `offset` is in the members."""
 
-    def __init__(self, members: Mapping[Tensor, Stage], shape: tuple[int, ...], offset: Expr):
+    def __init__(
+        self,
+        members: Mapping[Tensor, Stage],
+        masks: Mapping[Tensor, Stage],
+        shape: tuple[int, ...],
+        offset: Expr,
+    ):
+        self.masks = masks
         self.members, self.shape, self.offset = members, shape, offset
         self.axes, self.dots = ix.output_axes(shape), list[Stage]()
         self._value = functools.cache(self._compute)
@@ -193,8 +234,13 @@ class _Tile:
 
     def _inlined(self, expr: Expr) -> Expr:
         def replace(load: Expr) -> Expr:
-            here = load.value in self.members and load.args[0] is self.offset
-            return self._value(load.value) if here else load
+            source = self.masks.get(load.value)
+            if load.value in self.members:
+                return self._value(load.value) if load.args[0] is self.offset else load
+            if source is None or not set(self.axes[1:]) <= load.axes:
+                return load
+            point = dict(zip(source.axes, ix.unflatten(load.args[0], source.shape)))
+            return self._inlined(substitute(source.body, point))
 
         return with_loads(expr, replace)
 

@@ -82,13 +82,6 @@ inline Totals &take_totals(WarpProducts &warp, const Thread *lanes) {
   return totals;
 }
 
-// A card cuts the sum short rather than rounding it, and so does this.
-inline float toward_zero(double sum) {
-  const float nearest = sum;
-  const bool beyond = __builtin_isfinite(nearest) && __builtin_fabs(nearest) > __builtin_fabs(sum);
-  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, nearest) - beyond);
-}
-
 inline void start_product(const Product &part, const void *site) {
   threads[position.thread].product = &part;
   converge(START_PRODUCT, ~0u, site, [](Thread *lanes, unsigned) {

@@ -88,9 +88,15 @@ inline Words load_matrices(Operation operation, const void *row, const void *sit
   return thread.words;
 }
 
+// PTX leaves the order and rounding of a tensor core's sum open. Cards cut it short, as this does.
+inline float toward_zero(double sum) {
+  const float nearest = sum;
+  const bool beyond = __builtin_isfinite(nearest) && __builtin_fabs(nearest) > __builtin_fabs(sum);
+  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, nearest) - beyond);
+}
+
 // mma.m16n8k16. With g = l / 4 and p = 2 (l % 4), lane l holds pairs that start at
 //   a[g][p], a[g + 8][p], a[g][p + 8], a[g + 8][p + 8];  b[p][g], b[p + 8][g];  d[g][p], d[g + 8][p].
-// PTX leaves the order and rounding of the sum open. Here it is rounded once.
 inline Floats multiply(Operation operation, Floats d, Words a, unsigned b0, unsigned b1,
                        const void *site) {
   Thread &thread = threads[position.thread];
@@ -109,9 +115,9 @@ inline Floats multiply(Operation operation, Floats d, Words a, unsigned b0, unsi
     for (int lane = 0; lane < 32; lane++)
       for (int r = 0; r < 4; r++) {
         const double *row = left[lane / 4 + r / 2 * 8], *column = right[lane % 4 * 2 + r % 2];
-        double sum = lanes[lane].sums[r];
+        double sum = 0;
         for (int k = 0; k < 16; k++) sum += row[k] * column[k];
-        lanes[lane].sums[r] = sum;
+        lanes[lane].sums[r] = toward_zero(sum + lanes[lane].sums[r]);
       }
   });
   return thread.sums;

@@ -4,6 +4,7 @@ import functools
 import json
 import multiprocessing
 import shutil
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,7 @@ from tvmops.bundle import planning
 from tvmops.bundle.payload import Entry, Payload
 from tvmops.bundle.planning import Workload
 from tvmops.bundle.results import BundleStep
-from tvmops.bundle.runner import FORMAT
+from tvmops.bundle.runner import FORMAT, LIBRARIES
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import tvm_version
@@ -107,6 +108,7 @@ def write_bundle(
             draft.mkdir()
             manifest = _manifest(Payload(files, machine), tasks, progress)
             (draft / "manifest.json").write_text(json.dumps(manifest, separators=(",", ":")))
+            _pack_libraries(files)
             with zipfile.ZipFile(draft / "payload.zip", "w", zipfile.ZIP_DEFLATED) as archive:
                 for file in sorted(files.iterdir()):
                     archive.write(file, file.name)
@@ -120,6 +122,14 @@ def write_bundle(
     return Written(
         str(folder), target.name, len(jobs), sum(len(j["candidates"]) for j in jobs), size
     )
+
+
+def _pack_libraries(files: Path) -> None:
+    """They have much in common, so they are compressed together."""
+    with tarfile.open(files / LIBRARIES, "w:xz", preset=2) as archive:
+        for library in sorted(files.glob("*.so")):
+            archive.add(library, library.name)
+            library.unlink()
 
 
 def _manifest(

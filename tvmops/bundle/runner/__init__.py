@@ -5,3 +5,5 @@ candidates, which are libraries. Results are JSON Lines: a header, then one line
 """
 
 FORMAT = 1
+LIBRARIES = "libraries.tar.xz"
+"""Inside the payload."""

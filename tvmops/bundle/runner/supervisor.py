@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import sys
+import tarfile
 import tempfile
 import time
 import zipfile
@@ -14,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from tvmops.bundle.runner import LIBRARIES
 from tvmops.bundle.runner.jobs import FINAL, Line, work_through
 from tvmops.core.errors import BadFile, Error, Unavailable
 
@@ -32,6 +34,9 @@ def main(folder: Path) -> int:
         lines = _earlier(options.results, manifest["id"])
         with tempfile.TemporaryDirectory() as payload, zipfile.ZipFile(folder / "payload.zip") as z:
             z.extractall(payload)
+            with tarfile.open(Path(payload, LIBRARIES)) as libraries:
+                libraries.extraction_filter = lambda member, _: member  # a bundle is code anyway
+                libraries.extractall(payload)
             while not _attempt(manifest, Path(payload), lines, options, deadline):
                 pass
     except (Error, OSError, ValueError, zipfile.BadZipFile) as error:

@@ -12,7 +12,7 @@ from tvmops.schedules.cuda.tiled_product import TiledProduct, shape_of
 from tvmops.schedules.cuda.work import WARP, WorkStruct, ceil_div
 from tvmops.schedules.template import Knobs, Phase, Space
 
-_REGISTERS = 1 << 16
+_REGISTERS, _SPARE_REGISTERS = 1 << 16, 8
 
 
 class BlockProduct(TiledProduct):
@@ -30,6 +30,11 @@ class BlockProduct(TiledProduct):
             for operand, side in zip((self.lhs, self.rhs), shape_of(knobs["tile"]))
         )
         return 24 + 2 * vectors // self._threads(knobs)
+
+    @property
+    def stores_singly(self) -> bool:
+        """Whether an operand's elements pass through registers, being too small to be copied."""
+        return min(self.lhs.lanes, self.rhs.lanes) * dtypes.itemsize(self.element) < 4
 
     def lies_deep(self, operand: Operand, knobs: Knobs) -> bool:
         """Whether its panel keeps the depth last."""
@@ -68,7 +73,10 @@ class BlockProduct(TiledProduct):
             operand.fetcher(work, name, self._fetched(operand, knobs))
 
         self.finisher(work, parts, lanes)
-        resident = min(self._resident(knobs), max(1, 512 // self._threads(knobs)))
+        threads = 256 if self.stores_singly else 512
+        resident = min(self._resident(knobs), max(1, threads // self._threads(knobs)))
+        room = _REGISTERS // (resident * self._threads(knobs)) - self.registers(knobs)
+        resident -= resident > 2 and room < _SPARE_REGISTERS
         return [
             work.finish(parts.written, self._blocks(knobs), self._shared_bytes(knobs), resident),
             *parts.total(self.machine),

@@ -55,7 +55,10 @@ class CudaContraction(BlockProduct):
         return super().space() | {"step": powers_of_two(1, widest_run(self.element))}
 
     def usual(self, tile: str, parts: int) -> Knobs:
-        return {"tile": tile, "parts": parts, "depth": 16, "stages": 3, "step": 2}
+        """A step of 1 is quicker in float32, but would fetch windows an element at a time."""
+        windows = any(each.has_deep_windows for each in (self.lhs, self.rhs))
+        step = 1 if self.element == "float32" and not windows else 2
+        return {"tile": tile, "parts": parts, "depth": 16, "stages": 3, "step": step}
 
     def registers(self, knobs: Knobs) -> int:
         height, width = share_of(knobs["tile"])

@@ -16,7 +16,7 @@ from tvmops.ir.halves import narrowed
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load
 from tvmops.ir.narrow import code_of
 from tvmops.ir.products import Factors, factors, is_invariant
-from tvmops.ir.rewrite import rewrite, substitute
+from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
 from tvmops.schedules.cuda.boxes import Boxes
 from tvmops.schedules.cuda.channels_last import channels_last
@@ -51,6 +51,12 @@ class Operand:
         along = self.depth if self.reads_deep else self.side
         options = dividing(along.extent, widest_run(self.value.dtype))
         return max(lanes for lanes in options if lanes == 1 or self._copy(lanes))
+
+    @functools.cached_property
+    def has_deep_windows(self) -> bool:
+        """Whether it is the windows of an image with its channels last."""
+        divided = {axis for e in find(self.value, "quotient", "residue") for axis in e.axes}
+        return self.reads_deep and self.lanes > 1 and {self.side, self.depth} <= divided
 
     @functools.cached_property
     def boxes(self) -> Boxes | None:

@@ -11,7 +11,7 @@ from tvmops.ir.attention import LARGEST_SQUARES, CausalMask, causal_mask
 from tvmops.ir.expr import Expr
 from tvmops.ir.halves import narrowed
 from tvmops.ir.kernel import Kernel, Stage, buffer, canonical
-from tvmops.ir.rewrite import substitute
+from tvmops.ir.rewrite import find, substitute
 from tvmops.ir.scalar import cast, reduce, select
 from tvmops.ir.streamed_scores import ScoresForm, as_scores
 from tvmops.schedules.cuda.operands import Operand
@@ -88,6 +88,13 @@ class ScoresTemplate(Template):
         checking = Reducing(Kernel((), (self._squares,)), self.machine)
         return [*checking.phases(checking.default()), self.attending(knobs)]
 
+    @property
+    def key_loads(self) -> list[Expr]:
+        """What a score reads for each key, such as a mask, or a statistic in a gradient."""
+        dots = [dot.load for dot in self.form.dots]
+        loads = (load for load in find(self.form.score, "load") if load not in dots)
+        return [load for load in loads if self.form.key in load.axes]
+
     def blocks(self, tile: str) -> int:
         return self.form.head.extent * ceil_div(self.form.query.extent, shape_of(tile)[0])
 
@@ -102,6 +109,7 @@ class ScoresTemplate(Template):
             KIND=_KINDS[form.kind],
             ADDS=form.kind != "max",
             GUARDED=form.guarded,
+            LOADS_BY_KEY=bool(self.key_loads),
             CLEANS=form.cleans,
             CAUSAL=bool(self._mask),
             SKIPS=knobs["skips"],

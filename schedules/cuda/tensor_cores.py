@@ -14,6 +14,8 @@ from tvmops.schedules.cuda.tiled_product import share_of
 from tvmops.schedules.cuda.work import WARP
 from tvmops.schedules.template import Knobs, Machine
 
+_MOST_REGISTERS, _SPILLING = 255, 2
+
 
 class TensorCores(BlockProduct):
     name = "tensor_cores"
@@ -42,6 +44,10 @@ class TensorCores(BlockProduct):
     def usual(self, tile: str, parts: int) -> Knobs:
         copied = min(self.lhs.lanes, self.rhs.lanes) > 2
         return {"tile": tile, "parts": parts, "depth": 64 if copied else 32, "stages": 3}
+
+    def cycles(self, knobs: Knobs) -> float:
+        crowded = self.registers(knobs) + self.addressing(knobs) > _MOST_REGISTERS
+        return super().cycles(knobs) * (_SPILLING if self.stores_singly and crowded else 1)
 
     def registers(self, knobs: Knobs) -> int:
         height, width = share_of(knobs["tile"])

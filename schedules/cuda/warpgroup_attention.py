@@ -16,7 +16,7 @@ from tvmops.schedules.template import Alternative, Knobs, Phase
 
 _LINE = LINE_BYTES // 2
 _MOST_HELD = {1: 200, 2: 192, 3: 128}
-"""Of a thread's dot products, pieces and sums, by the count of consumers."""
+"""Of a thread's dot products, loads for each key, pieces and sums, by the count of consumers."""
 _STAGES = ((2, 3), (2, 2), (1, 2))
 """Of queries, and of keys and values. The first that fit are taken."""
 
@@ -40,12 +40,13 @@ class WarpgroupAttention(ScoresTemplate, Alternative):
 
     def fits(self, tile: str) -> bool:
         rows, columns, height = shape_of(tile)
-        held = len(self.form.dots) * columns // 2
+        held = (3 * len(self.form.dots) - 2) * columns // 2  # a second dot brings a longer score
+        held += columns // 4 * len(self.key_loads)
         if "values" in self.operands:
             held += self.pieces * columns // 4 + self.width // 2
         return (
             all(operand.boxes for operand in self.operands.values())
-            and held <= _MOST_HELD[rows // height]
+            and (held <= _MOST_HELD[rows // height] or tile == [*self.tiles][-1])
             and self._shared_bytes(tile, *_STAGES[-1]) <= self.gpu.shared_bytes
         )
 

@@ -41,7 +41,7 @@ __device__ __forceinline__ int own_warp() { return __shfl_sync(ALL_LANES, thread
 // The producer hands the registers that it does not need to the consumers.
 template <class W, bool CONSUMES> __device__ __forceinline__ void share_registers() {
   constexpr int GROUPS = W::THREADS / WARPGROUP, ALL = 512 / GROUPS / 8 * 8 * GROUPS;
-  constexpr int FEW = W::FETCHES ? (GROUPS > 3 ? 56 : 88) : 32, MANY = (ALL - FEW) / (GROUPS - 1) / 8 * 8;
+  constexpr int FEW = W::FETCHES ? 88 : GROUPS > 3 ? 32 : 40, MANY = (ALL - FEW) / (GROUPS - 1) / 8 * 8;
   if constexpr (GROUPS > 2) keep_registers<CONSUMES ? MANY : FEW, CONSUMES>();
 }
 

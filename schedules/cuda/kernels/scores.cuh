@@ -75,7 +75,7 @@ template <class W, class Layout> struct Rows {
         const bool missing = EDGE && work.KEYS % W::COLUMNS && key >= work.KEYS;
         const float given[] = {dots[0][held<COUNT>(i, j)], dots[W::DOTS - 1][held<COUNT>(i, j)]};
         float &score = dots[0][held<COUNT>(i, j)];
-        if constexpr (EDGE || !W::CAUSAL) work.score(own.head, query, missing ? 0 : key, given, score);
+        if constexpr (EDGE || !W::CAUSAL) work.score(own.head, query, W::LOADS_BY_KEY && missing ? 0 : key, given, score);
         else work.open_score(own.head, query, key, given, score);
         if (missing) score = W::KIND == SOFTMAX ? lowest() : start();
       }

@@ -36,6 +36,8 @@ class Machine:
     """Whether convolutions may trade some rounding for fewer multiplications."""
     common_layout: bool = False
     """Whether constant weights are packed so that any register tile can read them."""
+    untried: bool = False
+    """Whether instructions may be used that no device has run yet. Only checks of them set it."""
 
     @property
     def cpu(self) -> Cpu:

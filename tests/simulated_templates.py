@@ -20,6 +20,6 @@ def program_with(graph, name, seed=None, target="cuda-sim", **fixed):
         options = (knobs | fixed for knobs in [*draws, template.default()])
         return Schedule(template, next(filter(template.accepts, options)))
 
-    built = build(graph, Machine(resolve_target(target), 1), for_each(choose))
+    built = build(graph, Machine(resolve_target(target), 1, untried=True), for_each(choose))
     assert name in [kernel.template for kernel in built.kernels]
     return built.program(graph, built.start(), None)

@@ -93,9 +93,12 @@ def test_what_is_published_as_tuned_still_finds_records(tmp_path):
 
 def test_the_gpu_benchmark_finds_its_records_and_is_what_the_docs_show(tmp_path):
     machine = Machine(resolve_target("cuda:sm_90"), 1)
-    kernels = [call.kernel for each in workloads() for call in plan_for(each.graph, machine).calls]
-    chosen = choose_schedules(kernels, machine, Lookup(tmp_path, "cuda:sm_90"))
-    assert all(schedule.record for schedule in chosen.values())
     root = Path(__file__).parent.parent
     measured = table.rows(read_results(root / "benchmarks/published/cuda.jsonl"))
+    graphs = {each.name: each.graph for each in workloads()}
+    kernels = [
+        call.kernel for row in measured for call in plan_for(graphs[row.name], machine).calls
+    ]
+    chosen = choose_schedules(kernels, machine, Lookup(tmp_path, "cuda:sm_90"))
+    assert all(schedule.record for schedule in chosen.values())
     assert table.as_markdown(measured) in (root / "docs/cuda.md").read_text()

@@ -73,10 +73,7 @@ class BlockProduct(TiledProduct):
             operand.fetcher(work, name, self._fetched(operand, knobs))
 
         self.finisher(work, parts, lanes)
-        threads = 256 if self.stores_singly else 512
-        resident = min(self._resident(knobs), max(1, threads // self._threads(knobs)))
-        room = _REGISTERS // (resident * self._threads(knobs)) - self.registers(knobs)
-        resident -= resident > 2 and room < _SPARE_REGISTERS
+        resident = self._promised(knobs)
         return [
             work.finish(parts.written, self._blocks(knobs), self._shared_bytes(knobs), resident),
             *parts.total(self.machine),
@@ -103,6 +100,19 @@ class BlockProduct(TiledProduct):
             lines = side if self.lies_deep(operand, knobs) else depth
             stage += side * depth * dtypes.itemsize(self.element) + lines * VECTOR_BYTES
         return max(stage * int(knobs["stages"]), rows * (columns + 8) * dtypes.itemsize(self.total))
+
+    def _promised(self, knobs: Knobs) -> int:
+        """How many blocks the compiler must fit on a multiprocessor, which caps their registers."""
+        threads = 256 if self.stores_singly else 512
+        return min(self._resident(knobs), max(1, threads // self._threads(knobs)))
+
+    def is_tight(self, knobs: Knobs) -> bool:
+        """Whether several blocks' cap on registers leaves no room beyond the estimate."""
+        threads = self._promised(knobs) * self._threads(knobs)
+        return (
+            self._promised(knobs) > 2
+            and _REGISTERS // threads - self.registers(knobs) < _SPARE_REGISTERS
+        )
 
     def _resident(self, knobs: Knobs) -> int:
         """How many blocks fit on a multiprocessor. Each also takes 1 KiB of its shared memory."""

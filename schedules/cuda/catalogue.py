@@ -60,7 +60,7 @@ ALTERNATIVES: tuple[type[Alternative], ...] = (CudaSorting, IntegerScattering)
 """Second ways for some of those kernels, which are the default where they are `preferred`."""
 
 FOR_HOPPER: tuple[type[Alternative], ...] = (Warpgroups, Pieces, WarpgroupAttention)
-"""More of those, for sm_90 alone."""
+"""More of those, for sm_90 alone. No card has run them, so only an `untried` machine gets them."""
 
 FROM_TVM: tuple[type[Template], ...] = (CudaTvmSchedule, Dlight, CudaGenerated)
 """A user's TVM code, and TVM's own schedules."""
@@ -86,7 +86,8 @@ def alternatives(template: Template) -> list[Template]:
 
 
 def _second_ways(first: Template) -> list[Alternative]:
-    known = ALTERNATIVES + FOR_HOPPER * gpu_of(first.machine).is_hopper
+    machine = first.machine
+    known = ALTERNATIVES + FOR_HOPPER * (machine.untried and gpu_of(machine).is_hopper)
     kinds = (kind for kind in known if isinstance(first, kind.instead_of))
     return list(filter(None, (kind.match(first.kernel, first.machine) for kind in kinds)))
 

@@ -22,9 +22,9 @@ class CudaContraction(BlockProduct):
 
     name = "contraction"
     tiles: ClassVar = {
-        "128x256/8x16": 100,
-        "256x128/16x8": 100,
-        "128x128/8x16": 100,
+        "128x256/8x16": 88,
+        "256x128/16x8": 88,
+        "128x128/8x16": 88,
         "128x128/8x8": 96,
         "128x64/8x8": 92,
         "64x128/8x8": 92,
@@ -57,8 +57,9 @@ class CudaContraction(BlockProduct):
     def usual(self, tile: str, parts: int) -> Knobs:
         """A step of 1 is quicker in float32, but would fetch windows an element at a time."""
         windows = any(each.has_deep_windows for each in (self.lhs, self.rhs))
-        step = 1 if self.element == "float32" and not windows else 2
-        return {"tile": tile, "parts": parts, "depth": 16, "stages": 3, "step": step}
+        knobs = {"tile": tile, "parts": parts, "depth": 16, "stages": 3, "step": 1}
+        suits = self.element == "float32" and not windows and not self.is_tight(knobs)
+        return knobs if suits else knobs | {"step": 2}
 
     def registers(self, knobs: Knobs) -> int:
         height, width = share_of(knobs["tile"])

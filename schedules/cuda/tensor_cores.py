@@ -47,7 +47,8 @@ class TensorCores(BlockProduct):
 
     def cycles(self, knobs: Knobs) -> float:
         crowded = self.registers(knobs) + self.addressing(knobs) > _MOST_REGISTERS
-        return super().cycles(knobs) * (_SPILLING if self.stores_singly and crowded else 1)
+        gathers = self.stores_singly or self.lhs.has_deep_windows or self.rhs.has_deep_windows
+        return super().cycles(knobs) * (_SPILLING if gathers and crowded else 1)
 
     def registers(self, knobs: Knobs) -> int:
         height, width = share_of(knobs["tile"])

@@ -21,7 +21,6 @@ from tvmops.schedules.template import Machine, Phase
 
 SKELETONS = Path(__file__).parent / "kernels"
 WARP = 32
-X = 0  # EXPERIMENT
 Point = dict[Expr, Expr]
 
 
@@ -116,7 +115,6 @@ class WorkStruct:
 
         With a `cluster` it is for Hopper, and the grid is cut down to what the card holds at once.
         """
-        self._constants["X"] = X  # EXPERIMENT
         if cluster:
             self._constants["MAPS"] = len(self._maps)
         buffers = (*(tensor for tensor in self._buffers if tensor is not writes), writes)
@@ -158,6 +156,7 @@ class WorkStruct:
                 arguments="a.maps, " * bool(maps)
                 + ", ".join(f"({kind})a.at[{n}]" for n, kind in enumerate(kinds)),
                 maps=f"TensorMap maps[{len(maps)}]; " * bool(maps),
+                constant="const __grid_constant__ " * bool(maps),
                 cluster=f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1),
                 count=len(kinds),
                 skeleton=self._skeleton,

@@ -288,7 +288,7 @@ def test_a_cuda_export_holds_cubins_and_ptx_and_names_the_driver(tmp_path):
 
 @pytest.mark.full
 def test_a_cuda_export_also_loads_on_a_card_with_less_shared_memory(tmp_path, rng):
-    arrays = rng.standard_normal((3, 2, 130, 128)).astype("float16")
+    arrays = rng.standard_normal((3, 70, 128, 128), "float32")[:, :, :100]
     graph = tvmops.trace(ops.scaled_dot_product_attention, *arrays)
     done = tvmops.export(graph, tmp_path / "libm.so", "cuda-sim")
     assert [(check.target, check.checked) for check in done.checks] == [

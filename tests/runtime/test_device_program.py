@@ -1,5 +1,8 @@
 """Programs for a GPU, as far as the simulator and a machine without a driver can show them."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -9,6 +12,7 @@ from tvmops.core import cuda_toolchain, targets
 from tvmops.core.cuda_driver import Driver
 from tvmops.core.errors import Unavailable
 from tvmops.core.targets import resolve_target
+from tvmops.runtime.native import SOURCES
 from tvmops.tune import tune
 
 
@@ -84,3 +88,32 @@ def test_the_simulator_is_never_timed(command):
 def test_tuning_without_a_driver_says_so(no_driver, command):
     status, _, stderr = command("tune exp --shape 5 --target cuda")
     assert status == 2 and "no CUDA driver" in stderr
+
+
+def test_the_hosts_declarations_agree_with_cuda_h(tmp_path):
+    """The simulator cannot tell, as it was written to the same ones."""
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    fields = {"function": "func", "grid": "gridDimX", "block": "blockDimX", "extra": "extra"}
+    fields |= {"shared_bytes": "sharedMemBytes", "parameters": "kernelParams"}
+    facts = [
+        *(
+            f"offsetof(tvmops_launch_shape, {own}) == offsetof(CUDA_KERNEL_NODE_PARAMS_v1, {name})"
+            for own, name in fields.items()
+        ),
+        "sizeof(tvmops_launch_shape) == sizeof(CUDA_KERNEL_NODE_PARAMS_v1)",
+        "sizeof(tvmops_tensor_map) == sizeof(CUtensorMap)",
+        "_Alignof(tvmops_tensor_map) >= _Alignof(CUtensorMap)",
+        "CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_DATA_TYPE_UINT32 == 2",
+        "CU_TENSOR_MAP_SWIZZLE_128B == 3 && CU_TENSOR_MAP_L2_PROMOTION_L2_128B == 2",
+        "(int)TVMOPS_CUDA_NOT_CAPTURABLE == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+        "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16",
+        "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97",
+    ]
+    lines = [
+        "#include <cuda.h>",
+        '#include "driver.h"',
+        *(f'_Static_assert({f}, "");' for f in facts),
+    ]
+    (tmp_path / "facts.c").write_text("\n".join(lines))
+    subprocess.run(["nvcc", "-c", f"-I{SOURCES / 'cuda'}", "facts.c"], cwd=tmp_path, check=True)

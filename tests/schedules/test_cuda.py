@@ -31,12 +31,13 @@ from tvmops.schedules.template import Machine
 
 
 def defaults(graph, arch="sm_90"):
-    machine = Machine(resolve_target(f"cuda:{arch}"), 1)
+    """Only "sm_90a" has Hopper's own templates."""
+    machine = Machine(resolve_target(f"cuda:{arch}"), 1, untried=arch.endswith("a"))
     return [default_schedule(call.kernel, machine) for call in plan_for(graph, machine).calls]
 
 
 def test_the_probes_reach_every_template():
-    schedules = [schedule for probe in PROBES.values() for schedule in defaults(probe())]
+    schedules = [schedule for probe in PROBES.values() for schedule in defaults(probe(), "sm_90a")]
     reached = {other.name for each in schedules for other in alternatives(each.template)}
     assert reached > {t.name for t in (*TEMPLATES, *ALTERNATIVES, *FOR_HOPPER)} | {"tvm"}
 
@@ -118,7 +119,6 @@ def compiled_by_nvcc(schedule, arch):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
     phases = schedule.template.phases(schedule.knobs)
-    arch += "a" * any(phase.function.for_hopper for phase in phases)
     options = [f"-arch={arch}", *OPTIONS, f"-I{SKELETONS}", "-Xptxas", "-v"]
     return phases, with_nvcc(cuda_source(phases), options)[1]
 
@@ -129,7 +129,7 @@ def require_fit(schedule, arch):
     assert len(stack) == 3 * len(phases) and set(stack) == {"0"}, (schedule.knobs, report)
     for phase in phases:
         assert phase.threads <= 1024 and 0 < phase.tasks < 2**31
-        assert phase.scratch_bytes <= {"sm_80": 163, "sm_90": 227}.get(arch, 99) << 10
+        assert phase.scratch_bytes <= {"sm_80": 163, "sm_90": 227}.get(arch[:5], 99) << 10
     return report
 
 
@@ -143,7 +143,7 @@ def test_small_defaults_fit_a_gpu_without_spills(name):
 @pytest.mark.parametrize(
     "arch",
     [
-        *(pytest.param(a, marks=FULL) for a in ("sm_90", "sm_86")),
+        *(pytest.param(a, marks=FULL) for a in ("sm_90", "sm_90a", "sm_86")),
         *for_release("sm_80", "sm_89", "sm_120"),
     ],
 )
@@ -160,10 +160,10 @@ def test_large_products_fit_older_gpus(arch, dtype):
     require_fit(*defaults(tvmops.trace(ops.matmul, square, square), arch), arch)
 
 
-def ptx(function, *specs, arch="sm_80"):
+def ptx(function, *specs, arch="sm_90"):
     if not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
-    (schedule,) = defaults(tvmops.trace(function, *specs), arch[:5])
+    (schedule,) = defaults(tvmops.trace(function, *specs), arch)
     source = cuda_source(schedule.template.phases(schedule.knobs))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cu").write_text(source)

@@ -161,3 +161,16 @@ def test_scores_that_are_compared_with_their_maximum_are_not_computed_twice(rng)
     q, k, v = *draw(rng, "float16", (64, 64), (64, 64)), *draw(rng, "float32", (64, 16))
     program = tvmops.compile(tvmops.trace(attend, q, k, v), "cuda-sim")
     assert np.array_equal(program(q, k, v), v[(wide(q) @ wide(k)).argmax(1)])
+
+
+@FULL
+def test_one_build_with_wgmma_serves_every_size(rng):
+    specs = [Spec((2, Dim(name), 16), "float16") for name in ("queries", "keys", "keys")]
+    graph = tvmops.trace(ops.scaled_dot_product_attention, *specs, is_causal=True)
+    program = program_with(graph, "warpgroup_attention", skips=True)
+    for queries, keys in ((1, 1), (300, 70), (65, 257), (5, 0)):
+        arrays = draw(rng, "float16", *((2, n, 16) for n in (queries, keys, keys)))
+        theirs = torch.nn.functional.scaled_dot_product_attention(
+            *map(wide, arrays), is_causal=True
+        )
+        assert_near(program(*arrays), theirs)

@@ -1,7 +1,10 @@
 """Products by wgmma and the bulk copy engine, and the simulator's checks of those."""
 
+import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,8 +18,12 @@ import tvmops
 from tvmops import Dim, Spec, ops
 from tvmops.compiler import objects
 from tvmops.compiler.backends import cuda
+from tvmops.compiler.build import plan_for
+from tvmops.compiler.scheduling import alternatives, default_schedule
 from tvmops.core import dtypes
+from tvmops.core.targets import Gpu, resolve_target
 from tvmops.schedules.cuda.work import SKELETONS
+from tvmops.schedules.template import Machine
 
 TEMPLATE = {"float32": "pieces", "float16": "warpgroups", "bfloat16": "warpgroups"}
 
@@ -151,13 +158,26 @@ def test_a_planted_fault_is_reported(file, old, new, report, tmp_path, monkeypat
     assert re.search(report, outcome)
 
 
-def test_other_cards_get_none_of_it_and_are_held_to_their_shared_memory():
+def test_only_the_standard_bundle_holds_instructions_that_no_card_has_run(command, tmp_path):
     graph = tvmops.trace(ops.matmul, *[Spec((2048, 2048), "float16")] * 2)
-    for arch, name in (
-        ("sm_90", "warpgroups"),
-        ("sm_89", "tensor_cores"),
-        ("sm_120", "tensor_cores"),
-    ):
-        assert tvmops.compile(graph, f"cuda-sim:{arch}").kernels[0].template == name
-    with pytest.raises(StopIteration):
-        program_with(graph, "tensor_cores", target="cuda-sim:sm_86", tile="128x256/64x64", depth=64)
+    machine = Machine(resolve_target("cuda:sm_90"), 1)
+    (call,) = plan_for(graph, machine).calls
+    offered = alternatives(default_schedule(call.kernel, machine).template)
+    assert "warpgroups" not in [template.name for template in offered]
+    only = "--only 'knobs tensor cores, turned'"
+    assert command(f"bundle --standard {only} --target cuda-sim -o {tmp_path}/b")[0] == 0
+    jobs = json.loads((tmp_path / "b/manifest.json").read_text())["jobs"]
+    assert [job["kernel"]["template"] for job in jobs] == ["tensor_cores", "warpgroups"]
+    assert subprocess.run([sys.executable, tmp_path / "b/run.py"], check=False).returncode == 0
+
+
+def test_the_simulator_holds_a_block_to_its_architectures_shared_memory(monkeypatch, rng):
+    a = small_integers(rng, "float16", 256, 256)
+    graph, knobs = (
+        tvmops.trace(ops.matmul, a, a),
+        {"tile": "128x256/64x64", "depth": 64, "stages": 3},
+    )
+    monkeypatch.setattr(Gpu, "shared_bytes", 227 << 10)
+    assert program_with(graph, "tensor_cores", target="cuda-sim:sm_80", **knobs)(a, a).any()
+    with pytest.raises(tvmops.Error, match="at most 101376 bytes of shared memory, not 156672"):
+        program_with(graph, "tensor_cores", target="cuda-sim:sm_86", **knobs)(a, a)

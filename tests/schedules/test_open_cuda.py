@@ -74,7 +74,7 @@ CASES = {
     "attention": ("attention", causal, *[(batch, 2, tokens, 16)] * 3),
     "half_attention": ("tensor_core_attention", causal, *halves(*[(batch, tokens, 12)] * 3)),
     "cached_attention": (
-        "warpgroup_attention",
+        "tensor_core_attention",
         ops.scaled_dot_product_attention,
         *halves((batch, 2, tokens, 16), *[(batch, 2, m, 16)] * 2),
     ),

@@ -27,6 +27,7 @@ from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import pack
 from tvmops.records.log import Lookup
+from tvmops.schedules.cuda.catalogue import FOR_HOPPER
 from tvmops.schedules.template import WINOGRAD
 from tvmops.tune import oracle
 from tvmops.tune.search import Search
@@ -88,6 +89,8 @@ def knob_checks(payload: Payload, kernel: Kernel, count: int, seed: int) -> Iter
     first, *others = alternatives(default_schedule(kernel, payload.machine).template)
     rng = random.Random(seed)
     for template in (first, *(other for other in others if not other.depends_on_tvm)):
+        if payload.machine.untried and not isinstance(template, FOR_HOPPER):
+            continue
         draws = [template.default(), *(template.sample(rng) for _ in range(20 * count))]
         accepted = {repr(knobs): knobs for knobs in draws if template.accepts(knobs)}
         shortlist = [("default", Schedule(template, knobs)) for knobs in accepted.values()]
@@ -128,7 +131,7 @@ def tuning(
     return _kernel_job(payload, "tune", shortlist) | {"packed_kernel": pack(kernel)}
 
 
-def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
+def benchmark(payload: Payload, workload: Workload, records: Lookup | None) -> Entry:
     """What is expected comes from the host's CPU, so this is also a check across targets."""
     graph, planned = workload.graph, plan_for(workload.graph, payload.machine)
     kernels = [call.kernel for call in planned.calls]
@@ -153,7 +156,8 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
         specs = [(spec.shape, spec.dtype) for spec in graph.inputs.values()]
         peer = {"name": workload.peer, "attrs": dict(workload.attrs), "inputs": specs}
     weights = seeded_weights(planned, workload.weights)
-    choices = _defaults(planned, payload), choose_schedules(kernels, payload.machine, records)
+    defaults = _defaults(planned, payload)
+    tuned = defaults if records is None else choose_schedules(kernels, payload.machine, records)
     running = [call for call in planned.calls if not call.output.invariant]
     read = {tensor for call in running for tensor in call.inputs} & set(planned.inputs)
     # A graph that is one kernel can take that kernel's winner from the same run.
@@ -164,7 +168,7 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup) -> Entry:
         "group": workload.group,
         "cases": [sampled_case(payload, inputs, list(map(np.asarray, results)), rules)],
         "candidates": [
-            payload.candidate("default", planned, chosen, weights) for chosen in choices
+            payload.candidate("default", planned, chosen, weights) for chosen in (defaults, tuned)
         ],
         "peer": peer,
         "flops": sum(call.kernel.flops for call in running),

@@ -55,7 +55,8 @@ class BundleStep(msgspec.Struct, frozen=True):
     packed_kernel: str | msgspec.UnsetType = msgspec.UNSET
     """Beside a winner, for its record's `kernel`. Format 1 does not require it."""
     seconds: Annotated[list[_Positive], msgspec.Meta(min_length=2, max_length=3)] | None = None
-    speedups: tuple[_Positive, _Positive] | None = None
+    speedups: tuple[_Positive | None, _Positive] | None = None
+    """The first is taken out of a published file once the default has changed."""
     torch: str | None = None
     group: str = ""
     flops: int = 0

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,19 @@ import numpy as np
 from tvmops import ops
 from tvmops.autodiff.vjp import vjp
 from tvmops.bundle import planning
+from tvmops.bundle.payload import Entry, Payload
 from tvmops.bundle.planning import Workload
 from tvmops.bundle.runner.networks import NETWORKS, Weights
 from tvmops.bundle.writing import SearchOptions, Task, one_job, workload_tasks
 from tvmops.compiler.build import plan_for
+from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.errors import BadValue
 from tvmops.core.spec import Spec, show_shape
+from tvmops.core.targets import Gpu
 from tvmops.graph.registry import built_in
 from tvmops.graph.tracing import trace
 from tvmops.harness.probes import PROBES, networks, random_case
+from tvmops.schedules.cuda.catalogue import FOR_HOPPER
 from tvmops.schedules.template import Machine
 
 _SAMPLED_KNOBS = 4
@@ -130,7 +135,8 @@ def workloads() -> list[Workload]:
 
 
 def standard_tasks(machine: Machine, only: str, options: SearchOptions) -> list[Task]:
-    """`only` is a pattern for "check <operator>", "knobs <probe>" and "bench <workload>"."""
+    """`only` is a pattern for "check <operator>", "knobs <probe>" and "bench <workload>", and for
+    the same after "hopper"."""
 
     def wanted(name: str) -> bool:
         return fnmatch.fnmatchcase(name.lower(), f"*{only.strip().lower()}*")
@@ -140,26 +146,55 @@ def standard_tasks(machine: Machine, only: str, options: SearchOptions) -> list[
         for op in built_in().values()
         if wanted(f"check {op.name}")
     ]
-    tasks += [
+    tasks += _checks(machine, wanted, options.seed)
+    chosen = [workload for workload in workloads() if wanted(f"bench {workload.name}")]
+    tasks += workload_tasks(chosen, machine, options)
+    # Models are timed with the records at hand, as their kernels are too many to tune here.
+    tasks += workload_tasks(_models(wanted), machine, options._replace(trials=0))
+    if isinstance(machine.target, Gpu) and machine.target.is_hopper:
+        tasks += _hopper_tasks(machine, lambda name: wanted(f"hopper {name}"), options)
+    if not tasks:
+        raise BadValue(f"nothing in the standard bundle matches --only {only!r}")
+    return tasks
+
+
+def _checks(machine: Machine, wanted: Callable[[str], bool], seed: int) -> list[Task]:
+    tasks = [
         one_job(planning.graph_check, name, graph, [random_case(graph)])
         for name, build in networks().items()
         if wanted(f"check {name}") and (graph := build())
     ]
-    tasks += [
-        functools.partial(
-            planning.knob_checks, kernel=call.kernel, count=_SAMPLED_KNOBS, seed=options.seed
-        )
+    return tasks + [
+        functools.partial(planning.knob_checks, kernel=call.kernel, count=_SAMPLED_KNOBS, seed=seed)
         for name, probe in PROBES.items()
         if wanted(f"knobs {name}")
         for call in plan_for(probe(), machine).calls
     ]
+
+
+def _models(wanted: Callable[[str], bool]) -> list[Workload]:
+    return [_network(name, spec) for name, spec in _MODELS if wanted(f"bench {_title(name, spec)}")]
+
+
+def _hopper_tasks(
+    machine: Machine, wanted: Callable[[str], bool], options: SearchOptions
+) -> list[Task]:
+    """The templates that wait for a card, with their default knobs. They give no records."""
+    untried = replace(machine, untried=True)
+
+    def is_affected(workload: Workload) -> bool:
+        kernels = (call.kernel for call in plan_for(workload.graph, untried).calls)
+        return any(isinstance(default_schedule(k, untried).template, FOR_HOPPER) for k in kernels)
+
+    def on_untried(task: Task, payload: Payload) -> list[Entry]:
+        jobs = task(replace(payload, machine=untried))
+        named = {"group": "With wgmma", "tuned_by": None}
+        return [job | named | {"name": f"hopper: {job['name']}"} for job in jobs]
+
     chosen = [workload for workload in workloads() if wanted(f"bench {workload.name}")]
-    tasks += workload_tasks(chosen, machine, options)
-    # Models are timed with the records at hand, as their kernels are too many to tune here.
-    untuned = options._replace(trials=0)
-    for name, spec in _MODELS:
-        if wanted(f"bench {_title(name, spec)}"):
-            tasks += workload_tasks([_network(name, spec)], machine, untuned)
-    if not tasks:
-        raise BadValue(f"nothing in the standard bundle matches --only {only!r}")
-    return tasks
+    tasks = _checks(untried, wanted, options.seed) + [
+        one_job(planning.benchmark, workload, None)
+        for workload in filter(is_affected, [*chosen, *_models(wanted)])
+        if options.benchmark
+    ]
+    return [functools.partial(on_untried, task) for task in tasks]

@@ -75,7 +75,7 @@ template <class W> struct PiecesCore {
       read(next, (const float *)(stages + ring.stage * STAGE_BYTES), row);
 #pragma unroll
       for (int n = 0; n < 6; n++) pin(next.at[n / 2][n % 2]);
-      if (!(W::X&1)) ring.hold_back();
+      ring.hold_back();
     }
     await_products<0>();
     pin(sums);

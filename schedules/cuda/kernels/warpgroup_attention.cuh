@@ -130,7 +130,7 @@ template <class W> struct AttentionRings {
         if constexpr (SUMS) start_values(sums, pieces);
         end_keys<SUMS>(dots, left + W::COLUMNS >= own.stop);
         rows.weigh(left, dots);
-        if constexpr (SUMS) pin(dots[0]), (W::X&1?void():values.hold_back()), end_values(sums), rows.rescale(sums), cut();
+        if constexpr (SUMS) pin(dots[0]), values.hold_back(), end_values(sums), rows.rescale(sums), cut();
       }
       if constexpr (SUMS) start_values(sums, pieces), end_values(sums);
     }

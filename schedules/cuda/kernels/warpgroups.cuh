@@ -43,7 +43,7 @@ template <class W> struct HalfCore {
     for (int slice = 0; slice < tile.slices; slice++, ring.advance()) {
       const unsigned here = ring.stage * (STAGE_BYTES >> 4);
       ring.await_full();
-      if (W::FETCHES && !(W::X&2)) publish_shared();
+      if (W::FETCHES) publish_shared();
       begin_products();
 #pragma unroll
       for (int depth = 0; depth < W::DEPTH; depth += 16)

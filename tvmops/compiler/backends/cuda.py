@@ -46,7 +46,6 @@ class CudaBackend(TargetBackend):
         return (
             *catalogue.TEMPLATES,
             *catalogue.ALTERNATIVES,
-            *catalogue.FOR_HOPPER,
             *catalogue.FROM_TVM,
         )
 

@@ -83,7 +83,9 @@ def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str], form: str) 
     try:
         words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         if nvrtc.nvrtcCompileProgram(program, len(options), words):
-            raise Unavailable(f"NVRTC failed: {fetch('ProgramLog')[:-1].decode()[:2000]}")
+            raise Unavailable(
+                f"NVRTC failed with {options[0]}: {fetch('ProgramLog')[:-1].decode()[:2000]}"
+            )
         return fetch(form.upper())
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

@@ -86,7 +86,7 @@ def as_scores(stages: Sequence[Stage]) -> ScoresForm | None:
         if not usable or term is None or term.dtype != "float32":
             return None
         return ScoresForm(head, query, key, dots, last.reduction.kind, term, {})
-    form = _weighted(before[-1], last, dots)
+    form = _weighted(before[-1], last, dots) if before[-1].shape == shape else None
     if form is None or len(before) == 1:
         return form
     return _softmax(form, *before[:2]) if len(before) == 3 else None

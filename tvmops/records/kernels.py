@@ -17,6 +17,7 @@ from tvmops.core.errors import BadValue
 from tvmops.ir.expr import Tensor
 from tvmops.ir.kernel import Kernel, Stage, canonical, is_banded
 from tvmops.ir.storing import Term, TermWriter, read_terms
+from tvmops.ir.streamed_scores import as_scores
 from tvmops.records.record import NewerFormat, Record, key_version
 
 VERSION = 2
@@ -90,6 +91,8 @@ def canonical_kernel(kernel: Kernel) -> Kernel:
         return kernel
     rows = int(len(kernel.stages) > 1)
     try:
+        if as_scores(kernel.stages):  # planning gives them their axes
+            return kernel
         stages = tuple(canonical(s.out, s.axes, s.body, fixed=rows) for s in kernel.stages)
     except _MALFORMED:
         raise BadValue("its kernel is damaged") from None

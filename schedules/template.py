@@ -79,7 +79,10 @@ class Phase:
     maps: tuple[tuple[int, ...], ...] = ()
     """On a GPU, the numbers from which the host makes each of its tensor maps."""
     cluster: int = 0
-    """On a GPU, if not 0: its blocks stay to share all tasks, in clusters of so many."""
+    """On a GPU, if not 0: its blocks stay to share all tasks, in clusters of so many.
+
+    Such a phase has instructions of sm_90a, which no other architecture runs.
+    """
 
     def only_if(self, flag: int) -> Phase:
         """With no tasks in a run where the open size `flag` is 0 and not 1."""

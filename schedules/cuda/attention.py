@@ -33,10 +33,8 @@ class _BlockAttention(ScoresTemplate):
     def fits(self, tile: str) -> bool:
         rows, columns, _ = shape_of(tile)
         held = rows * (len(self.form.dots) * columns + self.width) // self._threads(tile)
-        smallest = tile == [*self.tiles][-1]
-        return (held <= _MOST_HELD or smallest) and self._shared_bytes(
-            tile
-        ) <= self.gpu.shared_bytes
+        in_registers = held <= _MOST_HELD or tile == [*self.tiles][-1]
+        return in_registers and self._shared_bytes(tile) <= self.gpu.shared_bytes
 
     def launch(self, work: WorkStruct, tile: str) -> Phase:
         work.define(THREADS=self._threads(tile))
@@ -46,7 +44,7 @@ class _BlockAttention(ScoresTemplate):
 
     def _add_fetcher(self, work: WorkStruct, name: str, operand: Operand) -> None:
         deep = self.lies_deep(name)
-        lanes = operand.lanes if deep == operand.reads_deep else 1
+        lanes = operand.lanes_into(deep)
         work.define(**{f"{name.upper()}_READS_DEEP": deep, f"{name.upper()}_LANES": lanes})
         operand.fetcher(work, name, lanes)
 
@@ -56,12 +54,11 @@ class _BlockAttention(ScoresTemplate):
 
     def _shared_bytes(self, tile: str) -> int:
         """As `Panels` in block_attention.cuh."""
-        (rows, columns, _), total = shape_of(tile), 0
-        for name in self.operands:
-            side = rows if name.startswith("queries") else columns
-            side, depth = (self.width, columns) if name == "values" else (side, self.depth)
-            lines = side if self.lies_deep(name) else depth
-            total += side * depth * dtypes.itemsize(self.element) + lines * VECTOR_BYTES
+        rows, columns, _ = shape_of(tile)
+        total = sum(
+            operand.panel_bytes(*self.panel(name, tile, self.depth), self.lies_deep(name))
+            for name, operand in self.operands.items()
+        )
         return total + self.spare_bytes(rows, columns) * ("values" in self.operands)
 
 

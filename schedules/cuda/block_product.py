@@ -6,7 +6,6 @@ from typing import ClassVar
 from tvmops.core import dtypes
 from tvmops.core.dims.size import typical
 from tvmops.schedules.cuda.operands import Operand
-from tvmops.schedules.cuda.printing import VECTOR_BYTES
 from tvmops.schedules.cuda.reduction import Parts
 from tvmops.schedules.cuda.tiled_product import TiledProduct, shape_of
 from tvmops.schedules.cuda.work import WARP, WorkStruct, ceil_div
@@ -80,8 +79,7 @@ class BlockProduct(TiledProduct):
         ]
 
     def _fetched(self, operand: Operand, knobs: Knobs) -> int:
-        """An operand that is turned on its way to shared memory goes an element at a time."""
-        return operand.lanes if self.lies_deep(operand, knobs) == operand.reads_deep else 1
+        return operand.lanes_into(self.lies_deep(operand, knobs))
 
     def _threads(self, knobs: Knobs) -> int:
         rows, columns, height, width = shape_of(knobs["tile"])
@@ -95,10 +93,10 @@ class BlockProduct(TiledProduct):
     def _shared_bytes(self, knobs: Knobs) -> int:
         """As product.cuh lays out its panels, and then the totals in their place."""
         rows, columns, _, _ = shape_of(knobs["tile"])
-        depth, stage = int(knobs["depth"]), 0
-        for operand, side in ((self.lhs, rows), (self.rhs, columns)):
-            lines = side if self.lies_deep(operand, knobs) else depth
-            stage += side * depth * dtypes.itemsize(self.element) + lines * VECTOR_BYTES
+        stage = sum(
+            operand.panel_bytes(side, knobs["depth"], self.lies_deep(operand, knobs))
+            for operand, side in ((self.lhs, rows), (self.rhs, columns))
+        )
         return max(stage * int(knobs["stages"]), rows * (columns + 8) * dtypes.itemsize(self.total))
 
     def _promised(self, knobs: Knobs) -> int:

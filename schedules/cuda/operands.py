@@ -20,7 +20,13 @@ from tvmops.ir.rewrite import find, rewrite, substitute
 from tvmops.ir.scalar import TRUE, const, select
 from tvmops.schedules.cuda.boxes import Boxes
 from tvmops.schedules.cuda.channels_last import channels_last
-from tvmops.schedules.cuda.printing import inside_buffer, starts_a_vector, variable, widest_run
+from tvmops.schedules.cuda.printing import (
+    VECTOR_BYTES,
+    inside_buffer,
+    starts_a_vector,
+    variable,
+    widest_run,
+)
 from tvmops.schedules.cuda.work import WorkStruct, dividing, point_at
 
 _FEWEST_ROWS = 4
@@ -66,6 +72,15 @@ class Operand:
     @property
     def typical_size(self) -> int:
         return ix.typical_extent(self.value.axes)
+
+    def lanes_into(self, deep: bool) -> int:
+        """For a panel that keeps the depth last, or the side. Turning goes an element at a time."""
+        return self.lanes if deep == self.reads_deep else 1
+
+    def panel_bytes(self, side: int, depth: int, deep: bool) -> int:
+        """As `Panel` in panels.cuh, with its padded lines."""
+        lines = side if deep else depth
+        return side * depth * dtypes.itemsize(self.value.dtype) + lines * VECTOR_BYTES
 
     def feed(self, work: WorkStruct, name: str, lines: int) -> None:
         """For a producer on Hopper: a map for boxes of so many lines, or else a `fetcher`."""

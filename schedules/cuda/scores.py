@@ -95,6 +95,13 @@ class ScoresTemplate(Template):
         loads = (load for load in find(self.form.score, "load") if load not in dots)
         return [load for load in loads if self.form.key in load.axes]
 
+    def panel(self, name: str, tile: str, features: int) -> tuple[int, int]:
+        """The side and the depth of an operand's panel, with room for so many features."""
+        rows, columns, _ = shape_of(tile)
+        if name == "values":
+            return self.width, columns
+        return rows if name.startswith("queries") else columns, features
+
     def blocks(self, tile: str) -> int:
         return self.form.head.extent * ceil_div(self.form.query.extent, shape_of(tile)[0])
 

@@ -52,13 +52,12 @@ class WarpgroupAttention(ScoresTemplate, Alternative):
 
     def attending(self, knobs: Knobs) -> Phase:
         tile, most = knobs["tile"], self.gpu.shared_bytes
-        rows, columns, height = shape_of(tile)
+        rows, _, height = shape_of(tile)
         stages = next(each for each in _STAGES if self._shared_bytes(tile, *each) <= most)
         work = self.work(knobs, 2, QUERY_STAGES=stages[0], STAGES=stages[1], FETCHES=False)
         work.define(THREADS=(rows // height + 1) * WARPGROUP)
         for name, operand in self.operands.items():
-            side = rows if name.startswith("queries") else columns
-            side, depth = (self.width, columns) if name == "values" else (side, self._lines)
+            side, depth = self.panel(name, tile, self._lines)
             operand.feed(work, name, side if operand.reads_deep else depth)
         shared = self._shared_bytes(tile, *stages)
         return work.finish(self.stage.out, self.blocks(tile), shared, cluster=1)

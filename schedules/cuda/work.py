@@ -32,8 +32,6 @@ class DeviceCode:
     text: str
     contracts: bool = False
     """Whether the compiler may fuse a multiply and an add, as TVM's own builds do."""
-    for_hopper: bool = False
-    """Whether it has instructions of sm_90a, which no other architecture runs."""
 
 
 def gpu_of(machine: Machine) -> Gpu:
@@ -164,7 +162,7 @@ class WorkStruct:
                 resident=resident,
             )
         )
-        code = DeviceCode(self._skeleton, text, for_hopper=bool(cluster))
+        code = DeviceCode(self._skeleton, text)
         launch = blocks, shared_bytes, threads
         return Phase(code, buffers, writes, *launch, "", tuple(atoms), maps, cluster)
 

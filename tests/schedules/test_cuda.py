@@ -11,12 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from levels import FULL, for_release
+from simulated_templates import plant_fault
 
 import tvmops
 from tvmops import Spec, ops
 from tvmops.bundle.standard import workloads
-from tvmops.compiler import objects
-from tvmops.compiler.backends import cuda
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import alternatives, default_schedule
 from tvmops.core import dtypes
@@ -103,12 +102,7 @@ def test_products_of_small_integers_are_exact_in_any_orientation(sizes, turned, 
 def test_a_fault_planted_in_a_skeleton_is_reported(
     probe, file, old, new, report, tmp_path, monkeypatch
 ):
-    header = shutil.copytree(SKELETONS, tmp_path / "kernels") / f"{file}.cuh"
-    assert old in header.read_text()
-    header.write_text(header.read_text().replace(old, new))
-    monkeypatch.setattr(cuda, "SKELETONS", header.parent)
-    for module in (objects, cuda):
-        monkeypatch.setattr(module, "source_digest", lambda *folders: str(tmp_path))
+    plant_fault(file, old, new, tmp_path, monkeypatch)
     graph = PROBES[probe]()
     (fault,) = faults_on(CudaRunner("cuda-sim", "default"), graph, [random_case(graph)])
     assert re.search(report, fault)

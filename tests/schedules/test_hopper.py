@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,17 +11,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from levels import FULL, seeds
-from simulated_templates import program_with
+from simulated_templates import plant_fault, program_with
 
 import tvmops
 from tvmops import Dim, Spec, ops
-from tvmops.compiler import objects
-from tvmops.compiler.backends import cuda
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.scheduling import alternatives, default_schedule
 from tvmops.core import dtypes
 from tvmops.core.targets import Gpu, resolve_target
-from tvmops.schedules.cuda.work import SKELETONS
 from tvmops.schedules.template import Machine
 
 TEMPLATE = {"float32": "pieces", "float16": "warpgroups", "bfloat16": "warpgroups"}
@@ -143,12 +139,7 @@ def test_pieces_keep_infinities_and_nans_to_their_own_rows_and_columns(seed):
 )
 @FULL
 def test_a_planted_fault_is_reported(file, old, new, report, tmp_path, monkeypatch, rng):
-    header = shutil.copytree(SKELETONS, tmp_path / "kernels") / f"{file}.cuh"
-    assert old in header.read_text()
-    header.write_text(header.read_text().replace(old, new))
-    monkeypatch.setattr(cuda, "SKELETONS", header.parent)
-    for module in (objects, cuda):
-        monkeypatch.setattr(module, "source_digest", lambda *folders: str(tmp_path))
+    plant_fault(file, old, new, tmp_path, monkeypatch)
     a, b = small_integers(rng, "float16", 256, 260), small_integers(rng, "float16", 260, 64)
     try:
         result = multiplied(a, b, tile="128x64/64x64", stages=2, cluster=2, strips=1, parts=1)

@@ -157,7 +157,9 @@ def benchmark(payload: Payload, workload: Workload, records: Lookup | None) -> E
         peer = {"name": workload.peer, "attrs": dict(workload.attrs), "inputs": specs}
     weights = seeded_weights(planned, workload.weights)
     defaults = _defaults(planned, payload)
-    tuned = defaults if records is None else choose_schedules(kernels, payload.machine, records)
+    tuned = defaults
+    if records is not None:
+        tuned = choose_schedules(kernels, payload.machine, records, defaults.values())
     running = [call for call in planned.calls if not call.output.invariant]
     read = {tensor for call in running for tensor in call.inputs} & set(planned.inputs)
     # A graph that is one kernel can take that kernel's winner from the same run.

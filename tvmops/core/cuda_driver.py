@@ -148,11 +148,11 @@ class DeviceMemory:
         weakref.finalize(self, _free, driver, address).atexit = False
 
 
-open_driver = functools.cache(Driver)
+_opened = functools.cache(Driver)
 
 
 def gpu_driver(number: int = 0) -> Driver:
-    return open_driver("libcuda.so.1", number)
+    return _opened("libcuda.so.1", number)
 
 
 def _free(driver: Driver, address: c_void_p) -> None:

@@ -176,9 +176,8 @@ def _build(
     fitting = [_demands(target) for target, other in zip(targets, fallbacks) if not other]
     fallback = next(filter(None, fallbacks), None)
     if fallback and not any(demands <= _demands(fallback) for demands in fitting):
-        variants = sorted([*variants, variant_for(fallback)], key=lambda v: _demands(v.target))[
-            ::-1
-        ]
+        variants.append(variant_for(fallback))
+        variants.sort(key=lambda variant: _demands(variant.target), reverse=True)
         targets = [variant.target for variant in variants]
     sizes, in_place = [each.sizes for each in variants[0].entries], variants[0].entries[0].in_place
     interface = interface_of(name, graphs, sizes, backend, options.kept, in_place)

@@ -142,7 +142,7 @@ def launch_definitions(compiled: Object, module: str) -> Iterator[str]:
 
 
 def portable_code(phases: Sequence[Phase], target: Gpu) -> bytes | None:
-    return None if any(p.function.for_hopper for p in phases) else _image(phases, target, "ptx")
+    return None if any(phase.cluster for phase in phases) else _image(phases, target, "ptx")
 
 
 def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
@@ -153,7 +153,7 @@ def _image(phases: Iterable[Phase], target: Gpu, form: str) -> bytes:
     def make() -> bytes:
         if target.simulated:
             return compile_kernels(source, SKELETONS)
-        arch = target.arch + "a" * any(phase.function.for_hopper for phase in phases)
+        arch = target.arch + "a" * any(phase.cluster for phase in phases)
         return compile_cubin(source, SKELETONS, arch, form, contract)
 
     headers = source_digest("schedules/cuda/kernels", "runtime/simulator")

@@ -17,7 +17,6 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.functions import SLOW
 from tvmops.ir.kernel import Stage, buffer, with_loads
 from tvmops.ir.rewrite import find, substitute
-from tvmops.ir.scalar import cast
 from tvmops.ir.streamed_scores import MOST_FEATURES, as_scores
 
 _MOST_DOTS = 2
@@ -155,23 +154,19 @@ class _Scores:
         count = gcd(order[-1].extent, *(width if across else d.shape[-2] for d in self.dots))
         length = typical(along.extent)
         idle = typical(rows) < _BUSY_ROWS and length > max(_LONG_ROW, 2 * typical(count))
-        if typical(count) < _FEWEST_QUERIES or idle:
+        if typical(count) < _FEWEST_QUERIES or idle or (across and statistics):
             return None
         shape = rows // count, count, along.extent
         head, query, key = ix.output_axes(shape)
         point = dict(zip(order, ix.unflatten(head * count + query, [a.extent for a in order])))
         tile = _Tile(self.members, self.masks, shape, substitute(offset, point | {along: key}))
         if multiplies_matrices(end):
-            own = (
-                [tile.statistic(each) for each in statistics]
-                if not (across and statistics)
-                else [None]
-            )
-            own += tile.weighted(end, order, point)
+            found = [tile.statistic(each) for each in statistics]
+            ending = tile.weighted(end, order, point) if all(found) else []
         else:
-            own = [tile.statistic(end)]
-        stages = [*tile.dots, *filter(None, own)]
-        if None in own or not as_scores(stages):
+            found, ending = [], list(filter(None, [tile.statistic(end)]))
+        stages = [*tile.dots, *filter(None, found), *ending]
+        if not ending or not as_scores(stages):
             return None
         return Group(stages, rows, {stage.out for stage in stages})
 
@@ -207,27 +202,23 @@ class _Tile:
         body = substitute(stage.body, point | {stage.reduced: reduced})
         return None if self._reads_members(body) else Stage(stage.out, self.shape[:2], body)
 
-    def weighted(
-        self, end: Stage, order: list[Expr], point: dict[Expr, Expr]
-    ) -> list[Stage | None]:
-        """The weights in float32, and the sum that reads them."""
+    def weighted(self, end: Stage, order: list[Expr], point: dict[Expr, Expr]) -> list[Stage]:
+        """The weights in float32, and the sum that reads them. Empty if `end` is no such sum."""
         assert end.reduction is not None and end.reduced is not None
         term, (along,) = end.reduction.sources[0], end.reduction.axes
         if term.op != "mul" or term.dtype != "float32":
-            return [None]
+            return []
         values, own = sorted(term.args, key=self._reads_members)
         if not own.axes <= {*order, along}:
-            return [None]
+            return []
         weights = buffer("weights", ix.extent_of(self.axes), "float32")
-        body = cast(self._inlined(substitute(own, point | {along: self.axes[2]})), "float32")
+        body = self._inlined(substitute(own, point | {along: self.axes[2]}))
         place = ix.flatten([*order, along], [axis.extent for axis in (*order, along)])
         reduced = end.reduction._replace(sources=(weights[place] * values,)).build()
         last = Stage(end.out, end.shape, substitute(end.body, {end.reduced: reduced}))
-        return (
-            [None]
-            if self._reads_members(body, last.body)
-            else [Stage(weights, self.shape, body), last]
-        )
+        if self._reads_members(body, last.body):
+            return []
+        return [Stage(weights, self.shape, body), last]
 
     def _reads_members(self, *exprs: Expr) -> bool:
         return any(load.value in self.members for expr in exprs for load in find(expr, "load"))

@@ -7,7 +7,7 @@ import tvmops
 from tvmops import ops
 from tvmops.compiler.build import build
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.graph.graph import constant
 
 
@@ -56,5 +56,5 @@ def assert_product(actual, x, weights):
 
 
 def held_bytes(graph, target="llvm"):
-    built = build(graph, machine_for(graph, target, 1, here=False), from_records(None))
+    built = build(graph, machine_for(graph, target, 1, here=False), Recorded(None))
     return sum(tensor.nbytes for tensor in built.library.constants)

@@ -21,6 +21,7 @@ from tvmops.schedules.cpu.products.dot_products import DotProducts
 from tvmops.schedules.cpu.products.narrow.template import NarrowProduct
 from tvmops.schedules.cpu.products.pairwise import Pairwise
 from tvmops.schedules.cpu.products.shifted_product import ShiftedProduct
+from tvmops.schedules.cpu.products.turned_product import TurnedProduct
 from tvmops.schedules.cpu.reduction import BroadcastReduction, ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rowwise.attention import Attention
 from tvmops.schedules.cpu.rowwise.rows import Rows
@@ -74,6 +75,7 @@ ALTERNATIVES: tuple[type[Alternative], ...] = (
     ShiftedProduct,
     DotProducts,
     BroadcastReduction,
+    TurnedProduct,
 )
 
 

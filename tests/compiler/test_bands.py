@@ -15,7 +15,7 @@ from tvmops import Spec, ops
 from tvmops.compiler.build import build
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.planning.bands import choosing, cutting
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.graph.evaluation import evaluate_graph
 from tvmops.graph.graph import Graph
 from tvmops.harness import check_graph
@@ -51,7 +51,7 @@ def by_ops(x, w, labels):
 def test_linear_and_cross_entropy_train_in_a_quarter_of_the_logits(loss, threads):
     graph = tvmops.trace(loss, Spec((1024, 128)), Spec((32000, 128)), Spec((1024,), "int64"))
     step = with_gradients(graph) if threads == 1 else tvmops.vjp(graph)
-    main = build(step, machine_for(step, "llvm", threads), from_records(None)).library.main
+    main = build(step, machine_for(step, "llvm", threads), Recorded(None)).library.main
     results = sum(spec.nbytes for spec in step.outputs.values())
     assert results + main.arena_bytes + threads * main.scratch_bytes < 1024 * 32000 * 4 / 4
 

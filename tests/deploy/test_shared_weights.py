@@ -7,7 +7,7 @@ from planning import plan
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.build import build
-from tvmops.compiler.scheduling import alternatives, default_schedule, from_records, tvm_version
+from tvmops.compiler.scheduling import Recorded, alternatives, default_schedule, tvm_version
 from tvmops.core.targets import host
 from tvmops.deploy import variants
 from tvmops.deploy.weights import Weights
@@ -156,7 +156,7 @@ def test_an_array_that_only_starts_like_a_part_of_a_stack_is_stored(tmp_path, rn
 def test_programs_share_equal_packed_weights_and_no_others(rng):
     def packed(w, rows):
         graph = tvmops.trace(lambda x: ops.matmul(x, w), Spec((rows, 64)))
-        built = build(graph, Machine(host(), 1), from_records(None))
+        built = build(graph, Machine(host(), 1), Recorded(None))
         (array,) = (
             built.backend.loader(built.linked()).constants(built.plan, built.library).values()
         )

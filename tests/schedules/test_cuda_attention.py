@@ -9,7 +9,7 @@ from simulated_templates import program_with
 import tvmops
 from tvmops import Dim, Spec, ops
 from tvmops.compiler.build import build, plan_for
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.core import dtypes
 from tvmops.core.targets import resolve_target
 from tvmops.schedules.template import Machine
@@ -112,7 +112,7 @@ def test_memory_grows_linearly_with_length(backward):
     specs = [Spec((2, 4, length, 32), "float16")] * 3
     graph = tvmops.trace(ops.scaled_dot_product_attention, *specs, is_causal=True)
     plan = plan_for(tvmops.vjp(graph) if backward else graph, machine)
-    entry = build(plan, machine, from_records(None)).library.main
+    entry = build(plan, machine, Recorded(None)).library.main
     short, long = (entry.bytes_at([n])[0] for n in (4096, 16384))
     assert long <= 4 * short and short < 2 * 4 * 4096 * 32
 

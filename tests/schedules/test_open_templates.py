@@ -13,7 +13,7 @@ from tvmops import Dim, Spec, ops
 from tvmops.compiler import scheduling
 from tvmops.compiler.build import build
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.core.dims.size import at
 from tvmops.graph.resizing import at_typical_sizes
 
@@ -150,7 +150,7 @@ def test_winograd_has_a_direct_version_for_small_images_on_the_same_weights(back
         assert_open_matches_static(function, spec, sizes=sizes, roundings=512)
     )
     graph = tvmops.trace(function, spec)
-    built = build(graph, machine_for(graph, "llvm", 2), from_records(None))
+    built = build(graph, machine_for(graph, "llvm", 2), Recorded(None))
     assert sum(t.nbytes for t in built.library.constants) < 1.1 * filters.nbytes
     (own,) = (built.objects[k] for k, s in built.schedules.items() if s.template.name == "winograd")
     running = [[at(f.tasks, each) > 0 for f in own.functions[-2:]] for each in (sizes[0], sizes[2])]

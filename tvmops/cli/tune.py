@@ -10,7 +10,7 @@ from typer import Option
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_fitted, print_json
 from tvmops.cli.reporting import ReportPath, planned_page
-from tvmops.tune.results import KernelResult, Progress, TuneResult
+from tvmops.tune.results import KernelResult, PlanResult, Progress, TuneResult
 
 _OUTCOMES = {
     "tuned": "a new schedule won",
@@ -139,6 +139,8 @@ def _print_result(result: TuneResult) -> None:
     for kernel in kernels:
         if kernel.outcome == "failed":
             print(f"{kernel.workload}: {kernel.problem}")
+    if result.plan.tried or result.plan.choices:
+        print(_about_the_plan(result.plan))
     failures = "".join(f", {count} {cause}" for cause, count in result.failures.items())
     print(f"{result.trials} trials in {result.seconds:.0f} s{failures}.")
     if earlier := sum(kernel.earlier_trials for kernel in kernels):
@@ -147,6 +149,15 @@ def _print_result(result: TuneResult) -> None:
         if count := sum(kernel.stopped == stop for kernel in kernels):
             print(f"{count} of {len(kernels)} kernels stopped early: {meaning}.")
     print(f"Records for {result.target} with threads={result.threads} are in {result.log}")
+
+
+def _about_the_plan(plan: PlanResult) -> str:
+    tried = f"Other plans of the whole graph: {plan.tried} tried"
+    if not plan.choices:
+        return f"{tried}, and none was clearly faster."
+    choices = ", ".join(f"{name}={value}" for name, value in plan.choices.items())
+    times = f": {duration(plan.before)} -> {duration(plan.after)}" if plan.after else ""
+    return f"{tried}. It runs with {choices}{times}."
 
 
 def _row(kernel: KernelResult) -> list[str]:

@@ -1,6 +1,6 @@
 """The one road from a graph to machine code, which every program, check, trial and export takes.
 
-build(graph, machine, from_records(logs))    plans, schedules, compiles and assembles
+build(graph, machine, Recorded(logs))    plans, schedules, compiles and assembles
 artifact.start()                             links, folds the constants, and loads
 """
 
@@ -13,8 +13,10 @@ from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.linking.assembly import Library, Object, assemble
 from tvmops.compiler.objects import cached_object
+from tvmops.compiler.plan_records import scheduled_for
+from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.planner import Plan, plan, writes_in_place
-from tvmops.compiler.scheduling import Chooser, Schedule, default_schedule
+from tvmops.compiler.scheduling import Chooser, Recorded, Schedule, default_schedule
 from tvmops.compiler.tied_weights import tie_lookups
 from tvmops.core.cache import cached, digest, source_digest
 from tvmops.core.progress import showing
@@ -33,6 +35,7 @@ class Artifact:
     plan: Plan
     schedules: Mapping[Kernel, Schedule]
     library: Library
+    choices: Choices = RULES
 
     @property
     def backend(self) -> TargetBackend:
@@ -86,9 +89,9 @@ class Artifact:
         return StatefulProgram(kept, self.in_place(graph), sizes, function, *about)
 
 
-def plan_for(graph: Graph, machine: Machine) -> Plan:
+def plan_for(graph: Graph, machine: Machine, choices: Choices = RULES) -> Plan:
     with showing("planning kernels"):
-        return plan(graph, backend_for(machine).passes)
+        return plan(graph, backend_for(machine).passes_for(choices))
 
 
 def build(
@@ -97,8 +100,12 @@ def build(
     choose: Chooser,
     compiled: Callable[[Schedule], Object] = cached_object,
 ) -> Artifact:
-    planned = plan_for(work, machine) if isinstance(work, Graph) else work
-    schedules, objects = dict(choose(_kernels(planned), machine)), dict[Kernel, Object]()
+    choices = RULES
+    if isinstance(work, Graph) and isinstance(choose, Recorded):
+        choices = choose.choices(work, machine)
+    planned = plan_for(work, machine, choices) if isinstance(work, Graph) else work
+    schedules = dict(choose(_kernels(planned), scheduled_for(machine, choices)))
+    objects = dict[Kernel, Object]()
     with showing("compiling kernels", len(schedules)) as advance:
         for kernel, schedule in schedules.items():
             objects[kernel] = compiled(schedule)
@@ -112,7 +119,7 @@ def build(
         planned = tied
         schedules = {k: schedules.get(k) or default_schedule(k, machine) for k in _kernels(tied)}
         library = assemble(tied, {k: objects.get(k) or compiled(schedules[k]) for k in schedules})
-    return Artifact(machine, planned, schedules, library)
+    return Artifact(machine, planned, schedules, library, choices)
 
 
 def _kernels(planned: Plan) -> list[Kernel]:

@@ -6,7 +6,7 @@ import itertools
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.build import build
 from tvmops.compiler.requests import in_two_steps, recompiled
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.core.dims.size import least, typical
 from tvmops.core.errors import BadType, Unsupported
 from tvmops.core.limits import require_memory, resolve_threads
@@ -50,7 +50,7 @@ def compile(
     graph = graph if seed is None else reseeded(graph, seed)
     graph, kept = with_state(graph, state, machine.target)
     runs = itertools.count() if key_of(graph) else None  # one count for all its variants
-    choose = from_records(logs)
+    choose = Recorded(logs)
     artifact = build(graph, machine, choose)
     function, on_host = artifact.start(runs), artifact.backend.on_host
     if kept:

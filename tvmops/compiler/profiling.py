@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tvmops.compiler.build import build
-from tvmops.compiler.scheduling import Schedule, alternatives, default_schedule, from_records
+from tvmops.compiler.scheduling import Recorded, Schedule, alternatives, default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
 from tvmops.ir import index as ix
@@ -54,7 +54,7 @@ def profile(
 
     If it is not `timed`, nothing runs, and a call inside a loop or a branch counts as one.
     """
-    built = build(graph, machine, from_records(logs))
+    built = build(graph, machine, Recorded(logs))
     library = replace(built.library, source=f'#include "profile.h"\n{built.library.source}')
     built = replace(built, library=library)
     planned, schedules, objects, function = (

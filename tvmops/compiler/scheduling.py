@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.plan_records import recorded_choices
+from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.core.dims.size import is_open, typical
+from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
 from tvmops.records.kernels import static_twin
 from tvmops.records.log import Logs, Lookup, RecordWarning
@@ -43,12 +46,21 @@ def alternatives(template: Template) -> list[Template]:
     return backend_for(template.machine).alternatives(template)
 
 
-def from_records(logs: Logs) -> Chooser:
-    """The logs are looked up once, so later builds do not depend on the working folder."""
-    records = functools.cache(functools.partial(Lookup, logs))
-    return lambda kernels, machine: choose_schedules(
-        kernels, machine, records(machine.target.tuned_as)
-    )
+class Recorded:
+    """The `Chooser` of the tuning logs, which also knows the graphs' plans.
+
+    The logs are looked up once, so later builds do not depend on the working folder.
+    """
+
+    def __init__(self, logs: Logs) -> None:
+        self._lookup = functools.cache(functools.partial(Lookup, logs))
+
+    def __call__(self, kernels: list[Kernel], machine: Machine) -> dict[Kernel, Schedule]:
+        return choose_schedules(kernels, machine, self._lookup(machine.target.tuned_as))
+
+    def choices(self, graph: Graph, machine: Machine) -> Choices:
+        lookup = self._lookup(machine.target.tuned_as)
+        return recorded_choices(graph, machine.threads, lookup) or RULES
 
 
 def for_each(choose: Callable[[Kernel, Machine], Schedule]) -> Chooser:

@@ -6,10 +6,11 @@ import platform
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tvmops.core.cpu_caches import host_l2_bytes, named_l2_bytes
 from tvmops.core.cuda_architectures import USUAL_ARCH, limits_of
 from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Unavailable, Unsupported, suggestion
@@ -70,7 +71,7 @@ class Target(ABC):
 
     @property
     def l2_bytes(self) -> int:
-        """A core's private cache, as is usual for CPUs of this vector width."""
+        """A core's private cache. This much is usual for CPUs of its vector width."""
         return 1 << 20 if self.vector_bytes == 64 else 1 << 19
 
     def threads(self, asked: int) -> int:
@@ -97,6 +98,8 @@ class Cpu(Target):
     extensions: frozenset[str]
     unused: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
     """Features that LLVM must leave alone. No schedule depends on them, so neither does `name`."""
+    own_l2_bytes: int | None = field(default=None, kw_only=True)
+    """The host's, if its name suggests another. A record holds for any, so `name` leaves it out."""
 
     @property
     def name(self) -> str:
@@ -105,7 +108,7 @@ class Cpu(Target):
 
     @property
     def code_name(self) -> str:
-        return " -".join([self.name, *self.unused])
+        return " -".join([f"{self.name} {self.l2_bytes}", *self.unused])
 
     @property
     def architecture(self) -> str:
@@ -121,6 +124,10 @@ class Cpu(Target):
         return 64 if "avx512f" in self.extensions else 32 if "avx" in self.extensions else 16
 
     @property
+    def l2_bytes(self) -> int:
+        return self.own_l2_bytes or named_l2_bytes(self.cpu) or super().l2_bytes
+
+    @property
     def registers(self) -> int:
         """How many vector registers there are."""
         return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
@@ -128,6 +135,12 @@ class Cpu(Target):
     @property
     def has_fma(self) -> bool:
         return "fma" in self.extensions or self.architecture == "aarch64"
+
+    def without_avx512(self) -> "Cpu":
+        if "avx512f" not in self.extensions:
+            return self
+        narrower = _describe(self.cpu, self.triple, tuple(sorted({*self.attributes, "-avx512f"})))
+        return replace(narrower, unused=self.unused, own_l2_bytes=self.own_l2_bytes)
 
     def require_runnable(self) -> None:
         here = host()
@@ -238,7 +251,8 @@ def host() -> Cpu:
     info = Path("/proc/cpuinfo")
     flags = set(info.read_text().split()) if info.exists() else set(_EXTENSIONS.values())
     hidden = sorted(name for name in named.extensions if _EXTENSIONS[name] not in flags)
-    return _describe(cpu, triple, tuple(f"-{name}" for name in hidden))
+    here, l2_bytes = _describe(cpu, triple, tuple(f"-{name}" for name in hidden)), host_l2_bytes()
+    return here if l2_bytes == here.l2_bytes else replace(here, own_l2_bytes=l2_bytes)
 
 
 def _gpu(arch: str) -> Gpu:
@@ -273,7 +287,8 @@ def _from_options(options: Mapping[str, Any]) -> Target:
     attributes = tuple(sorted(options.get("mattr", ())))
     here = host()
     if cpu == "native" or not (cpu or triple):
-        return _describe(here.cpu, here.triple, tuple(sorted({*here.attributes, *attributes})))
+        own = _describe(here.cpu, here.triple, tuple(sorted({*here.attributes, *attributes})))
+        return replace(own, own_l2_bytes=here.own_l2_bytes)
     if triple and _architecture(triple) not in _TRIPLES:
         raise Unsupported(f"triple {triple!r} is not supported; use x86_64 or aarch64")
     triples = [triple] if triple else [here.triple, *_TRIPLES.values()]

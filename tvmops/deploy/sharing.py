@@ -17,7 +17,7 @@ from tvmops.compiler.linking.contents import ContentKeys
 from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.planning.steps import Step, expanded, walk
-from tvmops.compiler.scheduling import Chooser, Schedule, alternatives
+from tvmops.compiler.scheduling import Chooser, Recorded, Schedule, alternatives
 from tvmops.compiler.tied_weights import SMALL_BYTES
 from tvmops.graph.graph import Graph
 from tvmops.ir.expr import Expr, Tensor
@@ -31,15 +31,17 @@ from tvmops.schedules.template import WINOGRAD, Machine
 
 
 def build_entries(
-    graphs: Collection[Graph], machine: Machine, choose: Chooser, keys: ContentKeys
+    graphs: Collection[Graph], machine: Machine, records: Recorded, keys: ContentKeys
 ) -> list[Artifact]:
-    plans = [plan_for(graph, machine) for graph in graphs]
+    if len(graphs) == 1:
+        return [build(graph, machine, records) for graph in graphs]
+    plans = [plan_for(graph, machine, records.choices(graph, machine)) for graph in graphs]
     uses = (key for each in plans for key in set(map(keys.of, each.constants.values())))
-    if len(plans) == 1 or max(Counter(uses).values(), default=0) < 2:
-        return [build(each, machine, choose) for each in plans]
+    if max(Counter(uses).values(), default=0) < 2:
+        return [build(each, machine, records) for each in plans]
 
     machine = replace(machine, common_layout=True)
-    choose = _with_one_algorithm(plans, machine, choose, keys)
+    choose = _with_one_algorithm(plans, machine, records, keys)
     entries = [build(each, machine, choose) for each in plans]
     packings = dict(pair for each in entries for pair in _packings(each, keys))
     return [_reading_packed(each, packings, choose, keys) for each in entries]

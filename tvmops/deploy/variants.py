@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvmops.compiler.build import Artifact
 from tvmops.compiler.linking.assembly import Object
 from tvmops.compiler.linking.contents import ContentKeys
-from tvmops.compiler.scheduling import from_records
+from tvmops.compiler.scheduling import Recorded
 from tvmops.core.dims.size import typical
 from tvmops.core.errors import Unavailable
 from tvmops.core.targets import Target
@@ -106,7 +106,7 @@ def build_variant(
     export, blocks, keys = export_for(target), _Constants(), ContentKeys()
     folds_here = not export.queues and obstacle(target) is None
     entries, objects, ptx = [], {}, {}
-    artifacts = build_entries(graphs.values(), machine, from_records(logs), keys)
+    artifacts = build_entries(graphs.values(), machine, Recorded(logs), keys)
     held = [_stored_arrays(built, folds_here) for built in artifacts]
     # A stack of weights comes before its parts, which other entries may read on their own.
     distinct = {id(array): array for arrays in held for array in arrays.values()}

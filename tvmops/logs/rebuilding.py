@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvmops.compiler.backends.registry import BACKENDS
+from tvmops.compiler.plan_records import PLAN, plan_staleness
 from tvmops.compiler.planning.planner import plan
 from tvmops.compiler.scheduling import (
     Schedule,
@@ -27,6 +28,7 @@ from tvmops.schedules.template import Machine, Template
 from tvmops.tune.trial import require_checkable
 
 _NO_KERNEL = "its kernel is not stored with it; name the model or operator that it was tuned for"
+_WHOLE_PLAN = "it is a whole graph's plan, which `tune` checks and times, and `check` checks"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class Rebuilder:
     def rebuilt(self, record: Record) -> Rebuilt:
         try:
             machine = Machine(resolve_target(record.target), resolve_threads(record.threads))
+            if record.template == PLAN:
+                reason = plan_staleness(record)
+                return Rebuilt(None, reason or _WHOLE_PLAN, stale=bool(reason))
             if reason := _outdated(record):
                 return Rebuilt(None, reason, stale=True)
             kernel = self._kernel(record)

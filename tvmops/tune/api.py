@@ -15,16 +15,18 @@ from typing import NoReturn
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.calling.eager import forget_programs
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.scheduling import choose_schedules, default_schedule
+from tvmops.compiler.plan_records import scheduled_for
+from tvmops.compiler.scheduling import Recorded, choose_schedules, default_schedule
 from tvmops.core.errors import BadFile, BadValue, TuningFailed, Unavailable
 from tvmops.core.toolchain import c_compiler
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
-from tvmops.records.log import Logs, Lookup, RecordWarning, require_writable
+from tvmops.records.log import Logs, Lookup, RecordWarning, log_file, logs_folder, require_writable
 from tvmops.schedules.template import Machine
 from tvmops.tune.cluster import Cluster
 from tvmops.tune.history import History
 from tvmops.tune.local import LocalRunner
+from tvmops.tune.plan_search import PlanSearch, has_plans_to_try
 from tvmops.tune.results import Progress, TuneResult
 from tvmops.tune.session import Budget, Session
 from tvmops.tune.tasks import Task, calls_per_run, same
@@ -33,6 +35,8 @@ from tvmops.tune.trial import require_checkable
 from tvmops.tune.verdicts import Verdicts
 
 _DEFAULT_TRIALS_PER_KERNEL, _DEFAULT_SECONDS = 64, 300.0
+_PLANS_SHARE = 0.3
+"""Of the budget, at most. Most graphs have few other plans, and leave it to the kernels."""
 _COLD_BYTES, _MOST_COPIES = 16 << 20, 8
 _COLDER_BYTES, _MOST_QUICK_COPIES, _QUICK_FLOPS = 64 << 20, 64, 10**9
 """A quick kernel waits on its weights, so those must also leave the last level of the cache."""
@@ -80,7 +84,8 @@ def tune(
         raise BadValue(
             "cuda-sim is a simulation, and is never timed; tune on a GPU, or in a bundle"
         )
-    calls = calls_per_run(plan_for(graph, machine))
+    by_rules = plan_for(graph, machine)
+    calls = calls_per_run(by_rules)
     if not calls:
         raise TuningFailed("there is nothing to tune: the graph runs no kernel that has a schedule")
     if scheduler is None:
@@ -88,16 +93,22 @@ def tune(
         c_compiler()
         for kernel in calls:
             require_checkable(kernel)
-    log = require_writable(logs, machine.target.name)
+    require_writable(logs, machine.target.name)
     if trials is None and seconds is None:
         trials, seconds = _DEFAULT_TRIALS_PER_KERNEL * len(calls), _DEFAULT_SECONDS
     budget = Budget(started, trials or math.inf, seconds or math.inf, stop_early)
 
-    tasks = tasks_for(calls, machine, seed)
-    records = Lookup(logs, machine.target.name)
-    _find_existing(tasks, records)
-    past, verdicts = Past(History(), functools.cache(records.all), fresh), Verdicts(logs)
+    verdicts, recorded = Verdicts(logs), Recorded(logs)
+    plans = PlanSearch(graph, machine, by_rules, recorded, recorded.choices(graph, machine))
     with _exit_on_sigterm(), _runner(scheduler, machine) as runner:
+        if isinstance(runner, LocalRunner) and has_plans_to_try(graph, machine, by_rules):
+            _search_plans(plans, runner, budget, verdicts, progress)
+        scheduled = scheduled_for(machine, plans.best)
+        tasks = tasks_for(calls_per_run(plans.plan(plans.best)), scheduled, seed)
+        records = Lookup(logs, scheduled.target.name)
+        log = log_file(logs_folder(logs), scheduled.target.name)
+        _find_existing(tasks, records)
+        past = Past(History(), functools.cache(records.all), fresh)
         session = Session(runner, tasks, budget, past, progress)
         try:
             session.measure_defaults()
@@ -126,7 +137,30 @@ def tune(
         searching / max(1, session.trials),
         str(log),
         tuple(session.curve),
+        plans.result(),
     )
+
+
+def _search_plans(
+    plans: PlanSearch,
+    runner: LocalRunner,
+    budget: Budget,
+    verdicts: Verdicts,
+    progress: Callable[[Progress], None] | None,
+) -> None:
+    def report(activity: str) -> None:
+        if progress:
+            progress(
+                Progress((time.monotonic() - budget.started) / budget.seconds, 0, activity, 0, 0)
+            )
+
+    until = budget.started + _PLANS_SHARE * budget.seconds
+    try:
+        plans.run(runner, until, _PLANS_SHARE * budget.trials - 1, report)
+    finally:
+        if record := plans.record():
+            verdicts.keep(record)
+            forget_programs()
 
 
 def tasks_for(calls: Counter[Kernel], machine: Machine, seed: int) -> list[Task]:

@@ -7,10 +7,10 @@ import math
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tvmops.core.errors import Unavailable
 from tvmops.core.limits import usable_cores
@@ -34,7 +34,10 @@ _MOST_BUILDS = 512
 _PREPARED = 16
 """How many kernels' references a worker is sure to remember."""
 _FULL_BYTES = 4 << 20
+_WHOLE_GRAPH_SECONDS = 600.0
 _TRIAL = "tvmops.tune.trial"
+_Call = Callable[..., Any]
+_Item = TypeVar("_Item")
 
 
 class LocalRunner:
@@ -117,25 +120,43 @@ class LocalRunner:
         for name in wanted.keys() & self._builds.keys():
             self._builds[name] = self._builds.pop(name)
         missing = [entry for name, entry in wanted.items() if name not in self._builds]
-        pending = iter(missing)
+
+        def build(call: _Call, entry: Submission) -> None:
+            try:
+                call(f"{_TRIAL}:build_entry", entry, self._folder)
+                self._builds[entry.name] = None
+            except CallFailed as failure:
+                self._builds[entry.name] = failure
+
+        self._share(build, missing, until)
+        for name in list(self._builds)[:-_MOST_BUILDS]:
+            del self._builds[name]
+            shutil.rmtree(self._folder / name, ignore_errors=True)
+
+    def side_by_side(self, function: str, arguments: Sequence[object], until: float) -> None:
+        """Calls a function that builds, given as "module:name", for each of its arguments."""
+        self._share(lambda call, argument: call(function, argument), arguments, until)
+
+    def alone(self, function: str, arguments: Sequence[object], until: float) -> Any:
+        """What a function that times gives, with the other workers idle."""
+        worker, limit = self._workers[0], _WHOLE_GRAPH_SECONDS
+        return worker.call(function, *arguments, timeout=limit, turn=locks.timing_cpu, until=until)
+
+    def _share(
+        self, job: Callable[[_Call, _Item], object], items: Sequence[_Item], until: float
+    ) -> None:
+        pending = iter(items)
 
         def work(worker: Worker) -> None:
-            call = functools.partial(worker.call, turn=locks.building, until=until)
-            for entry in pending:
-                try:
-                    call(f"{_TRIAL}:build_entry", entry, self._folder, timeout=BUILD_SECONDS)
-                    self._builds[entry.name] = None
-                except CallFailed as failure:
-                    self._builds[entry.name] = failure
+            limits: dict[str, Any] = {"timeout": BUILD_SECONDS, "until": until}
+            for item in pending:
+                job(functools.partial(worker.call, turn=locks.building, **limits), item)
 
-        threads = [self._threads.submit(work, worker) for worker in self._workers[: len(missing)]]
+        threads = [self._threads.submit(work, worker) for worker in self._workers[: len(items)]]
         # All must have ended before one's error is raised.
         for error in [thread.exception() for thread in threads]:
             if error:
                 raise error
-        for name in list(self._builds)[:-_MOST_BUILDS]:
-            del self._builds[name]
-            shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def _timed(self, request: MeasureRequest, until: float) -> Measurement:
         worker, folders = self._workers[0], [self._folder / entry.name for entry in request.entries]

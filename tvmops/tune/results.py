@@ -50,6 +50,20 @@ class Step:
 
 
 @dataclass(frozen=True)
+class PlanResult:
+    """How many other plans were `tried`, and the `choices` of the best that depart from the rules.
+
+    The times are microseconds for the whole graph, by the rules and by the best plan, before this
+    run tuned any kernel.
+    """
+
+    tried: int = 0
+    choices: dict[str, Any] = field(default_factory=dict)
+    before: float | None = None
+    after: float | None = None
+
+
+@dataclass(frozen=True)
 class TuneResult:
     """`failures` counts the trials that gave no time, by cause. `log` is the file written.
 
@@ -66,6 +80,7 @@ class TuneResult:
     seconds_per_trial: float
     log: str
     curve: tuple[Step, ...] = ()
+    plan: PlanResult = field(default_factory=PlanResult)
 
 
 @dataclass(frozen=True)

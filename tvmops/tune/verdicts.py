@@ -15,7 +15,7 @@ from tvmops.tune.results import KernelResult
 from tvmops.tune.sizes import flops_of, timed_mean
 from tvmops.tune.tasks import Candidate, Task
 
-_GAIN = 0.98
+GAIN = 0.98
 """A smaller gain is mostly noise, and may turn into a loss inside a model."""
 _CLEAR_GAIN = 0.97
 """The best of many short trials is partly luck. If not timed again, it must win by this much."""
@@ -41,7 +41,7 @@ class Verdicts:
             replace(candidate, ratio=ratio(timed.seconds, default), error=timed.error)
             for candidate, timed in zip(task.shortlist, outcome.times, strict=True)
         ]
-        self._store(task, _winner(shortlist, _GAIN), statistics.median(default))
+        self._store(task, _winner(shortlist, GAIN), statistics.median(default))
 
     def by_trials(self, task: Task) -> None:
         """For a kernel that has had no final measurement, and will get none."""
@@ -58,6 +58,14 @@ class Verdicts:
         if task.trials and not task.finalists:
             return _blank(task)
         return _timed(task, task.seconds, 1, "untried")
+
+    def keep(self, record: Record) -> bool:
+        try:
+            store(record, self.logs)
+        except BadFile as error:
+            self.unwritable = error
+            return False
+        return True
 
     def _store(self, task: Task, winner: Candidate, before: float) -> None:
         template, knobs = winner.schedule.template, winner.schedule.knobs
@@ -76,12 +84,9 @@ class Verdicts:
             key_version=key_version(),
         )
         result = _timed(task, before, winner.ratio, winner.outcome)
-        try:
-            store(record, self.logs)
+        if self.keep(record):
             self.stored += 1
             result = replace(result, tuned=True)
-        except BadFile as error:
-            self.unwritable = error
         self._results[task] = replace(result, template=template.name, knobs=knobs)
 
 

@@ -76,7 +76,7 @@ class BlockedProduct:
             padding, lhs = materialize_lhs(self.product)
             self.product = dataclasses.replace(self.product, lhs=lhs)
             before.append(padding)
-        elif plan.strips:
+        elif plan.pack_left:
             packing, lhs = pack_lhs(self.product, plan.rows)
             self.product = dataclasses.replace(self.product, lhs=lhs)
             before.append(packing)
@@ -97,7 +97,7 @@ class BlockedProduct:
 
     def blocked(self) -> Phase:
         plan, work = self.plan, self.product.vector_work(self.stage, self.lanes)
-        b = Builder(self.machine, minimum(plan.items, self.machine.tasks(work, 32)))
+        b = Builder(self.machine, minimum(plan.items, self.machine.tasks(work, plan.tasks)))
         if plan.pack == "task":
             self.packed = b.scratch(plan.block_depth * plan.block_width, self.dtype)
         if plan.depth_steps != 1:

@@ -39,6 +39,21 @@ def unroll_for(rows: int, vectors: int) -> int:
     return 4 if rows * vectors <= 16 else 2 if rows * vectors <= 24 else 1
 
 
+def lhs_can_be_packed(product: Product) -> bool:
+    plain = is_plain(product.lhs, (*product.rows, *product.depth))
+    return plain and len(product.rows) == 1 and not product.lhs.dims
+
+
+def lhs_clashes(product: Product) -> bool:
+    """Whether its steps would all fall in the same sets of the cache, unless it is packed."""
+    if not lhs_can_be_packed(product):
+        return False
+    offset, (_, _, n, k) = product.lhs.args[0], product.sizes
+    pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(product.lhs.dtype)
+    clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % _CLASHING_BYTES == 0
+    return clashing and min(n, k) >= _WORTH_PACKING
+
+
 @dataclass(frozen=True)
 class Blocking:
     """The knobs of `Contraction`, and the sizes that follow. A tile is `rows` x `width`.
@@ -57,24 +72,9 @@ class Blocking:
     pack: str
     unroll: int
     prefetch: bool
+    pack_left: bool
+    tasks: int
     threads: int = 1
-
-    @property
-    def strips(self) -> bool:
-        """Whether `lhs` is packed first: its steps would all fall in the same sets of the cache."""
-        product, (_, _, n, k) = self.product, self.product.sizes
-        if (
-            product.lhs.dims
-            or len(product.rows) != 1
-            or not is_plain(product.lhs, (*product.rows, *product.depth))
-        ):
-            return False
-        offset = product.lhs.args[0]
-        pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(
-            product.lhs.dtype
-        )
-        clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % _CLASHING_BYTES == 0
-        return clashing and min(n, k) >= _WORTH_PACKING
 
     @property
     def row_tiles(self) -> int:

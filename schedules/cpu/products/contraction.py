@@ -11,7 +11,14 @@ from tvmops.core.dims.size import greatest, is_open, typical
 from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
-from tvmops.schedules.cpu.products.blocking import Blocking, register_tiles, step_cycles, unroll_for
+from tvmops.schedules.cpu.products.blocking import (
+    Blocking,
+    lhs_can_be_packed,
+    lhs_clashes,
+    register_tiles,
+    step_cycles,
+    unroll_for,
+)
 from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
 from tvmops.schedules.cpu.products.product import Product, as_product
 from tvmops.schedules.cpu.products.streaming import may_stream
@@ -36,6 +43,8 @@ _BOUND_ROWS = 4
 """With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
 _ANY_ROWS = 5040
 """Stands for an open count of rows, which suits no tile more than another."""
+_TASKS = (1, 4, 32)
+"""Many tasks even out unequal cores. With few, a thread keeps to neighbouring blocks."""
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
 """Into how many blocks an axis may be cut. Equal blocks share out evenly among threads."""
 
@@ -52,10 +61,12 @@ class Contraction(Template):
         "task" for itself, or not at all ("none").
     unroll: steps of the reduction in one turn of the inner loop.
     prefetch: whether the inner loop fetches the next block of the right operand meanwhile.
+    pack_left: whether the left operand is first copied into strips of whole tiles.
+    tasks: at most so many for each thread share the blocks.
     """
 
     name = "contraction"
-    version, migrates = 2, (1,)
+    version, migrates = 3, (1, 2)
     takes_open_sizes = True
 
     def __init__(self, kernel: Kernel, machine: Machine, product: Product) -> None:
@@ -83,13 +94,15 @@ class Contraction(Template):
             "pack": self.packs(),
             "unroll": (1, 2, 4),
             "prefetch": (False, True),
+            "pack_left": (False, True) if self._may_pack_left else (lhs_clashes(self.product),),
+            "tasks": _TASKS if self.machine.threads > 1 else _TASKS[-1:],
         }
 
     @functools.cached_property
     def _counts(self) -> dict[str, dict[int, int]]:
         """The sizes that a block may have, the largest first, and how many blocks each makes."""
         (_, m, _, k), outer = self.product.sizes, self._outer_depth
-        shortest = 8 if self._streams else 64
+        shortest = 8 if self._streams_beyond(0) else 64  # a record holds for any size of cache
         cuts = {
             "block_rows": [c for c in _CUTS if c == 1 or m // c >= 12],
             "block_depth": [c for c in _CUTS if c == 1 or (c <= outer and k // c >= shortest)],
@@ -106,12 +119,17 @@ class Contraction(Template):
         return -(-m // count) if knob == "block_rows" else -(-outer // count) * (k // outer)
 
     def migrated(self, knobs: Knobs, version: int) -> Knobs:
-        """Version 1 counts the blocks."""
-        knobs = dict(knobs)
+        """Version 1 counts the blocks. Like version 2, it leaves two more knobs to these rules."""
+        knobs = knobs | {"pack_left": lhs_clashes(self.product), "tasks": _TASKS[-1]}
         for old, new in (("row_blocks", "block_rows"), ("depth_blocks", "block_depth")):
             if type(knobs.get(old)) is int and knobs[old] > 0:
                 knobs[new] = self._size(new, knobs.pop(old))
         return knobs
+
+    @property
+    def _may_pack_left(self) -> bool:
+        """Products of bytes read several terms with one load, which must stay side by side."""
+        return self.product.lhs.dtype in dtypes.FLOATS and lhs_can_be_packed(self.product)
 
     def packs(self) -> list[str]:
         product = self.product
@@ -122,10 +140,13 @@ class Contraction(Template):
 
     @property
     def _streams(self) -> bool:
+        return self._streams_beyond(self.machine.cpu.l2_bytes)
+
+    def _streams_beyond(self, cache_bytes: int) -> bool:
         """With few rows, the time goes into reading `rhs` once, best along its own rows."""
         product, (_, m, n, k) = self.product, self.product.sizes
         # More rows make partial sums dear, which pays only if `rhs` is wide and not in cache.
-        large = n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > self.machine.cpu.l2_bytes
+        large = n >= 256 and n * k * dtypes.itemsize(product.rhs.dtype) > cache_bytes
         few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
         return few and product.rhs_is_plain and not is_invariant(product.rhs)
 
@@ -207,6 +228,8 @@ class Contraction(Template):
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
             "prefetch": batch * n * k * size > budget // 2 and not bound,
+            "pack_left": lhs_clashes(self.product),
+            "tasks": _TASKS[-1],
         }
 
     def accepts(self, knobs: Knobs) -> bool:
@@ -231,7 +254,9 @@ class Contraction(Template):
         if self.product.extents[1] == 1 and may_stream(self.stage, self.product, self.machine):
             return blocking.width
         panels = min(blocking.panels, greatest(blocking.all_panels))
-        return super().effect(knobs | {"panels": panels, "block_rows": blocking.grid[1]})
+        tasks = min(blocking.tasks * blocking.threads, greatest(blocking.items))
+        counts = {"panels": panels, "block_rows": blocking.grid[1], "tasks": tasks}
+        return super().effect(knobs | counts)
 
     def features(self, knobs: Knobs) -> list[float]:
         own = self._footprints(knobs)
@@ -305,7 +330,8 @@ class Contraction(Template):
     def blocking(self, knobs: Knobs) -> Blocking:
         rows, vectors = map(int, knobs["tile"].split("x"))
         down, deep = (counts[knobs[name]] for name, counts in self._counts.items())
-        rest = {name: knobs[name] for name in ("order", "pack", "unroll", "prefetch")}
+        plain = "order", "pack", "unroll", "prefetch", "pack_left", "tasks"
+        rest = {name: knobs[name] for name in plain}
         width = vectors * self.lanes
         rest["threads"] = self.machine.threads
         return Blocking(self.product, rows, width, knobs["panels"], down, deep, **rest)

@@ -76,7 +76,11 @@ def as_product(stage: Stage, machine: Machine) -> Product | None:
 
 
 def product_of(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> Product | None:
-    """The cheaper of the two ways round, if there is a row to share each vector of `rhs`."""
+    return next(iter(orientations(pair, stage, machine)), None)
+
+
+def orientations(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> list[Product]:
+    """The ways round in which a row shares each vector of `rhs`, the cheaper first."""
     assert stage.reduction is not None
     options = []
     sides = Factors.of(pair, stage.axes)
@@ -87,7 +91,7 @@ def product_of(pair: tuple[Expr, Expr], stage: Stage, machine: Machine) -> Produ
             alone = (is_invariant(rhs) or product.rhs_is_plain) and not slides(rhs, product.depth)
             if rows or alone:
                 options.append(product)
-    return min(options, key=lambda product: product_cycles(product, stage, machine), default=None)
+    return sorted(options, key=lambda product: product_cycles(product, stage, machine))
 
 
 def product_cycles(product: Product, stage: Stage, machine: Machine) -> float:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.linking.loading import Loader
+from tvmops.compiler.planning.choices import Choices
 from tvmops.compiler.planning.planner import Passes
 from tvmops.core.roofline import Peaks
 from tvmops.ir.kernel import Kernel
@@ -29,6 +30,10 @@ class TargetBackend(ABC):
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+
+    def passes_for(self, choices: Choices) -> Passes:
+        """A back end whose plans are not tuned keeps to the rules."""
+        return self.passes
 
     @staticmethod
     @abstractmethod

@@ -15,8 +15,11 @@ from tvmops.compiler.planning.views import at_load, size_of, without_views
 from tvmops.core.dims.size import at, at_most, dims_in, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor, postorder, topological
+from tvmops.ir.functions import SLOW
+from tvmops.ir.products import matrix_factors
 from tvmops.ir.rankings import lift_sort
 from tvmops.ir.rewrite import find, rebuild, reduction_in
+from tvmops.ir.scalar import Reduction
 from tvmops.ir.shortcuts import needs_whole_axes, terms_visited
 
 _LARGEST_BODY = 256
@@ -30,7 +33,7 @@ class Stored:
     parts: list[Tensor]
 
 
-def inline(outputs: Sequence[Tensor]) -> dict[Tensor, Stored]:
+def inline(outputs: Sequence[Tensor], costly_epilogues: bool = True) -> dict[Tensor, Stored]:
     """The tensors to store, sources first. Their bodies load only leaves and each other."""
     bodies = keep_narrow(without_views(outputs))
     order = list(topological(outputs, lambda t: _sources(bodies[t]) if t in bodies else ()))
@@ -42,7 +45,7 @@ def inline(outputs: Sequence[Tensor]) -> dict[Tensor, Stored]:
             continue
         alone = tensor not in required and len(users[tensor]) == 1
         if not alone or not (home := next(iter(users[tensor]))).absorb(tensor, bodies[tensor]):
-            home = _Draft(tensor, bodies[tensor])
+            home = _Draft(tensor, bodies[tensor], costly_epilogues)
             drafts.append(home)
         for source in _sources(bodies[tensor]):
             users[source].add(home)
@@ -61,8 +64,8 @@ class _Draft:
     Replacements wait until the end, so that a long chain does not rebuild the body at each link.
     """
 
-    def __init__(self, tensor: Tensor, body: Expr) -> None:
-        self.tensor, self.parts = tensor, [tensor]
+    def __init__(self, tensor: Tensor, body: Expr, costly_epilogue: bool) -> None:
+        self.tensor, self.parts, self.costly_epilogue = tensor, [tensor], costly_epilogue
         self._start(body)
 
     def _start(self, body: Expr) -> None:
@@ -94,12 +97,20 @@ class _Draft:
         inner = reduction_in(body)
         if inner is not None and (outer is not None or not _is_epilogue(self.tensor, load, inner)):
             return False
+        if inner is not None and not self.costly_epilogue and self._slows(inner):
+            return False
         self.parts.append(tensor)
         self.pending[load] = at_load(body, load)
         self._note(self.pending[load])
         if in_reduction:  # its form decides how many terms it visits
             self._start(self.settled())
         return True
+
+    def _slows(self, reduced: Expr) -> bool:
+        """Whether it would be a costly epilogue of a product."""
+        return bool(matrix_factors(Reduction.of(reduced))) and any(
+            node.op in SLOW for node in self.nodes
+        )
 
     def settled(self) -> Expr:
         pending, done = self.pending, dict[Expr, Expr]()

@@ -9,6 +9,7 @@ result of a depthwise filter.
 
 from collections.abc import Collection, Mapping, Sequence
 
+from tvmops.compiler.planning.choices import RULES
 from tvmops.compiler.planning.inlining import Stored
 from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
@@ -18,10 +19,10 @@ from tvmops.ir.products import factors, is_invariant, slides, windows
 from tvmops.ir.rewrite import reduction_in
 from tvmops.ir.scalar import Reduction
 
-_FEW_FILTERS = {4: 4, 8: 9}
-"""Under so many filters leave a vector so empty that a row of this length fills it better."""
-_STRIDED_ROW = 14
-"""The length for a row that is read with a stride."""
+_VERY_FEW_FILTERS = 4
+_SHORT_ROW, _LONG_ROW, _STRIDED_ROW = 4, 9, 14
+"""The lengths at which a row fills a vector better than very few filters, or than few. The last is
+for a row that is read with a stride."""
 
 
 def buffer_of(tensor: Tensor) -> Tensor:
@@ -35,7 +36,10 @@ def row_major_offset(load: Expr) -> Expr:
 
 
 def flatten(
-    stored: Mapping[Tensor, Stored], row_major: Collection[Tensor], moved: set[Tensor] | None = None
+    stored: Mapping[Tensor, Stored],
+    row_major: Collection[Tensor],
+    moved: set[Tensor] | None = None,
+    few_filters: int = RULES.planar_filters,
 ) -> list[Stage]:
     """It adds to `moved` the buffers that are not row-major."""
     orders: dict[Tensor, list[int]] = {}
@@ -51,7 +55,7 @@ def flatten(
     stages = []
     for tensor, entry in stored.items():
         body, axes = with_loads(entry.body, flat), [a for a in tensor.axes if a.op == "axis"]
-        last = None if tensor in row_major else _last_axis(body, axes, moved)
+        last = None if tensor in row_major else _last_axis(body, axes, moved, few_filters)
         if last is not None and last is not axes[-1]:
             orders[tensor] = sorted(range(len(tensor.shape)), key=lambda n: tensor.axes[n] is last)
             axes = sorted(axes, key=lambda axis: axis is last)
@@ -60,7 +64,7 @@ def flatten(
     return stages
 
 
-def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
+def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor], few: int) -> Expr | None:
     reduced = reduction_in(body)
     pair = None if reduced is None else factors(Reduction.of(reduced))
     if reduced is not None and pair and not _is_depthwise(pair, taps := Reduction.of(reduced).axes):
@@ -72,7 +76,8 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
                 is_invariant(weights) or pointwise or slides(data, taps)
             ):
                 filters = next((axis for axis in reversed(axes) if axis in weights.axes), None)
-                return None if filters is None or _suits_rows(filters, axes[-1], data) else filters
+                planar = filters is None or _suits_rows(filters, axes[-1], data, few)
+                return None if planar else filters
         return None
     load = dominant_load(body if reduced is None else reduced)
     if load is None or load.value not in moved:
@@ -80,14 +85,13 @@ def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor]) -> Expr | None:
     return next((axis for axis in axes if ix.stride_along(load.args[0], axis) == 1), None)
 
 
-def _suits_rows(filters: Expr, row: Expr, data: Expr) -> bool:
+def _suits_rows(filters: Expr, row: Expr, data: Expr, few: int) -> bool:
     """Whether vectors should run along the rows of an image, and not across its channels."""
     load = dominant_load(data)
     strided = load is not None and ix.stride_along(load.args[0], row) in (2, 3, 4)
-    return any(
-        typical(filters.extent) < few and typical(row.extent) >= (_STRIDED_ROW if strided else long)
-        for few, long in _FEW_FILTERS.items()
-    )
+    count = typical(filters.extent)
+    long = _STRIDED_ROW if strided else _SHORT_ROW if count < _VERY_FEW_FILTERS else _LONG_ROW
+    return count < few and typical(row.extent) >= long
 
 
 def _is_depthwise(pair: tuple[Expr, Expr], taps: Sequence[Expr]) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tvmops.compiler.planning.bands.cutting import in_bands
+from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.grouping import Call, Joining, group
 from tvmops.compiler.planning.guards import without_guards
 from tvmops.compiler.planning.inlining import Stored, inline
@@ -51,6 +52,7 @@ class Passes:
         alignment: the bytes on a multiple of which a kernel's buffers must start.
         kind: of target, for which a user's schedules are taken.
         bands: whether it has a template for chains that run band by band.
+        choices: for the passes that all back ends share.
     """
 
     graphs: tuple[Callable[[Graph], Graph], ...] = ()
@@ -59,6 +61,7 @@ class Passes:
     alignment: int = 1
     kind: str = "llvm"
     bands: bool = False
+    choices: Choices = RULES
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,9 @@ def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool 
     ]
     ends = [*(check.fault for check in network.checks), *network.outputs]
     passed = [tensor for scope in network.scopes for tensor in scope.inputs]
-    stored = with_tables(without_guards(inline([t for t in [*ends, *passed] if t.size])))
+    needed, choices = [t for t in [*ends, *passed] if t.size], passes.choices
+    stored = without_guards(inline(needed, choices.costly_epilogues))
+    stored = with_tables(stored) if choices.tables else stored
     fused = _arranged(network, stored, passes, outermost, moved := set[Tensor]())
     if not passes.bands or any(isinstance(scope.form, Dim) for scope in network.scopes):
         return fused
@@ -150,7 +155,7 @@ def _arranged(
 ) -> Fused:
     results, faults = network.outputs, [check.fault for check in network.checks]
     passed = [tensor for scope in network.scopes for tensor in scope.inputs]
-    stages = flatten(stored, {*results, *passed}, moved)
+    stages = flatten(stored, {*results, *passed}, moved, passes.choices.planar_filters)
     labels = {
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()

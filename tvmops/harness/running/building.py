@@ -8,11 +8,11 @@ from typing import NoReturn
 from tvmops.compiler.build import build
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.scheduling import (
+    Recorded,
     Schedule,
     alternatives,
     default_schedule,
     for_each,
-    from_records,
 )
 from tvmops.core.errors import Unsupported
 from tvmops.graph.graph import Graph
@@ -29,7 +29,7 @@ _DRAWS = 20
 def program_for(graph: Graph, machine: Machine, schedule: str, seed: int, logs: Logs) -> Program:
     """None of its code runs before the first call, not even that which folds the constants."""
     choose = for_each(lambda kernel, machine: _schedule(kernel, machine, schedule, seed))
-    built = build(graph, machine, from_records(logs) if schedule == "tuned" else choose)
+    built = build(graph, machine, Recorded(logs) if schedule == "tuned" else choose)
     if not built.backend.on_host:
         return built.program(graph, built.start(), _no_variant)
     built.linked()  # now, for its errors

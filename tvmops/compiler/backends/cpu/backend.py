@@ -13,6 +13,7 @@ from tvmops.compiler.backends.cpu.shared_rows import join_shared_rows
 from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.linking.loading import HostLoader, Loader
+from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.planner import Passes
 from tvmops.compiler.planning.siblings import stack_siblings
 from tvmops.compiler.rewrites.dequantized import multiply_codes
@@ -32,12 +33,19 @@ _HEADER_BYTES, _LARGEST_OBJECT = 4 << 10, 64 << 20
 _CLOSE_ON_EXEC = 1
 
 
+def _passes(choices: Choices) -> Passes:
+    stages = (stack_siblings,) * choices.siblings
+    groups = (join_shared_rows,) * choices.shared_rows + (join_attention,) * choices.attention
+    return Passes((multiply_codes,), stages, groups, bands=choices.bands, choices=choices)
+
+
 class CpuBackend(TargetBackend):
-    passes = Passes(
-        (multiply_codes,), (stack_siblings,), (join_shared_rows, join_attention), bands=True
-    )
+    passes = _passes(RULES)
     program = Program
     on_host = True
+
+    def passes_for(self, choices: Choices) -> Passes:
+        return _passes(choices)
 
     @staticmethod
     def templates() -> Sequence[type[Template]]:

@@ -1,0 +1,54 @@
+"""What planning decides by rule, unless the tuner has found that a graph is faster otherwise."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Each holds for a whole graph, and changes only its rounding.
+
+    Attributes:
+        planar_filters: a convolution with fewer filters keeps the rows of its image last, if they
+            are long. Any other is stored channels-last.
+        costly_epilogues: whether a product computes a function such as GELU as it stores.
+        tables, bands, siblings, shared_rows, attention: whether the pass of that name runs.
+        full_vectors: whether a CPU with AVX-512 uses it. Some then lower their clock.
+    """
+
+    version: ClassVar[int] = 1
+    planar_filters: int = 8
+    costly_epilogues: bool = True
+    tables: bool = True
+    bands: bool = True
+    siblings: bool = True
+    shared_rows: bool = True
+    attention: bool = True
+    full_vectors: bool = True
+
+    @classmethod
+    def space(cls) -> dict[str, Sequence[Any]]:
+        flags = dict.fromkeys(asdict(cls()), (True, False))
+        return {**flags, "planar_filters": (0, 8, 33)}
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, Any]) -> Self | None:
+        """Those that are left out follow the rules."""
+        space = cls.space()
+        known = all(
+            any(type(option) is type(value) and option == value for option in space.get(name, ()))
+            for name, value in knobs.items()
+        )
+        return cls(**knobs) if known else None
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        """Those that depart from the rules."""
+        return dict(sorted(asdict(self).items() - asdict(RULES).items()))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.knobs.items()) or "the rules"
+
+
+RULES = Choices()

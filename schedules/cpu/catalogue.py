@@ -24,6 +24,7 @@ from tvmops.schedules.cpu.products.shifted_product import ShiftedProduct
 from tvmops.schedules.cpu.products.turned_product import TurnedProduct
 from tvmops.schedules.cpu.reduction import BroadcastReduction, ColumnReduction, RowReduction
 from tvmops.schedules.cpu.rowwise.attention import Attention
+from tvmops.schedules.cpu.rowwise.attention_gradient import AttentionGradient
 from tvmops.schedules.cpu.rowwise.rows import Rows
 from tvmops.schedules.cpu.transposition import Transposition
 from tvmops.schedules.cpu.tvm_schedule import CpuTvmSchedule
@@ -45,6 +46,7 @@ class CpuBanded(Banded):
 
 TEMPLATES: tuple[type[Template], ...] = (
     CpuBanded,
+    AttentionGradient,
     Attention,
     Rows,
     Append,

@@ -8,12 +8,18 @@ L is the number of lanes in a vector.
 from collections.abc import Collection
 from typing import Self
 
-from tvmops.core.dims.size import is_open
+from tvmops.core.dims.size import is_open, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import postorder
 from tvmops.ir.kernel import Kernel, Stage
 from tvmops.ir.rewrite import substitute
-from tvmops.schedules.cpu.nest import has_long_polynomial, lanes_for, point_at, sweep
+from tvmops.schedules.cpu.nest import (
+    has_long_polynomial,
+    has_polynomial,
+    lanes_for,
+    point_at,
+    sweep,
+)
 from tvmops.schedules.cpu.runs import in_runs
 from tvmops.schedules.emit.builder import Builder
 from tvmops.schedules.emit.translate import lane, shuffle
@@ -27,6 +33,9 @@ from tvmops.schedules.template import (
     task_counts,
     total_tasks,
 )
+
+_LONG_ROW = 16
+"""In vectors. Of a shorter row, too much would be left over after the steps of four."""
 
 
 def loads_in_runs(stage: Stage) -> bool:
@@ -60,11 +69,13 @@ class Elementwise(Template):
         return {"vectors": (1, 2, 4), "tasks": task_counts(self.machine)}
 
     def default(self) -> Knobs:
-        # Two vectors hide the latency of a polynomial. More only add code.
         short = sum(1 for _ in postorder([self.stage.body])) < 64
         tasks = default_tasks(self.machine, self.stage.work)
         short = short and not has_long_polynomial(self.machine, self.stage)
-        return {"vectors": 2 if short and loads_in_runs(self.stage) else 1, "tasks": tasks}
+        # Four vectors hide the latency of a polynomial. Otherwise more than two only add code.
+        long_rows = typical(self.stage.shape[-1]) >= _LONG_ROW * lanes_for(self.machine, self.stage)
+        vectors = 4 if long_rows and has_polynomial(self.stage) else 2
+        return {"vectors": vectors if short and loads_in_runs(self.stage) else 1, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         b = Builder(self.machine, total_tasks(self.machine, knobs, self.stage.work))

@@ -40,9 +40,18 @@ def lanes_for(machine: Machine, stage: Stage) -> int:
     """
     parts = topological([stage.body], lambda part: () if part.dtype == INDEX else part.args)
     types = {part.dtype for part in parts} - {INDEX}
-    if any(step.op in SLOW and step.dtype in dtypes.FLOATS for step in stage.steps):
+    if has_polynomial(stage):
         types = types.intersection(dtypes.FLOATS) or types
     return min(map(machine.lanes, types)) * (1 + has_long_polynomial(machine, stage))
+
+
+def has_polynomial(stage: Stage) -> bool:
+    """Several of its vectors are best computed as one wide one.
+
+    LLVM then interleaves their steps. It would put separate vectors one after another, and a core
+    does not look far enough ahead to overlap those.
+    """
+    return any(step.op in SLOW and step.dtype in dtypes.FLOATS for step in stage.steps)
 
 
 def has_long_polynomial(machine: Machine, stage: Stage) -> bool:
@@ -314,6 +323,7 @@ def sweep_row(
     """One of `segments` parts of the row at `point`."""
     last, lanes = stage.axes[-1], lanes_for(b.machine, stage)
     segment, step = ix.index(0) if segment is None else segment, count * lanes
+    joined = has_polynomial(stage) and not stage.reduction
     for start, stop in _pieces(stage, lanes):
         within = ix.axis("piece", stop - start)
         inner = stage.reduction.axes if stage.reduction else ()
@@ -325,7 +335,7 @@ def sweep_row(
             full, rest = (stop - start) // step, (stop - start) % step
             if full:
                 with b.share(full, segment, segments) as n:
-                    columns = vectors(start + n * step, step, lanes)
+                    columns = vectors(start + n * step, step, step if joined else lanes)
                     compute_points(b, part, [point | {last: c} for c in columns], unroll)
             if is_open(rest):
                 with b.when(segment.equals(segments - 1)):

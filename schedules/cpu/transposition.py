@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from tvmops.core import dtypes
 from tvmops.core.cache import digest
 from tvmops.core.dims.size import typical
 from tvmops.ir import index as ix
@@ -34,6 +35,7 @@ from tvmops.schedules.template import (
 )
 
 _MOST_TRANSPOSED_LOADS, _SHORT_ROW = 4, 256
+_LINE_BYTES, _CLOSE_ROW_BYTES = 64, 2048
 
 
 class Crosswise(NamedTuple):
@@ -87,7 +89,13 @@ class Transposition(Template):
         assert found is not None
         # Short rows are read whole anyway, so the writes can have long runs. Else the reads do.
         short = typical(found.down.extent) <= min(_SHORT_ROW, typical(found.stage.shape[-1]))
-        return {"tile": self.space()["tile"][-1], "block": 32 if short else 2, "tasks": tasks}
+        tile, size = self.space()["tile"][-1], dtypes.itemsize(self.stage.out.dtype)
+        # Rows that lie pages apart share few sets of the cache, so each should get several lines.
+        apart = (
+            typical(found.stage.shape[-1]) * size > _CLOSE_ROW_BYTES and tile * size < _LINE_BYTES
+        )
+        large = typical(self.stage.out.nbytes) > 4 * self.machine.cpu.l2_bytes
+        return {"tile": tile, "block": 32 if short else 8 if apart and large else 2, "tasks": tasks}
 
     def phases(self, knobs: Knobs) -> list[Phase]:
         found, size = crosswise(self.stage), knobs["tile"]

@@ -47,8 +47,8 @@ class AttentionForm:
         return self.head * self.query.extent + self.query
 
 
-def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
-    """All stages but the last have a first axis of rows."""
+def as_attention(stages: Sequence[Stage], rows_a_head: int = 0) -> AttentionForm | None:
+    """All stages but the last have a first axis of rows. By default a head has all that it can."""
     first, *passes, last = stages
     pairs = factors(first.reduction), factors(last.reduction)
     if pairs[0] is None or pairs[1] is None or len(first.shape) != 2 or not passes:
@@ -83,10 +83,12 @@ def as_attention(stages: Sequence[Stage]) -> AttentionForm | None:
     values = substitute(values, {**point, channel: channels, along: key})
     length = _period([keys, values], row, "quotient")
     causal = _period(find(first.body, "lt"), row, "residue")
-    for count in (gcd(length, causal), length):
+    if rows_a_head and row.extent % rows_a_head:
+        return None
+    for count in [rows_a_head] if rows_a_head else (gcd(length, causal), length):
         head, query = ix.axis("head", row.extent // count), ix.axis("query", count)
         split = {row: head * count + query}
-        visible = _visible(first, split, query) if is_softmax(first, passes) else None
+        visible = visible_keys(first, split, query) if is_softmax(first, passes) else None
         if visible is not None and typical(count) >= _FEWEST_QUERIES:
             break
     queries, keys, values = (substitute(side, split) for side in (queries, keys, values))
@@ -120,7 +122,7 @@ def _period(exprs: Sequence[Expr], row: Expr, op: str) -> int:
     return gcd(row.extent, *(e.value for e in postorder(exprs) if e.op == op and row in e.args))
 
 
-def _visible(scores: Stage, split: dict[Expr, Expr], query: Expr) -> Expr | None:
+def visible_keys(scores: Stage, split: dict[Expr, Expr], query: Expr) -> Expr | None:
     assert scores.reduced is not None
     key, product = scores.axes[1], Tensor.leaf("product", (), scores.reduced.dtype)[()]
     body = substitute(scores.body, {**split, scores.reduced: product})

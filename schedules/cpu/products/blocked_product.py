@@ -16,6 +16,7 @@ from tvmops.ir.scalar import FALSE, TRUE, call, cast, const, select
 from tvmops.schedules.cpu.nest import (
     Point,
     finish,
+    has_polynomial,
     held_once,
     loops,
     masked_vectors,
@@ -203,30 +204,44 @@ class BlockedProduct:
 
     def depth_steps(
         self, b: Builder, block: _Block, unroll: int
-    ) -> Iterator[tuple[Point, Expr, int]]:
-        """Each step of the block's reduction, its number, and how many steps a new turn starts."""
+    ) -> Iterator[tuple[Point, Expr, tuple[Expr, int] | None]]:
+        """Each step of the block's reduction, and its number.
+
+        The first of a turn of the inner loop also has how many came before, and how many it takes.
+        """
         first, *rest = self.product.depth
         start = block.depth * self.plan.depth_step
         count = call("min", first.extent - start, self.plan.depth_step)
         counts = [count, *(ix.index(axis.extent) for axis in rest)]
         last = counts[-1]
         short = at_most(last.hi, _SHORT_AXIS)
+        # The taps of a filter's column share no loads, so those are unrolled instead.
+        columns = short and unroll > 1 and len(rest) > 1 and at_most(rest[-2].extent, _SHORT_AXIS)
         unroll = 1 if short else unroll
         even = self.product.depth[-1].extent % unroll == 0 and last.hi % unroll == 0
 
-        def step(outer: list[Expr], position: Expr, turn: int) -> tuple[Point, Expr, int]:
-            places = [*outer, position]
+        def step(*places: Expr) -> tuple[Point, Expr]:
             point = dict(zip(self.product.depth, [places[0] + start, *places[1:]]))
-            return point, ix.flatten(places, [1, *(axis.extent for axis in rest)]), turn
+            return point, ix.flatten(places, [1, *(axis.extent for axis in rest)])
 
+        if columns and not rest[-2].dims:
+            height = rest[-2].extent
+            with b.loop(counts[0]) as outermost, loops(b, rest[:-2]) as middle:
+                outer = [outermost, *middle.values()]
+                with b.loop(last, rolled=True) as column:
+                    before = step(*outer, ix.index(0), ix.index(0))[1] + column * height
+                    for n in range(height):
+                        yield *step(*outer, ix.index(n), column), None if n else (before, height)
+            return
         with b.loop(counts[0] if rest else 1) as outermost, loops(b, rest[:-1]) as middle:
             outer = [outermost, *middle.values()] if rest else []
             with b.loop(last // unroll, rolled=short) as turn:
                 for n in range(unroll):
-                    yield step(outer, turn * unroll + n, 0 if n else unroll)
+                    point, number = step(*outer, turn * unroll + n)
+                    yield point, number, None if n else (number, unroll)
             if not even:
                 with b.loop(last % unroll) as extra:
-                    yield step(outer, last // unroll * unroll + extra, 0)
+                    yield *step(*outer, last // unroll * unroll + extra), None
 
     def pack_block(self, b: Builder, block: _Block, panels: Expr) -> None:
         """Row by row, so that the reads are as long as they can be."""
@@ -278,8 +293,9 @@ class BlockedProduct:
                 b.store(total, slot, self.reduction.identities[0])
         steps = self.depth_steps(b, block, plan.unroll if whole or low else 1)
         for nth, (point, number, turn) in enumerate(steps):
-            for fetch in fetches if turn and not low else ():
-                fetch(number, turn)
+            if turn and not low:
+                for fetch in fetches:
+                    fetch(*turn)
             if plan.pack == "none":
                 where = block.batch | point
                 right = [substitute(product.rhs, where | {product.column: left + s}) for s in slots]
@@ -343,7 +359,8 @@ class BlockedProduct:
 
         def slots() -> Iterator[Expr]:
             if not ragged:
-                yield from vectors(0, width, self.lanes)
+                joined = has_polynomial(self.stage) and width % self.lanes == 0
+                yield from vectors(0, width, min(4 * self.lanes, width) if joined else self.lanes)
                 return
             for start in masked_vectors(b, call("min", n - left, width), self.lanes):
                 yield start + lane(self.lanes)

@@ -10,7 +10,7 @@ from tvmops.core.targets import Cpu
 from tvmops.ir import index as ix
 from tvmops.schedules.cpu.products.product import Product, is_plain
 
-_CLASHING_BYTES, _WORTH_PACKING = 2048, 128
+CLASHING_BYTES, _WORTH_PACKING = 2048, 128
 _FEWEST_OPEN_ROWS, _FEWEST_OPEN_STEPS = 256, 128
 """Blocks along an open axis are no smaller, however small the typical size is."""
 
@@ -44,13 +44,13 @@ def lhs_can_be_packed(product: Product) -> bool:
     return plain and len(product.rows) == 1 and not product.lhs.dims
 
 
-def lhs_clashes(product: Product) -> bool:
-    """Whether its steps would all fall in the same sets of the cache, unless it is packed."""
+def lhs_clashes(product: Product, period: int = CLASHING_BYTES) -> bool:
+    """Whether its steps would all fall in a few sets of the cache, unless it is packed."""
     if not lhs_can_be_packed(product):
         return False
     offset, (_, _, n, k) = product.lhs.args[0], product.sizes
     pitch = (ix.stride_along(offset, product.depth[-1]) or 1) * dtypes.itemsize(product.lhs.dtype)
-    clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % _CLASHING_BYTES == 0
+    clashing = ix.stride_along(offset, product.rows[0]) == 1 and pitch % period == 0
     return clashing and min(n, k) >= _WORTH_PACKING
 
 

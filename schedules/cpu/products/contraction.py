@@ -12,6 +12,7 @@ from tvmops.ir.kernel import Kernel
 from tvmops.ir.products import is_invariant
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
 from tvmops.schedules.cpu.products.blocking import (
+    CLASHING_BYTES,
     Blocking,
     lhs_can_be_packed,
     lhs_clashes,
@@ -219,6 +220,7 @@ class Contraction(Template):
         by_columns = threads > 1 and wanted > 1 and column_blocks > 1 and row_blocks == 1
         if small and by_columns and m >= 4 * rows * threads:
             row_blocks, keep_rows, bound = 2 * threads, True, True
+        outgrows = self._may_pack_left and m * k * size > self.machine.cpu.l2_bytes
         return {
             "tile": space["tile"][0],
             "panels": panels,
@@ -228,7 +230,7 @@ class Contraction(Template):
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
             "prefetch": batch * n * k * size > budget // 2 and not bound,
-            "pack_left": lhs_clashes(self.product),
+            "pack_left": lhs_clashes(self.product, CLASHING_BYTES // (2 if outgrows else 1)),
             "tasks": _TASKS[-1],
         }
 

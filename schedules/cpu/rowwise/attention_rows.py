@@ -1,7 +1,7 @@
 """What all loops of attention share: the passes over a block of scores, and the epilogue."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tvmops.core import dtypes
 from tvmops.ir.attention import AttentionForm
@@ -33,28 +33,36 @@ class AttentionRows:
         self.dtype, self.size = form.keys.dtype, size
         self.lanes = machine.lanes(self.dtype)
         self.stored_lanes = lanes_for(machine, kernel.stages[-1])
+        self.read_later = {load.value for load in kernel.stages[-1].loads}
         # An odd count of cache lines, so that the rows of a tile fall into different sets.
         line = 64 // dtypes.itemsize(self.dtype)
         self.pitch = padded(form.key.extent, 2 * line) + line
 
-    def hold_rows(self, channels: int) -> None:
-        self.channels = channels
+    def hold_scores(self) -> None:
         self.scores = self.b.scratch(self.size * self.pitch, self.dtype)
+
+    def hold_sums(self, channels: int) -> None:
+        self.channels = channels
         self.sums = self.b.scratch(self.size * channels, self.dtype)
 
     def weigh(
-        self, head: Expr, top: Expr, count: Expr, reach: Expr | None
+        self,
+        head: Expr,
+        top: Expr,
+        count: Expr,
+        reach: Expr | None,
+        given: Mapping[Tensor, HeldRow] | None = None,
     ) -> dict[Tensor, HeldRow]:
         """The passes over the rows. The weights take the place of the bare products.
 
-        Returns where the last stage finds the block's rows of the others.
+        Returns where later stages find the block's rows of these, and of those that were `given`.
         """
-        b, form, (first, *passes, last) = self.b, self.form, self.kernel.stages
+        b, form, (first, *passes, _) = self.b, self.form, self.kernel.stages
         assert first.reduced is not None
         products = buffer("products", first.out.size, self.dtype)
         body = substitute(first.body, {first.reduced: products[first.position]})
         scores = dataclasses.replace(first, body=rewrite(body, _as_product))
-        exposed = {*self.kernel.results, *(load.value for load in last.loads)}
+        exposed = {*self.kernel.results, *self.read_later}
         stages = cheapened([scores, *passes], exposed)
         widths = {stage.out: stage.out.size // first.shape[0] for stage in stages}
         row_bytes = sum(out.nbytes for out in widths) // first.shape[0]
@@ -63,8 +71,9 @@ class AttentionRows:
         lasting |= {
             out: HeldRow(b.scratch(self.size * width, out.dtype), width)
             for out, width in widths.items()
-            if out not in lasting and any(load.value is out for load in last.loads)
+            if out not in lasting and out in self.read_later
         }
+        lasting = {**(given or {}), **lasting}
         brief = {
             out: HeldRow(
                 b.scratch(size * padded(width, self.lanes), out.dtype), padded(width, self.lanes)

@@ -115,7 +115,8 @@ class FewQueries(AttentionRows):
         span = padded(-(-channels // parts), 2 * lanes)
         parts = -(-channels // span)
         b = self._builder(items := form.head.extent * parts)
-        self.hold_rows(padded(channels, lanes))
+        self.hold_scores()
+        self.hold_sums(padded(channels, lanes))
         with b.share(items) as item:
             head = b.narrow(item // parts, form.head.extent)
             top, count = ix.index(0), ix.index(self.count)

@@ -30,47 +30,22 @@ def tile_rows(machine: Machine, width: int) -> int:
     return max(n for n in (2, 3, 4, 6, 8) if (n + 1) * width + spare <= target.registers)
 
 
-class TiledAttention(AttentionRows):
-    """Keys are packed as [panel, feature, key] and values as [panel, key, channel]."""
+class TiledScores(AttentionRows):
+    """The first product, with the keys packed as [panel, feature, key]."""
 
-    def __init__(self, kernel: Kernel, form: AttentionForm, machine: Machine, knobs: Knobs) -> None:
+    def __init__(
+        self, kernel: Kernel, form: AttentionForm, machine: Machine, knobs: Knobs, b: Builder
+    ) -> None:
         super().__init__(kernel, form, machine, knobs, knobs["queries"])
-        self.key_width = knobs["key_vectors"] * self.lanes
-        self.value_width = knobs["value_vectors"] * self.lanes
-        self.blocks = -(-form.query.extent // self.size)
-        work = sum(stage.work for stage in kernel.stages) // self.lanes
-        tasks = minimum(total_tasks(machine, knobs, work), form.head.extent * self.blocks)
-        self.b = b = Builder(machine, tasks)
+        self.b, self.key_width = b, knobs["key_vectors"] * self.lanes
         keys, features = form.key.extent, form.feature.extent
-        channels = padded(form.channel.extent, self.value_width)
         self.queries = b.scratch(self.size * features, self.dtype)
         self.keys = b.scratch(padded(keys, self.key_width) * features, self.dtype)
-        self.values = b.scratch(keys * channels, self.dtype)
-        self.hold_rows(channels)
+        self.hold_scores()
         # Hidden scores that another kernel reads must still be computed.
         alone = len(kernel.results) == 1
         self.skips = form.visible is not None and alone and greatest(keys) > self.key_width
         self.squares = b.local(self.lanes, self.dtype)
-
-    def phase(self) -> Phase:
-        b, form = self.b, self.form
-        items = form.head.extent * self.blocks
-        with b.share(items) as item:
-            head = b.narrow(item // self.blocks, form.head.extent)
-            number = b.narrow(item % self.blocks, self.blocks)
-            with b.when(number.equals(0) | item.equals(b.task * items // b.tasks)):
-                b.store(self.squares, lane(self.lanes), const(0, self.dtype))
-                self.pack_keys(head)
-                self.pack_values(head)
-            top = number * self.size
-            count = call("min", form.query.extent - top, self.size)
-            self.pack_queries(head, top, count)
-            reach = self.reach(top + count - 1)
-            self.score(top, count, reach)
-            held = self.weigh(head, top, count, reach if self.skips else None)
-            self.mix(top, count, reach, held[form.weights])
-            self.store(head, top, count, held, vectors(0, form.channel.extent, self.stored_lanes))
-        return b.finish(self.kernel.output)
 
     def pack(self, target: Tensor, start: Expr, slot: Expr, value: Expr) -> None:
         """`slot` is the vector's lane."""
@@ -103,16 +78,6 @@ class TiledAttention(AttentionRows):
                 with b.loop(call("min", features - band * lanes, lanes)) as row:
                     place = start + (band * lanes + row) * self.key_width
                     self.pack(self.keys, place, slot, tile[row * lanes + slot])
-
-    def pack_values(self, head: Expr) -> None:
-        b, form, width = self.b, self.form, self.value_width
-        with b.loop(form.key.extent) as key:
-            for left, slot in vector_loop(b, form.channel.extent, self.lanes):
-                start = (left // width * form.key.extent + key) * width + left % width
-                where = {form.head: head, form.key: key, form.channel: left + slot}
-                if lane(self.lanes) is not slot:
-                    b.store(self.values, start + lane(self.lanes), const(0, self.dtype))
-                self.pack(self.values, start, slot, substitute(form.values, where))
 
     def pack_queries(self, head: Expr, top: Expr, count: Expr) -> None:
         b, form = self.b, self.form
@@ -160,7 +125,7 @@ class TiledAttention(AttentionRows):
         depth: Expr,
         left: Callable[[int, Expr], Expr],
         panel: tuple[Tensor, Expr, int],
-        number: Expr,
+        number: Expr | None,
     ) -> list[Tensor]:
         """The rows of a register tile. `panel` is a buffer, a start and a width."""
         b, (rows, columns), (source, start, width) = self.b, shape, panel
@@ -174,7 +139,7 @@ class TiledAttention(AttentionRows):
         most = greatest(depth.hi)
         # Unrolled, heads of 8 features take 1.14 times as long on AVX2.
         with b.loop(depth, rolled=True) as step:
-            if self.knobs["prefetch"]:
+            if self.knobs["prefetch"] and number is not None:
                 b.prefetch(source, start + most * width + (number * most + step) * pace)
             for row, total in enumerate(totals):
                 for slot in slots:
@@ -209,6 +174,56 @@ class TiledAttention(AttentionRows):
                         for slot in vectors(0, total.size, self.lanes):
                             place = (first + row) * self.pitch + left + slot
                             b.store(self.scores, place, total[slot])
+
+
+class TiledAttention(TiledScores):
+    """Both products, with the values packed as [panel, key, channel]."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        form: AttentionForm,
+        machine: Machine,
+        knobs: Knobs,
+        b: Builder | None = None,
+    ) -> None:
+        self.blocks = -(-form.query.extent // knobs["queries"])
+        work = sum(stage.work for stage in kernel.stages) // machine.lanes(form.keys.dtype)
+        tasks = minimum(total_tasks(machine, knobs, work), form.head.extent * self.blocks)
+        super().__init__(kernel, form, machine, knobs, b or Builder(machine, tasks))
+        self.value_width = knobs["value_vectors"] * self.lanes
+        self.hold_sums(padded(form.channel.extent, self.value_width))
+        self.values = self.b.scratch(form.key.extent * self.channels, self.dtype)
+
+    def phase(self) -> Phase:
+        b, form = self.b, self.form
+        items = form.head.extent * self.blocks
+        with b.share(items) as item:
+            head = b.narrow(item // self.blocks, form.head.extent)
+            number = b.narrow(item % self.blocks, self.blocks)
+            with b.when(number.equals(0) | item.equals(b.task * items // b.tasks)):
+                b.store(self.squares, lane(self.lanes), const(0, self.dtype))
+                self.pack_keys(head)
+                self.pack_values(head)
+            top = number * self.size
+            count = call("min", form.query.extent - top, self.size)
+            self.pack_queries(head, top, count)
+            reach = self.reach(top + count - 1)
+            self.score(top, count, reach)
+            held = self.weigh(head, top, count, reach if self.skips else None)
+            self.mix(top, count, reach, held[form.weights])
+            self.store(head, top, count, held, vectors(0, form.channel.extent, self.stored_lanes))
+        return b.finish(self.kernel.output)
+
+    def pack_values(self, head: Expr) -> None:
+        b, form, width = self.b, self.form, self.value_width
+        with b.loop(form.key.extent) as key:
+            for left, slot in vector_loop(b, form.channel.extent, self.lanes):
+                start = (left // width * form.key.extent + key) * width + left % width
+                where = {form.head: head, form.key: key, form.channel: left + slot}
+                if lane(self.lanes) is not slot:
+                    b.store(self.values, start + lane(self.lanes), const(0, self.dtype))
+                self.pack(self.values, start, slot, substitute(form.values, where))
 
     def mix(self, top: Expr, count: Expr, reach: Expr, weights: HeldRow) -> None:
         """The product with the values, a chunk of keys at a time, added up in `sums`."""

@@ -37,7 +37,11 @@ _GELU = (
     -0.055893566, -0.19340679, 0.027997391, 0.057195272, -0.06437065, 0.03592961,
     -0.010101791, -0.000815721, 0.0014511773, 0.00018016866,
 )  # fmt: skip
-
+# (x + 2.5) exp(x**2 / 2) erfc(x / sqrt(2)) / 2 in powers of x / (x + 2.5), for the same x
+_FUSED_GELU = (
+    1.25, -1.2433922, 0.16960698, 0.2918747, 0.055962544, -0.14942482, 0.13724375, -0.31238613,
+    0.27907997, -0.07962398,
+)  # fmt: skip
 # exp(x**2 / 2) erfc(x / sqrt(2)) / 2 in powers of (4 - x) / (4 + x), for GELU's slope
 _GELU_SLOPE = (
     0.09441061, 0.17039818, 0.12438036, 0.071695596, 0.030864969, 0.00856606, 0.0004418066,
@@ -216,9 +220,9 @@ def fused_gelu(x: Expr) -> Expr:
     """`gelu`, for a machine with FMA."""
     size, r, scale = _fused_gaussian(x)
     p = r * horner([c * (-0.5) ** (n + 1) for n, c in enumerate((1, *EXP))], r)
-    ratio, shape = size / fma(size, 2, 2), _tail_shape(_GELU, size, 4)
-    tail = fma(ratio, fma(p, shape, p + shape), ratio) * scale
-    return fma(tail, -_LOWERED, select(x < 0, x * 0, x))
+    t = size / (size + 2.5)
+    shape = t * horner(_FUSED_GELU, t)
+    return fma(fma(shape, p, shape) * scale, -_LOWERED, select(x < 0, x * 0, x))
 
 
 def fused_gelu_slope(x: Expr) -> Expr:

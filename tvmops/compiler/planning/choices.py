@@ -14,6 +14,7 @@ class Choices:
             are long. Any other is stored channels-last.
         costly_epilogues: whether a product computes a function such as GELU as it stores.
         tables, bands, siblings, shared_rows, attention: whether the pass of that name runs.
+        recomputed_attention: whether its backward pass may compute the weights again.
         full_vectors: whether a CPU with AVX-512 uses it. Some then lower their clock.
     """
 
@@ -25,6 +26,7 @@ class Choices:
     siblings: bool = True
     shared_rows: bool = True
     attention: bool = True
+    recomputed_attention: bool = True
     full_vectors: bool = True
 
     @classmethod

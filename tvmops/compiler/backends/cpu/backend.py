@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tvmops.compiler.backends.cpu.attention_gradients import recompute_attention
 from tvmops.compiler.backends.cpu.attention_groups import join_attention
 from tvmops.compiler.backends.cpu.shared_rows import join_shared_rows
 from tvmops.compiler.backends.interface import TargetBackend
@@ -36,6 +37,7 @@ _CLOSE_ON_EXEC = 1
 def _passes(choices: Choices) -> Passes:
     stages = (stack_siblings,) * choices.siblings
     groups = (join_shared_rows,) * choices.shared_rows + (join_attention,) * choices.attention
+    groups += (recompute_attention,) * choices.recomputed_attention
     return Passes((multiply_codes,), stages, groups, bands=choices.bands, choices=choices)
 
 

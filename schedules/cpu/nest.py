@@ -51,7 +51,8 @@ def has_polynomial(stage: Stage) -> bool:
     LLVM then interleaves their steps. It would put separate vectors one after another, and a core
     does not look far enough ahead to overlap those.
     """
-    return any(step.op in SLOW and step.dtype in dtypes.FLOATS for step in stage.steps)
+    slow = (step for step in stage.steps if step.op in SLOW or step.op == "exp_nonpositive")
+    return any(step.dtype in dtypes.FLOATS for step in slow)
 
 
 def has_long_polynomial(machine: Machine, stage: Stage) -> bool:

@@ -71,7 +71,12 @@ class Target(ABC):
 
     @property
     def l2_bytes(self) -> int:
-        """A core's private cache. This much is usual for CPUs of its vector width."""
+        """A core's private cache. Defaults may depend on it, but not what a record may hold."""
+        return self.usual_l2_bytes
+
+    @property
+    def usual_l2_bytes(self) -> int:
+        """For CPUs of this vector width."""
         return 1 << 20 if self.vector_bytes == 64 else 1 << 19
 
     def threads(self, asked: int) -> int:
@@ -125,7 +130,7 @@ class Cpu(Target):
 
     @property
     def l2_bytes(self) -> int:
-        return self.own_l2_bytes or named_l2_bytes(self.cpu) or super().l2_bytes
+        return self.own_l2_bytes or named_l2_bytes(self.cpu) or self.usual_l2_bytes
 
     @property
     def registers(self) -> int:

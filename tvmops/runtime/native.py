@@ -75,7 +75,8 @@ class _Run:
 
 
 @functools.cache
-def _bridge() -> Callable[..., int]:
+def _bridge() -> tuple[Callable[..., int], Callable[..., int]]:
+    """The function for buffers, and that for DLPack."""
     tvm_ffi = import_without_torch("tvm_ffi")
     libinfo = tvm_ffi.libinfo
 
@@ -87,8 +88,9 @@ def _bridge() -> Callable[..., int]:
     path = cached(f"runtime/{source_digest('runtime')}.so", build)
     function = tvm_ffi.load_module(str(path))["run"]
     function.release_gil = False  # bridge.c does that itself
-    run: Callable[..., int] = function
-    return run
+    make = ctypes.PyDLL(str(path)).tvmops_buffer_function
+    make.restype = ctypes.py_object
+    return make(), function
 
 
 class NativeFunction:
@@ -108,7 +110,7 @@ class NativeFunction:
             raise Unavailable(f"cannot load compiled code ({error}); run tvmops doctor") from error
         # A process can map only some 13,000 libraries. At exit, a daemon thread may be inside one.
         weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
-        self._entry, self._threads, self._run = entry, threads, _bridge()
+        self._entry, self._threads, (self._run, self._run_tensors) = entry, threads, _bridge()
         self._constants, self._runs = list(constants), runs
         self._table = (ctypes.c_void_p * len(constants))(*(c.ctypes.data for c in constants))
         self._idle: list[_Run] = []
@@ -130,17 +132,21 @@ class NativeFunction:
             block = workspace.borrow(self._working_bytes)
             run.context.arena = block.address
             run.context.scratch = block.address + self._entry.arena_bytes
-        try:
-            status = self._run(run.address, *arrays)
-        except BufferError:
-            status = _NOT_CONTIGUOUS
-        if status == _NOT_CONTIGUOUS:
-            status = self._run(run.address, *map(exportable, arrays))
+        if (status := self._run(run.address, *arrays)) == _NOT_CONTIGUOUS:
+            status = self._run_others(run.address, arrays)
         if status:
             raise self._entry.error(status, run.context.fault)
         if self._working_bytes:
             workspace.give_back(block)
         self._idle.append(run)
+
+    def _run_others(self, address: int, arrays: Sequence[Array]) -> int:
+        """For PyTorch's tensors, and for arrays that are not contiguous."""
+        try:
+            status = self._run_tensors(address, *arrays)
+        except BufferError:
+            status = _NOT_CONTIGUOUS
+        return self._run(address, *map(exportable, arrays)) if status == _NOT_CONTIGUOUS else status
 
     def _new_run(self) -> _Run:
         context = Context(
@@ -184,12 +190,8 @@ class OpenFunction(NativeFunction):
             block = workspace.borrow(needed)
             context.arena, context.scratch = block.address, block.address + arena
             context.scratch_bytes = scratch
-        try:
-            status = self._run(run.address, *arrays)
-        except BufferError:
-            status = _NOT_CONTIGUOUS
-        if status == _NOT_CONTIGUOUS:
-            status = self._run(run.address, *map(exportable, arrays))
+        if (status := self._run(run.address, *arrays)) == _NOT_CONTIGUOUS:
+            status = self._run_others(run.address, arrays)
         if needed:
             workspace.give_back(block)
         if status == NEEDS_ROOM and self._runs:

@@ -360,7 +360,7 @@ class BlockedProduct:
         def slots() -> Iterator[Expr]:
             if not ragged:
                 joined = has_polynomial(self.stage) and width % self.lanes == 0
-                yield from vectors(0, width, min(4 * self.lanes, width) if joined else self.lanes)
+                yield from vectors(0, width, 4 * self.lanes if joined else self.lanes)
                 return
             for start in masked_vectors(b, call("min", n - left, width), self.lanes):
                 yield start + lane(self.lanes)

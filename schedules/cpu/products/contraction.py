@@ -20,7 +20,7 @@ from tvmops.schedules.cpu.products.blocking import (
     step_cycles,
     unroll_for,
 )
-from tvmops.schedules.cpu.products.operands import pack_rhs, packed_width
+from tvmops.schedules.cpu.products.operands import STRIP_ROWS, pack_rhs, packed_width
 from tvmops.schedules.cpu.products.product import Product, as_product
 from tvmops.schedules.cpu.products.streaming import may_stream
 from tvmops.schedules.template import (
@@ -44,6 +44,8 @@ _BOUND_ROWS = 4
 """With no more, the loads already run ahead of the arithmetic, and a prefetch only competes."""
 _ANY_ROWS = 5040
 """Stands for an open count of rows, which suits no tile more than another."""
+_STRIP_BYTES = 24 << 10
+"""A strip of packed rows serves several tiles, if it stays in the first cache."""
 _TASKS = (1, 4, 32)
 """Many tasks even out unequal cores. With few, a thread keeps to neighbouring blocks."""
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
@@ -199,7 +201,10 @@ class Contraction(Template):
             block *= 4  # or threads would write bytes of the same cache lines
         wide = (p for p in space["panels"] if p >= min(block, n) // width)
         panels = next(wide, space["panels"][-1])
-        depth = cut("block_depth", k * panels * width * size / budget)
+        outgrows = self._may_pack_left and m * k * size > self.machine.cpu.l2_bytes
+        pack_left = lhs_clashes(self.product, CLASHING_BYTES // (2 if outgrows else 1))
+        strips = pack_left * k * STRIP_ROWS * size / _STRIP_BYTES
+        depth = cut("block_depth", max(strips, k * panels * width * size / budget))
         if self._streams:
             fitting = [p for p in space["panels"] if p == 1 or p * width * threads <= n * batch]
             panels, depth = fitting[-1], cut("block_depth", k / (16 if m > 1 else 8))
@@ -220,7 +225,6 @@ class Contraction(Template):
         by_columns = threads > 1 and wanted > 1 and column_blocks > 1 and row_blocks == 1
         if small and by_columns and m >= 4 * rows * threads:
             row_blocks, keep_rows, bound = 2 * threads, True, True
-        outgrows = self._may_pack_left and m * k * size > self.machine.cpu.l2_bytes
         return {
             "tile": space["tile"][0],
             "panels": panels,
@@ -230,7 +234,7 @@ class Contraction(Template):
             "pack": pack,
             "unroll": unroll_for(rows, vectors),
             "prefetch": batch * n * k * size > budget // 2 and not bound,
-            "pack_left": lhs_clashes(self.product, CLASHING_BYTES // (2 if outgrows else 1)),
+            "pack_left": pack_left,
             "tasks": _TASKS[-1],
         }
 

@@ -14,7 +14,7 @@ from tvmops.schedules.cpu.products.product import Product
 from tvmops.schedules.template import Machine
 
 _WIDEST_STRIDE = 4
-_STRIP_ROWS = 48
+STRIP_ROWS = 48
 
 
 def materialize_lhs(product: Product) -> tuple[Stage, Expr]:
@@ -52,7 +52,7 @@ def pack_rhs(
 
 def pack_lhs(product: Product, rows: int) -> tuple[Stage, Expr]:
     """A stage that lays `lhs` out in strips of whole register tiles, and the load that reads it."""
-    (row,), lhs, width = product.rows, product.lhs, rows * (_STRIP_ROWS // rows)
+    (row,), lhs, width = product.rows, product.lhs, rows * (STRIP_ROWS // rows)
     turned = Product(product.rhs, lhs, product.batch, (), row, product.depth)
     stage, packed, batch = pack_rhs(turned, width, "strips")
     indices = [*batch, row // width, *product.depth, row % width]

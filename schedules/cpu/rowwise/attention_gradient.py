@@ -9,8 +9,9 @@ import math
 import operator
 from typing import Self
 
+from tvmops.ir import index as ix
 from tvmops.ir.attention_gradient import AttentionGradientForm, KeySum, as_attention_gradient
-from tvmops.ir.expr import Expr
+from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call, const
@@ -114,7 +115,7 @@ class _GradientLoops:
         return Stage(stage.out, stage.shape, substitute(stage.body, {stage.reduced: total}))
 
     def _start(self, n: int, item: Expr) -> Expr:
-        return (item + n * self.items) * (self.keys * self.channels)
+        return ix.index((item + n * self.items) * (self.keys * self.channels))
 
     def _block(self, item: Expr, head: Expr, top: Expr) -> None:
         forward, backward = self.forward, self.backward
@@ -123,7 +124,7 @@ class _GradientLoops:
             side.pack_queries(head, top, count)
         for n, each in enumerate(self.sums):
             self._pack_values(n, each, head, top, count)
-        reach, held = forward.reach(top + count - 1), {}
+        reach, held = forward.reach(top + count - 1), dict[Tensor, HeldRow]()
         for side in (forward, backward):
             side.score(top, count, reach)
             held = side.weigh(head, top, count, reach if forward.skips else None, held)

@@ -15,6 +15,7 @@ from tvmops.schedules.cpu.nest import (
     across_lanes,
     finish,
     fitted_vectors,
+    has_polynomial,
     in_parts,
     lanes_for,
     loops,
@@ -172,7 +173,7 @@ def _sweep(
     axes = [axis for stage in stages if (axis := _along(stage)) is not None]
     length, column = axes[0].extent, ix.axis("column", axes[0].extent)
     lanes, count = fitted_vectors(length, min(lanes_for(b.machine, s) for s in stages), count)
-    step = count * lanes
+    step, in_pairs = count * lanes, count % 2 == 0 and any(map(has_polynomial, stages))
     terms = [substitute(_term(stage), {axis: column}) for stage, axis in zip(stages, axes)]
     terms = _hoisted(b, terms, column)
     registers = [b.local(step, term.dtype) for term in terms]
@@ -182,7 +183,7 @@ def _sweep(
             b.store(partial, slot, stage.reduction.identities[0])
 
     def turn(start: Expr | int, width: int) -> None:
-        for slot in vectors(0, width, lanes):
+        for slot in vectors(0, width, 2 * lanes if in_pairs and width == step else lanes):
             known = {column: slot + start}
             for n, (stage, register) in enumerate(zip(stages, registers)):
                 term = substitute(terms[n], known)

@@ -78,7 +78,7 @@ class Rows(Template):
         buffers = (*self.kernel.inputs, self.kernel.output)
         nbytes = sum(typical(t.nbytes) for t in buffers if typical(t.size) <= self._widest)
         larger = min(LARGER, greatest(self.stage.out.size) // max(1, typical(self.stage.out.size)))
-        return nbytes * max(1, larger) > 2 * self.machine.cpu.l2_bytes
+        return nbytes * max(1, larger) > 2 * self.machine.cpu.usual_l2_bytes
 
     @property
     def _computes(self) -> bool:

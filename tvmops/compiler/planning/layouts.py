@@ -17,7 +17,7 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, buffer, canonical, dominant_load, with_loads
 from tvmops.ir.products import factors, is_invariant, slides, windows
 from tvmops.ir.rewrite import reduction_in
-from tvmops.ir.scalar import Reduction
+from tvmops.ir.scalar import SORT, Reduction
 
 _VERY_FEW_FILTERS = 4
 _SHORT_ROW, _LONG_ROW, _STRIDED_ROW = 4, 9, 14
@@ -55,13 +55,27 @@ def flatten(
     stages = []
     for tensor, entry in stored.items():
         body, axes = with_loads(entry.body, flat), [a for a in tensor.axes if a.op == "axis"]
-        last = None if tensor in row_major else _last_axis(body, axes, moved, few_filters)
-        if last is not None and last is not axes[-1]:
+        free = tensor not in row_major or _pools(body)
+        last = _last_axis(body, axes, moved, few_filters) if free else None
+        if last is not None and last is not axes[-1] and tensor in row_major:
+            pooled, turned = buffer_of(tensor), sorted(axes, key=lambda axis: axis is last)
+            pooled = buffer(f"{pooled.name}_pooled", pooled.size, pooled.dtype, pooled.invariant)
+            stages.append(canonical(pooled, turned, body))
+            body = pooled[ix.flatten(turned, [axis.extent for axis in turned])]
+        elif last is not None and last is not axes[-1]:
             orders[tensor] = sorted(range(len(tensor.shape)), key=lambda n: tensor.axes[n] is last)
             axes = sorted(axes, key=lambda axis: axis is last)
             moved.add(buffer_of(tensor))
         stages.append(canonical(buffer_of(tensor), axes, body))
     return stages
+
+
+def _pools(body: Expr) -> bool:
+    """A window across channels-last rows would gather. Its smaller result is transposed instead."""
+    reduced = reduction_in(body)
+    if reduced is None or reduced.value == SORT or factors(fold := Reduction.of(reduced)):
+        return False
+    return len(fold.axes) > 1 and len(windows(fold.sources[0], fold.axes)[1]) == len(fold.axes)
 
 
 def _last_axis(body: Expr, axes: list[Expr], moved: set[Tensor], few: int) -> Expr | None:

@@ -7,6 +7,7 @@ bands, layouts, the back end's passes on stages, long sums, grouping, offsets an
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -160,6 +161,8 @@ def _arranged(
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()
     }
+    for stage, following in itertools.pairwise(stages):  # a pool, and its transposition
+        labels.setdefault(stage.out, labels.get(following.out, []))
     labels |= {buffer_of(fault): [Label("check_indices")] for fault in faults}
 
     computed = {*stored, *(tensor for scope in network.scopes for tensor in scope.outputs)}

@@ -15,6 +15,7 @@ from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.linking.assembly import Library
 from tvmops.compiler.linking.loading import HostLoader, Loader
 from tvmops.compiler.planning.choices import RULES, Choices
+from tvmops.compiler.planning.grouping import Joining
 from tvmops.compiler.planning.planner import Passes
 from tvmops.compiler.planning.siblings import stack_siblings
 from tvmops.compiler.rewrites.dequantized import multiply_codes
@@ -36,8 +37,12 @@ _CLOSE_ON_EXEC = 1
 
 def _passes(choices: Choices) -> Passes:
     stages = (stack_siblings,) * choices.siblings
-    groups = (join_shared_rows,) * choices.shared_rows + (join_attention,) * choices.attention
-    groups += (recompute_attention,) * choices.recomputed_attention
+    joinings: dict[Joining, bool] = {
+        join_shared_rows: choices.shared_rows,
+        join_attention: choices.attention,
+        recompute_attention: choices.recomputed_attention,
+    }
+    groups = tuple(join for join, chosen in joinings.items() if chosen)
     return Passes((multiply_codes,), stages, groups, bands=choices.bands, choices=choices)
 
 

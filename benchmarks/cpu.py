@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 from cases.selection import chosen_cases, parser_for
 from cases.workloads import GROUPS
-from measuring import comparison, memory, peers
+from measuring import avx2, comparison, memory, peers
 from measuring.comparison import Effort
 from published import results
 
 import tvmops
 from tvmops.cli.output import duration
 from tvmops.core.roofline import measure_peaks
-from tvmops.core.targets import host
+from tvmops.core.targets import host, resolve_target
 
 QUICK = Effort(rounds=4, heats=1, tuned=False, compiled=False)
 EFFORTS = {
@@ -38,7 +38,7 @@ EFFORTS = {
 def command_line():
     parser = parser_for(__doc__, GROUPS)
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
-    parser.add_argument("--output", type=Path, help="by default benchmarks/published/cpu.json")
+    parser.add_argument("--output", type=Path, help="by default in benchmarks/published")
     parser.add_argument("--no-memory", action="store_true", help="keep the earlier memory figures")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -53,9 +53,13 @@ def command_line():
     return parser
 
 
-def describe_machine():
+def describe_machine(target):
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {"cpu": name[1] if name else host().cpu, "target": host().name, **peers.versions()}
+    return {
+        "cpu": name[1] if name else host().cpu,
+        "target": resolve_target(target).name,
+        **peers.versions(),
+    }
 
 
 def measure(group, case, work, threads, effort, peaks, with_memory):
@@ -109,12 +113,14 @@ def print_peaks(thread_counts):
 def run(arguments, groups):
     """Gives the count of rows whose outputs were wrong."""
     unsaved = arguments.check or (arguments.quick and not arguments.output)
-    output = None if unsaved else arguments.output or results.PUBLISHED
-    saved = results.resume(output, describe_machine()) if output else None
+    usual = results.AVX2 if arguments.target == avx2.TARGET else results.PUBLISHED
+    output = None if unsaved else arguments.output or usual
+    saved = results.resume(output, describe_machine(arguments.target)) if output else None
     with_memory, wrong = not (arguments.quick or arguments.no_memory), 0
     for group, cases in groups.items():
         print(f"\n{group}", flush=True)
         effort, rows = QUICK if arguments.quick else EFFORTS[group], []
+        effort = dataclasses.replace(effort, target=arguments.target)
         peaks = None if arguments.check else print_peaks(arguments.threads)
         for case in cases:
             work = case.build()
@@ -147,6 +153,8 @@ def main(argv=None):
     if arguments.list:
         print(*(f"{g:<10} {case.name}" for g, cases in groups.items() for case in cases), sep="\n")
         return 0
+    if arguments.target == avx2.TARGET:
+        avx2.hold_peers()
     peers.configure_inductor(arguments.models / "inductor")
     # Loading a model would print into the middle of its row.
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")

@@ -5,6 +5,7 @@
 The random shapes are never tuned.
 """
 
+import functools
 import itertools
 import math
 import time
@@ -73,9 +74,9 @@ def spend(seconds, runs, tune_one, clock=time.monotonic):
     return []
 
 
-def tune_and_print(job, threads, seconds):
+def tune_and_print(job, threads, seconds, target="llvm"):
     try:
-        result = tune(job.graph, threads=threads, seconds=seconds)
+        result = tune(job.graph, target=target, threads=threads, seconds=seconds)
     except TuningFailed as failure:  # the other jobs may still succeed
         print_row(job.name, threads, failure)
         return
@@ -93,7 +94,8 @@ def main(argv=None):
     try:
         runs = list(itertools.product(jobs_for(chosen_cases(parser, arguments)), arguments.threads))
         print_row("Graph", "Threads", "Seconds", "Trials", "Recorded", "Gain", heading=True)
-        missed = spend(arguments.seconds - (time.monotonic() - started), runs, tune_and_print)
+        tune_one = functools.partial(tune_and_print, target=arguments.target)
+        missed = spend(arguments.seconds - (time.monotonic() - started), runs, tune_one)
     except tvmops.Error as error:
         parser.exit(2, f"{error}\n")
     for job, threads in missed:

@@ -151,12 +151,28 @@ def _headline(groups, measured):
     return _table([f"On `{measured.machine['target']}`", *map(_threads, THREADS)], lines)
 
 
+def _on_avx2(measured):
+    """The models and the training steps in full, and of the operators only the losses."""
+    groups = grouped(measured)
+    losses = [row for row in groups["operators"] if row.tuned.ratio < 1]
+    means = (
+        f"On {_threads(count)}, the operators have a {results.means(own)}."
+        for count in THREADS
+        if (own := [row for row in groups["operators"] if row.threads == count])
+    )
+    lost = _rows("operators", losses).partition("\n\n")[0]
+    tables = [_rows(group, groups[group]) for group in ("models", "training")]
+    return "\n\n".join([_machine(measured), *tables, "\n".join([*means, "These lose:"]), lost])
+
+
 def blocks(measured):
     """The text of each generated block, by its name."""
     groups = grouped(measured)
     texts = {group: _rows(group, rows) for group, rows in groups.items() if rows}
     if "random" in texts:
         texts["random"] += f"\n- The seed is {measured.seed}."
+    if results.AVX2.exists():
+        texts["avx2"] = _on_avx2(results.read(results.AVX2))
     return texts | {
         "machine": _machine(measured),
         "goals": _goals(measured),

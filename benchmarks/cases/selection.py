@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 from pathlib import Path
 
+from measuring import avx2
 from measuring.timing import THREADS
 
 from cases import operators
@@ -39,6 +40,14 @@ def parser_for(description, groups):
     )
     parser.add_argument("--threads", type=positive, nargs="+", default=THREADS)
     parser.add_argument("--models", type=Path, default=MODELS_FOLDER, metavar="FOLDER")
+    parser.add_argument(
+        "--avx2",
+        dest="target",
+        action="store_const",
+        const=avx2.TARGET,
+        default="llvm",
+        help=f"build for {avx2.TARGET}, and hold the peers to AVX2",
+    )
     parser.set_defaults(groups=groups)
     return parser
 

@@ -32,6 +32,7 @@ class Effort:
     heats: int
     tuned: bool = True
     compiled: bool = True
+    target: str = "llvm"
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,12 @@ class Entrants:
 
 
 def programs_for(work, threads, effort):
-    """By "untuned" and "tuned". Where no kernel has a record, they are one program."""
+    """By "untuned" and "tuned". Where no record applies, they are one program."""
+    plain = untuned(work.graph, threads, effort.target)
     if not effort.tuned:
-        return {"untuned": untuned(work.graph, threads)}
-    tuned = tvmops.compile(work.graph, threads=threads)
-    differs = any(kernel.tuned for kernel in tuned.kernels)
-    return {"untuned": untuned(work.graph, threads) if differs else tuned, "tuned": tuned}
+        return {"untuned": plain}
+    tuned = tvmops.compile(work.graph, effort.target, threads=threads)
+    return {"untuned": plain, "tuned": plain if tuned.kernels == plain.kernels else tuned}
 
 
 def _outputs(call):

@@ -15,9 +15,9 @@ from tvmops.records import log
 THREADS = (1, 2)
 
 
-def untuned(graph, threads):
+def untuned(graph, threads, target="llvm"):
     with tempfile.TemporaryDirectory() as empty, mock.patch.object(log, "SHIPPED", Path(empty)):
-        return tvmops.compile(graph, threads=threads, logs=empty)
+        return tvmops.compile(graph, target, threads=threads, logs=empty)
 
 
 def require_close(actual, expected, tolerance):

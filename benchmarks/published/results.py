@@ -12,6 +12,7 @@ from tvmops.core.roofline import Peaks
 
 FORMAT = 1
 PUBLISHED = Path(__file__).with_name("cpu.json")
+AVX2 = PUBLISHED.with_name("avx2.json")
 
 
 @dataclass(frozen=True)

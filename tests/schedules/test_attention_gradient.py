@@ -1,10 +1,12 @@
 """The backward pass of attention stores no weights, and agrees with PyTorch in float64."""
 
 import functools
+import random
 
 import numpy as np
 import pytest
 import torch
+from building import templates, with_sampled_knobs
 from hosts import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +18,6 @@ from tvmops.compiler.backends.cpu import attention_gradients
 from tvmops.compiler.build import build
 from tvmops.compiler.pipeline import machine_for
 from tvmops.compiler.scheduling import default_schedule, for_each
-from tvmops.harness.running.building import program_for
 
 
 def swapped(x, first, second):
@@ -84,7 +85,6 @@ def drawn(name, sizes, seed=0):
 
 
 def assert_agrees(program, name, arrays):
-    assert "attention_gradient" in {kernel.template for kernel in program.kernels}
     for actual, expected in zip(program(*arrays), by_pytorch(name, arrays), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
 
@@ -94,7 +94,9 @@ def assert_agrees(program, name, arrays):
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_is_recomputed_and_right(name, target):
     arrays = drawn(name, (53, 77, 13, 21))
-    assert_agrees(tvmops.compile(training_step(name, arrays), target, threads=4), name, arrays)
+    program = tvmops.compile(training_step(name, arrays), target, threads=4)
+    assert "attention_gradient" in {kernel.template for kernel in program.kernels}
+    assert_agrees(program, name, arrays)
 
 
 @pytest.mark.parametrize("name", ["causal", "by_hand"])
@@ -102,15 +104,15 @@ def test_each_spelling_is_recomputed_and_right(name, target):
 @given(
     sizes=st.tuples(*[st.integers(8, 110)] * 2, *[st.integers(4, 40)] * 2), seed=st.integers(0, 999)
 )
-def test_any_sizes_and_knobs_are_right(name, sizes, seed):
-    arrays = drawn(name, sizes, seed)
+def test_any_sizes_and_knobs_are_right(name, sizes, seed, tmp_path_factory):
+    arrays, path = drawn(name, sizes, seed), tmp_path_factory.mktemp("built") / "step.so"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_gradients, "_FEWEST_KEYS", 0)
         patch.setattr(attention_gradients, "_LARGE_BYTES", 0)
         graph = training_step(name, arrays)
-        machine = machine_for(graph, "llvm", 1 + seed % 4)
-        program = program_for(graph, machine, "sampled", seed, None)
-    assert_agrees(program, name, arrays)
+        assert "attention_gradient" in templates(graph)
+        run = with_sampled_knobs(graph, "llvm", 1 + seed % 4, random.Random(seed), path)
+    assert_agrees(run, name, arrays)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])

@@ -1,4 +1,4 @@
-"""Plans of a whole graph: each choice is right, the fastest is stored, and builds then follow it."""
+"""Plans of a whole graph: each choice is right, the fastest is stored, and builds follow it."""
 
 import json
 import math

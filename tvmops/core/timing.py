@@ -14,7 +14,7 @@ Candidates = Sequence[Callable[[], object]]
 Times = list[list[float]]
 """Seconds for one call of each candidate, in each round."""
 
-SELF_WARMING_SECONDS = 0.004
+SELF_WARMING_SECONDS = 0.001
 """In a run this long, cold caches and sleeping threads count for little."""
 _HOPELESS = 1.5, 1.1, 1.0
 """A candidate that is this much slower in each of its first one, two or three rounds is out."""

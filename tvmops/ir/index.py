@@ -28,12 +28,17 @@ Terms = dict[Expr, int]
 Index = Expr | int
 
 
+@functools.lru_cache(maxsize=1024)
+def _number(value: int) -> Expr:
+    return node("const", INDEX, (), value, value, value)
+
+
 def index(value: Index) -> Expr:
     if isinstance(value, Expr):
         return value
     if is_open(value):
         return node("size", INDEX, (), value, value, value)
-    return node("const", INDEX, (), int(value), int(value), int(value))
+    return _number(int(value))
 
 
 def axis(name: str, extent: int) -> Expr:

@@ -108,7 +108,7 @@ def call(op: str, *operands: Operand) -> Expr:
         # The compiler divides by extents, which a condition may keep from being negative.
         return (ix.floordiv if op == "floordiv" else ix.floormod)(args[0], args[1].value)
     if dtype == INDEX:
-        return _call_on_indices(op, args)
+        return (_call_on_indices if any(a.dims for a in args) else _call_on_fixed_indices)(op, args)
     if dtype == "bool" and (simple := _call_on_conditions(op, args)) is not None:
         return simple
     if op == "isnan" and dtype not in dtypes.FLOATS:
@@ -149,6 +149,10 @@ def _call_on_indices(op: str, args: tuple[Expr, ...]) -> Expr:
         if op == "floormod" or (op == "mod" and at_most(0, a.lo)):
             return ix.floormod(a, b.value)
     return cast(call(op, *(cast(arg, "int64") for arg in args)), INDEX)
+
+
+_call_on_fixed_indices = functools.lru_cache(maxsize=8192)(_call_on_indices)
+"""Templates work out the same offsets over and over."""
 
 
 def _call_on_conditions(op: str, args: tuple[Expr, ...]) -> Expr | None:

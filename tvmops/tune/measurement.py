@@ -17,15 +17,11 @@ BATCH = 4
 
 @dataclass(frozen=True)
 class Submission:
-    """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`.
-
-    Code that a `compile` would use too is `cached`.
-    """
+    """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`."""
 
     name: str
     schedule: bytes
     copies: int
-    cached: bool = False
 
 
 @dataclass(frozen=True, eq=False)

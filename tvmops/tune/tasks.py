@@ -129,7 +129,7 @@ class Task:
     @property
     def final_seconds(self) -> float:
         run = self._run_seconds
-        turn = run if run >= SELF_WARMING_SECONDS else max(0.003, 2 * run)
+        turn = max(0.003, run if run >= SELF_WARMING_SECONDS else 2 * run)
         count = len(self.shortlist)
         return 0.0 if count < 2 else count * (_LOAD_SECONDS + FINAL_ROUNDS * turn)
 
@@ -174,7 +174,7 @@ class Task:
 
     @functools.cached_property
     def _default_entry(self) -> Submission:
-        return replace(entry_for(self.default, self.copies), cached=True)
+        return entry_for(self.default, self.copies)
 
 
 def same(first: Schedule | None, second: Schedule | None) -> bool:

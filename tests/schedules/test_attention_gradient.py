@@ -11,6 +11,7 @@ from hosts import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
+from tvm import te
 
 import tvmops
 from tvmops import Spec, ops
@@ -151,3 +152,37 @@ def test_weights_stay_stored_where_a_bias_needs_their_gradient():
     expected = torch.autograd.grad(built_in(functional, *tensors), tensors, tensors[0])
     for actual, wanted in zip(program(*arrays, arrays[0]), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "slopes",
+    [
+        lambda lib, e: lib.where(lib.max(e, axis=2, keepdims=True) > 4, e * 0.5, e),
+        lambda lib, e: lib.where(lib.sum(e, axis=2, keepdims=True) > 0, e * 0.5, e),
+        lambda lib, e: e - e[:, :, -1:],
+    ],
+    ids=["a_maximum", "a_sum", "the_last_column"],
+)
+def test_a_written_backward_pass_that_reads_hidden_keys_skips_none(slopes):
+    def backward(lib, q, k, v, g):
+        def turned(x):
+            return lib.swapaxes(x, axis1=1, axis2=2)
+
+        scores = q @ turned(k)
+        if lib is ops:
+            p = ops.softmax(causal(scores), axis=-1)
+        else:
+            p = torch.tensor(np.where(np.tri(160), scores, -np.inf)).softmax(-1).numpy()
+        d = p * slopes(lib, g @ turned(v))
+        return d @ k, turned(d) @ q, turned(p) @ g
+
+    arrays = list(np.random.default_rng(0).standard_normal((4, 2, 160, 8), "float32"))
+    program = tvmops.compile(tvmops.trace(functools.partial(backward, ops), *arrays))
+    expected = backward(np, *(array.astype("float64") for array in arrays))
+    for actual, wanted in zip(program(*arrays), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+@tvmops.op
+def causal(x):
+    return te.compute(x.shape, lambda h, i, j: x[h, i, j] + te.if_then_else(j <= i, 0.0, -np.inf))

@@ -10,11 +10,13 @@ from forcing import forced, sampled
 from hosts import EMULATED, TARGETS
 from levels import seeds
 from narrow_weights import Weights, assert_product, held_bytes
+from planning import plan
 from tvm import te
 from wide_vectors import like_avx512
 
 import tvmops
 from tvmops import Dim, Spec, ops
+from tvmops.compiler.scheduling import default_schedule
 from tvmops.core.targets import resolve_target
 from tvmops.graph.graph import constant
 from tvmops.harness import check_graph
@@ -156,3 +158,19 @@ def test_other_machines_are_right_at_the_extreme_codes_and_widen_nothing(target,
     if (report := check_graph(graph, target, inputs=inputs)).skipped:
         pytest.skip(report.skipped[0].detail)
     assert held_bytes(tvmops.trace(nibbles.times, inputs[2]), target) == nibbles.nbytes
+
+
+@pytest.mark.parametrize("rows", [32, Dim("m", max=16)])
+def test_many_rows_keep_the_knobs_that_stored_records_have(rows, rng):
+    w = rng.standard_normal((32, 32)).astype("float16")
+    graph = tvmops.trace(
+        lambda x: ops.linear(x, ops.cast(constant(w), dtype="float32")), Spec((rows, 32))
+    )
+    machine = Machine(resolve_target("llvm"), 2)
+    template = default_schedule(plan(graph).calls[-1].kernel, machine).template
+    stored = {"tile", "panels", "block_rows", "block_depth", "order", "pack", "unroll", "prefetch"}
+    stored |= {"rows", "vectors", "tasks"} if isinstance(rows, Dim) else set()
+    assert (template.name, template.version, set(template.space())) == ("narrow_product", 1, stored)
+    assert template.accepts(template.default())
+    x = rng.standard_normal((13 if isinstance(rows, Dim) else rows, 32), "float32")
+    assert_close(tvmops.compile(graph, threads=2)(x), x.astype("float64") @ w.astype("float64").T)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.build import build, plan_for
 from tvmops.compiler.pipeline import machine_for
+from tvmops.compiler.plan_records import plan_key
 from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.scheduling import Recorded, default_schedule, for_each
 from tvmops.core.targets import host, resolve_target
@@ -103,15 +105,32 @@ BOTH = replace(APART, siblings=False)
     ids=["one", "two", "a_small_second_gain", "a_small_gain", "luck", "a_wrong_one"],
 )
 def test_a_plan_must_win_clearly_and_twice(shares, best, graph, tmp_path):
-    search = searched(graph, shares, tmp_path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        search = searched(graph, shares, tmp_path)
+    assert len(caught) == ([None] in shares.values())
     assert (search.best, search.tried) == (best, 2)
     record = search.record()
     assert (record and record.knobs) == (best.knobs or None)
 
 
+def test_a_record_outlives_one_slow_measurement(graph, tmp_path):
+    assert searched(graph, {APART: [1.2, 0.9]}, tmp_path, APART).best == APART
+
+
+def test_attributes_and_wiring_tell_graphs_apart():
+    attend, x = ops.scaled_dot_product_attention, Spec((2, 8, 4))
+    spellings = [
+        lambda q, k: attend(q, k, k),
+        lambda q, k: attend(q, k, q),
+        lambda q, k: attend(q, k, k, is_causal=True),
+    ]
+    assert len({plan_key(tvmops.trace(each, x, x)) for each in spellings * 2}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:the plan with")
 @pytest.mark.parametrize("share", [1.2, None])
 def test_a_record_that_is_slower_or_wrong_gives_way_to_the_rules(share, graph, tmp_path):
-    search = searched(graph, {APART: [share]}, tmp_path, APART)
+    search = searched(graph, {APART: [share] * 2}, tmp_path, APART)
     assert search.best == RULES
     assert search.record().knobs == {}
 
@@ -129,11 +148,16 @@ def test_compile_and_export_follow_a_stored_plan(graph, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"knobs": {"siblings": 0}}, {"knobs": {"magic": True}}, {"template_version": 2}]
+    ("changes", "cause"),
+    [
+        ({"knobs": {"siblings": 0}}, r"siblings is one of \[true, false\], not 0"),
+        ({"knobs": {"sibling": True}}, "no choice 'sibling'.*'siblings'"),
+        ({"template_version": 2}, "for plan 2"),
+    ],
 )
-def test_a_plan_that_does_not_apply_is_skipped_and_pruned(changes, graph, tmp_path):
+def test_a_plan_that_does_not_apply_is_skipped_and_pruned(changes, cause, graph, tmp_path):
     logs = log_with(tmp_path, **changes)
-    with pytest.warns(RecordWarning, match="stale"):
+    with pytest.warns(RecordWarning, match=cause):
         assert_right(tvmops.compile(graph, threads=1, logs=logs))
     assert [found.outcome for found in useless(log_entries(logs, None))] == ["inapplicable"]
 

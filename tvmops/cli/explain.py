@@ -6,6 +6,7 @@ from typer import Option
 
 from tvmops.cli import options
 from tvmops.cli.output import duration, print_fitted, print_json
+from tvmops.compiler.planning.choices import Choices
 from tvmops.core.errors import BadValue, Unavailable
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def explain(
     from tvmops.compiler.backends.registry import backend_for
     from tvmops.compiler.pipeline import machine_for
     from tvmops.compiler.profiling import profile
+    from tvmops.compiler.scheduling import Recorded
     from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
@@ -64,6 +66,7 @@ def explain(
     document = {
         "target": machine.target.name,
         "threads": machine.threads,
+        "plan": Recorded(logs).choices(graph, machine).knobs,
         "microseconds": None if untimed else seconds * 1e6,
         **({"untimed": untimed} if untimed else {}),
         "peak_flops_per_second": peaks and peaks.flops_per_second,
@@ -151,6 +154,8 @@ def _print(document: dict[str, Any]) -> None:
             f"{document['peak_bytes_per_second'] / 1e9:.1f} GB/s"
         )
     print(f"\n{summary}")
+    if document["plan"]:
+        print(f"Planned with {Choices(**document['plan'])}, from the tuning log.")
     for entry in (entry for entry in entries if entry["static_template"]):
         print(
             "Kernel {number} has an open size, which sent it to {template}. With fixed sizes it "

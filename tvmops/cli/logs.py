@@ -188,7 +188,11 @@ def _place(entry: "LogLine", folder: Path) -> str:
 def _cells(entry: "LogLine") -> list[str]:
     if (record := entry.record) is None:
         return [repr(entry.text[:40])[2:-1], "", "", "", ""]
-    about = record.workload, record.target, record.template, str(record.threads)
+    from tvmops.compiler.plan_records import plan_staleness
+    from tvmops.compiler.planning.choices import Choices
+
+    choices = f": {Choices(**record.knobs)}" if not plan_staleness(record) else ""
+    about = record.workload + choices, record.target, record.template, str(record.threads)
     return [*about, duration(record.microseconds)]
 
 

@@ -152,12 +152,11 @@ def _print_result(result: TuneResult) -> None:
 
 
 def _about_the_plan(plan: PlanResult) -> str:
-    tried = f"Other plans of the whole graph: {plan.tried} tried"
-    if not plan.choices:
-        return f"{tried}, and none was clearly faster."
-    choices = ", ".join(f"{name}={value}" for name, value in plan.choices.items())
-    times = f": {duration(plan.before)} -> {duration(plan.after)}" if plan.after else ""
-    return f"{tried}. It runs with {choices}{times}."
+    from tvmops.compiler.planning.choices import Choices
+
+    times = f", {duration(plan.before)} -> {duration(plan.after)}" if plan.after else ""
+    tried = f" Other plans timed: {plan.tried}." if plan.tried else ""
+    return f"Planned with {Choices(**plan.choices)}{times}.{tried}"
 
 
 def _row(kernel: KernelResult) -> list[str]:

@@ -35,7 +35,6 @@ class Artifact:
     plan: Plan
     schedules: Mapping[Kernel, Schedule]
     library: Library
-    choices: Choices = RULES
 
     @property
     def backend(self) -> TargetBackend:
@@ -119,7 +118,7 @@ def build(
         planned = tied
         schedules = {k: schedules.get(k) or default_schedule(k, machine) for k in _kernels(tied)}
         library = assemble(tied, {k: objects.get(k) or compiled(schedules[k]) for k in schedules})
-    return Artifact(machine, planned, schedules, library, choices)
+    return Artifact(machine, planned, schedules, library)
 
 
 def _kernels(planned: Plan) -> list[Kernel]:

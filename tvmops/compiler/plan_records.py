@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tvmops.compiler.planning.choices import Choices
 from tvmops.core.cache import digest
-from tvmops.graph.graph import Graph
+from tvmops.graph.graph import Graph, Value
 from tvmops.records.log import Lookup, RecordWarning
 from tvmops.records.record import Record
 from tvmops.schedules.template import Machine
@@ -15,15 +15,28 @@ PLAN = "plan"
 
 
 def plan_key(graph: Graph) -> str:
-    """A digest of its operators' names and shapes. No rule of the compiler can change it.
+    """A digest of its operators' names, attributes and shapes, which no compiler's rule changes.
 
     Graphs that it fails to tell apart only share choices, and any of those is right.
     """
+    made = (value for node in graph.nodes for value in node.outputs)
+    numbers = {value: n for n, value in enumerate([*graph.arguments.values(), *made])}
+
+    def described(value: Value) -> object:
+        return numbers.get(value), value.shape, value.dtype
+
     nodes = [
-        (node.op.name, [(v.shape, v.dtype, v.array is None) for v in node.operands])
+        (node.op.name, _plain(sorted(node.attrs.items())), list(map(described, node.operands)))
         for node in graph.nodes
     ]
-    return digest(PLAN, nodes, [(end.shape, end.dtype) for end in graph.ends])[:32]
+    return digest(PLAN, nodes, list(map(described, graph.ends)))
+
+
+def _plain(attribute: object) -> object:
+    """Without what prints differently from one process or release to the next."""
+    if isinstance(attribute, tuple | list):
+        return list(map(_plain, attribute))
+    return attribute if type(attribute) in (bool, int, float, str) else None
 
 
 def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices | None:
@@ -32,7 +45,7 @@ def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices | No
         found = (record for file in files for record in file.records(slot))
         for record in sorted(found, key=lambda record: record.microseconds):
             if not (reason := plan_staleness(record)):
-                return Choices.from_knobs(record.knobs)
+                return Choices(**record.knobs)
             message = f"skipped a stale tuning record ({record.workload}: {reason})"
             warnings.warn(f"{message}; tune again to replace it", RecordWarning, 3)
     return None
@@ -41,7 +54,7 @@ def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices | No
 def plan_staleness(record: Record) -> str | None:
     if (record.template, record.template_version) != (PLAN, Choices.version):
         return f"it is for {record.template} {record.template_version}, not plan {Choices.version}"
-    return None if Choices.from_knobs(record.knobs) else "a plan does not take its knobs"
+    return Choices.fault_in(record.knobs)
 
 
 def scheduled_for(machine: Machine, choices: Choices) -> Machine:

@@ -70,7 +70,7 @@ def as_attention_gradient(stages: Sequence[Stage]) -> AttentionGradientForm | No
         return None
     if any(each.weights not in (forward.weights, backward.weights) for each in sums):
         return None
-    if not _vanishes_with(forward.weights, second[:-1], backward.weights):
+    if not _vanishes_with(first, second[:-1], backward.weights):
         forward = replace(forward, visible=None)
     return AttentionGradientForm(forward, first, replace(backward, visible=None), second, sums)
 
@@ -128,28 +128,26 @@ def _key_sum(stage: Stage, form: AttentionForm, made: set[Tensor]) -> KeySum | N
     return KeySum(stage, weights.value, values, channel, (ix.flatten(heads, shape), key, others[0]))
 
 
-def _vanishes_with(weights: Tensor, passes: Sequence[Stage], result: Tensor) -> bool:
+def _vanishes_with(forward: Sequence[Stage], passes: Sequence[Stage], result: Tensor) -> bool:
     """Whether a key whose weight is 0 adds to no sum of the passes, and has 0 for its `result`.
 
-    Nothing may overflow on the way, given that the weights are at most 1, and the first product
-    under `LARGEST_SQUARES`.
+    No key may read another's column. Nothing may overflow on the way, given that the weights are at
+    most 1, and the first product under `LARGEST_SQUARES`.
     """
-    known = {weights: (True, 1.0)}
+    known = {forward[-1].out: (True, 1.0)}
+    wide = {stage.out for stage in (*forward, *passes) if len(stage.shape) > 1}
 
     def bounds(expr: Expr, stage: Stage) -> tuple[bool, float]:
         """Whether it is 0 for such a key, and its greatest size for any."""
         if expr.op == "const":
             return expr.value == 0, abs(expr.value)
         if expr.op == "load":
-            vanishes, size = known.get(expr.value, (False, math.inf))
-            along = stage.reduction.axes[-1] if stage.reduction else stage.axes[-1]
-            return vanishes and expr.args[0] is stage.axes[0] * width + along, size
+            return known.get(expr.value, (False, math.inf))
         if expr.op == "reduce":
             assert stage.reduction is not None
             if stage is passes[0]:
                 return False, LARGEST_SQUARES
-            vanishes, size = bounds(stage.reduction.sources[0], stage)
-            return False, size * width if vanishes and stage.reduction.kind == "add" else math.inf
+            return False, bounds(stage.reduction.sources[0], stage)[1] * width
         if expr.op not in ("add", "sub", "mul", "div", "select"):
             return False, math.inf
         (zero, size), (other_zero, other) = (bounds(side, stage) for side in expr.args[-2:])
@@ -163,5 +161,14 @@ def _vanishes_with(weights: Tensor, passes: Sequence[Stage], result: Tensor) -> 
 
     width = passes[0].shape[1]
     for stage in passes:
+        fold = None if stage is passes[0] else stage.reduction
+        along = fold.axes if fold else stage.axes[1:]
+        if len(stage.axes[1:]) != (fold is None) or [axis.extent for axis in along] != [width]:
+            return False
+        pairs = (load for load in stage.loads if load.value in wide)
+        if any(load.args[0] is not stage.axes[0] * width + along[0] for load in pairs):
+            return False
+        if fold and not (fold.kind == "add" and bounds(fold.sources[0], stage)[0]):
+            return False
         known[stage.out] = bounds(stage.body, stage)
     return known[result][0]

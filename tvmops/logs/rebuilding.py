@@ -28,7 +28,9 @@ from tvmops.schedules.template import Machine, Template
 from tvmops.tune.trial import require_checkable
 
 _NO_KERNEL = "its kernel is not stored with it; name the model or operator that it was tuned for"
-_WHOLE_PLAN = "it is a whole graph's plan, which `tune` checks and times, and `check` checks"
+_WHOLE_PLAN = (
+    "it is a whole graph's plan, which only `tune` checks and times; tune that graph again"
+)
 
 
 @dataclass(frozen=True)

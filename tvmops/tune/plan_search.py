@@ -8,6 +8,7 @@ Each is timed in turns with the plan of the rules, with the schedules that `comp
 import contextlib
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
@@ -32,6 +33,8 @@ from tvmops.tune.workers import OutOfTime
 _ROUNDS = 9
 _MOST_WEIGHT_BYTES = 1 << 30
 """A worker holds the weights three times: as they are, and packed for each of two plans."""
+_ALARMING = ("WrongOutput", "crashed")
+"""Either plan may be the one at fault."""
 _TRIAL = "tvmops.tune.plan_trial"
 
 
@@ -127,16 +130,17 @@ class PlanSearch:
         return kernels, scheduled_for(self.machine, choices)
 
     def _try(self, choices: Choices, runner: LocalRunner, until: float) -> None:
-        """A gain must show twice. The existing record stays if it is no slower than the rules."""
-        bar = 1 if choices == self.best else GAIN * (self._timing.share if self._timing else 1)
+        """A gain must show twice. So must that the existing record is slower than the rules."""
+        stored = choices == self.best
+        bar = 1 if stored else GAIN * (self._timing.share if self._timing else 1)
         timing = self._timed(choices, runner, until)
-        if timing and timing.share < bar:
+        if timing and (timing.share < bar) != stored:
             again = self._timed(choices, runner, until)
-            timing = again and max(timing, again)
+            timing = again and (min if stored else max)(timing, again)
         self.tried += 1
         if timing and timing.share < bar:
             self.best, self._timing = choices, timing
-        elif choices == self.best and (timing := timing or self._timed(RULES, runner, until)):
+        elif stored and (timing := timing or self._timed(RULES, runner, until)):
             self.best, self._timing = RULES, _Timing(1, timing.seconds, 0)
 
     def _timed(self, choices: Choices, runner: LocalRunner, until: float) -> _Timing | None:
@@ -151,7 +155,10 @@ class PlanSearch:
         try:
             runner.side_by_side(f"{_TRIAL}:build_kernel", list(schedules.values()), until)
             rules, own = runner.alone(f"{_TRIAL}:measure_plans", (plans, *sides, _ROUNDS), until)
-        except CallFailed:
+        except CallFailed as failure:
+            if failure.kind in _ALARMING:
+                message = f"the plan with {choices} failed beside that of the rules ({failure})"
+                warnings.warn(f"{message}; run `tvmops check` on this graph", stacklevel=1)
             return None
         return _Timing(
             ratio(own.seconds, rules.seconds), statistics.median(rules.seconds), own.error

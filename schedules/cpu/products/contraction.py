@@ -121,9 +121,14 @@ class Contraction(Template):
         (_, m, _, k), outer = self.product.sizes, self._outer_depth
         return -(-m // count) if knob == "block_rows" else -(-outer // count) * (k // outer)
 
+    @property
+    def ruled(self) -> Knobs:
+        """What versions 1 and 2 run with, which lack these knobs."""
+        return {"pack_left": lhs_clashes(self.product), "tasks": _TASKS[-1]}
+
     def migrated(self, knobs: Knobs, version: int) -> Knobs:
-        """Version 1 counts the blocks. Like version 2, it leaves two more knobs to these rules."""
-        knobs = knobs | {"pack_left": lhs_clashes(self.product), "tasks": _TASKS[-1]}
+        """Version 1 counts the blocks."""
+        knobs = knobs | self.ruled
         for old, new in (("row_blocks", "block_rows"), ("depth_blocks", "block_depth")):
             if type(knobs.get(old)) is int and knobs[old] > 0:
                 knobs[new] = self._size(new, knobs.pop(old))

@@ -1,8 +1,11 @@
 """What planning decides by rule, unless the tuner has found that a graph is faster otherwise."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from tvmops.core.errors import suggestion
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,14 @@ class Choices:
         return {**flags, "planar_filters": (0, 8, 33)}
 
     @classmethod
-    def from_knobs(cls, knobs: Mapping[str, Any]) -> Self | None:
-        """Those that are left out follow the rules."""
+    def fault_in(cls, knobs: Mapping[str, Any]) -> str | None:
         space = cls.space()
-        known = all(
-            any(type(option) is type(value) and option == value for option in space.get(name, ()))
-            for name, value in knobs.items()
-        )
-        return cls(**knobs) if known else None
+        for name, value in knobs.items():
+            if name not in space:
+                return f"a plan has no choice {name!r}{suggestion(name, space)}"
+            if not any(type(option) is type(value) and option == value for option in space[name]):
+                return f"{name} is one of {json.dumps(space[name])}, not {json.dumps(value)}"
+        return None
 
     @property
     def knobs(self) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def buffer_of(tensor: Tensor) -> Tensor:
     )
 
 
+def pooled_buffer_of(tensor: Tensor) -> Tensor:
+    """Where a pool that must be row-major lies before it is transposed."""
+    return buffer(f"{buffer_of(tensor).name}_pooled", tensor.size, tensor.dtype, tensor.invariant)
+
+
 def row_major_offset(load: Expr) -> Expr:
     return ix.flatten(list(map(ix.inside, load.args, load.value.shape)), load.value.shape)
 
@@ -58,8 +63,7 @@ def flatten(
         free = tensor not in row_major or _pools(body)
         last = _last_axis(body, axes, moved, few_filters) if free else None
         if last is not None and last is not axes[-1] and tensor in row_major:
-            pooled, turned = buffer_of(tensor), sorted(axes, key=lambda axis: axis is last)
-            pooled = buffer(f"{pooled.name}_pooled", pooled.size, pooled.dtype, pooled.invariant)
+            pooled, turned = pooled_buffer_of(tensor), sorted(axes, key=lambda axis: axis is last)
             stages.append(canonical(pooled, turned, body))
             body = pooled[ix.flatten(turned, [axis.extent for axis in turned])]
         elif last is not None and last is not axes[-1]:

@@ -7,7 +7,6 @@ bands, layouts, the back end's passes on stages, long sums, grouping, offsets an
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -16,7 +15,7 @@ from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.grouping import Call, Joining, group
 from tvmops.compiler.planning.guards import without_guards
 from tvmops.compiler.planning.inlining import Stored, inline
-from tvmops.compiler.planning.layouts import buffer_of, flatten
+from tvmops.compiler.planning.layouts import buffer_of, flatten, pooled_buffer_of
 from tvmops.compiler.planning.long_sums import split_long_reductions
 from tvmops.compiler.planning.nesting import Fused, Nesting, between_scopes
 from tvmops.compiler.planning.offsets import share_kernels
@@ -161,8 +160,9 @@ def _arranged(
         buffer_of(tensor): [word for part in entry.parts for word in network.labels.get(part, ())]
         for tensor, entry in stored.items()
     }
-    for stage, following in itertools.pairwise(stages):  # a pool, and its transposition
-        labels.setdefault(stage.out, labels.get(following.out, []))
+    labels |= {
+        pooled_buffer_of(t): labels[buffer_of(t)] for t in (*results, *passed) if t in stored
+    }
     labels |= {buffer_of(fault): [Label("check_indices")] for fault in faults}
 
     computed = {*stored, *(tensor for scope in network.scopes for tensor in scope.outputs)}

@@ -12,6 +12,7 @@ from tvmops.ir.products import factors, is_invariant, slides
 from tvmops.ir.rewrite import substitute
 from tvmops.schedules.cpu.nest import point_at
 from tvmops.schedules.cpu.products.blocked_product import BlockedProduct
+from tvmops.schedules.cpu.products.blocking import Blocking
 from tvmops.schedules.cpu.products.contraction import Contraction
 from tvmops.schedules.cpu.products.narrow.byte_tiles import ByteFactors, ByteTiles, step_for
 from tvmops.schedules.cpu.products.narrow.layout import PANEL, PackedWeights
@@ -143,13 +144,20 @@ class NarrowProduct(Alternative):
 
 
 class _Unpacking(Contraction):
-    """Each task unpacks its block of the weights."""
+    """Each task unpacks its block of the weights. The knobs in `ruled` are not open to tuning."""
+
+    def space(self) -> Space:
+        return {name: own for name, own in super().space().items() if name not in self.ruled}
 
     def packs(self) -> list[str]:
         return ["task"]
 
     def default(self) -> Knobs:
-        return super().default() | {"prefetch": False}
+        knobs = super().default() | {"prefetch": False}
+        return {name: knobs[name] for name in self.space()}
+
+    def blocking(self, knobs: Knobs) -> Blocking:
+        return super().blocking(knobs | self.ruled)
 
 
 def _with_flat_axes(stage: Stage) -> tuple[Stage, Product] | None:

@@ -120,7 +120,8 @@ def test_a_run_that_overshoots_takes_from_the_later_ones():
 def test_each_thread_count_is_tuned_within_the_budget(monkeypatch, capsys):
     budgets = {}
 
-    def tune(graph, threads, seconds):
+    def tune(graph, target, threads, seconds):
+        assert target == "llvm"
         budgets[threads] = seconds
         kernels = (
             KernelResult("a", "t", 2, 8, 30, 10, outcome="tuned"),

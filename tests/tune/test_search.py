@@ -119,7 +119,7 @@ def test_a_product_s_candidates_differ_in_their_blocks():
     search = Search(template, 0)
     blocks = [template.blocking(knobs) for knobs in search.propose(200)]
     sizes = {
-        (b.rows, b.width, b.block_width, b.grid, b.order, b.pack, b.unroll, b.prefetch)
+        (b.rows, b.width, b.block_width, b.grid, b.order, b.pack, b.unroll, b.prefetch, b.pack_left)
         for b in blocks
     }
     assert len(sizes) == 200

@@ -18,6 +18,7 @@ from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
 from tvmops.core.roofline import Peaks
 from tvmops.records import log
+from tvmops.schedules.cpu.products import turned_product
 from tvmops.tune import api, session, stopping, transfer, tune
 from tvmops.tune.measurement import CallFailed
 from tvmops.tune.tasks import calls_per_run
@@ -27,6 +28,12 @@ from tvmops.tune.tasks import calls_per_run
 def private_logs(tmp_path, monkeypatch):
     monkeypatch.setenv("TVMOPS_LOGS", str(tmp_path))
     monkeypatch.setattr(log, "SHIPPED", tmp_path / "shipped")
+
+
+@pytest.fixture
+def one_way_round(monkeypatch):
+    """A product then has one template, which gets all of its trials."""
+    monkeypatch.setattr(turned_product, "_CLOSE", 0)
 
 
 def product(rows=64, depth=96, columns=128):
@@ -128,6 +135,7 @@ def test_a_lead_within_the_noise_does_not_displace_the_default(share, outcome, m
 
 
 @pytest.mark.parametrize("then_wrong", [False, True])
+@pytest.mark.usefixtures("one_way_round")
 def test_lucky_trials_do_not_keep_the_best_out_of_the_final(then_wrong, monkeypatch):
     def seconds(schedule):
         if schedule.knobs == schedule.template.default():
@@ -203,6 +211,7 @@ def test_a_used_up_space_needs_no_trial_to_give_its_record_again(monkeypatch, co
 
 
 @pytest.mark.parametrize("shipped", [False, True])
+@pytest.mark.usefixtures("one_way_round")
 def test_a_new_shape_starts_from_the_nearest_record_and_the_history(shipped, monkeypatch, tmp_path):
     SimulatedRunner(monkeypatch, scattered)
     folder = log.SHIPPED if shipped else tmp_path

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from simulated_runner import SimulatedRunner
 from torch.nn import functional
 
 import tvmops
@@ -24,9 +25,9 @@ from tvmops.logs.pruning import useless
 from tvmops.logs.verifying import verify
 from tvmops.records.log import RecordWarning, log_file
 from tvmops.schedules.template import Machine
-from tvmops.tune import local, plan_trial, tune
+from tvmops.tune import api, local, plan_trial, tune
 from tvmops.tune.measurement import CallFailed, Timed
-from tvmops.tune.plan_search import PlanSearch, has_plans_to_try
+from tvmops.tune.plan_search import PlanSearch, can_run_whole
 from tvmops.tune.trial import WrongOutput
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "records-v1-plan.jsonl"
@@ -213,7 +214,7 @@ def test_a_plan_with_other_outputs_gets_no_time(graph):
 def test_open_sizes_keep_to_the_rules():
     graph = tvmops.trace(lambda x: block(ops, x, WEIGHTS), Spec((tvmops.Dim("rows"), 16)))
     machine = machine_for(graph, "llvm", 1)
-    assert not has_plans_to_try(graph, machine, plan_for(graph, machine))
+    assert not can_run_whole(graph, machine, plan_for(graph, machine))
 
 
 def test_tune_times_plans_and_then_the_kernels_of_the_best(graph, tmp_path, monkeypatch):
@@ -226,3 +227,35 @@ def test_tune_times_plans_and_then_the_kernels_of_the_best(graph, tmp_path, monk
     assert {k.workload for k in program.kernels} == {k.workload for k in result.kernels}
     assert any(kernel.tuned for kernel in program.kernels)
     assert_right(program)
+
+
+def test_each_kernel_is_clocked_inside_each_build(graph):
+    plans = [scheduled(graph)] * 2
+    keys = {call.kernel.key for call in plans[0].plan.calls if not call.output.invariant}
+    for times in plan_trial.clock_kernels(plans, graph.inputs, [graph.ends[0].spec], 3):
+        assert times.keys() == keys
+        assert all(len(own) == 3 and min(own) > 0 for own in times.values())
+
+
+@pytest.mark.parametrize(
+    ("in_place", "outcome"), [(1.1, "default"), (0.9, "tuned"), (None, "tuned")]
+)
+def test_what_wins_alone_must_win_among_its_neighbours(
+    in_place, outcome, graph, tmp_path, monkeypatch
+):
+    def seconds(schedule):
+        return 1e-3 if schedule.knobs == schedule.template.default() else 0.5e-3
+
+    def alone(_, arguments, until):
+        if in_place is None:
+            raise CallFailed("BadIndex", "by the test")
+        shares = [1, in_place, in_place]
+        keys = [kernel.key for kernel in arguments[0][0].schedules]
+        return [{key: [share * 1e-3] for key in keys} for share in shares[: len(arguments[0])]]
+
+    runner = SimulatedRunner(monkeypatch, seconds)
+    runner.side_by_side, runner.alone = lambda *_: None, alone
+    monkeypatch.setattr(api, "LocalRunner", SimulatedRunner)
+    monkeypatch.setattr(api, "_search_plans", lambda *_: None)
+    result = tune(graph, threads=1, trials=24, logs=tmp_path)
+    assert {k.outcome for k in result.kernels if k.trials and "matmul" in k.workload} == {outcome}

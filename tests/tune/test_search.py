@@ -119,8 +119,20 @@ def test_a_product_s_candidates_differ_in_their_blocks():
     search = Search(template, 0)
     blocks = [template.blocking(knobs) for knobs in search.propose(200)]
     sizes = {
-        (b.rows, b.width, b.block_width, b.grid, b.order, b.pack, b.unroll, b.prefetch, b.pack_left)
+        (
+            b.rows,
+            b.width,
+            b.block_width,
+            b.grid,
+            b.order,
+            b.pack,
+            b.unroll,
+            b.prefetch,
+            b.pack_left,
+            n,
+        )
         for b in blocks
+        for n in [min(2 * b.tasks, b.items)]
     }
     assert len(sizes) == 200
 

@@ -11,7 +11,7 @@ from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.linking.assembly import Object, Temporary
 from tvmops.compiler.planning.steps import CompiledPhase
 from tvmops.compiler.scheduling import Schedule, tvm_version
-from tvmops.core.cache import cached_bytes, digest, is_cached, source_digest
+from tvmops.core.cache import cached_bytes, digest, source_digest
 from tvmops.core.dims.storing import from_data, to_data
 from tvmops.core.exiting import inside_tvm
 from tvmops.schedules.template import Machine, Phase, Template
@@ -40,8 +40,6 @@ def build_in_parts(schedule: Schedule) -> list[Object]:
 
     Candidates for a kernel mostly pack their weights alike, which is then compiled only once.
     """
-    if is_cached(_cache_name(schedule)):
-        return [cached_object(schedule)]
     template, name = schedule.template, object_name(schedule)
     phases, parts = dict[str, Phase](), list[Object]()
     for n, phase in enumerate(template.phases(schedule.knobs)):
@@ -91,11 +89,9 @@ def _function(symbol: str, phase: Phase) -> CompiledPhase:
 
 
 def cached_object(schedule: Schedule) -> Object:
-    return _decode(cached_bytes(_cache_name(schedule), lambda: _encode(build_object(schedule))))
-
-
-def _cache_name(schedule: Schedule) -> str:
-    return f"kernels/{object_name(schedule)}.msgpack"
+    name = f"kernels/{object_name(schedule)}.msgpack"
+    content = cached_bytes(name, lambda: _encode(build_object(schedule)))
+    return _decode(content)
 
 
 _encode = msgspec.msgpack.Encoder(

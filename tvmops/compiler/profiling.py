@@ -4,12 +4,13 @@ import functools
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from tvmops.compiler.build import build
+from tvmops.compiler.build import Artifact, build
 from tvmops.compiler.scheduling import Recorded, Schedule, alternatives, default_schedule
 from tvmops.core import dtypes
 from tvmops.graph.graph import Graph
@@ -54,15 +55,8 @@ def profile(
 
     If it is not `timed`, nothing runs, and a call inside a loop or a branch counts as one.
     """
-    built = build(graph, machine, Recorded(logs))
-    library = replace(built.library, source=f'#include "profile.h"\n{built.library.source}')
-    built = replace(built, library=library)
-    planned, schedules, objects, function = (
-        built.plan,
-        built.schedules,
-        built.objects,
-        built.start(),
-    )
+    built = with_clocks(build(graph, machine, Recorded(logs)))
+    planned, schedules, function = built.plan, built.schedules, built.start()
     program, path = built.program(graph, function, lambda _: function), built.linked()
 
     kernels = list(
@@ -75,7 +69,6 @@ def profile(
     calls = Counter(call.kernel for call in planned.calls)
     seconds: list[float | None] = [None] * len(kernels)
     if timed:
-        symbols = [[f.symbol for f in objects[kernel].functions] for kernel in kernels]
         # Later runs write into the results of the first, so they touch no fresh page.
         results, deadline = program(*inputs), time.perf_counter() + _SECONDS
         run = functools.partial(program, *inputs, out=None if planned.decided else results)
@@ -83,14 +76,30 @@ def profile(
         while len(runs) < _FEWEST_RUNS or (
             len(runs) < _MOST_RUNS and time.perf_counter() < deadline
         ):
-            clocks = built.backend.clocked(path, [*itertools.chain(*symbols)], run)
-            runs.append([sum(clocks[symbol][0] for symbol in own) for own in symbols])
-        calls = Counter({k: clocks[own[-1]][1] for k, own in zip(kernels, symbols)})
+            clocks = clocked_kernels(built, path, run)
+            runs.append([clocks[kernel][0] for kernel in kernels])
+        calls = Counter({kernel: clocks[kernel][1] for kernel in kernels})
         seconds = np.median(runs, axis=0).tolist()
     return [
         KernelProfile(schedules[k], calls[k], time, k.at(sizes), tuple(nodes[k]))
         for k, time in zip(kernels, seconds)
     ]
+
+
+def with_clocks(built: Artifact) -> Artifact:
+    source = f'#include "profile.h"\n{built.library.source}'
+    return replace(built, library=replace(built.library, source=source))
+
+
+def clocked_kernels(
+    built: Artifact, path: Path, run: Callable[[], object]
+) -> dict[Kernel, tuple[float, int]]:
+    """Each one's seconds and calls in one run of a build `with_clocks`, which lies at `path`."""
+    objects = built.objects
+    kernels = (call.kernel for call in built.plan.calls if not call.output.invariant)
+    symbols = {kernel: [f.symbol for f in objects[kernel].functions] for kernel in kernels}
+    clocks = built.backend.clocked(path, [*itertools.chain(*symbols.values())], run)
+    return {k: (sum(clocks[s][0] for s in own), clocks[own[-1]][1]) for k, own in symbols.items()}
 
 
 def bytes_moved(kernel: Kernel) -> int:

@@ -85,11 +85,6 @@ def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
     return content
 
 
-def is_cached(name: str) -> bool:
-    """Only a hint: an entry may be damaged, or be evicted at any moment."""
-    return _path_of(name).is_file()
-
-
 def clear_cache() -> None:
     """Removes what tvmops has put into the folder, and nothing else."""
     _thread.held.keep_last(0)
@@ -99,12 +94,9 @@ def clear_cache() -> None:
         raise BadFile(f"cannot clear the cache in {cache_folder()}: {error.strerror}") from error
 
 
-def _path_of(name: str) -> Path:
-    return cache_folder() / cache_space.ENTRIES / Path(name).with_stem(digest(name))
-
-
 def _entry(name: str, build: Callable[[Path], object]) -> tuple[Path, IO[bytes], bytes]:
-    folder, path = cache_folder(), _path_of(name)
+    folder, given = cache_folder(), Path(name)
+    path = folder / cache_space.ENTRIES / given.with_stem(digest(name))
     try:
         return path, *(_intact(path) or _added(folder, path, build))
     except Error:

@@ -25,8 +25,9 @@ from tvmops.records.log import Logs, Lookup, RecordWarning, log_file, logs_folde
 from tvmops.schedules.template import Machine
 from tvmops.tune.cluster import Cluster
 from tvmops.tune.history import History
+from tvmops.tune.in_place import InPlace
 from tvmops.tune.local import LocalRunner
-from tvmops.tune.plan_search import PlanSearch, has_plans_to_try
+from tvmops.tune.plan_search import PlanSearch, can_run_whole
 from tvmops.tune.results import Progress, TuneResult
 from tvmops.tune.session import Budget, Session
 from tvmops.tune.tasks import Task, calls_per_run, same
@@ -101,15 +102,19 @@ def tune(
     verdicts, recorded = Verdicts(logs), Recorded(logs)
     plans = PlanSearch(graph, machine, by_rules, recorded, recorded.choices(graph, machine))
     with _exit_on_sigterm(), _runner(scheduler, machine) as runner:
-        if isinstance(runner, LocalRunner) and has_plans_to_try(graph, machine, by_rules):
-            _search_plans(plans, runner, budget, verdicts, progress)
+        whole = runner if isinstance(runner, LocalRunner) else None
+        whole = whole if can_run_whole(graph, machine, by_rules) else None
+        if whole:
+            _search_plans(plans, whole, budget, verdicts, progress)
         scheduled = scheduled_for(machine, plans.best)
-        tasks = tasks_for(calls_per_run(plans.plan(plans.best)), scheduled, seed)
+        planned = plans.plan(plans.best)
+        tasks = tasks_for(calls_per_run(planned), scheduled, seed)
+        in_place = InPlace(graph, planned, tasks, whole) if whole and len(tasks) > 1 else None
         records = Lookup(logs, scheduled.target.name)
         log = log_file(logs_folder(logs), scheduled.target.name)
         _find_existing(tasks, records)
         past = Past(History(), functools.cache(records.all), fresh)
-        session = Session(runner, tasks, budget, past, progress)
+        session = Session(runner, tasks, budget, past, progress, in_place)
         try:
             session.measure_defaults()
             searching = time.monotonic()

@@ -17,11 +17,15 @@ BATCH = 4
 
 @dataclass(frozen=True)
 class Submission:
-    """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`."""
+    """A pickled schedule, to be built with `copies` of its weights. Equal ones share a `name`.
+
+    Code that the whole graph will need too is `cached`.
+    """
 
     name: str
     schedule: bytes
     copies: int
+    cached: bool = False
 
 
 @dataclass(frozen=True, eq=False)

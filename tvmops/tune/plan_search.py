@@ -25,17 +25,16 @@ from tvmops.records.record import Record
 from tvmops.schedules.template import Machine
 from tvmops.tune.local import LocalRunner
 from tvmops.tune.measurement import CallFailed
-from tvmops.tune.plan_trial import ScheduledPlan
+from tvmops.tune.plan_trial import MODULE, ScheduledPlan
 from tvmops.tune.results import PlanResult
 from tvmops.tune.verdicts import GAIN
 from tvmops.tune.workers import OutOfTime
 
 _ROUNDS = 9
 _MOST_WEIGHT_BYTES = 1 << 30
-"""A worker holds the weights three times: as they are, and packed for each of two plans."""
+"""A worker holds the weights as they are, and packed for each of up to three builds."""
 _ALARMING = ("WrongOutput", "crashed")
 """Either plan may be the one at fault."""
-_TRIAL = "tvmops.tune.plan_trial"
 
 
 class _Timing(NamedTuple):
@@ -46,7 +45,7 @@ class _Timing(NamedTuple):
     error: float
 
 
-def has_plans_to_try(graph: Graph, machine: Machine, by_rules: Plan) -> bool:
+def can_run_whole(graph: Graph, machine: Machine, by_rules: Plan) -> bool:
     """Random inputs cannot stand for real ones where there are open sizes, loops or branches."""
     fixed = not (by_rules.dims or by_rules.decided or has_scopes(graph) or has_tvm_code(graph))
     weights = sum(array.nbytes for array in by_rules.constants.values())
@@ -153,8 +152,8 @@ class PlanSearch:
         }
         sides = dict(self.graph.inputs), [end.spec for end in self.graph.ends]
         try:
-            runner.side_by_side(f"{_TRIAL}:build_kernel", list(schedules.values()), until)
-            rules, own = runner.alone(f"{_TRIAL}:measure_plans", (plans, *sides, _ROUNDS), until)
+            runner.side_by_side(f"{MODULE}:build_kernel", list(schedules.values()), until)
+            rules, own = runner.alone(f"{MODULE}:measure_plans", (plans, *sides, _ROUNDS), until)
         except CallFailed as failure:
             if failure.kind in _ALARMING:
                 message = f"the plan with {choices} failed beside that of the rules ({failure})"

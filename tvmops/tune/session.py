@@ -14,6 +14,7 @@ from tvmops.core.errors import TuningFailed
 from tvmops.core.timing import ratio
 from tvmops.records.record import workload_of
 from tvmops.schedules.template import Knobs
+from tvmops.tune.in_place import InPlace
 from tvmops.tune.measurement import BATCH, CallFailed, Measurement, MeasureRequest, Outcome, Runner
 from tvmops.tune.results import Progress, Step
 from tvmops.tune.search import Search
@@ -56,6 +57,7 @@ class Session:
     budget: Budget
     past: Past
     progress: Callable[[Progress], None] | None = None
+    in_place: InPlace | None = None
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     curve: list[Step] = field(default_factory=list)
@@ -115,8 +117,12 @@ class Session:
             verdicts.by_final_measurement(task, outcome)
             self._report(f"confirmed {task.kernel.describe()}")
 
+        tasks = [t for t in tasks if (t.kept or not t.existing) and len(t.shortlist) > 1]
+        measured = self.in_place.measure(tasks, until) if self.in_place else {}
         for task in tasks:
-            if (task.kept or not task.existing) and len(task.shortlist) > 1:
+            if task in measured:
+                judge(task, measured[task])
+            else:
                 candidates = [candidate.schedule for candidate in task.shortlist[1:]]
                 self._submit(task.request(candidates, FINAL_ROUNDS), functools.partial(judge, task))
         self._drain(until)
@@ -310,6 +316,7 @@ class Session:
     def _time_spent(self) -> float:
         """As a share of the budget, with what the final measurements will take."""
         finals = sum(task.final_seconds for task in self.tasks) / self.runner.devices
+        finals += self.in_place.seconds if self.in_place and finals else 0
         return (time.monotonic() - self.budget.started + finals) / self.budget.seconds
 
     def _spent(self) -> float:

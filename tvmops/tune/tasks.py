@@ -174,7 +174,7 @@ class Task:
 
     @functools.cached_property
     def _default_entry(self) -> Submission:
-        return entry_for(self.default, self.copies)
+        return replace(entry_for(self.default, self.copies), cached=True)
 
 
 def same(first: Schedule | None, second: Schedule | None) -> bool:

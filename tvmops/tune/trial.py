@@ -12,7 +12,7 @@ import numpy as np
 
 from tvmops.compiler.backends.registry import BACKENDS, backend_for
 from tvmops.compiler.build import Artifact, build
-from tvmops.compiler.objects import build_in_parts, build_object, object_name
+from tvmops.compiler.objects import build_in_parts, build_object, cached_object, object_name
 from tvmops.compiler.planning.grouping import Call
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Schedule
@@ -73,7 +73,8 @@ def build_entry(entry: Submission, parent: Path) -> None:
     """Into a folder of the entry's name, from which any worker of this machine can run it."""
     folder = parent / entry.name
     folder.mkdir(exist_ok=True)
-    built = build_trial(pickle.loads(entry.schedule), entry.copies, folder / "trial.so")
+    schedule = pickle.loads(entry.schedule)
+    built = build_trial(schedule, entry.copies, folder / "trial.so", entry.cached)
     (folder / "built").write_bytes(pickle.dumps(built))
 
 
@@ -104,12 +105,13 @@ def _built(folder: Path) -> Built:
     return built
 
 
-def build_trial(schedule: Schedule, copies: int, path: Path) -> Built:
+def build_trial(schedule: Schedule, copies: int, path: Path, cached: bool = False) -> Built:
     kernel = schedule.template.kernel
     plan = plan_of(kernel, copies, dict.fromkeys(kernel.inputs, np.empty(0)))
     machine = schedule.template.machine
     linkable = backend_for(machine).on_host and not schedule.template.depends_on_tvm
-    own, *parts = build_in_parts(schedule) if linkable else [build_object(schedule)]
+    whole = cached_object if cached else build_object
+    own, *parts = build_in_parts(schedule) if linkable and not cached else [whole(schedule)]
     built = build(plan, machine, lambda *_: {kernel: schedule}, lambda _: own)
     built.backend.link(replace(built.library, objects=(*built.library.objects, *parts)), path)
     reordered = schedule.template.name == WINOGRAD

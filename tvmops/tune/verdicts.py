@@ -31,6 +31,7 @@ class Verdicts:
     _results: dict[Task, KernelResult] = field(default_factory=dict)
 
     def by_final_measurement(self, task: Task, outcome: Outcome) -> None:
+        """Of the first so many of its shortlist."""
         if isinstance(outcome, CallFailed):
             self._results[task] = replace(
                 _blank(task), problem=f"the final measurement failed ({outcome})"
@@ -39,7 +40,7 @@ class Verdicts:
         default = outcome.times[0].seconds
         shortlist = [
             replace(candidate, ratio=ratio(timed.seconds, default), error=timed.error)
-            for candidate, timed in zip(task.shortlist, outcome.times, strict=True)
+            for candidate, timed in zip(task.shortlist, outcome.times)
         ]
         self._store(task, _winner(shortlist, GAIN), statistics.median(default))
 

@@ -46,6 +46,9 @@ _ANY_ROWS = 5040
 """Stands for an open count of rows, which suits no tile more than another."""
 _STRIP_BYTES = 24 << 10
 """A strip of packed rows serves several tiles, if it stays in the first cache."""
+_OWN_ROWS = 64
+"""With so many rows for each, threads can afford to read all of `rhs`. The rows then stay in one
+core's cache from layer to layer."""
 _TASKS = (1, 4, 32)
 """Many tasks even out unequal cores. With few, a thread keeps to neighbouring blocks."""
 _CUTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 4096, 16384)
@@ -158,6 +161,10 @@ class Contraction(Template):
         few = m <= (_FEW_ROWS if large else 2) and len(product.depth) == 1
         return few and product.rhs_is_plain and not is_invariant(product.rhs)
 
+    @property
+    def _reads_in_streams(self) -> bool:
+        return self.product.extents[1] == 1 and may_stream(self.stage, self.product, self.machine)
+
     def _tiles(self) -> list[tuple[int, int]]:
         target, (_, m, n, _) = self.machine.cpu, self.product.sizes
         # Rows that are not evenly spaced take a general register each, and x86 has few.
@@ -182,7 +189,10 @@ class Contraction(Template):
     def default(self) -> Knobs:
         space, threads = self.space(), self.machine.threads
         batch, m, n, k = self.product.sizes
-        rows, vectors = map(int, space["tile"][0].split("x"))
+        tile = space["tile"][0]
+        if self._reads_in_streams and self.machine.cpu.registers <= 16 and "1x2" in space["tile"]:
+            tile = "1x2"  # each of four streams has sums of its own
+        rows, vectors = map(int, tile.split("x"))
         size, width = dtypes.itemsize(self.product.rhs.dtype), vectors * self.lanes
         # A block of `rhs` shares the cache with the next one, and with the rows of `lhs`.
         budget = self.machine.cpu.l2_bytes // 4
@@ -230,8 +240,10 @@ class Contraction(Template):
         by_columns = threads > 1 and wanted > 1 and column_blocks > 1 and row_blocks == 1
         if small and by_columns and m >= 4 * rows * threads:
             row_blocks, keep_rows, bound = 2 * threads, True, True
+        elif threads > 1 and pack == "ahead" and m >= _OWN_ROWS * threads and not keep_rows:
+            row_blocks, keep_rows = max(row_blocks, threads), True
         return {
-            "tile": space["tile"][0],
+            "tile": tile,
             "panels": panels,
             "block_rows": cut("block_rows", row_blocks),
             "block_depth": depth,
@@ -262,7 +274,7 @@ class Contraction(Template):
     def effect(self, knobs: Knobs) -> Hashable:
         """A block cannot be wider than the matrix, nor lower than a tile."""
         blocking = self.blocking(knobs)
-        if self.product.extents[1] == 1 and may_stream(self.stage, self.product, self.machine):
+        if self._reads_in_streams:
             return blocking.width
         panels = min(blocking.panels, greatest(blocking.all_panels))
         tasks = min(blocking.tasks * blocking.threads, greatest(blocking.items))

@@ -187,7 +187,7 @@ class Winograd(Alternative):
     @functools.cached_property
     def _best(self) -> list[Knobs]:
         """The most promising register tiles of each kind with their best blocks, best first."""
-        chosen, sizes = [], [n for n in _KILOBYTES if n << 10 <= self.machine.cpu.l2_bytes]
+        chosen, sizes = [], [n for n in _KILOBYTES if n << 10 <= 1.5 * self.machine.cpu.l2_bytes]
         for methods in self._methods:
             rough = sorted(methods, key=lambda method: self._cycles(self._fitted(method, [512])))
             fitted = [self._fitted(method, sizes) for method in rough[: 2 * _TILES_PER_METHOD]]

@@ -66,7 +66,8 @@ def measure(group, case, work, threads, effort, peaks, with_memory):
     programs = comparison.programs_for(work, threads, effort)
     with contextlib.ExitStack() as stack:
         # The children find the kernels cached, and have ended before anything is timed.
-        children = with_memory and work.model and memory.measured_meanwhile(*work.model, threads)
+        wanted = with_memory and work.model
+        children = wanted and memory.measured_meanwhile(*work.model, threads, effort.target)
         footprints = stack.enter_context(children) if children else None
         entrants = comparison.enter(work, programs, threads, effort)
     times = comparison.take_turns(entrants.calls, programs.keys(), effort)

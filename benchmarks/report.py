@@ -162,6 +162,7 @@ def _on_avx2(measured):
     )
     lost = _rows("operators", losses).partition("\n\n")[0]
     tables = [_rows(group, groups[group]) for group in ("models", "training")]
+    tables.insert(1, _memory(groups["models"]))
     return "\n\n".join([_machine(measured), *tables, "\n".join([*means, "These lose:"]), lost])
 
 

@@ -28,7 +28,7 @@ _RUNS = 5
 
 
 @contextlib.contextmanager
-def measured_meanwhile(model, feed, threads):
+def measured_meanwhile(model, feed, threads, target="llvm"):
     """Gives a dict, which has each product's `Memory` once the block is left."""
     import onnx
     from published.results import Memory
@@ -41,7 +41,7 @@ def measured_meanwhile(model, feed, threads):
         onnx.save(onnx.parser.parse_model(text), Path(folder, "first.onnx"))
         children, env = {}, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         for product in PRODUCTS:
-            command = [sys.executable, "-m", __name__, product, model, folder, str(threads)]
+            command = [sys.executable, "-m", __name__, product, model, folder, str(threads), target]
             children[product] = stack.enter_context(
                 subprocess.Popen(command, stdout=subprocess.PIPE, env=env)
             )
@@ -53,11 +53,11 @@ def measured_meanwhile(model, feed, threads):
             found[product] = msgspec.json.decode(output, type=Memory)
 
 
-def _start_tvmops(model, feed, threads):
+def _start_tvmops(model, feed, threads, target):
     import tvmops
 
     graph = tvmops.from_onnx(model, shapes={name: array.shape for name, array in feed.items()})
-    return partial(tvmops.compile(graph, threads=threads), **feed)
+    return partial(tvmops.compile(graph, target, threads=threads), **feed)
 
 
 def peak():
@@ -71,10 +71,10 @@ def reset_peak():
     return peak()
 
 
-def _measure(product, model, folder, threads):
+def _measure(product, model, folder, threads, target):
     from measuring.peers import start_onnxruntime
 
-    start = _start_tvmops if product == "tvmops" else start_onnxruntime
+    start = partial(_start_tvmops, target=target) if product == "tvmops" else start_onnxruntime
     feed = dict(np.load(Path(folder, "feed.npz")))
     start(Path(folder, "first.onnx"), {"x": np.ones((4, 4), "float32")}, int(threads))()
     baseline = reset_peak()

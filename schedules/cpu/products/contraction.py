@@ -242,6 +242,8 @@ class Contraction(Template):
             row_blocks, keep_rows, bound = 2 * threads, True, True
         elif threads > 1 and pack == "ahead" and m >= _OWN_ROWS * threads and not keep_rows:
             row_blocks, keep_rows = max(row_blocks, threads), True
+        elif threads > 1 and pack == "task" and m >= _OWN_ROWS * threads and batch == 1:
+            row_blocks, keep_rows = math.ceil(row_blocks / threads) * threads, True
         return {
             "tile": tile,
             "panels": panels,

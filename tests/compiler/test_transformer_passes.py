@@ -217,3 +217,12 @@ def test_part_of_a_row_is_normalised_even_if_its_total_is_subnormal():
     x = np.full((4, 64), -93, "float32")
     x[:, -1] = 0
     np.testing.assert_array_equal(tvmops.jit(without_the_peak)(x), np.full((4, 32), 1 / 32))
+
+
+def test_one_short_row_through_a_gated_layer_takes_products(rng):
+    gate, up = rng.standard_normal((2, 385, 7), "float32")
+    x = rng.standard_normal((1, 7), "float32")
+    graph = tvmops.trace(lambda x: ops.sigmoid(ops.linear(x, gate)) * ops.linear(x, up), x)
+    program, wide = tvmops.compile(graph), x.astype("float64")
+    assert {kernel.template for kernel in program.kernels} == {"contraction"}
+    np.testing.assert_allclose(program(x), wide @ up.T / (1 + np.exp(-wide @ gate.T)), atol=1e-5)

@@ -12,10 +12,12 @@ from tvmops.core.dims.size import divides, typical
 from tvmops.ir import index as ix
 from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Stage, canonical, reduces_along_rows, remap
-from tvmops.ir.products import matrix_factors
+from tvmops.ir.products import factors, is_invariant, matrix_factors
 from tvmops.ir.rewrite import find
 
 _WIDEST_ROW_BYTES = 256 << 10
+_SHORT_SUM = 32
+"""Shorter rows of constant weights are mostly summing lanes, so they are packed as a product's."""
 
 
 @dataclass(eq=False)
@@ -43,6 +45,13 @@ def is_row_pass(stage: Stage) -> bool:
         last = stage.axes[-1]
         return all(ix.stride_along(load.args[0], last) in (-1, 0, 1) for load in stage.loads)
     if not reduces_along_rows(stage) or multiplies_matrices(stage) or stage.shortcut:
+        return False
+    weights = [side for side in factors(stage.reduction) or () if is_invariant(side)]
+    if (
+        weights
+        and stage.axes[-1] in weights[0].axes
+        and typical(stage.reduction.length) < _SHORT_SUM
+    ):
         return False
     # One row times a constant matrix runs along that row, but down the columns of far more data.
     loads = find(stage.reduction.sources[0], "load")

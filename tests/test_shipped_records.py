@@ -14,7 +14,9 @@ from tvmops.bundle import table
 from tvmops.bundle.results import read_results
 from tvmops.bundle.standard import workloads
 from tvmops.compiler.build import plan_for
-from tvmops.compiler.scheduling import choose_schedules
+from tvmops.compiler.plan_records import PLAN, plan_key, plan_staleness
+from tvmops.compiler.planning.choices import RULES
+from tvmops.compiler.scheduling import Recorded, choose_schedules
 from tvmops.core.targets import resolve_target
 from tvmops.logs.entries import log_entries
 from tvmops.logs.rebuilding import Rebuilder
@@ -35,6 +37,13 @@ def tuned_share(graph, target, threads, logs):
     return sum(work[k] for k in kernels if chosen[k].record) / sum(work[k] for k in kernels)
 
 
+def plans_of(graph, logs):
+    """That of the rules, and those that records choose."""
+    machines = [Machine(resolve_target(cpu), threads) for cpu in CPUS for threads in (1, 2)]
+    chosen = {Recorded(logs).choices(graph, machine) for machine in machines}
+    return [plan_for(graph, machines[0], choices) for choices in {RULES, *chosen}]
+
+
 def test_every_line_is_a_record_in_its_target_s_folder():
     files = list(SHIPPED.glob("*/*.jsonl"))
     assert files
@@ -46,7 +55,9 @@ def test_every_line_is_a_record_in_its_target_s_folder():
 
 def test_every_record_still_applies_to_its_kernel():
     """A bundle's records store no kernel, so those come from the workloads that it tunes."""
-    entries = log_entries(SHIPPED, None)
+    every = log_entries(SHIPPED, None)
+    entries = [entry for entry in every if entry.record.template != PLAN]
+    assert not any(plan_staleness(entry.record) for entry in every if entry not in entries)
     bare = any(not entry.record.kernel for entry in entries)
     rebuilder = Rebuilder(entries, [each.graph for each in workloads()] if bare else [])
     rebuilt = {entry.place: rebuilder.rebuilt(entry.record) for entry in entries}
@@ -86,7 +97,8 @@ def test_what_is_published_as_tuned_still_finds_records(tmp_path):
                 graph = case.build().graph
                 for row in (row for row in own if row.tuned_kernels):
                     assert tuned_share(graph, target, row.threads, tmp_path), case.name
-                for call in plan(graph).calls:
+                unused.pop(plan_key(graph), None)
+                for call in (call for each in plans_of(graph, tmp_path) for call in each.calls):
                     unused.pop(call.kernel.key, None)
     assert unused == {}, "no benchmark has these kernels any more; delete their records"
 

@@ -14,14 +14,14 @@ from tvmops.bundle import table
 from tvmops.bundle.results import read_results
 from tvmops.bundle.standard import workloads
 from tvmops.compiler.build import plan_for
-from tvmops.compiler.plan_records import PLAN, plan_key, plan_staleness
+from tvmops.compiler.plan_records import plan_key, plan_staleness
 from tvmops.compiler.planning.choices import RULES
 from tvmops.compiler.scheduling import Recorded, choose_schedules
 from tvmops.core.targets import resolve_target
 from tvmops.logs.entries import log_entries
 from tvmops.logs.rebuilding import Rebuilder
 from tvmops.records.log import SHIPPED, Lookup, log_file
-from tvmops.records.record import parse
+from tvmops.records.record import PLAN, parse
 from tvmops.schedules.template import Machine
 
 CPUS = sorted(folder.name.replace("-", ":", 1) for folder in SHIPPED.glob("llvm-*"))

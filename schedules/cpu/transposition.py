@@ -18,6 +18,7 @@ from tvmops.ir.expr import Expr, Tensor
 from tvmops.ir.kernel import Kernel, Stage, buffer, with_loads
 from tvmops.ir.rewrite import substitute
 from tvmops.ir.scalar import call
+from tvmops.runtime.arrays import ALIGNMENT
 from tvmops.schedules.cpu.elementwise import Elementwise
 from tvmops.schedules.cpu.nest import Point, lanes_for, point_at, vector_tile
 from tvmops.schedules.cpu.registers import interleave
@@ -35,7 +36,7 @@ from tvmops.schedules.template import (
 )
 
 _MOST_TRANSPOSED_LOADS, _SHORT_ROW = 4, 256
-_LINE_BYTES, _CLOSE_ROW_BYTES = 64, 2048
+_CLOSE_ROW_BYTES = 2048
 
 
 class Crosswise(NamedTuple):
@@ -91,9 +92,7 @@ class Transposition(Template):
         short = typical(found.down.extent) <= min(_SHORT_ROW, typical(found.stage.shape[-1]))
         tile, size = self.space()["tile"][-1], dtypes.itemsize(self.stage.out.dtype)
         # Rows that lie pages apart share few sets of the cache, so each should get several lines.
-        apart = (
-            typical(found.stage.shape[-1]) * size > _CLOSE_ROW_BYTES and tile * size < _LINE_BYTES
-        )
+        apart = typical(found.stage.shape[-1]) * size > _CLOSE_ROW_BYTES and tile * size < ALIGNMENT
         large = typical(self.stage.out.nbytes) > 4 * self.machine.cpu.l2_bytes
         return {"tile": tile, "block": 32 if short else 8 if apart and large else 2, "tasks": tasks}
 

@@ -14,6 +14,7 @@ from tvmops.core.errors import BadFile, BadValue
 if TYPE_CHECKING:
     from tvmops.graph.graph import Graph
     from tvmops.logs.entries import LogFinding, LogLine
+    from tvmops.records.record import Record
 
 logs_app = Typer(help="List, verify, merge and prune tuning records.", rich_markup_mode=None)
 
@@ -188,12 +189,20 @@ def _place(entry: "LogLine", folder: Path) -> str:
 def _cells(entry: "LogLine") -> list[str]:
     if (record := entry.record) is None:
         return [repr(entry.text[:40])[2:-1], "", "", "", ""]
+    about = record.workload + _choices(record), record.target, record.template, str(record.threads)
+    return [*about, duration(record.microseconds)]
+
+
+def _choices(record: "Record") -> str:
+    """Only a plan needs the compiler imported."""
+    from tvmops.records.record import PLAN
+
+    if record.template != PLAN:
+        return ""
     from tvmops.compiler.plan_records import plan_staleness
     from tvmops.compiler.planning.choices import Choices
 
-    choices = f": {Choices(**record.knobs)}" if not plan_staleness(record) else ""
-    about = record.workload + choices, record.target, record.template, str(record.threads)
-    return [*about, duration(record.microseconds)]
+    return "" if plan_staleness(record) else f": {Choices(**record.knobs)}"
 
 
 def _fields(finding: "LogFinding") -> dict[str, Any]:

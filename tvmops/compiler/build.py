@@ -1,6 +1,6 @@
 """The one road from a graph to machine code, which every program, check, trial and export takes.
 
-build(graph, machine, Recorded(logs))    plans, schedules, compiles and assembles
+build(graph, machine, Recorded(logs))        plans, schedules, compiles and assembles
 artifact.start()                             links, folds the constants, and loads
 """
 

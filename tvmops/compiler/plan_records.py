@@ -3,15 +3,12 @@
 import warnings
 from dataclasses import replace
 
-from tvmops.compiler.planning.choices import Choices
+from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.core.cache import digest
 from tvmops.graph.graph import Graph, Value
 from tvmops.records.log import Lookup, RecordWarning
-from tvmops.records.record import Record
+from tvmops.records.record import PLAN, Record
 from tvmops.schedules.template import Machine
-
-PLAN = "plan"
-"""What such a record has for its template."""
 
 
 def plan_key(graph: Graph) -> str:
@@ -39,7 +36,8 @@ def _plain(attribute: object) -> object:
     return attribute if type(attribute) in (bool, int, float, str) else None
 
 
-def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices | None:
+def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices:
+    """The rules, unless a record applies."""
     slot = plan_key(graph), lookup.target, threads
     for files in lookup.folders:
         found = (record for file in files for record in file.records(slot))
@@ -48,7 +46,7 @@ def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices | No
                 return Choices(**record.knobs)
             message = f"skipped a stale tuning record ({record.workload}: {reason})"
             warnings.warn(f"{message}; tune again to replace it", RecordWarning, 3)
-    return None
+    return RULES
 
 
 def plan_staleness(record: Record) -> str | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.plan_records import recorded_choices
-from tvmops.compiler.planning.choices import RULES, Choices
+from tvmops.compiler.planning.choices import Choices
 from tvmops.core.dims.size import is_open, typical
 from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
@@ -60,7 +60,7 @@ class Recorded:
 
     def choices(self, graph: Graph, machine: Machine) -> Choices:
         lookup = self._lookup(machine.target.tuned_as)
-        return recorded_choices(graph, machine.threads, lookup) or RULES
+        return recorded_choices(graph, machine.threads, lookup)
 
 
 def for_each(choose: Callable[[Kernel, Machine], Schedule]) -> Chooser:

@@ -142,10 +142,11 @@ class Cpu(Target):
         return "fma" in self.extensions or self.architecture == "aarch64"
 
     def without_avx512(self) -> "Cpu":
-        if "avx512f" not in self.extensions:
-            return self
-        narrower = _describe(self.cpu, self.triple, tuple(sorted({*self.attributes, "-avx512f"})))
-        return replace(narrower, unused=self.unused, own_l2_bytes=self.own_l2_bytes)
+        return self.with_attributes("-avx512f") if "avx512f" in self.extensions else self
+
+    def with_attributes(self, *more: str) -> "Cpu":
+        changed = _describe(self.cpu, self.triple, tuple(sorted({*self.attributes, *more})))
+        return replace(changed, unused=self.unused, own_l2_bytes=self.own_l2_bytes)
 
     def require_runnable(self) -> None:
         here = host()
@@ -292,8 +293,7 @@ def _from_options(options: Mapping[str, Any]) -> Target:
     attributes = tuple(sorted(options.get("mattr", ())))
     here = host()
     if cpu == "native" or not (cpu or triple):
-        own = _describe(here.cpu, here.triple, tuple(sorted({*here.attributes, *attributes})))
-        return replace(own, own_l2_bytes=here.own_l2_bytes)
+        return here.with_attributes(*attributes)
     if triple and _architecture(triple) not in _TRIPLES:
         raise Unsupported(f"triple {triple!r} is not supported; use x86_64 or aarch64")
     triples = [triple] if triple else [here.triple, *_TRIPLES.values()]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvmops.compiler.backends.registry import BACKENDS
-from tvmops.compiler.plan_records import PLAN, plan_staleness
+from tvmops.compiler.plan_records import plan_staleness
 from tvmops.compiler.planning.planner import plan
 from tvmops.compiler.scheduling import (
     Schedule,
@@ -23,7 +23,7 @@ from tvmops.graph.graph import Graph
 from tvmops.ir.kernel import Kernel
 from tvmops.logs.entries import LogLine
 from tvmops.records.kernels import unpack
-from tvmops.records.record import Record
+from tvmops.records.record import PLAN, Record
 from tvmops.schedules.template import Machine, Template
 from tvmops.tune.trial import require_checkable
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tvmops.ir.kernel import Kernel
 
 FORMAT = 1
+PLAN = "plan"
+"""The template of a record that holds a whole graph's plan."""
 Slot = tuple[str, str, int]
 _AXES = r"(\d{1,18}(?:x\d{1,18})*|)"
 _OPEN = ", open"

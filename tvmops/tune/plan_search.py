@@ -14,14 +14,14 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from tvmops.compiler.build import plan_for
-from tvmops.compiler.plan_records import PLAN, plan_key, scheduled_for
+from tvmops.compiler.plan_records import plan_key, scheduled_for
 from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.planner import Plan
 from tvmops.compiler.scheduling import Recorded, tvm_version
 from tvmops.core.timing import ratio
 from tvmops.graph.graph import Graph
 from tvmops.graph.scopes import has_scopes, has_tvm_code
-from tvmops.records.record import Record
+from tvmops.records.record import PLAN, Record
 from tvmops.schedules.template import Machine
 from tvmops.tune.local import LocalRunner
 from tvmops.tune.measurement import CallFailed

@@ -45,7 +45,8 @@ def bundle(
         raise BadValue("name the work to bundle, or give --standard, but not both")
     if (only and not standard) or (standard and flags):
         raise BadValue(
-            "--only is for --standard; --shape, --dim, --dtype, --attr and --backward are not"
+            "--only is for --standard; --shape, --dim, --dtype, --attr, --output-name and "
+            "--backward are not"
         )
     resolved = resolve_target(target)
     machine = Machine(resolved, resolved.threads(resolve_threads(threads)))
@@ -56,7 +57,11 @@ def bundle(
     else:
         work = load_work(name, flags)
         typed = filter(None, ([name], flags.shapes, flags.dims, flags.dtypes, flags.attrs))
-        label = " ".join(map(" ".join, typed)) + ", backward" * flags.backward
+        label = " ".join(map(" ".join, typed))
+        label += (
+            "".join(f", {value}" for value in flags.output_names or ())
+            + ", backward" * flags.backward
+        )
         if decided := decided_dims(work.graph):
             raise Unsupported(f"a bundle has fixed sizes, but the data decides {decided[0].name!r}")
         graph = at_typical_sizes(work.graph) if input_dims(work.graph) else work.graph

@@ -14,7 +14,7 @@ from tvmops.cli.output import print_json, print_table
 from tvmops.cli.reporting import ReportPath, planned_page
 from tvmops.core.errors import BadValue, Unavailable
 from tvmops.core.imports import import_without_torch
-from tvmops.work.options import Attrs, Constants, Dims, GraphOptions, Shapes
+from tvmops.work.options import Attrs, Constants, Dims, GraphOptions, OutputNames, Shapes
 
 if TYPE_CHECKING:
     from tvmops.harness.report import Result
@@ -33,6 +33,7 @@ def check(
     shape: Shapes = None,
     dim: Dims = None,
     constant: Constants = None,
+    output_name: OutputNames = None,
     dtype: Annotated[
         list[str] | None, Option(help="The dtypes to check in; or with --shape, of each input.")
     ] = None,
@@ -60,7 +61,7 @@ def check(
     json: options.Json = False,
 ) -> int:
     """Check operators or a model against float64, on each target."""
-    flags = GraphOptions(shape, dim, dtype, attr, backward, constant)
+    flags = GraphOptions(shape, dim, dtype, attr, backward, constant, output_name)
     page = planned_page(report_path, name or "all operators", flags)
     golden = name if name and name.lower().endswith(".golden") else None
     if operator and not golden:
@@ -76,13 +77,15 @@ def check(
         ):
             raise BadValue(
                 "--vs runs a model forwards on one target; it goes with --shape, --dim, --input, "
-                "--constant, --target, --threads, --logs, --seed, --report and --json"
+                "--constant, --output-name, --target, --threads, --logs, --seed, --report and "
+                "--json"
             )
         settings = {"target": (target or ["llvm"])[0], "threads": threads, "logs": logs}
         return check_versus(vs, name, flags, inputs, seed, json, page, **settings)
     from tvmops.harness.operators import operator_results
     from tvmops.harness.report import Report
     from tvmops.harness.running.runners import runners_for
+    from tvmops.work.loading import refuse_output_names
     from tvmops.work.operators import named_operators, samples_given
 
     runners = runners_for(target or ["llvm"], schedule, threads, seed, logs)
@@ -90,6 +93,7 @@ def check(
     # What a user's file prints must not end up in the JSON document.
     with contextlib.redirect_stdout(sys.stderr):
         if golden:
+            refuse_output_names(flags, golden)
             results += _of_golden(golden, operator, [group[0] for group in runners])
         elif name is not None and (operators := named_operators(name)) == []:
             if sample is not None or only:
@@ -97,6 +101,7 @@ def check(
             results += _of_graph(name, flags, inputs, runners, seed)
         else:
             operators = named_operators(name) if name is None else operators
+            refuse_output_names(flags, name or "an operator")
             if dim or constant:
                 raise BadValue(
                     "--dim and --constant are for models; an operator takes --shape, and its "
@@ -172,6 +177,7 @@ def _of_graph(
     typed = flags.shapes, flags.dims, flags.dtypes, flags.attrs, flags.constants, files
     pairs = zip(("--shape", "--dim", "--dtype", "--attr", "--constant", "--input"), typed)
     words = [name, *(w for flag, texts in pairs for t in texts or () for w in (flag, t))]
+    words += [w for value in flags.output_names or () for w in ("--output-name", value)]
     words += ["--backward"] * flags.backward
     direction = "backward" if flags.backward else "forward"
     repeat, sizes = functools.partial(command, words, seed=seed), None if given else seed

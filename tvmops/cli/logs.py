@@ -153,7 +153,9 @@ def _target_name(target: str | None) -> str | None:
 def _graphs(name: str | None, flags: options.GraphOptions) -> list["Graph"]:
     if name is None:
         if flags:
-            raise BadValue("--shape, --dim, --dtype, --attr and --backward need the work's name")
+            raise BadValue(
+                "--shape, --dim, --dtype, --attr, --output-name and --backward need the work's name"
+            )
         return []
     if any(Path(name).glob("*/records.jsonl")) or name.lower().endswith(".jsonl"):
         raise BadValue(f"{name} is not a model or an operator; name the folder of logs with --logs")

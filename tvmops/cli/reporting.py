@@ -52,5 +52,7 @@ def planned_page(path: Path | None, work: str, flags: GraphOptions) -> Page | No
         raise Unavailable(
             f"--report cannot draw ({error}); pip install matplotlib jinja2"
         ) from None
-    details = ", ".join([*(flags.shapes or ()), *["backward"] * flags.backward])
+    details = ", ".join(
+        [*(flags.shapes or ()), *(flags.output_names or ()), *["backward"] * flags.backward]
+    )
     return Page(path, f"{work} ({details})" if details else work)

@@ -33,7 +33,7 @@ def run(
     from tvmops.harness.peers.onnx_runs import tvmops_outputs
     from tvmops.runtime.program import Program
     from tvmops.work.inputs import inputs_for, read_inputs
-    from tvmops.work.loading import exported_program, load_model, load_work, names_model
+    from tvmops.work.loading import exported_program, load_model, load_work, names_model, taken_by
     from tvmops.work.outputs import flattened, require_suffix, save_outputs
 
     given, programs = read_inputs(inputs), []
@@ -48,8 +48,8 @@ def run(
     if exported is None and names_model(name) and not flags.backward:
         # The inputs are at hand, so the model's shapes may depend on their values.
         model, specs, fixed = load_model(name, flags, given)
-        require_suffix(output, len(model.proto.graph.output))
-        feed = inputs_for(specs, given, seed or 0) | fixed
+        require_suffix(output, len(model.outputs))
+        feed = inputs_for(specs, taken_by(model, given), seed or 0) | fixed
         with naming(name):
             arrays = flattened(tvmops_outputs(model, feed, build, seed))
         require_suffix(output, len(arrays))

@@ -12,7 +12,7 @@ from tvmops.frontends.onnx.files.reading import naming
 from tvmops.harness.peers.divergence import Comparison, compare
 from tvmops.harness.peers.onnx_runs import tvmops_outputs
 from tvmops.work.inputs import inputs_for, read_inputs
-from tvmops.work.loading import load_model, names_model
+from tvmops.work.loading import load_model, names_model, taken_by
 from tvmops.work.options import GraphOptions
 
 _CAUSES = {
@@ -46,7 +46,7 @@ def check_versus(
         raise BadValue("--vs onnxruntime needs a model, as in: tvmops check model.onnx --vs ...")
     given = read_inputs(files)
     model, specs, fixed = load_model(name, flags, given)
-    feed = inputs_for(specs, given, seed) | fixed
+    feed = inputs_for(specs, taken_by(model, given), seed) | fixed
     build = functools.partial(compile, **settings)
     with naming(name):
         comparison = compare(model, feed, functools.partial(tvmops_outputs, build=build))

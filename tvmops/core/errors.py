@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+from tvmops.core.wording import quoted
+
+_MOST_SUGGESTED, _SHORTEST_PART = 3, 4
+
 
 class Error(Exception):
     """Base of every error that tvmops raises."""
@@ -71,8 +75,13 @@ class TuningFailed(Error, RuntimeError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A clause that names the nearest of `known`, or nothing when none is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=3, cutoff=0.6)
-    return f"; did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    spelled, wanted = {each.lower(): each for each in known}, name.lower()
+    nearest = difflib.get_close_matches(wanted, spelled, n=_MOST_SUGGESTED, cutoff=0.6)
+    if not nearest and len(wanted) >= _SHORTEST_PART:
+        # Exporters put a long path around the name that a user knows.
+        nearest = [each for each in spelled if wanted in each][:_MOST_SUGGESTED]
+    names = " or ".join(quoted(spelled[each]) for each in nearest)
+    return f"; did you mean {names}?" if nearest else ""
 
 
 def last_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,12 @@ from tvmops.autodiff.vjp import vjp
 from tvmops.core.dims.size import differ, dims_in
 from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
 from tvmops.core.spec import Spec
+from tvmops.frontends.onnx.files.cutting import (
+    cut,
+    unneeded_inputs,
+    without_inputs,
+    without_unusable,
+)
 from tvmops.frontends.onnx.files.input_specs import (
     constant_inputs,
     dimension_names,
@@ -58,31 +64,56 @@ def load_work(name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]
 def load_model(
     name: str, flags: GraphOptions, inputs: Sequence[tuple[str, Array]]
 ) -> tuple[Model, dict[str, Spec], dict[str, Array]]:
-    """An ONNX file as it is, the specs of its inputs, and the values of those that are fixed."""
+    """An ONNX file, the specs of its inputs, and the values of those that are fixed.
+
+    With `--output-name` the model is cut, and files need not have the inputs that it does not read.
+    """
     if flags.dtypes or flags.attrs:
         raise BadValue("--dtype and --attr are for operators; a model has its own")
     sizes, values = dimensions(flags.dims), constants(flags.constants)
     given = shapes(flags.shapes, sizes)
-    given = given or [(key, array.shape) for key, array in inputs if not has_range(sizes)]
     # A name that only --shape has is not the model's.
     own = {dim.name for _, shape in given for dim in dims_in(shape)}
     with naming(name):
         model = read_model(name if os.path.lexists(name) else name.strip(UNSEEN))
-        Support(model.proto, None)  # nobody should look up the sizes of a model that cannot run
+        if flags.output_names:
+            model = cut(model, dict.fromkeys(flags.output_names))
+        Support(model, None)  # nobody should look up the sizes of a model that cannot run
         graph = model.proto.graph
-        # A weight that is listed as an input can be given, but only by its name.
         fixed = constant_inputs(graph, values)
         names = [value.name for value in run_time_inputs(graph) if value.name not in fixed]
+        if inputs and (spare := unneeded_inputs(model).intersection(names)):
+            inputs = _named_files(inputs, names, spare)
+            model = without_inputs(model, spare - dict(inputs).keys())
+        given = given or [(key, array.shape) for key, array in inputs if not has_range(sizes)]
+        # A weight that is listed as an input can be given, but only by its name.
         names += [v.name for v in graph.input if v.name in dict(given) and v.name not in names]
         sizes = {
             key: size for key, size in sizes.items() if key not in own - dimension_names(graph)
         }
-        specs = input_specs(graph, by_name(given, names), sizes, fixed, keep_open=True)
-        for key, array in by_name(list(inputs), list(specs)).items():
+        shaped = by_name(given, names)
+        model = without_unusable(model, shaped)
+        specs = input_specs(graph, shaped, sizes, fixed, keep_open=True, left_out=model.left_out)
+        for key, array in by_name(taken_by(model, inputs), list(specs)).items():
             shape = specs[key].shape
             if len(shape) != array.ndim or any(map(differ, shape, array.shape)):
                 raise BadValue(f"input {key!r} is {specs[key]}, but its file has {spec_of(array)}")
         return model, specs, fixed
+
+
+def taken_by(model: Model, inputs: Sequence[tuple[str, Array]]) -> list[tuple[str, Array]]:
+    return [(key, array) for key, array in inputs if key not in model.left_out]
+
+
+def _named_files(
+    inputs: Sequence[tuple[str, Array]], names: list[str], spare: Collection[str]
+) -> list[tuple[str, Array]]:
+    """If there are too few for all inputs, those without a name pass over the `spare` ones."""
+    keys = [key for key, _ in inputs if key and not isinstance(key, Numbered)]
+    if len([key for key, _ in inputs if key not in keys or key in names]) < len(names):
+        names = [name for name in names if name not in spare or name in dict(inputs)]
+    # Any other name is a weight's, or is refused later with all the model's inputs at hand.
+    return list(by_name(list(inputs), [*names, *(k for k in keys if k not in names)]).items())
 
 
 def _forward(name: str, flags: GraphOptions, inputs: list[tuple[str, Array]]) -> Work:
@@ -95,6 +126,7 @@ def _forward(name: str, flags: GraphOptions, inputs: list[tuple[str, Array]]) ->
         raise BadValue(f"say which operator of {name} is meant, as in {name}:my_operator")
     if flags.constants:
         raise BadValue("--constant is for the inputs of an ONNX model; an operator has --attr")
+    refuse_output_names(flags, name)
     sizes = dimensions(flags.dims)
     if unused := [key for key in sizes if key not in " ".join(flags.shapes or ())]:
         raise BadValue(f"--dim {unused[0]} is in no --shape; write it there, as in {unused[0]},768")
@@ -102,6 +134,11 @@ def _forward(name: str, flags: GraphOptions, inputs: list[tuple[str, Array]]) ->
     given = given or [(key, spec_of(array)) for key, array in inputs]
     file, _, attribute = name.rpartition(":")
     return _traced(from_file(Path(file), attribute) if file else get_op(name), given, flags)
+
+
+def refuse_output_names(flags: GraphOptions, work: str) -> None:
+    if flags.output_names:
+        raise BadValue(f"--output-name picks a value inside an ONNX model, but {work} is not one")
 
 
 def names_model(name: str) -> bool:
@@ -219,6 +256,11 @@ def exported_program(
     found = re.fullmatch(r"(.+?\.(?:so|a))(?::(.*))?", name, re.IGNORECASE)
     if found is None:
         return None
+    if flags.output_names:
+        raise BadValue(
+            f"{found[1]} is compiled, so its outputs are fixed; give --output-name with the ONNX "
+            "model, to tvmops run or tvmops export"
+        )
     if flags:
         raise BadValue(
             f"the entries of {found[1]} are fixed; --shape, --dim, --constant, --dtype, --attr and "

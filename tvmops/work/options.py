@@ -17,6 +17,10 @@ Constants = Annotated[
     list[str] | None,
     Option("--constant", help="Fix a model's input, as rate=16000 or table=file.npy. Repeat it."),
 ]
+OutputNames = Annotated[
+    list[str] | None,
+    Option("--output-name", help="A value inside a model, in place of its outputs. Repeat it."),
+]
 Dtypes = Annotated[
     list[str] | None,
     Option("--dtype", help="The dtype of an operator's inputs: one for all, or one for each."),
@@ -34,6 +38,7 @@ class GraphOptions:
     attrs: Attrs = None
     backward: Annotated[bool, Option("--backward", help="Work on the gradient instead.")] = False
     constants: Constants = None
+    output_names: OutputNames = None
 
     def __bool__(self) -> bool:
         return any(astuple(self))

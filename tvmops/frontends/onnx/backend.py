@@ -67,11 +67,11 @@ class PreparedModel(BackendRep):
         self._source, self._stages, self._bounds = source, Stages(build), bounds
         with naming(source):
             self.model = read_model(source)
-            self._support = Support(self.model.proto, custom)
+            self._support = Support(self.model, custom)
         graph = self.model.proto.graph
-        self._declared = {value.name: value.type for value in graph.input}
-        self._required = [value.name for value in run_time_inputs(graph)]
-        self._names = [value.name for value in graph.output]
+        self._declared = {value.name: value.type for value in self.model.inputs}
+        self._required = [v.name for v in run_time_inputs(graph) if v.name in self._declared]
+        self._names = self.model.outputs
         self._outputs = namedtupledict("Outputs", self._names)
         opening = functools.partial(_opened, self.model, self._support, bounds or Bounds(), build)
         self._opened, self._lock = functools.lru_cache(_MOST_OPEN_BUILDS)(opening), threading.Lock()
@@ -225,7 +225,9 @@ def _opened(
     """Or why there is none. If the model itself is at fault, a build for one call says so."""
     shapes = {**bounds.shapes, **dict(replaced)}
     try:
-        specs = input_specs(model.proto.graph, shapes, bounds.dims, keep_open=True)
+        specs = input_specs(
+            model.proto.graph, shapes, bounds.dims, keep_open=True, left_out=model.left_out
+        )
     except Unsupported as error:
         return str(error)
     try:

@@ -9,6 +9,7 @@ from onnx import TensorProto
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec
 from tvmops.frontends.onnx.converters import ClassScores, Labels, Padded, as_constant, describe
+from tvmops.frontends.onnx.files.cutting import cut, without_unusable
 from tvmops.frontends.onnx.files.input_specs import constant_inputs, input_specs
 from tvmops.frontends.onnx.files.reading import Model, Source, element_type, naming, read_model
 from tvmops.frontends.onnx.folding import Knowledge, NeedsInputs
@@ -24,6 +25,7 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 def from_onnx(
     model: Source,
     *,
+    outputs: str | Iterable[str] | None = None,
     shapes: Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -37,6 +39,9 @@ def from_onnx(
     ZipMap's is the matrix of scores; the graph's `labels` list the classes of both.
 
     Args:
+        outputs: the names of the values that the graph gives, in order, in place of the model's
+            own outputs: any node's output, an input or a weight. Nodes that they do not need are
+            not converted. The graph still takes the model's inputs, so the same feed serves.
         shapes: the shapes of inputs that have open sizes, as numbers and `Dim`s. A size for a
             named dimension holds for every input that shares the name.
         dims: numbers or `Dim`s for named dimensions, such as `{"batch": 1}`. Any other stays open,
@@ -51,9 +56,15 @@ def from_onnx(
     (key,) = run_key(seed).outputs
     with naming(model):
         read = read_model(model)
-        support = Support(read.proto, custom)
+        if outputs is not None:
+            read = without_unusable(
+                cut(read, outputs), shapes if isinstance(shapes, Mapping) else ()
+            )
+        support = Support(read, custom)
         arrays = constant_inputs(read.proto.graph, {} if constants is None else constants)
-        specs = input_specs(read.proto.graph, shapes or {}, dims, arrays, keep_open=True)
+        specs = input_specs(
+            read.proto.graph, shapes or {}, dims, arrays, keep_open=True, left_out=read.left_out
+        )
         weights = _weights(read, trainable)
         fixed = {name: as_constant(array) for name, array in arrays.items()}
         weights = {name: spec for name, spec in weights.items() if name not in fixed}
@@ -103,7 +114,7 @@ def _graph(
         elif not isinstance(result, Value):
             raise NeedsInputs(
                 f"output {name!r} is {describe(result)}, which a graph cannot give; "
-                "run the model with tvmops.onnx_backend"
+                "run the model with tvmops.onnx_backend or tvmops run"
             )
     graph = knowledge.settled(Graph(arguments, results))
     read = {*graph.ends, *(v for node in graph.nodes for v in node.operands)}

@@ -55,7 +55,7 @@ class OpenBuild:
         arguments, key = {name: Value(spec) for name, spec in specs.items()}, Value(KEY)
         knowledge = Knowledge(arguments.values(), key, deciding=True)
         results, ends = walk(model, support, knowledge, arguments), list[Value]()
-        self._readers = [reader(results[value.name], ends) for value in model.proto.graph.output]
+        self._readers = [reader(results[name], ends) for name in model.outputs]
         self._plain = all(isinstance(result, Value) for result in results.values())
         outputs, taken = {f"out{n}": value for n, value in enumerate(ends)}, "run key"
         while taken in arguments:

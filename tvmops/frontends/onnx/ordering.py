@@ -5,12 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 
 from tvmops.core.errors import BadValue
+from tvmops.core.wording import quoted, shortened
 from tvmops.ir.expr import topological
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def node_label(node: onnx.NodeProto) -> str:
+    """For messages. A node that has no name goes by its first output."""
+    name = node.name or next(filter(None, node.output), "")
+    return f"node {quoted(name)} ({shortened(node.op_type)})"
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:

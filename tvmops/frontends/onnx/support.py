@@ -11,6 +11,7 @@ import onnx
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.frontends.onnx import operators  # noqa: F401  (they register)
 from tvmops.frontends.onnx.converters import CONVERTERS, full_name
+from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.ordering import live_nodes, opsets_of, standard_domain, subgraphs
 from tvmops.frontends.onnx.schemas import has_body, require_opset, schema_of
 
@@ -24,18 +25,17 @@ class Support:
     Making one refuses a model with a node that has none of these.
     """
 
-    def __init__(self, model: onnx.ModelProto, custom: Custom | None) -> None:
+    def __init__(self, model: Model, custom: Custom | None) -> None:
         if custom is not None and not (
             isinstance(custom, Mapping)
             and all(isinstance(name, str) and callable(op) for name, op in custom.items())
         ):
             raise BadType("custom maps a node's type, such as 'com.example.Swish', to an operator")
         self._custom = {name.replace("::", "."): op for name, op in (custom or {}).items()}
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
         self._sizes: dict[int, int] = {}
         self._refused: Counter[str] = Counter()
-        outputs = [value.name for value in model.graph.output]
-        self._survey(model.graph.node, outputs, opsets_of(model), 0)
+        self._survey(model.proto.graph.node, model.outputs, opsets_of(model.proto), 0)
         if self._refused:
             counted = sorted(self._refused.items())
             listed = ", ".join(name if n == 1 else f"{name} ({n} nodes)" for name, n in counted)

@@ -28,6 +28,7 @@ from tvmops.frontends.onnx.operators.operands import window
 from tvmops.frontends.onnx.ordering import (
     live_nodes,
     names_read,
+    node_label,
     opsets_of,
     standard_domain,
     subgraphs,
@@ -45,12 +46,11 @@ def walk(
     model: Model, support: Support, knowledge: Knowledge, inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The model's outputs by name. `inputs` may also stand in for initializers."""
-    graph = model.proto.graph
     root = _Frame(model, support, knowledge, opsets_of(model.proto))
     with state.recording():
-        results = root.graph(graph, inputs, True)
+        results = root.graph(model.proto.graph, inputs, model.outputs, True)
     knowledge.unread = list  # or a cycle would keep the parsed model, with a copy of its weights
-    return dict(zip((o.name for o in graph.output), results))
+    return dict(zip(model.outputs, results))
 
 
 def trimmed(padded: Padded, knowledge: Knowledge) -> Value:
@@ -65,7 +65,8 @@ def trimmed(padded: Padded, knowledge: Knowledge) -> Value:
 class _Missing:
     """An output that its converter does not give."""
 
-    reason: str
+    node: onnx.NodeProto
+    position: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,14 +85,18 @@ class _Frame:
     weights: Mapping[str, Any] = field(default_factory=dict)
 
     def graph(
-        self, graph: onnx.GraphProto, inputs: Mapping[str, Any], outermost: bool = False
+        self,
+        graph: onnx.GraphProto,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str],
+        outermost: bool = False,
     ) -> list[Any]:
         weights = {tensor.name: tensor for tensor in graph.initializer}
         weights |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
         inner = dataclasses.replace(
             self, outermost=outermost, parent=self, values=dict(inputs), weights=weights
         )
-        return inner._run(graph.node, [value.name for value in graph.output])
+        return inner._run(graph.node, outputs)
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         live = live_nodes(nodes, outputs)
@@ -105,7 +110,7 @@ class _Frame:
                 if name in self.values or name in self.weights:
                     raise BadValue(f"{name!r} is produced twice")
                 if name:
-                    missing = _Missing(f"output {n} of {node.op_type} is not supported")
+                    missing = _Missing(node, n)
                     given = results[n] if n < len(results) else None
                     self.values[name] = missing if given is None else given
         return [self._value(name) if name else None for name in outputs]
@@ -123,12 +128,14 @@ class _Frame:
             else:
                 return self.parent._value(name)
         if isinstance(value := self.values[name], _Missing):
-            raise Unsupported(value.reason)
+            raise Unsupported(
+                f"output {value.position} of {node_label(value.node)} is not supported"
+            )
         return value
 
     def _node(self, node: onnx.NodeProto, used: Sequence[bool]) -> tuple[Any, ...]:
         name = node.name or node.output[0]
-        where = f"node {name!r} ({node.op_type})"
+        where = node_label(node)
         # The nodes of a schema's body are no user's.
         named = contextlib.nullcontext() if self.standard else standing_for(name)
         try:
@@ -212,7 +219,8 @@ class _Frame:
         names = [value.name for value in graph.input]
         if len(inputs) > len(names):
             raise BadValue(f"its subgraph takes {len(names)} inputs, but gets {len(inputs)}")
-        return list(map(self._trimmed, self.graph(graph, dict(zip(names, inputs)))))
+        outputs = [value.name for value in graph.output]
+        return list(map(self._trimmed, self.graph(graph, dict(zip(names, inputs)), outputs)))
 
 
 def _bound(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> onnx.NodeProto:

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tvmops.core.errors import Unavailable
 from tvmops.frontends.onnx.backend import PreparedModel
+from tvmops.frontends.onnx.files.cutting import standalone
 from tvmops.frontends.onnx.files.external_data import data_file
 from tvmops.frontends.onnx.files.reading import Model
 from tvmops.frontends.onnx.files.structure import parts
@@ -27,7 +28,7 @@ def tvmops_outputs(
 ) -> dict[str, Any]:
     """As `onnx_backend` runs it. Arrays that the model does not take are left out."""
     results = PreparedModel(model, None, build, seed).run(_taken(model, arrays))
-    return dict(zip((value.name for value in model.proto.graph.output), results))
+    return dict(zip(model.outputs, results))
 
 
 def onnxruntime_outputs(model: Model, arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def onnxruntime_outputs(model: Model, arrays: Mapping[str, Array]) -> dict[str, 
         )
         for name, array in held.items()
     }
-    names = [value.name for value in model.proto.graph.output]
+    names = model.outputs
     try:
         values = dict(zip(names, session.run_with_ort_values(names, feed)))
         found = {name: _array(v) for name, v in values.items() if _holds_numbers(v)}
@@ -79,8 +80,7 @@ def onnxruntime_session(model: Model, *, threads: int, optimised: bool) -> Any:
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
     if not optimised:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = standalone(model)
     if folder := _relocate_external_data(proto, model):
         key = "session.model_external_initializers_file_folder_path"
         settings.add_session_config_entry(key, folder)
@@ -107,7 +107,7 @@ def _relocate_external_data(proto: onnx.ModelProto, model: Model) -> str | None:
 
 
 def _taken(model: Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {v.name: arrays[v.name] for v in model.proto.graph.input if v.name in arrays}
+    return {v.name: arrays[v.name] for v in model.inputs if v.name in arrays}
 
 
 def _holds_numbers(value: Any) -> bool:

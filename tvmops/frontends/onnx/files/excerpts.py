@@ -1,6 +1,5 @@
 """Cuts models out of a model, to look at the values inside it."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
@@ -19,7 +18,7 @@ class Excerpts:
         self._model, graph = model, model.proto.graph
         self._all, self._reads = list(graph.node), list(map(names_read, graph.node))
         self._makers = {name: n for n, node in enumerate(self._all) for name in node.output if name}
-        self.outputs = [value.name for value in graph.output]
+        self.outputs = model.outputs
         self.nodes = [self._all[n] for n in self._behind(self.outputs, ())]
 
     def between(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Model:
@@ -48,7 +47,7 @@ class Excerpts:
         graph.sparse_initializer.extend(
             t for t in whole.graph.sparse_initializer if t.values.name in kept
         )
-        return dataclasses.replace(self._model, proto=proto)
+        return Model(proto, self._model.path)
 
     def _behind(self, names: Sequence[str], known: Collection[str]) -> list[int]:
         def before(n: int) -> list[int]:

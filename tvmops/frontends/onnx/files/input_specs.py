@@ -37,11 +37,13 @@ def input_specs(
     constants: Mapping[str, Array] | None = None,
     *,
     keep_open: bool = False,
+    left_out: Collection[str] = (),
 ) -> dict[str, Spec]:
     """A size given for a named dimension of one input holds for all inputs that share the name.
 
     A weight that is listed as an input stays a weight, unless `shapes` names it. `constants` are
-    checked and left out. With `keep_open`, a size that nothing gives becomes a `Dim`.
+    checked and left out. With `keep_open`, a size that nothing gives becomes a `Dim`. The inputs
+    that are `left_out` get no spec, but their shapes and dimensions may still be given.
     """
     if not isinstance(shapes, Mapping):
         raise BadType(f"shapes maps the name of an input to its shape, and cannot be {shapes!r}")
@@ -53,9 +55,13 @@ def input_specs(
     _require_inputs(shapes, inputs)
     if not isinstance(dims := {} if dims is None else dims, Mapping):
         raise BadType(f"dims maps the name of a dimension to its size, and cannot be {dims!r}")
-    declared = {name: _dimensions(value, dims) for name, value in inputs.items()}
+    declared = {
+        name: _dimensions(value, dims)
+        for name, value in inputs.items()
+        if name not in left_out or value.type.HasField("tensor_type")
+    }
     chosen = _checked_dims(dims, declared)
-    given = {name: as_shape(shape) for name, shape in shapes.items()}
+    given = {name: as_shape(shape) for name, shape in shapes.items() if name in declared}
     for name, shape in given.items():
         _require_fit(name, declared[name], shape, chosen)
     sizes = _implied_sizes(declared, given, chosen)
@@ -63,7 +69,7 @@ def input_specs(
     found: dict[str, Dimensions] = {
         name: [*given[name]] if name in given else _filled(dimensions, sizes)
         for name, dimensions in declared.items()
-        if name not in constants
+        if name not in constants and name not in left_out
     }
     specs = {}
     still_open: dict[str, Dimensions] = {}
@@ -79,7 +85,8 @@ def input_specs(
 
 
 def dimension_names(graph: onnx.GraphProto) -> set[str]:
-    return set(_names(map(_dimensions, run_time_inputs(graph))))
+    tensors = [value for value in run_time_inputs(graph) if value.type.HasField("tensor_type")]
+    return set(_names(map(_dimensions, tensors)))
 
 
 def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dict[str, Array]:

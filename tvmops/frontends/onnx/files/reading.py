@@ -31,10 +31,26 @@ _PACKED_BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 
 @dataclass(frozen=True)
 class Model:
-    """A parsed model, and the file beside which its external data lies until it is asked for."""
+    """A parsed model, and the file beside which its external data lies until it is asked for.
+
+    Attributes:
+        chosen: the values that take the place of its outputs, if it has been cut.
+        left_out: inputs that those do not need, and that it then does not take.
+    """
 
     proto: onnx.ModelProto
     path: Path | None = None
+    chosen: tuple[str, ...] | None = None
+    left_out: frozenset[str] = frozenset()
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        """With any weights that are listed among them."""
+        return [value for value in self.proto.graph.input if value.name not in self.left_out]
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.chosen or (value.name for value in self.proto.graph.output))
 
     def tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
         """A read-only, aligned array of its own. A narrow type has the dtype of ml_dtypes.

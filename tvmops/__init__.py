@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tvmops.graph.graph import Graph
     from tvmops.graph.op import Op
     from tvmops.graph.registry import get_op, list_ops, op
-    from tvmops.graph.samples import Sample
+    from tvmops.graph.samples import Sample, Uniform
     from tvmops.graph.tracing import trace
     from tvmops.runtime.blocked import BlockedArray, to_layout
     from tvmops.runtime.exported.loading import load
@@ -48,6 +48,7 @@ __all__ = [
     "Program",
     "Sample",
     "Spec",
+    "Uniform",
     "compile",
     "cond",
     "export",
@@ -83,6 +84,7 @@ _HOMES = {
     "Program": "runtime.program",
     "Sample": "graph.samples",
     "Spec": "core.spec",
+    "Uniform": "graph.samples",
     "compile": "compiler.pipeline",
     "cond": "graph.control_flow",
     "export": "deploy.exporting",

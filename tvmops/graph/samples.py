@@ -1,5 +1,6 @@
 """Example arguments of an operator, from which checks make their inputs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +9,30 @@ import numpy as np
 
 from tvmops.core import dtypes
 from tvmops.core.dims.size import typical
+from tvmops.core.errors import BadValue
 from tvmops.core.spec import Shape, Spec
 from tvmops.runtime.arrays import Array
 
 
 @dataclass(frozen=True)
 class Uniform:
-    """An input drawn from `low` up to `high`, for operators with a restricted domain."""
+    """An input drawn from `low` up to `high`, for operators with a restricted domain.
+
+    Integers never reach `high`. Without a `dtype`, it has the dtype under test.
+    """
 
     shape: Shape
     low: float
     high: float
     dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if not -math.inf < self.low <= self.high < math.inf:
+            raise BadValue(
+                f"Uniform needs finite bounds with low <= high, not {self.low} and {self.high}"
+            )
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", dtypes.canonical(self.dtype))
 
     def draw(self, dtype: str, rng: np.random.Generator) -> Array:
         values = rng.uniform(self.low, self.high, self.shape)
@@ -43,7 +56,8 @@ class Sample:
     """One call of an operator: its inputs, then its attributes by name.
 
     An input is a shape (random values of the dtype under test), a `Spec` (random values of its own
-    dtype), a NumPy array (these very values), or None for an optional input that is left out.
+    dtype), a `Uniform` (random values in a range), a NumPy array (these very values), or None for
+    an optional input that is left out.
     """
 
     def __init__(self, /, *inputs: Shape | Spec | Uniform | Array | None, **attrs: Any) -> None:

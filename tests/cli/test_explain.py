@@ -6,6 +6,8 @@ import pytest
 from comparing import normal
 from onnx_models import Model
 
+from tvmops.core.roofline import Peaks
+
 LAYERS = """
 from tvmops import ops
 
@@ -38,7 +40,6 @@ def test_each_kernel_is_described_and_counted_as_it_runs(command):
     assert product["flops"] == pytest.approx(2 * 2 * 24 * 24, rel=0.05)
     assert product["bytes"] == 4 * (2 * 24 + 24 * 24 + 2 * 24)
     assert product["share_of_time"] + softmax["share_of_time"] == pytest.approx(1)
-    assert product["share_of_roofline"] > 0
     both = product["microseconds"] + softmax["microseconds"]
     assert document["microseconds"] == pytest.approx(3 * both)
     assert "asm" not in product
@@ -49,6 +50,37 @@ def test_the_table_and_the_code_of_one_kernel(command):
     assert status == 0
     assert "softmax" in out and "matmul" not in out and "GFLOP/s" in out
     assert "def phase0(" in out and "phase0:" in out
+
+
+@pytest.fixture
+def peaks(monkeypatch):
+    """No real time comes near them. The roof bends at 4 operations for each byte."""
+    limits = Peaks(flops_per_second=4e14, bytes_per_second=1e14)
+    monkeypatch.setattr("tvmops.compiler.backends.cpu.backend.measure_peaks", lambda *_: limits)
+    return limits
+
+
+def test_a_product_has_a_share_of_the_roofline(command, peaks):
+    _, out, _ = command("explain matmul --shape 64x64 --shape 64x64 --json")
+    (kernel,) = json.loads(out)["kernels"]
+    least = 2 * 64**3 / peaks.flops_per_second
+    assert kernel["share_of_roofline"] == pytest.approx(least * 1e6 / kernel["microseconds"], 0.05)
+    assert (kernel["bound"], kernel["why_no_share"]) == ("compute", None)
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"),
+    [
+        ("relu --shape 64x64", "cache"),
+        ("matmul --shape 64x64 --shape 64x64 --dtype int32", "integers"),
+        ("scaled_dot_product_attention" + " --shape 1x2x32x32" * 3, "algorithm"),
+    ],
+)
+def test_a_roofline_that_is_no_bound_gives_the_cause_and_no_share(work, cause, command, peaks):
+    (kernel,) = json.loads(command(f"explain {work} --threads 1 --json")[1])["kernels"]
+    assert (kernel["share_of_roofline"], kernel["why_no_share"]) == (None, cause)
+    assert kernel["bound"] in ("compute", "memory")
+    assert f"({cause})" in command(f"explain {work} --threads 1")[1]
 
 
 def test_a_record_shows_as_tuned(command, tmp_path):

@@ -89,6 +89,7 @@ def _why_untimed(target: "Target") -> str | None:
 
 def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks | None") -> dict[str, Any]:
     from tvmops.compiler.profiling import bytes_moved
+    from tvmops.reports.roofline import Share, roofline_share
 
     schedule, kernel = profile.schedule, profile.schedule.template.kernel
     flops, nbytes = profile.sized.flops, bytes_moved(profile.sized)
@@ -96,6 +97,10 @@ def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks | None"
         profile.seconds / profile.calls if profile.seconds is not None and profile.calls else None
     )
     computes = peaks and peaks.least_seconds(flops, 0) > peaks.least_seconds(0, nbytes)
+    share = Share()
+    if each and peaks:
+        templates = [schedule.template.name]
+        share = roofline_share(peaks, each, flops, nbytes, templates, kernel.output.dtype)
     return {
         "workload": kernel.describe(),
         "key": kernel.key,
@@ -111,7 +116,8 @@ def _entry(profile: "KernelProfile", total_seconds: float, peaks: "Peaks | None"
         "flops": flops,
         "bytes": nbytes,
         "bound": peaks and ("compute" if computes else "memory"),
-        "share_of_roofline": peaks.least_seconds(flops, nbytes) / each if each and peaks else None,
+        "share_of_roofline": share.value,
+        "why_no_share": share.why_not,
         **_launches(profile),
     }
 
@@ -154,6 +160,8 @@ def _print(document: dict[str, Any]) -> None:
             f"{document['peak_bytes_per_second'] / 1e9:.1f} GB/s"
         )
     print(f"\n{summary}")
+    if any(entry["why_no_share"] for entry in entries):
+        print("A cause in brackets says why the roofline is no bound for that kernel.")
     if document["plan"]:
         print(f"Planned with {Choices(**document['plan'])}, from the tuning log.")
     for entry in (entry for entry in entries if entry["static_template"]):
@@ -166,8 +174,14 @@ def _print(document: dict[str, Any]) -> None:
             print(f"\n# {kind} of kernel {entry['number']}: {entry['workload']}\n{entry[kind]}")
 
 
+def _roofline(entry: dict[str, Any]) -> str:
+    if entry["share_of_roofline"] is not None:
+        return f"{entry['share_of_roofline']:.0%} {entry['bound']}"
+    return f"({entry['why_no_share']})" if entry["why_no_share"] else "-"
+
+
 def _row(entry: dict[str, Any]) -> list[str]:
-    roofline, nodes = entry["share_of_roofline"], entry["nodes"]
+    nodes = entry["nodes"]
     lines = [
         f"{' '.join(entry['fused']) or 'copy'} {entry['workload'].partition(' ')[2]}",
         " ".join([f"{entry['template']}:", *(f"{k}={v}" for k, v in entry["knobs"].items())]),
@@ -184,7 +198,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
         "-" if entry["share_of_time"] is None else f"{entry['share_of_time']:.1%}",
         duration(entry["microseconds"]),
         str(entry["calls"]),
-        "-" if roofline is None else f"{roofline:.0%} {entry['bound']}",
+        _roofline(entry),
         "yes" if entry["tuned"] else "no",
         "\n".join(lines),
     ]

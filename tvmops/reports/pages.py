@@ -15,6 +15,7 @@ from tvmops.core.roofline import Peaks
 from tvmops.harness.report import Result, status_of
 from tvmops.reports import plots
 from tvmops.reports.matrix import matrix_of
+from tvmops.reports.roofline import Share, result_dtype, roofline_share
 from tvmops.reports.text import duration, figure, shortened, showable
 from tvmops.tune.results import KernelResult, TuneResult
 
@@ -84,11 +85,19 @@ def _of_kernels(timed: Iterable[KernelResult], peaks: Peaks | None) -> dict[str,
     return {
         "kernels": kernels,
         "peaks": peaks,
+        "shares": [_share(kernel, peaks) for kernel in kernels],
         "total": sum(kernel.total_after for kernel in kernels),
         "most_bars": plots.MOST_BARS,
         "bars": plots.kernel_times(kernels) if kernels else None,
         "roofline": plots.roofline(kernels, peaks),
     }
+
+
+def _share(kernel: KernelResult, peaks: Peaks | None) -> Share:
+    if not (peaks and kernel.after):
+        return Share()
+    work = kernel.flops, kernel.bytes, [kernel.template], result_dtype(kernel.workload)
+    return roofline_share(peaks, kernel.after / 1e6, *work)
 
 
 def _render(command: str, work: str, template: str = "", /, **values: Any) -> str:

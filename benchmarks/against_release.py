@@ -1,4 +1,4 @@
-"""Tunes models for a minute each, and races them with an earlier commit's untuned build.
+"""Tunes models for a minute each, and times them against an earlier commit's untuned build.
 
     python benchmarks/against_release.py [commit] [seconds]
 
@@ -69,7 +69,7 @@ def earlier_build(source, path, tokens, folder):
     return tvmops.load(folder / "libearlier.so")
 
 
-def race(source, name, tokens, seconds, folder):
+def compare(source, name, tokens, seconds, folder):
     """The trials, our tuned time, and our speeds over the earlier build and over our default."""
     path = model_file(name, folder)
     graph = tvmops.from_onnx(path, shapes=tokens and {"input_ids": (1, tokens)})
@@ -98,7 +98,7 @@ def main(commit="b987172", seconds="60"):
         rows = []
         for title, (name, tokens) in MODELS.items():
             with tempfile.TemporaryDirectory() as folder:
-                trials, own, speeds = race(source, name, tokens, float(seconds), Path(folder))
+                trials, own, speeds = compare(source, name, tokens, float(seconds), Path(folder))
             print_row(title, trials, f"{own * 1e3:.2f} ms", *(f"{each:.3f}x" for each in speeds))
             rows.append(speeds)
     means = (f"{statistics.geometric_mean(column):.3f}x" for column in zip(*rows))

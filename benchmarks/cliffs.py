@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 import torch
 from cases.blocks import BLOCKS, SIZES
-from measuring.timing import print_row, untuned
+from measuring.timing import markdown_table, print_row, untuned
 from torch.nn import functional
 
 import tvmops
@@ -30,7 +30,11 @@ from tvmops.core.timing import in_turns, ratio
 from tvmops.graph.graph import Graph
 from tvmops.runtime.arrays import aligned_empty, exportable
 
-LIMITS = {"PyTorch": 0.6, "Larger": 0.5, "Unfused": 0.5}
+LIMITS = {
+    "Eager PyTorch": 0.6,
+    "The same block with one size rounded up": 0.5,
+    "A build that stores every operator's result": 0.5,
+}
 """A cliff is a speed under so much of another's."""
 ROUNDS, TURN_SECONDS, TOLERANCE = 5, 0.004, 1e-3
 
@@ -126,17 +130,21 @@ def speeds(seed):
 
 def main(count=300, first=0):
     torch.set_num_threads(1)
-    print_row("Seed", "Graph", "Time", *LIMITS, heading=True)
-    found = []
+    found, cliffs = [], []
     for seed in itertools.islice(itertools.count(first), count):
         seconds, own = speeds(seed)
         found.append(own)
         if any(speed < limit for speed, limit in zip(own, LIMITS.values())):
             block, sizes, _, training = drawn(seed)
             words = [block.__name__, *(f"{k}={v}" for k, v in sizes.items()), "vjp" * training]
-            print_row(seed, " ".join(words), f"{seconds * 1e6:.0f} us", *(f"{s:.2f}x" for s in own))
-    for name, summary in (("Geometric mean", statistics.geometric_mean), ("Least", min)):
-        print_row("", f"{name} of {count}", "", *(f"{summary(each):.2f}x" for each in zip(*found)))
+            figures = (f"{speed:.2f}x" for speed in own)
+            cliffs.append([seed, " ".join(words).strip(), f"{seconds * 1e6:.0f} µs", *figures])
+    print_row("Our speed over", "Geometric mean", "Least", "A cliff is under", heading=True)
+    for (name, limit), own in zip(LIMITS.items(), zip(*found)):
+        print_row(name, f"{statistics.geometric_mean(own):.2f}x", f"{min(own):.2f}x", f"{limit}x")
+    if cliffs:
+        heading = "Seed of a cliff", "Graph", "Time", "Over PyTorch", "Over larger", "Over unfused"
+        print(f"\n{markdown_table(heading, cliffs)}")
 
 
 if __name__ == "__main__":

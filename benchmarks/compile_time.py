@@ -14,6 +14,7 @@ import tempfile
 import time
 
 import numpy as np
+from measuring.timing import print_row
 
 import tvmops
 from tvmops import Spec, ops
@@ -48,6 +49,7 @@ def training_step(nodes, x, w):
 
 
 FAMILIES = (chain, residual_stack, attention_stack, wide_fan, training_step)
+TITLES = ("A chain", "Residual layers", "Attention layers", "A wide fan", "A training step")
 
 
 def graph_of(family, nodes):
@@ -72,13 +74,13 @@ def main():
     parser.add_argument("--nodes", type=int, nargs="+", default=[200, 600, 2000])
     parser.add_argument("--calls", action="store_true", help="count calls instead of seconds")
     options = parser.parse_args()
-    print(f"{'nodes':16}", *(f"{nodes:>11}" for nodes in options.nodes), "  growth for each node")
+    print_row("Graph", *(f"{nodes:,} nodes" for nodes in options.nodes), "Growth", heading=True)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for family in FAMILIES:
+        for family, title in zip(FAMILIES, TITLES, strict=True):
             costs = [pool.apply(measure, (family, n, options.calls)) for n in options.nodes]
             growth = costs[-1] / options.nodes[-1] / (costs[0] / options.nodes[0])
-            cells = (f"{cost:11,}" if options.calls else f"{cost:10.2f}s" for cost in costs)
-            print(f"{family.__name__:16}", *cells, f"  {growth:.2f}x", flush=True)
+            cells = (f"{cost:,}" if options.calls else f"{cost:.2f} s" for cost in costs)
+            print_row(title, *cells, f"{growth:.2f}x")
 
 
 if __name__ == "__main__":

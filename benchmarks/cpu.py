@@ -8,7 +8,6 @@ Each row is printed and merged into the JSON file as it finishes. `report.py` ma
 import contextlib
 import dataclasses
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -17,18 +16,19 @@ from cases.selection import chosen_cases, parser_for
 from cases.workloads import GROUPS
 from measuring import avx2, comparison, memory, peers
 from measuring.comparison import Effort
+from measuring.timing import cpu_model
 from published import results
 
 import tvmops
 from tvmops.cli.output import duration
 from tvmops.core.roofline import measure_peaks
-from tvmops.core.targets import host, resolve_target
+from tvmops.core.targets import resolve_target
 
 QUICK = Effort(rounds=4, heats=1, tuned=False, compiled=False)
 EFFORTS = {
     "operators": Effort(rounds=11, heats=2),
     "models": Effort(rounds=11, heats=2),
-    # Its goals name both of PyTorch's modes, so neither drops out.
+    # Its table shows both of PyTorch's modes, so neither drops out.
     "training": Effort(rounds=15, heats=15),
     "random": Effort(rounds=11, heats=2, tuned=False),
     "onnx": Effort(rounds=7, heats=2, tuned=False),
@@ -38,7 +38,7 @@ EFFORTS = {
 def command_line():
     parser = parser_for(__doc__, GROUPS)
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
-    parser.add_argument("--output", type=Path, help="by default in benchmarks/published")
+    parser.add_argument("--output", type=Path, help="by default benchmarks/published/cpu.json")
     parser.add_argument("--no-memory", action="store_true", help="keep the earlier memory figures")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -54,9 +54,8 @@ def command_line():
 
 
 def describe_machine(target):
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "cpu": name[1] if name else host().cpu,
+        "cpu": cpu_model(),
         "target": resolve_target(target).name,
         **peers.versions(),
     }
@@ -96,8 +95,8 @@ def describe_row(row):
         for name, s in builds.items()
         if s
     ]
-    best = row.tuned or row.untuned
-    parts += [f"{duration(best.seconds * 1e6):>9}", f"{best.roofline:4.0%} of roofline"]
+    parts += [f"{duration(row.best.seconds * 1e6):>9}"]
+    parts += [f"{row.roofline:.0%} of roofline"] if row.roofline else []
     parts += [f"vs {row.fastest}"]
     parts += [f"{name} {m.running / 2**20:.0f} MiB" for name, m in (row.memory or {}).items()]
     return "  ".join(parts) + remarks(row.left_out, row.fallbacks)
@@ -114,8 +113,7 @@ def print_peaks(thread_counts):
 def run(arguments, groups):
     """Gives the count of rows whose outputs were wrong."""
     unsaved = arguments.check or (arguments.quick and not arguments.output)
-    usual = results.AVX2 if arguments.target == avx2.TARGET else results.PUBLISHED
-    output = None if unsaved else arguments.output or usual
+    output = None if unsaved else arguments.output or results.PUBLISHED
     saved = results.resume(output, describe_machine(arguments.target)) if output else None
     with_memory, wrong = not (arguments.quick or arguments.no_memory), 0
     for group, cases in groups.items():

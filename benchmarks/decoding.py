@@ -37,6 +37,11 @@ QUESTIONS = (
     "Describe a day in ancient Rome.", "How does a bicycle stay upright?",
 )  # fmt: skip
 STEPS = 64
+TITLES = {"smol": "SmolLM2", "billion": "1B", "int4": "4 bits", "fp32": "float32"}
+
+
+def title(decoder, precision):
+    return f"{TITLES[decoder.name]}, {TITLES[precision]}"
 
 
 def graph_of(model):
@@ -60,7 +65,9 @@ def compared(turns):
 
 
 def speed(decoders, llamas):
-    peers = ["ONNX Runtime", *llamas]
+    peers = [
+        f"Over {name}" for name in ("ONNX Runtime", *(llamas if llamas[1:] else ["llama.cpp"]))
+    ]
     print_row("Model", "Threads", "Prompt", *peers, "Token", *peers, "Bandwidth", heading=True)
     for decoder, precision in itertools.product(decoders, PRECISIONS):
         model, gguf = decoder.onnx(precision), decoder.gguf(precision)
@@ -78,13 +85,15 @@ def speed(decoders, llamas):
             share = file_bytes(model) / token / measure_peaks(threads).bytes_per_second
             cells = [f"{prompt * 1e3:.0f} ms", *(f"{x:.2f}x" for x in first)]
             cells += [f"{token * 1e3:.1f} ms", *(f"{x:.2f}x" for x in second), f"{share:.0%}"]
-            print_row(f"{decoder.name}, {precision}", threads, *cells)
+            print_row(title(decoder, precision), threads, *cells)
             del step, turns, turn
 
 
 def session(decoders, llamas):
     """With the cache passed in and out on both sides."""
-    print_row("Model", "Threads", "Prompt", "Token", heading=True)
+    print_row(
+        "Model", "Threads", "Prompt, over ONNX Runtime", "Token, over ONNX Runtime", heading=True
+    )
     for precision, threads in itertools.product(PRECISIONS, THREADS):
         model, settings = (
             decoders[0].onnx(precision),
@@ -97,7 +106,7 @@ def session(decoders, llamas):
         )
         require_close(*(step(generators.PROMPT, True) for step in steps), TOLERANCES[precision])
         found = compared([partial(generators.turn, step) for step in steps])
-        print_row(f"{decoders[0].name}, {precision}", threads, *(f"{r:.2f}x" for _, (r,) in found))
+        print_row(title(decoders[0], precision), threads, *(f"{r:.2f}x" for _, (r,) in found))
 
 
 def accuracy(decoders, llamas):
@@ -108,7 +117,7 @@ def accuracy(decoders, llamas):
     tokenizer = AutoTokenizer.from_pretrained(decoders[0].checkpoint())
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    heading = "Greedy texts equal", "4-bit error", "Its largest", "ONNX Runtime's", "Its largest"
+    heading = "Equal texts", "Root mean square", "At most", "ONNX Runtime's", "At most"
     print_row("Model", *heading, heading=True)
     for decoder in decoders:
         chosen = prompts if decoder.name == "smol" else prompts[:2]
@@ -129,8 +138,8 @@ def accuracy(decoders, llamas):
         for step in (generators.with_state(model), generators.onnxruntime_session(path, 2)):
             parts = (np.split(text.numpy()[:, :-1], range(-STEPS + 1, 0), 1) for text in texts)
             errors = [step(x, not n)[0, -1] for own in parts for n, x in enumerate(own)] - exact
-            cells += [f"{np.sqrt(np.mean(errors**2)):.4f}", f"{np.abs(errors).max():.3f}"]
-        print_row(decoder.name, f"{equal} of {len(texts)}", *cells)
+            cells += [f"{np.sqrt(np.mean(errors**2)):.3f}", f"{np.abs(errors).max():.2f}"]
+        print_row(TITLES[decoder.name], f"{equal} of {len(texts)}", *cells)
 
 
 def _resident(model, library):
@@ -148,7 +157,8 @@ def _resident(model, library):
 
 def memory(decoders, llamas):
     """As multiples of the model's file. The export has left the kernels in the cache."""
-    print_row("Model", "File", "Export", "Loading", "Running", "Running the export", heading=True)
+    heading = "The export's size", "While loading", "While running", "Running the export"
+    print_row("Model", "File", *heading, heading=True)
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     for decoder, precision in itertools.product(decoders, PRECISIONS):
         with tempfile.TemporaryDirectory() as folder:
@@ -160,7 +170,7 @@ def memory(decoders, llamas):
             compiled, exported = fresh.map(_resident, [model] * 2, [None, done.library])
             sizes = sum(file.stat().st_size for file in done.files), *compiled, exported[1]
         shares = (f"{size / file_bytes(model):.2f}" for size in sizes)
-        print_row(f"{decoder.name}, {precision}", f"{file_bytes(model) / 1e6:.0f} MB", *shares)
+        print_row(title(decoder, precision), f"{file_bytes(model) / 1e6:,.0f} MB", *shares)
 
 
 PARTS = {part.__name__: part for part in (speed, session, accuracy, memory)}

@@ -19,7 +19,7 @@ ROUNDS = 15
 def networks(folder):
     cases = {f"{title}, QDQ": (quantized(folder, name), None) for name, title in TITLES.items()}
     cases["MiniLM in int8, 128 tokens"] = *fetch(folder, ["minilm_int8"]), {"input_ids": (1, 128)}
-    print_row("Model", "Threads", "tvmops", "Over ONNX Runtime", "Over OpenVINO", heading=True)
+    print_row("Model", "Threads", "Time", "Over ONNX Runtime", "Over OpenVINO", heading=True)
     for title, (path, shapes) in cases.items():
         work = work_of(path, shapes)
         for threads in THREADS:

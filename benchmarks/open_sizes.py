@@ -2,7 +2,8 @@
 
     python benchmarks/open_sizes.py [streams static costs] [--only minilm] [--threads 1]
 
-tvmops is given each model as ONNX Runtime is, with no bounds and no typical sizes.
+tvmops is given each model as ONNX Runtime is, with no bounds and no typical sizes. The tables go to
+standard output, and the figures behind them to standard error.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 import types
@@ -62,8 +64,13 @@ def serve(servers, feeds, first):
     return times
 
 
+def print_detail(*parts):
+    print(*parts, sep="; ", file=sys.stderr, flush=True)
+
+
 def streams(service, model, options):
     feeds = [service.feed(sizes) for sizes in service.sizes(REQUESTS, options.seed)]
+    speeds = {}
     for threads in options.threads:
         theirs = {"ONNX Runtime": peers.onnxruntime_server(model, threads)}
         ours = {"session": session(model, threads)}
@@ -76,13 +83,16 @@ def streams(service, model, options):
         fastest = min(theirs, key=totals.get)
         for name in ours:
             each = [a / b for a, b in zip(times[fastest], times[name])]
-            print_row(
-                f"{service.name}, {name}",
-                threads,
-                f"{totals[name] / REQUESTS * 1e3:.1f} ms",
-                ", ".join(f"{totals[peer] / totals[name]:.2f}x {peer}" for peer in theirs),
-                f"{min(each):.2f}x, {statistics.median(each):.2f}x, {max(each):.2f}x",
+            speeds.setdefault(name, []).append(f"{totals[fastest] / totals[name]:.2f}x")
+            print_detail(
+                f"{service.name}, {name}, threads={threads}",
+                f"{totals[name] / REQUESTS * 1e3:.1f} ms a request",
+                *(f"{totals[peer] / totals[name]:.2f}x {peer}" for peer in theirs),
+                f"requests from {min(each):.2f}x to {max(each):.2f}x",
+                f"median {statistics.median(each):.2f}x",
             )
+    for name, own in speeds.items():
+        print_row(f"{service.name}, {name}", *own)
 
 
 def static_graph(model, feed):
@@ -95,19 +105,23 @@ def static(service, model, options):
     chosen.insert(2, {name: max(1, n // 3) for name, n in chosen[0].items()})
     graph = tvmops.from_onnx(model)
     for threads in options.threads:
-        program = untuned(graph, threads)
+        program, ratios = untuned(graph, threads), []
         for sizes in chosen:
             feed = service.feed(sizes)
             builds = {"open": program, "static": untuned(static_graph(model, feed), threads)}
             calls = {name: functools.partial(build, **feed) for name, build in builds.items()}
             require_close(calls["open"](), calls["static"](), TOLERANCE)
             times = take_turns(calls, calls, STATIC_EFFORT)
-            print_row(
-                f"{service.name}, {'x'.join(map(str, sizes.values()))}",
-                threads,
-                f"{statistics.median(times['static']) * 1e3:.2f} ms",
-                f"{ratio(times['open'], times['static']):.2f}",
+            ratios.append(ratio(times["open"], times["static"]))
+            print_detail(
+                f"{service.name}, {'x'.join(map(str, sizes.values()))}, threads={threads}",
+                f"{statistics.median(times['static']) * 1e3:.2f} ms static",
+                f"{ratios[-1]:.2f} open",
             )
+        typical, *others = ratios
+        print_row(
+            service.name, threads, f"{typical:.2f}", f"{min(others):.2f} to {max(others):.2f}"
+        )
 
 
 def compile_seconds(service, model, is_open):
@@ -141,9 +155,14 @@ def costs(service, model, options):
 
 
 PARTS = {
-    "streams": (streams, "Threads", "A request", "The stream", "Worst, median and best request"),
-    "static": (static, "Threads", "Static", "Open over static"),
-    "costs": (costs, "Compiling, open against static", "The largest request", "After other sizes"),
+    "streams": (streams,),
+    "static": (static, "Threads", "Time at the typical size", "Time at six other sizes"),
+    "costs": (
+        costs,
+        "Compiling, open against fixed",
+        "Memory that the largest request adds",
+        f"The same after {REQUESTS // 2} other sizes",
+    ),
 }
 
 
@@ -162,11 +181,13 @@ def main():
     )  # a session that compiles again warns
     for name in options.parts or PARTS:
         measure, *columns = PARTS[name]
+        columns = columns or [f"{count} thread" + "s" * (count > 1) for count in options.threads]
         print_row("Model", *columns, heading=True)
         for service in SERVICES:
             chosen = service.file in (options.only or [service.file])
             if chosen and not (measure is static and service.decides_sizes):
                 measure(service, service.model(options.models), options)
+        print()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the tables and the chart of the docs from the benchmark's JSON file.
+"""Writes the tables and the charts of the docs from the published results.
 
 python benchmarks/report.py [RESULTS]
 """
@@ -8,19 +8,22 @@ import re
 from pathlib import Path
 
 import msgspec
+import tuning_results
 from cases.selection import all_cases
 from cases.workloads import UNTUNED_GROUPS
-from measuring.timing import THREADS
+from measuring.timing import THREADS, markdown_table
 from published import chart, results
-from published.goals import goals
 
 import tvmops
 from tvmops.cli.output import duration
 from tvmops.core.cache import digest
 
 ROOT = Path(__file__).parent.parent
-PAGES, CHART = ("README.md", "docs/performance.md"), "docs/performance.svg"
-HEADLINE_CHART, _HEADLINE_GROUPS = "docs/headline.svg", ("models", "onnx", "training")
+PAGES = "README.md", "docs/performance.md", "docs/benchmarks.md"
+CHARTS = {
+    "docs/headline.svg": ("models", "onnx", "training"),
+    "docs/performance.svg": ("operators", "random"),
+}
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TITLES = {
     "models": "Models",
@@ -29,11 +32,10 @@ _TITLES = {
     "operators": "Operators",
     "random": "Random shapes, untuned",
 }
-
-
-def _table(heading, rows):
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in [heading, *rows]]
-    return "\n".join([lines[0], "|" + "---|" * len(heading), *lines[1:]])
+_ANCHORS = {
+    group: title.partition(",")[0].lower().replace(" ", "-") for group, title in _TITLES.items()
+}
+_UNMEASURED = "These figures have not been measured."
 
 
 def _threads(count):
@@ -44,10 +46,15 @@ def _name(row):
     return f"{row.name} ({row.note})" if row.note else row.name
 
 
+def _loses(speed):
+    """A speed that is shown as 1.00x is level."""
+    return round(speed.ratio, 2) < 1
+
+
 def _speed(speed):
     if speed is None:
         return "-"
-    figure = f"**{speed.ratio:.2f}x**" if speed.ratio < 1 else f"{speed.ratio:.2f}x"
+    figure = f"**{speed.ratio:.2f}x**" if _loses(speed) else f"{speed.ratio:.2f}x"
     return f"{figure} ({speed.lower_quartile:.2f}-{speed.upper_quartile:.2f})"
 
 
@@ -74,23 +81,56 @@ def _machine(measured):
     ).format(limits=limits, **measured.machine)
 
 
-def _goals(measured):
-    def verdict(goal, threads):
-        if goal.threads not in (None, threads):
-            return "-"
-        if (figure := goal.judge(measured.rows, threads)) is None:
-            return "not measured"
-        return f"{goal.style.format(figure)}, {'met' if goal.is_met(figure) else '**missed**'}"
+def _by_threads(rows):
+    return [[row for row in rows if row.threads == count] for count in THREADS]
 
-    rows = [
-        [
-            goal.title,
-            "at most " * goal.at_most + goal.style.format(goal.bar),
-            *(verdict(goal, threads) for threads in THREADS),
-        ]
-        for goal in goals(all_cases(seed=measured.seed))
+
+def _mean(rows, build):
+    measured = rows and all(getattr(row, build) for row in rows)
+    return f"{results.geometric_mean(rows, build):.2f}x" if measured else "-"
+
+
+def _summary(groups):
+    builds = "untuned", "tuned"
+    lines = [
+        [f"[{_TITLES[group]}](benchmarks.md#{_ANCHORS[group]})", len({row.name for row in rows})]
+        + [_mean(own, build) for own in _by_threads(rows) for build in builds]
+        for group, rows in groups.items()
+        if rows
     ]
-    return _table(["What", "Goal", *map(_threads, THREADS)], rows)
+    columns = [f"{build.title()}, {_threads(count)}" for count in THREADS for build in builds]
+    return markdown_table(["Group", "Cases", *columns], lines)
+
+
+def _losses(rows):
+    """A line for each case that loses on any count of threads, the worst first."""
+    lost = sorted((row for row in rows if _loses(row.best)), key=lambda row: row.best.ratio)
+    cases = {}
+    for row in lost:
+        cell = f"{row.best.ratio:.2f}x {row.fastest}"
+        cases.setdefault((row.group, _name(row)), {})[row.threads] = cell
+    total = len({(row.group, row.name) for row in rows})
+    if not cases:
+        return f"None of the {total} cases is slower than its fastest peer."
+    lines = [
+        [name + " (random shape)" * (group == "random"), *(cells.get(n, "-") for n in THREADS)]
+        for (group, name), cells in cases.items()
+    ]
+    caption = f"These {len(cases)} of the {total} cases lose to a peer. A dash is no loss."
+    return f"{caption}\n\n{markdown_table(['Case', *map(_threads, THREADS)], lines)}"
+
+
+def _memory_summary(rows):
+    def span(part):
+        pairs = ((row.memory["tvmops"], row.memory["ONNX Runtime"]) for row in rows)
+        ratios = [getattr(ours, part) / getattr(theirs, part) for ours, theirs in pairs]
+        return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+    return (
+        f"A running model takes {span('running')} times the memory that it does in ONNX Runtime.\n"
+        f"Loading it takes {span('loading')} times as much, "
+        f"and the whole process {span('process')} times."
+    )
 
 
 def _rows(group, rows):
@@ -98,21 +138,17 @@ def _rows(group, rows):
     products = dict.fromkeys(product for row in rows for product in row.untuned.over)
     products = list(products) if group in ("models", "onnx", "training") else []
     heading = ["Case", "Threads", "Fastest peer", "Its time", *map(str.title, builds)]
-    # The roofline knows neither the rounds of a loop nor the peak of integer instructions.
-    bounded = group != "onnx"
+    bounded = any(row.roofline for row in rows)
     heading += ["Roofline"] * bounded
     lines = []
     for row in rows:
-        best = row.tuned or row.untuned
+        best = row.best
         cells = [_name(row), row.threads, row.fastest]
         cells += [duration(row.peer_seconds[row.fastest] * 1e6).replace("us", "µs")]
         cells += [_speed(getattr(row, build)) for build in builds]
-        cells += [f"{best.roofline:.0%}"] * bounded
+        cells += [f"{row.roofline:.0%}" if row.roofline else "-"] * bounded
         lines.append(cells + [f"{best.over[p]:.2f}x" if p in best.over else "-" for p in products])
-    notes = [
-        f"- On {_threads(count)}: {results.means([r for r in rows if r.threads == count])}."
-        for count in sorted({row.threads for row in rows})
-    ]
+    notes = []
     if bare := sum(row.tuned is not None and not row.tuned_kernels for row in rows):
         notes.append(f"- {bare} of the rows have no records, so their tuned build is the untuned.")
     notes += dict.fromkeys(
@@ -120,7 +156,8 @@ def _rows(group, rows):
         for row in rows
         for peer, reason in row.left_out.items()
     )
-    return _table(heading + [f"Over {p}" for p in products], lines) + "\n\n" + "\n".join(notes)
+    table = markdown_table(heading + [f"Over {p}" for p in products], lines)
+    return f"{table}\n\n" + "\n".join(notes) if notes else table
 
 
 def _memory(rows):
@@ -129,16 +166,14 @@ def _memory(rows):
         [row.name, row.threads]
         + [" / ".join(f"{getattr(row.memory[p], x) / 2**20:.0f}" for p in products) for x in parts]
         for row in rows
-        if row.memory
     ]
-    return _table(["Model", "Threads", "Running", "Loading", "Whole process"], lines)
+    return markdown_table(["Model", "Threads", "Running", "Loading", "Whole process"], lines)
 
 
 def _headline(groups, measured):
     def means(rows):
-        split = ([row for row in rows if row.threads == count] for count in THREADS)
         build = "tuned" if all(row.tuned for row in rows) else "untuned"
-        return [f"{results.geometric_mean(own, build):.2f}x" if own else "-" for own in split]
+        return [_mean(own, build) for own in _by_threads(rows)]
 
     lines = [
         [name, *means([row for row in groups["models"] if _name(row) == name])]
@@ -148,22 +183,7 @@ def _headline(groups, measured):
         if rows and group != "models":
             count = len({row.name for row in rows})
             lines.append([f"{_TITLES[group]}: geometric mean of {count}", *means(rows)])
-    return _table([f"On `{measured.machine['target']}`", *map(_threads, THREADS)], lines)
-
-
-def _on_avx2(measured):
-    """The models and the training steps in full, and of the operators only the losses."""
-    groups = grouped(measured)
-    losses = [row for row in groups["operators"] if row.tuned.ratio < 1]
-    means = (
-        f"On {_threads(count)}, the operators have a {results.means(own)}."
-        for count in THREADS
-        if (own := [row for row in groups["operators"] if row.threads == count])
-    )
-    lost = _rows("operators", losses).partition("\n\n")[0]
-    tables = [_rows(group, groups[group]) for group in ("models", "training")]
-    tables.insert(1, _memory(groups["models"]))
-    return "\n\n".join([_machine(measured), *tables, "\n".join([*means, "These lose:"]), lost])
+    return markdown_table([f"On `{measured.machine['target']}`", *map(_threads, THREADS)], lines)
 
 
 def blocks(measured):
@@ -171,46 +191,44 @@ def blocks(measured):
     groups = grouped(measured)
     texts = {group: _rows(group, rows) for group, rows in groups.items() if rows}
     if "random" in texts:
-        texts["random"] += f"\n- The seed is {measured.seed}."
-    if results.AVX2.exists():
-        texts["avx2"] = _on_avx2(results.read(results.AVX2))
-    return texts | {
-        "machine": _machine(measured),
-        "goals": _goals(measured),
-        "chart": f"![Each case's speed over its fastest peer]({Path(CHART).name})",
-        "memory": _memory(groups["models"]),
-        "headline": _headline(groups, measured),
-    }
+        texts["random"] = f"The seed is {measured.seed}.\n\n{texts['random']}"
+    if weighed := [row for row in groups["models"] if row.memory]:
+        texts |= {"memory": _memory(weighed), "memory_summary": _memory_summary(weighed)}
+    texts |= {path.stem: path.read_text("utf-8").strip() for path in results.TABLES.glob("*.md")}
+    return (
+        texts
+        | tuning_results.blocks()
+        | {
+            "machine": _machine(measured),
+            "summary": _summary(groups),
+            "losses": _losses([row for rows in groups.values() for row in rows]),
+            "headline": _headline(groups, measured),
+        }
+    )
 
 
-def filled(page, texts, keep=False):
-    """A block that has no text is left empty, or with `keep` as it is."""
-
-    def block(match):
-        if keep and match[2] not in texts:
-            return match[0]
-        return match[1] + (f"\n{texts[match[2]]}\n\n" if match[2] in texts else "") + match[3]
-
-    return _BLOCK.sub(block, page)
+def filled(page, texts):
+    return _BLOCK.sub(lambda m: f"{m[1]}\n{texts.get(m[2], _UNMEASURED)}\n\n{m[3]}", page)
 
 
 def fingerprint(measured):
-    """The chart carries it, since its own bytes change with Matplotlib's version."""
+    """A chart carries it, since its own bytes change with Matplotlib's version."""
     return f"results {digest(msgspec.json.encode(measured))}"
 
 
-def write_docs(measured, root=ROOT):
-    texts, rows = blocks(measured), grouped(measured)
-    for name, shown in ((CHART, _TITLES), (HEADLINE_CHART, _HEADLINE_GROUPS)):
-        groups = {_TITLES[group]: rows[group] for group in shown if rows[group]}
-        draft = (root / name).with_suffix(".draft.svg")
-        if groups:
+def write_charts(measured, root=ROOT):
+    rows = grouped(measured)
+    for name, shown in CHARTS.items():
+        if groups := {_TITLES[group]: rows[group] for group in shown if rows[group]}:
+            draft = (root / name).with_suffix(".draft.svg")
             chart.draw(groups, draft, {"Date": None, "Description": fingerprint(measured)})
             draft.replace(root / name)
+
+
+def write_pages(measured, root=ROOT):
+    texts = blocks(measured)
     for page in (root / name for name in PAGES):
-        draft = page.with_suffix(".draft")
-        draft.write_text(filled(page.read_text("utf-8"), texts), "utf-8")
-        draft.replace(page)
+        results.replace_text(page, filled(page.read_text("utf-8"), texts))
     return texts
 
 
@@ -218,6 +236,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", nargs="?", type=Path, default=results.PUBLISHED)
     try:
-        print(write_docs(results.read(parser.parse_args().results))["goals"])
+        measured = results.read(parser.parse_args().results)
+        write_charts(measured)
+        texts = write_pages(measured)
+        print(texts["summary"], texts["losses"], sep="\n\n")
     except tvmops.Error as error:
         parser.exit(2, f"{error}\n")

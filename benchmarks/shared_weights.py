@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from measuring.timing import print_row
 
 import tvmops
 from tvmops import Spec, ops
@@ -67,13 +68,13 @@ def convolution(channels, size):
 
 ROWS, ODD_ROWS, IMAGES = (1, 4, 16, 64, 256), (2, 3, 7, 50, 197), (1, 2, 4, 8, 16)
 CASES = {
-    "linear 256x256": (functools.partial(mlp, 256, 256), ROWS),
-    "linear 1000x500": (functools.partial(mlp, 500, 1000), ODD_ROWS),
+    "Linear, 256x256": (functools.partial(mlp, 256, 256), ROWS),
+    "Linear, 1000x500": (functools.partial(mlp, 500, 1000), ODD_ROWS),
     "MLP": (functools.partial(mlp, 768, 3072, 768), ROWS),
-    "transformer block": (functools.partial(transformer_block, 384, 6), ROWS),
-    "tied embedding": (functools.partial(tied_embedding, 16000, 384), ROWS),
-    "convolution 512x7x7": (functools.partial(convolution, 512, 7), IMAGES),
-    "convolution 256x14x14": (functools.partial(convolution, 256, 14), IMAGES),
+    "Transformer block": (functools.partial(transformer_block, 384, 6), ROWS),
+    "Tied embedding": (functools.partial(tied_embedding, 16000, 384), ROWS),
+    "3x3 convolution, 512x7x7": (functools.partial(convolution, 512, 7), IMAGES),
+    "3x3 convolution, 256x14x14": (functools.partial(convolution, 256, 14), IMAGES),
 }
 
 
@@ -99,8 +100,9 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="of the cases' names")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
+    print_row("Model", "Rows or images", "Size", "Largest entry alone", "Times", heading=True)
     for name, (make, counts) in CASES.items():
-        if not re.search(options.pattern, name):
+        if not re.search(options.pattern, name, re.IGNORECASE):
             continue
         arrays, run, spec = make()
         graphs = {f"rows{count}": tvmops.trace(run, spec(count)) for count in counts}
@@ -112,10 +114,8 @@ def main():
             ]
         own = sum(array.nbytes for array in arrays)
         size, largest = done.manifest["weights"]["bytes"] / own, max(n for _, n in found) / own
-        times = ", ".join(f"{count}: {ratio:.2f}" for count, (ratio, _) in zip(counts, found))
-        print(
-            f"{name}: {size:.2f} times its weights (alone up to {largest:.2f}); {times}", flush=True
-        )
+        times = ", ".join(f"{ratio:.2f}" for ratio, _ in found)
+        print_row(name, ", ".join(map(str, counts)), f"{size:.2f}", f"{largest:.2f}", times)
 
 
 if __name__ == "__main__":

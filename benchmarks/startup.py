@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from measuring.timing import print_row
 
 import tvmops
 from tvmops.core.limits import resolve_threads
@@ -115,10 +116,9 @@ def main():
     given = parser.parse_args()
     headings = "Model", "Weights", "Beyond weights", "First result", "ONNX Runtime", "Quicker"
     headings += "Run from C", "Run from Python", "Same bits"
-    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    print_row(*headings, heading=True)
     for model in given.models:
-        row = measure(model, resolve_threads(given.threads), given.rounds, given.runs)
-        print("|", " | ".join(row), "|", flush=True)
+        print_row(*measure(model, resolve_threads(given.threads), given.rounds, given.runs))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python benchmarks/tuning_metaschedule.py [--only softmax] [--threads 1]
 
 Both get the same TE function, with all its operands as inputs. Each kernel's result is saved as
-soon as it is known, and the table in docs/tuning.md is written anew.
+soon as it is known, and `report.py` puts them into the docs.
 """
 
 import argparse
@@ -159,7 +159,7 @@ def compare(name, stock, arguments):
     steps, times, spent, tried = [], [], 0.0, 0
     with tempfile.TemporaryDirectory() as temporary:
         while len(steps) < 2 or (all(step["speed"] < 1 for step in steps) and spent < reached):
-            budget = reached / tuning_results.GOAL * 2 ** (len(steps) - 1) if steps else None
+            budget = reached / 10 * 2 ** (len(steps) - 1) if steps else None
             work = name, threads, Path(temporary)
             with multiprocessing.get_context("spawn").Pool(1) as fresh:
                 count, took = fresh.apply(_effort, (*work, budget, arguments.seed))
@@ -202,7 +202,6 @@ def main():
         for name in names:
             print(name, flush=True)
             tuning_results.save(arguments.output, name, compare(name, stock, arguments))
-            tuning_results.write_docs()
     finally:
         stock.close()
     print(tuning_results.metaschedule_table(tuning_results.read(arguments.output)))

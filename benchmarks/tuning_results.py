@@ -1,21 +1,18 @@
-"""Keeps what the benchmarks of tuning measure, and writes their tables into docs/tuning.md.
-
-python benchmarks/tuning_results.py
-"""
+"""Keeps what the benchmarks of tuning measure, and makes their tables for `report.py`."""
 
 import json
 import statistics
 from pathlib import Path
 
-from report import _table, filled
+from measuring.timing import markdown_table
+from published.results import replace_text
 
 from tvmops.cli.output import duration
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/tuning.md"
 METASCHEDULE = HERE / "published/tuning_metaschedule.json"
 SEARCH = HERE / "published/tuning_search.json"
-GOAL, TIE = 10, 1.01
+TIE = 1.01
 
 
 def read(path):
@@ -26,7 +23,7 @@ def save(path, name, row):
     """A kernel's row replaces its last one. Each has a line, so that a diff stays readable."""
     rows = (read(path) | {name: row}).items()
     lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rows)
-    _write(path, f"{{\n{lines}\n}}\n")
+    replace_text(path, f"{{\n{lines}\n}}\n")
 
 
 def metaschedule_table(rows):
@@ -41,18 +38,15 @@ def metaschedule_table(rows):
                 duration(row["microseconds"]),
                 f"{row['reached']:.0f} s of {row['seconds']:.0f} s",
                 f"{there['seconds']:.1f} s, {there['trials']} trials" if there else "not reached",
-                f"{sooner[-1]:.{0 if sooner[-1] >= GOAL else 1}f}x" if there else "-",
+                f"{sooner[-1]:.{0 if sooner[-1] >= 10 else 1}f}x" if there else "-",
                 f"{row['steps'][0]['speed']:.2f}x",
                 f"{tuned['speed']:.2f}x after {tuned['seconds']:.0f} s",
             ]
         )
     headings = ["Kernel", "MetaSchedule's best", "It got there at", "tvmops got there at", "Sooner"]
-    met = sum(times >= GOAL for times in sooner)
-    return (
-        _table([*headings, "Speed untuned", "Speed tuned"], lines)
-        + f"\n\n- tvmops is there at least {GOAL} times sooner on {met} of {len(rows)} kernels."
-        + f"\n- {_conditions(rows)} for MetaSchedule."
-    )
+    table = markdown_table([*headings, "Speed untuned", "Speed tuned"], lines)
+    caption = f"`python benchmarks/tuning_metaschedule.py`, {_conditions(rows)} for MetaSchedule:"
+    return f"{caption}\n\n{table}"
 
 
 def search_table(rows):
@@ -68,7 +62,8 @@ def search_table(rows):
     lines = [cells(name, row["runs"]) for name, row in rows.items()]
     lines += [cells("All", runs), cells("All, keeping the default where it is faster", kept)]
     headings = ["Kernel", "XGBoost", "Random", "XGBoost's gain", "Seeds won, tied, lost"]
-    return f"{_table(headings, lines)}\n\n- {_conditions(rows)} for each search."
+    caption = f"`python benchmarks/tuning_search.py`, {_conditions(rows)} for each search:"
+    return f"{caption}\n\n{markdown_table(headings, lines)}"
 
 
 def blocks():
@@ -77,28 +72,9 @@ def blocks():
     return {name: table(read(path)) for name, (table, path) in tables.items() if path.exists()}
 
 
-def with_tables(page):
-    """The page's other generated blocks stay as they are."""
-    return filled(page, blocks(), keep=True)
-
-
-def write_docs():
-    _write(PAGE, with_tables(PAGE.read_text("utf-8")))
-
-
 def _conditions(rows):
     settings = (
-        f"On `{row['target']}` with threads={row['threads']}, and {row['trials']} trials"
+        f"on `{row['target']}` with threads={row['threads']}, and {row['trials']} trials"
         for row in rows.values()
     )
     return "; ".join(dict.fromkeys(settings))
-
-
-def _write(path, text):
-    draft = path.with_suffix(".draft")
-    draft.write_text(text, "utf-8")
-    draft.replace(path)
-
-
-if __name__ == "__main__":
-    write_docs()

@@ -4,7 +4,7 @@
 
 Each search takes its own times, so that no two share a lucky one, and both time their leaders again
 as the tuner does. The best of noisy trials is still partly luck, so at the end all winners are
-timed against the default anew.
+timed against the default anew. `report.py` puts the saved results into the docs.
 """
 
 import argparse
@@ -165,7 +165,6 @@ def main():
             "measured": [[*map(k.get, space.default), t] for k, t in space.measured.values()],
         }
         tuning_results.save(arguments.output, name, row)
-    tuning_results.write_docs()
     print(tuning_results.search_table(tuning_results.read(arguments.output)))
 
 

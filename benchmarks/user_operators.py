@@ -106,6 +106,7 @@ def table(cases):
 
 
 if __name__ == "__main__":
-    for cases in (UNSEEN, CASES):
+    for cases in (CASES, UNSEEN):
         if chosen := [case for case in cases if case.op.name in sys.argv[1:] or not sys.argv[1:]]:
             table(chosen)
+            print()

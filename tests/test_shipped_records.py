@@ -85,6 +85,10 @@ def test_the_models_have_records(tmp_path):
             assert max(tuned_share(graph, target, threads, tmp_path) for target in CPUS) > 0.98
 
 
+def test_the_published_target_has_shipped_records():
+    assert results.read(results.PUBLISHED).machine["target"] in CPUS
+
+
 @pytest.mark.full
 def test_what_is_published_as_tuned_still_finds_records(tmp_path):
     pytest.importorskip("transformers")

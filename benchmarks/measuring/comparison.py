@@ -145,8 +145,8 @@ def summarise(group, case, work, programs, entrants, times, peaks):
             lower_quartile=lower,
             upper_quartile=upper,
             over=over,
-            roofline=peaks.least_seconds(work.flops, work.nbytes) / seconds,
             error=entrants.errors.get(name, entrants.errors["untuned"]),
+            templates=tuple(sorted({kernel.template for kernel in programs[name].kernels})),
         )
 
     program = programs.get("tuned", programs["untuned"])

@@ -1,5 +1,6 @@
 """What the benchmarks share: programs without records, timing in turns, and a Markdown table."""
 
+import re
 import statistics
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 import tvmops
+from tvmops.core.targets import host
 from tvmops.core.timing import in_turns, ratio
 from tvmops.records import log
 
@@ -34,7 +36,18 @@ def median_times(contenders, threads, rounds):
     return [statistics.median(own) for own in times], [ratio(times[0], own) for own in times]
 
 
+def cpu_model():
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else host().cpu
+
+
+def _markdown_row(cells, heading=False):
+    return f"| {' | '.join(map(str, cells))} |" + ("\n|" + "---|" * len(cells)) * heading
+
+
+def markdown_table(heading, rows):
+    return "\n".join([_markdown_row(heading, heading=True), *map(_markdown_row, rows)])
+
+
 def print_row(*cells, heading=False):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-    if heading:
-        print("|" + "---|" * len(cells))
+    print(_markdown_row(cells, heading), flush=True)

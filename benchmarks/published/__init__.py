@@ -1,1 +1,1 @@
-"""The figures that the docs show, with their format, their goals and their chart."""
+"""The figures that the docs show, with their format and their chart."""

@@ -20,7 +20,7 @@ def draw(groups, path, metadata):
     figure = Figure((10, 1.3 + 0.17 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(counts), sharex=True, sharey=True, squeeze=False)[0]
     for row in rows:
-        panel, speed = panels[counts.index(row.threads)], row.tuned or row.untuned
+        panel, speed = panels[counts.index(row.threads)], row.best
         place, colour = lines.index((row.group, row.name)), _BLUE if speed.ratio >= 1 else _RED
         panel.barh(place, speed.ratio - 1, 0.65, 1, color=colour, alpha=0.75)
         panel.hlines(place, speed.lower_quartile, speed.upper_quartile, "black", linewidth=0.8)

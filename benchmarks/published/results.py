@@ -9,10 +9,12 @@ import msgspec
 
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.core.roofline import Peaks
+from tvmops.reports.roofline import roofline_share
 
 FORMAT = 1
 PUBLISHED = Path(__file__).with_name("cpu.json")
-AVX2 = PUBLISHED.with_name("avx2.json")
+TABLES = PUBLISHED.with_name("tables")
+"""What `publish.py` has stored of each other script."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Speed:
     """Of one build of ours. A ratio is a peer's time over ours, round by round.
 
     `ratio` and its quartiles are against the fastest peer, and `over` against each product.
+    `templates` are those of the build's kernels, if they were noted.
     """
 
     seconds: float
@@ -27,8 +30,8 @@ class Speed:
     lower_quartile: float
     upper_quartile: float
     over: dict[str, float]
-    roofline: float
     error: float
+    templates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,22 @@ class Row:
     @property
     def key(self):
         return self.group, self.name, self.threads
+
+    @property
+    def best(self):
+        """The build that a user gets: the tuned one, where there is one."""
+        return self.tuned or self.untuned
+
+    @property
+    def roofline(self):
+        """The best build's share of the roofline, or None unless that is known to be a bound.
+
+        A whole model's work is counted too loosely: without the rounds of its loops, for one.
+        """
+        if self.group not in ("operators", "random") or not self.best.templates:
+            return None
+        work = self.flops, self.nbytes, self.best.templates
+        return roofline_share(self.peaks, self.best.seconds, *work).value
 
 
 @dataclass(frozen=True)
@@ -126,9 +145,14 @@ def write(results, path):
     """With a line for each row, so that a diff shows which were measured anew."""
     head = msgspec.json.encode(Results(FORMAT, results.machine, results.seed, []))
     lines = b",\n".join(map(msgspec.json.encode, results.rows))
+    replace_text(path, (head.removesuffix(b"]}") + b"\n" + lines + b"\n]}\n").decode())
+
+
+def replace_text(path, text):
+    """In one rename, so that a run that is cut short leaves the file whole."""
     draft = path.with_suffix(".draft")
     try:
-        draft.write_bytes(head.removesuffix(b"]}") + b"\n" + lines + b"\n]}\n")
+        draft.write_text(text, "utf-8")
         draft.replace(path)
     except OSError as error:
         raise BadFile(f"cannot write {path}: {error.strerror}; name another file") from None

@@ -56,7 +56,7 @@ def test_the_ratio_is_to_the_fastest_peer_round_by_round():
     )
     assert (row.fastest, row.untuned.ratio, row.tuned.ratio) == ("fast", 2, 3)
     assert (row.untuned.lower_quartile, row.untuned.upper_quartile) == (1.5, 2.5)
-    assert (row.untuned.over["slow"], row.untuned.roofline) == (4.5, 0.3)
+    assert (row.untuned.over["slow"], row.untuned.templates) == (4.5, ("elementwise",))
 
 
 def test_only_peers_that_are_far_behind_drop_out(monkeypatch):

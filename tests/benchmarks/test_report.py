@@ -2,9 +2,11 @@
 
 import codecs
 import dataclasses
+import re
 import shutil
 from pathlib import Path
 
+import publish
 import pytest
 import report
 from cases.selection import all_cases
@@ -37,38 +39,61 @@ def everything(sample, ratio):
 
 
 def test_the_docs_show_the_published_results_and_nothing_else():
-    texts = report.blocks(results.read(results.PUBLISHED)) if results.PUBLISHED.exists() else {}
+    measured = results.read(results.PUBLISHED)
+    texts = report.blocks(measured)
     pages = [(report.ROOT / name).read_text() for name in report.PAGES]
     for page in pages:
         assert page == report.filled(page, texts), "run: python benchmarks/report.py"
-    assert (report.ROOT / report.CHART).exists() == bool(texts)
-    if texts:
-        measured = results.read(results.PUBLISHED)
-        assert all(text in "".join(pages) for text in texts.values())
-        assert report.fingerprint(measured) in (report.ROOT / report.CHART).read_text()
-        assert "not measured" not in texts["goals"], "run: python benchmarks/cpu.py"
-        assert len(measured.rows) == sum(map(len, report.grouped(measured).values()))
+    assert all("".join(pages).count(text) == 1 for text in texts.values())
+    for name in report.CHARTS:
+        assert report.fingerprint(measured) in (report.ROOT / name).read_text()
 
 
-def test_goals_are_met_or_missed_by_their_own_bars(sample):
-    table = report.blocks(everything(sample, 1.25))["goals"]
-    assert "| Operators, geometric mean | 1.30x | 1.25x, **missed** | 1.25x, **missed** |" in table
-    assert "| ResNet-18 | 1.40x | 1.25x, **missed** |" in table
-    assert "| ResNet-50 | 1.20x | 1.25x, met |" in table
-    assert "PyTorch eager, worst | 1.30x | 1.25x, **missed** |" in table
-    assert "torch.compile, worst | 1.00x | 1.25x, met |" in table
-    assert "over ONNX Runtime, worst | 0.80x | 1.25x, met |" in table
-    assert "ONNX Runtime's, worst | at most 1.00x | 1.50x, **missed** |" in table
+def test_a_published_group_has_all_its_cases_and_no_others():
+    measured = results.read(results.PUBLISHED)
+    groups = {"models", "training", "operators"} | {row.group for row in measured.rows}
+    cases = all_cases(seed=measured.seed)
+    wanted = {(g, case.name, threads) for g in groups for case in cases[g] for threads in THREADS}
+    assert {row.key for row in measured.rows} == wanted, "run: python benchmarks/cpu.py --avx2"
 
 
-def test_no_goal_is_judged_on_a_part_of_its_cases(sample):
-    whole = everything(sample, 2)
-    table = report.blocks(dataclasses.replace(whole, rows=whole.rows[1:]))["goals"]
-    assert "| Operators, worst case | 0.90x | not measured | 2.00x, met |" in table
+def test_every_block_has_a_source_and_every_source_a_block(sample):
+    pages = "".join((report.ROOT / name).read_text() for name in report.PAGES)
+    sources = {*report.blocks(everything(sample, 2)), *publish.COMMANDS}
+    assert sorted(re.findall(r"<!-- generated: (\w+) -->", pages)) == sorted(sources)
+
+
+def test_the_summary_has_the_groups_that_were_measured(sample):
+    assert "| 1 | 0.80x | 1.25x | - | - |" in report.blocks(sample)["summary"]
+    assert "ONNX files" not in report.blocks(sample)["summary"]
+    whole = report.blocks(everything(sample, 2))["summary"]
+    assert "(benchmarks.md#onnx-files) | 14 | 2.00x |" in whole
+    assert "(benchmarks.md#random-shapes) | 30 | 2.00x |" in whole
 
 
 def test_a_loss_is_shown(sample):
-    assert "| **0.80x** (0.70-0.90) | 1.25x (1.20-1.30) | 50% |" in report.blocks(sample)["models"]
+    assert "| **0.80x** (0.70-0.90) | 1.25x (1.20-1.30) |" in report.blocks(sample)["models"]
+    losses = report.blocks(everything(sample, 0.9))["losses"]
+    assert "| ViT-Base | 0.90x OpenVINO | 0.90x OpenVINO |" in losses
+    assert report.blocks(everything(sample, 0.999))["losses"].startswith("None of the")
+
+
+@pytest.mark.parametrize(
+    ("templates", "flops", "share"),
+    [
+        (("contraction",), 10**8, 0.25),
+        (("winograd", "transposition"), 10**8, None),
+        (("elementwise",), 0, None),  # its megabyte stays in the cache
+        ((), 10**8, None),
+    ],
+)
+def test_a_roofline_is_published_only_where_it_is_a_bound(templates, flops, share, sample):
+    speed = dataclasses.replace(sample.rows[1].untuned, templates=templates)
+    name = all_cases()["random"][0].name
+    row = dataclasses.replace(sample.rows[1], name=name, untuned=speed, flops=flops)
+    table = report.blocks(dataclasses.replace(sample, rows=[row]))["random"]
+    assert row.roofline == share
+    assert re.findall(r"\d+%", table) == (["25%"] if share else [])
 
 
 def test_the_docs_are_written_in_place_and_again_the_same(sample, tmp_path):
@@ -76,13 +101,27 @@ def test_the_docs_are_written_in_place_and_again_the_same(sample, tmp_path):
     (tmp_path / "docs").mkdir()
     for name in report.PAGES:
         shutil.copy(report.ROOT / name, tmp_path / name)
-    versions = []
+    versions, written = [], (*report.PAGES, "docs/headline.svg")
     for _ in range(2):
-        texts = report.write_docs(sample, tmp_path)
-        versions.append([(tmp_path / n).read_text() for n in (*report.PAGES, report.CHART)])
+        report.write_charts(sample, tmp_path)
+        texts = report.write_pages(sample, tmp_path)
+        versions.append([(tmp_path / name).read_text() for name in written])
     assert versions[0] == versions[1]
     assert all(text in "".join(versions[0]) for text in texts.values())
     assert report.fingerprint(sample) in versions[0][-1]
+
+
+def test_a_script_s_tables_are_stored_unless_it_fails(tmp_path):
+    first, second = "| A | B |\n|---|---|\n| 1 µs | - |", "| C |\n| --- |\n| 3 |"
+    noisy = f"loading\n{first}\n{second}".replace("\n| 1", "\n\na warning\n| 1")
+    (tmp_path / "benchmarks").mkdir()
+    source = f"import sys; print({noisy!r}); sys.exit(int(sys.argv[1]))"
+    (tmp_path / "benchmarks/some.py").write_text(source, "utf-8")
+    assert publish.publish("some", "some.py 0", tmp_path, tmp_path)
+    assert not publish.publish("some", "some.py 1", tmp_path, tmp_path)
+    caption, *tables = (tmp_path / "some.md").read_text("utf-8").strip().split("\n\n")
+    assert caption.startswith("`python benchmarks/some.py 0`, on ") and "`llvm:" in caption
+    assert tables == [first, second]
 
 
 def test_a_new_row_replaces_only_its_own(sample, tmp_path):

@@ -14,6 +14,7 @@ from tvmops import Dim, Spec, ops
 from tvmops.core.toolchain import compiler_for
 from tvmops.harness.running.emulation import emulator
 
+ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(__file__).parent / "deploy" / "programs"
 WEIGHTS = np.random.default_rng(1).standard_normal((96, 80), "float32")
 
@@ -81,3 +82,11 @@ def with_history():
 
     batch = Dim("batch", min=1)
     return tvmops.trace(step, Spec((batch, Dim("tokens"), 4)), Spec((batch, Dim("length"), 4)))
+
+
+def model_file(name):
+    pytest.importorskip("huggingface_hub")
+    pytest.importorskip("safetensors")
+    import fetch_models
+
+    return fetch_models.fetch(ROOT / "models", [name])[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from exported import affine, dense, need, output_of, pick, run_c
+from exported import affine, dense, model_file, need, output_of, pick, run_c
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.linalg import norm
@@ -73,7 +73,7 @@ def test_it_exports_its_own_symbols_and_needs_only_the_c_library(hostile):
     symbols = output_of("nm", "-D", "--defined-only", "-j", hostile.library).split()
     assert symbols and all(re.match("(__tvm_ffi_)?my_model_", symbol) for symbol in symbols)
     needed = re.findall(r"Shared library: \[(.*)\]", output_of("readelf", "-d", hostile.library))
-    assert all(re.match(r"lib(c|m|pthread)\.so|ld-linux", name) for name in needed)
+    assert all(re.match(r"lib(c|m|dl|pthread)\.so|ld-linux", name) for name in needed)
 
 
 def test_bad_calls_give_a_status_and_a_message(hostile):
@@ -179,14 +179,6 @@ def built_example(name, folder, *settings):
     command = f"-DTVMOPS={sys.executable};-m;tvmops"
     output_of("cmake", "-S", ROOT / "examples" / name, "-B", folder, command, *settings)
     return output_of("cmake", "--build", folder)
-
-
-def model_file(name):
-    pytest.importorskip("huggingface_hub")
-    pytest.importorskip("safetensors")
-    import fetch_models
-
-    return fetch_models.fetch(ROOT / "models", [name])[0]
 
 
 @pytest.mark.full

@@ -1,6 +1,8 @@
 """`tvmops export` and `tvmops manifest`."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +10,7 @@ from typer import Argument, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import print_json, print_table
-from tvmops.core.errors import BadValue
+from tvmops.core.errors import BadValue, Error
 
 
 def export(
@@ -23,11 +25,11 @@ def export(
     ] = False,
     entry: Annotated[
         list[str] | None,
-        Option(help="One shape of an entry, as batch4:x=4x3x224x224. Repeat for each of both."),
+        Option(help="An entry's shape or dimensions: four:x=4x128 or any:batch=1..64. Repeat it."),
     ] = None,
     target: Annotated[
         list[str] | None,
-        Option(help="llvm, llvm:<cpu>, cuda or cuda:<arch>. Repeat it to choose when it runs."),
+        Option(help="llvm, llvm:<cpu>, portable, cuda or cuda:<arch>. Repeat it for several."),
     ] = None,
     state: Annotated[
         list[str] | None,
@@ -35,8 +37,12 @@ def export(
     ] = None,
     weights: Annotated[str, Option(help="embedded, or in a file beside the library.")] = "embedded",
     wheel: Annotated[bool, Option("--wheel", help="Also write a Python package.")] = False,
+    version: Annotated[str | None, Option(help="Of that package; by default 1.0.")] = None,
     check: Annotated[bool, Option(help="Whether to compare the library with float64.")] = True,
-    inputs: options.Inputs = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option("--input", help="For the check: FILE.npz, NAME=FILE.npy, or ENTRY: and either."),
+    ] = None,
     threads: options.Threads = None,
     logs: options.Logs = None,
     seed: options.Seed = 0,
@@ -46,19 +52,19 @@ def export(
     """Write a library and a C header that need neither Python nor TVM."""
     from tvmops.autodiff.vjp import vjp
     from tvmops.deploy import exporting
+    from tvmops.work.entries import EntryOptions, entries
     from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import load_work
 
     if flags.backward and with_backward:
         raise BadValue("--backward exports only the gradient and --with-backward both; give one")
-    given, graphs, arrays = read_inputs(inputs), {}, {}
-    if given and entry:
-        raise BadValue("--input fits one set of shapes, so it does not go with --entry")
-    for key, own in _entries(entry or []).items():
-        shaped = dataclasses.replace(flags, shapes=[*(flags.shapes or ()), *own])
-        graph = load_work(name, shaped, given).graph
-        key = "forward" if with_backward and not entry else key
-        graphs[key], arrays[key] = graph, inputs_for(graph.inputs, given, seed) if given else None
+    only = {"forward" if with_backward else "run": EntryOptions(flags, inputs or [])}
+    graphs, arrays = {}, {}
+    for key, own in (entries(name, flags, entry, inputs or []) if entry else only).items():
+        with _naming_entry(key) if entry else contextlib.nullcontext():
+            given = read_inputs(own.inputs)
+            graphs[key] = graph = load_work(name, own.flags, given).graph
+            arrays[key] = inputs_for(graph.inputs, given, seed) if given else None
         if with_backward:
             graphs[f"{key}_backward" if entry else "backward"] = vjp(graph)
     done = exporting.export(
@@ -70,6 +76,7 @@ def export(
         winograd=winograd,
         weights=weights,
         wheel=wheel,
+        version=version,
         check=check,
         inputs=arrays,
         seed=seed,
@@ -111,11 +118,10 @@ def _state(texts: list[str]) -> bool | dict[str, str]:
     return dict(pairs)
 
 
-def _entries(texts: list[str]) -> dict[str, list[str]]:
-    shapes: dict[str, list[str]] = {}
-    for text in texts:
-        key, _, shape = (part.strip() for part in text.partition(":"))
-        if not key or not shape:
-            raise BadValue(f"--entry takes NAME:SHAPE, as in batch4:x=4x3x224x224, not {text!r}")
-        shapes.setdefault(key, []).append(shape)
-    return shapes or {"run": []}
+@contextlib.contextmanager
+def _naming_entry(key: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"entry {key!r}: {error}",)
+        raise

@@ -285,6 +285,8 @@ def _from_options(options: Mapping[str, Any]) -> Target:
     kind = options.get("kind")
     if kind == "cuda":
         return _gpu(options.get("arch", ""))
+    if kind == "portable":
+        raise Unsupported("'portable' is for exports; here, name one level, as in llvm:x86-64-v3")
     if kind != "llvm":
         raise Unsupported(f"target {kind!r} is not supported; {_KINDS}")
     if unknown := set(options) - {"kind", "mcpu", "mtriple", "mattr", "num-cores", "keys", "tag"}:

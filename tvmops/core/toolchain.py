@@ -53,8 +53,13 @@ def run_tool(command: Sequence[str], folder: Path | None = None) -> str:
         command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode:
-        raise Unavailable(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[-2000:]}")
+        raise Unavailable(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[-600:]}")
     return done.stdout
+
+
+def tool_of(compiler: Sequence[str], name: str) -> str:
+    """The `ar` or `objcopy` that goes with it."""
+    return run_tool([*compiler, f"-print-prog-name={name}"]).strip()
 
 
 def compiler_for(architecture: str) -> list[str]:

@@ -93,7 +93,7 @@ class CudaExport(ExportBackend):
         return None if portable and shared_bytes <= smallest.shared_bytes else smallest
 
     def libraries(self, simulator: str | None) -> list[str]:
-        return ["libdl.so.2", simulator or "libcuda.so.1"]
+        return [simulator or "libcuda.so.1"]
 
     def simulator(self) -> Path | None:
         return driver_path(self.target.arch) if self.target.simulated else None

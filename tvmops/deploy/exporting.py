@@ -15,23 +15,23 @@ from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
 from tvmops.core.files import PathLike, absolute
 from tvmops.core.limits import resolve_threads
 from tvmops.core.progress import showing
-from tvmops.core.targets import Target, resolve_target
+from tvmops.core.targets import Target
 from tvmops.core.toolchain import compiler_for
-from tvmops.deploy import linking
+from tvmops.deploy import glibc, linking
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.checking import ExportCheck, check_library
 from tvmops.deploy.interface import header, interface_of
 from tvmops.deploy.manifest import describe
 from tvmops.deploy.names import library_name
 from tvmops.deploy.tables import library_source
+from tvmops.deploy.targets import demands, export_targets
 from tvmops.deploy.variants import Variant, build_variant
 from tvmops.deploy.weights import Weights
-from tvmops.deploy.wheels import require_package_name, write_wheel
+from tvmops.deploy.wheels import require_package_name, wheel_version, write_wheel
 from tvmops.graph.graph import Graph, require_graph
 from tvmops.graph.kept_state import State, in_buffers
 from tvmops.graph.run_keys import is_unseeded, reseeded
 from tvmops.harness.graphs import checked_inputs
-from tvmops.harness.running.names import target_names
 from tvmops.records.log import Logs
 from tvmops.runtime.arrays import Array
 from tvmops.runtime.exported.manifest import Manifest
@@ -67,6 +67,7 @@ def export(
     winograd: bool = True,
     weights: str = "embedded",
     wheel: bool = False,
+    version: str | None = None,
     check: bool = True,
     inputs: Any = None,
     seed: int = 0,
@@ -77,16 +78,22 @@ def export(
     Args:
         graph: one graph, whose C function is NAME_run, or several by the names of their functions.
         target: as for `compile`, or a list of targets, of which the library picks one when it runs.
+            "portable" is all levels of x86-64, which share one copy of the weights.
         threads: the number that kernels split their work for; by default the usable cores.
         weights: "embedded" in the library, or in a "file" beside it, libNAME.weights.
         wheel: also write a Python package that needs only NumPy.
+        version: of that package; by default "1.0".
         check: run the library, and compare it with float64. A warning says where it could not.
         inputs: for the check, in order or by name; with several graphs, a dict of those by entry.
             By default they are random, from `seed`.
         state: as for `compile`. Each context of the library keeps its own.
     """
-    graphs, targets = _graphs(graph), _targets(target)
+    graphs, (targets, portable) = _graphs(graph), export_targets(target)
     options = _Options(resolve_threads(threads), logs, winograd, weights, wheel, check, seed)
+    if version is not None and not wheel:
+        raise BadValue("the version is that of a wheel, so ask for one too, with --wheel")
+    numbered = wheel_version("1.0" if version is None else version)
+    options = replace(options, version=numbered, packs=not portable)
     arrays = _inputs(graphs, {"run": inputs} if isinstance(graph, Graph) else inputs)
     if state:
         if len(graphs) > 1 or wheel:
@@ -113,6 +120,9 @@ def export(
         raise
     except OSError as error:
         raise BadFile(f"cannot write {library}: {error.strerror}") from error
+    if manifest["glibc"] != glibc.show(glibc.OLDEST):
+        cause = "its kernels or the C compiler use something that older ones lack"
+        warnings.warn(f"{library.name} needs glibc {manifest['glibc']}: {cause}", stacklevel=2)
     for each in checks:
         if check and not each.checked:
             message = f"entry {each.entry!r} was not checked on {each.target}: {each.detail}"
@@ -130,6 +140,8 @@ class _Options:
     check: bool
     seed: int
     kept: KeptState | None = None
+    version: str = ""
+    packs: bool = True
 
     def __post_init__(self) -> None:
         for name in ("winograd", "wheel", "check"):
@@ -167,17 +179,16 @@ def _build(
     )
 
     def variant_for(target: Target) -> Variant:
-        return build_variant(
-            graphs, Machine(target, threads, options.winograd), options.logs, store
-        )
+        machine = Machine(target, threads, options.winograd)
+        return build_variant(graphs, machine, options.logs, store, options.packs)
 
     variants = list(map(variant_for, targets))
     fallbacks = [export_for(variant.target).fallback(*variant.needs) for variant in variants]
-    fitting = [_demands(target) for target, other in zip(targets, fallbacks) if not other]
+    fitting = [demands(target) for target, other in zip(targets, fallbacks) if not other]
     fallback = next(filter(None, fallbacks), None)
-    if fallback and not any(demands <= _demands(fallback) for demands in fitting):
+    if fallback and not any(own <= demands(fallback) for own in fitting):
         variants.append(variant_for(fallback))
-        variants.sort(key=lambda variant: _demands(variant.target), reverse=True)
+        variants.sort(key=lambda variant: demands(variant.target), reverse=True)
         targets = [variant.target for variant in variants]
     sizes, in_place = [each.sizes for each in variants[0].entries], variants[0].entries[0].in_place
     interface = interface_of(name, graphs, sizes, backend, options.kept, in_place)
@@ -198,13 +209,19 @@ def _build(
     drafts[f"{name}.h"] = folder / "interface.h"
     text = header(interface, [target.name for target in targets], manifest["weights"]["file"])
     (folder / "interface.h").write_text(text)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "library.c").write_text(library_source(interface, variants, weights, simulator))
-    with showing("linking"):
-        linking.link_object(folder, compiler, interface, variants)
 
-    # An archive is checked through a shared library of its one object.
-    shared = linking.link_shared(folder, compiler, library.name)
+    def link() -> Path:
+        """An archive is checked through a shared library of its one object."""
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        with showing("linking"):
+            linking.link_object(folder, compiler, interface, variants)
+            return linking.link_shared(folder, compiler, library.name)
+
+    shared = link()
+    if (floor := glibc.needed_by(shared, compiler)) > glibc.OLDEST:
+        manifest["glibc"] = glibc.show(floor)
+        shared = link()
     if options.check and any(map(is_unseeded, graphs.values())):
         # Nobody can foretell its random numbers, so the check runs the same code with a seed.
         (folder / "seeded").mkdir()
@@ -219,7 +236,7 @@ def _build(
             ExportCheck(e, t.name, False, "it was switched off") for e in graphs for t in targets
         )
     if options.wheel:
-        wheel = write_wheel(folder, manifest, {**drafts, "library.so": shared})
+        wheel = write_wheel(folder, manifest, options.version, {**drafts, "library.so": shared})
         drafts[wheel.name] = wheel
     drafts[library.name] = shared if kind == "shared" else linking.archive(folder, compiler)
     return drafts, manifest, checks
@@ -246,22 +263,6 @@ def _graphs(given: Graph | Mapping[str, Graph]) -> dict[str, Graph]:
         if not graph.ends:
             raise BadValue(f"entry {name!r} has no output")
     return graphs
-
-
-def _targets(given: object) -> list[Target]:
-    """The most demanding first, which is the order in which a library tries them."""
-    found = {target.name: target for target in map(resolve_target, target_names(given))}
-    kinds = {(t.kind, t.simulated, t.architecture): name for name, t in found.items()}
-    if len(kinds) > 1:
-        raise BadValue(
-            f"one library cannot hold {' and '.join(kinds.values())}; export one for each"
-        )
-    return sorted((export_for(t).usable() for t in found.values()), key=_demands, reverse=True)
-
-
-def _demands(target: Target) -> tuple[int, ...]:
-    backend = export_for(target)
-    return backend.capability(), target.vector_bytes, len(backend.features())
 
 
 def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:

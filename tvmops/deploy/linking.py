@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvmops.core.imports import import_without_torch
-from tvmops.core.toolchain import run_tool
+from tvmops.core.toolchain import run_tool, tool_of
+from tvmops.deploy import glibc
 from tvmops.deploy.interface import Interface
 from tvmops.deploy.variants import Variant
 from tvmops.runtime.native import SOURCES
 
 _OBJECT = "library.o"
+_BASELINES = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
+"""A distribution's compiler may assume more, but the runtime runs before it has asked the CPU."""
 
 
 def link_object(
@@ -26,6 +29,7 @@ def link_object(
     libinfo = import_without_torch("tvm_ffi").libinfo
     includes = SOURCES, libinfo.find_include_path(), libinfo.find_dlpack_include_path()
     flags = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=hidden", *(f"-I{i}" for i in includes)]
+    flags.append(_BASELINES[variants[0].target.architecture])
     objects = {name: built for variant in variants for name, built in variant.objects.items()}
     for name, built in objects.items():
         (folder / f"{name}{backend.object_suffix}").write_bytes(built.code)
@@ -38,20 +42,21 @@ def link_object(
     joining = ["-r", "-nostdlib", "-Wl,--force-group-allocation,-z,noexecstack"]
     run_tool([*compiler, *flags, *joining, *inputs, "-o", _OBJECT], folder)
     (folder / "symbols").write_text("".join(f"{symbol}\n" for symbol in interface.symbols))
-    run_tool([_tool(compiler, "objcopy"), "--keep-global-symbols=symbols", _OBJECT], folder)
+    renamed = (f"--redefine-sym={new}={old}" for new, old in glibc.RENAMED.items())
+    objcopy = tool_of(compiler, "objcopy")
+    run_tool([objcopy, "--keep-global-symbols=symbols", *renamed, _OBJECT], folder)
 
 
 def link_shared(folder: Path, compiler: Sequence[str], name: str) -> Path:
     """With `-Bsymbolic` its calls stay its own, even beside another library of the same name."""
     flags = ["-shared", "-s", "-Wl,-Bsymbolic,--as-needed", "-Xlinker", f"-soname={name}"]
-    run_tool([*compiler, *flags, _OBJECT, "-pthread", "-lm", "-ldl", "-o", "shared"], folder)
+    flags.append("-Wl,-z,nopack-relative-relocs")  # which only glibc 2.36 reads
+    # Calls of libdl are weak, so that `--as-needed` alone would drop it.
+    stubs = ["-Wl,--push-state,--no-as-needed", *glibc.write_stubs(folder, compiler)]
+    run_tool([*compiler, *flags, _OBJECT, *stubs, "-Wl,--pop-state", "-o", "shared"], folder)
     return folder / "shared"
 
 
 def archive(folder: Path, compiler: Sequence[str]) -> Path:
-    run_tool([_tool(compiler, "ar"), "rcsD", "static", _OBJECT], folder)
+    run_tool([tool_of(compiler, "ar"), "rcsD", "static", _OBJECT], folder)
     return folder / "static"
-
-
-def _tool(compiler: Sequence[str], name: str) -> str:
-    return run_tool([*compiler, f"-print-prog-name={name}"]).strip()

@@ -7,6 +7,7 @@ from typing import Any
 from tvmops.compiler.scheduling import tvm_version
 from tvmops.core.dims.storing import to_data
 from tvmops.core.version import VERSION
+from tvmops.deploy import glibc
 from tvmops.deploy import weights as stored
 from tvmops.deploy.interface import EntrySignature, Interface, Parameter
 from tvmops.deploy.variants import Variant
@@ -37,7 +38,8 @@ def describe(
             "interface": interface.version,
             "weights": stored.FORMAT,
         },
-        "needs": ["libc.so.6", "libm.so.6", "libpthread.so.0", *driver],
+        "needs": [*sorted(glibc.LIBRARIES), *driver],
+        "glibc": glibc.show(glibc.OLDEST),
         "simulator": simulator,
         "threads": threads,
         "weights": {

@@ -100,11 +100,12 @@ def obstacle(target: Target) -> str | None:
 
 
 def build_variant(
-    graphs: Mapping[str, Graph], machine: Machine, logs: Logs, weights: Weights
+    graphs: Mapping[str, Graph], machine: Machine, logs: Logs, weights: Weights, packs: bool
 ) -> Variant:
+    """Unless it `packs` them, the weights are stored as they are, and so suit every target."""
     target = machine.target
     export, blocks, keys = export_for(target), _Constants(), ContentKeys()
-    folds_here = not export.queues and obstacle(target) is None
+    folds_here = packs and not export.queues and obstacle(target) is None
     entries, objects, ptx = [], {}, {}
     artifacts = build_entries(graphs.values(), machine, Recorded(logs), keys)
     held = [_stored_arrays(built, folds_here) for built in artifacts]

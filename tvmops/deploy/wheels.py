@@ -9,11 +9,25 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from tvmops.core.errors import BadValue
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from tvmops.core.errors import BadType, BadValue
 from tvmops.runtime.exported import binding
 from tvmops.runtime.exported.manifest import Manifest
 
-_VERSION = "1.0"
+_ALIASES = {"manylinux_2_17": "manylinux2014"}
+"""The names that pip knew before version 20.3."""
+
+
+def wheel_version(given: object) -> str:
+    """In its normal form, as the file's name must have it."""
+    if not isinstance(given, str):
+        raise BadType(f"version must be text, as in '1.2.0', not {given!r}")
+    try:
+        return str(Version(given))
+    except InvalidVersion:
+        raise BadValue(f"pip takes no version {given!r}; write it as 1.2.0 or 2.0rc1") from None
 
 
 def require_package_name(name: str) -> None:
@@ -21,36 +35,43 @@ def require_package_name(name: str) -> None:
         raise BadValue(f"a package named {name!r} could not be imported; rename the library")
 
 
-def write_wheel(folder: Path, manifest: Manifest, files: Mapping[str, Path]) -> Path:
+def write_wheel(folder: Path, manifest: Manifest, version: str, files: Mapping[str, Path]) -> Path:
     """`files` go into the package under these names."""
-    name, tag = manifest["name"], f"py3-none-linux_{manifest['architecture']}"
-    info = f"{name.lower()}-{_VERSION}.dist-info"
+    name, platforms = manifest["name"], _platforms(manifest)
+    stem = f"{canonicalize_name(name).replace('-', '_')}-{version}"
+    info = f"{stem}.dist-info"
     code = {
         "__init__.py": Path(__file__).with_name("package.py.in"),
         "_binding.py": Path(binding.__file__),
     }
     contents = {f"{name}/{key}": file.read_bytes() for key, file in {**code, **files}.items()}
     contents[f"{name}/manifest.json"] = json.dumps(manifest).encode()
+    contents[f"{name}/__init__.py"] += f"\n\n__version__ = {version!r}\n".encode()
     contents[f"{info}/METADATA"] = _fields(
         Metadata_Version="2.1",
         Name=name,
-        Version=_VERSION,
+        Version=version,
         Summary="A model exported by tvmops",
         Requires_Python=">=3.10",
         Requires_Dist="numpy",
     )
     contents[f"{info}/WHEEL"] = _fields(
-        Wheel_Version="1.0", Generator="tvmops", Root_Is_Purelib="false", Tag=tag
-    )
+        Wheel_Version="1.0", Generator="tvmops", Root_Is_Purelib="false"
+    ) + b"".join(_fields(Tag=f"py3-none-{platform}") for platform in platforms)
     record = [f"{key},sha256={_hash(data)},{len(data)}\n" for key, data in contents.items()]
     contents[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    path = folder / f"{name.lower()}-{_VERSION}-{tag}.whl"
+    path = folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl"
     with zipfile.ZipFile(path, "w") as wheel:
         for key, data in contents.items():
             member = zipfile.ZipInfo(key)  # dated 1980, so that the bytes are always the same
             member.external_attr = 0o100644 << 16
             wheel.writestr(member, data)
     return path
+
+
+def _platforms(manifest: Manifest) -> list[str]:
+    policy = f"manylinux_{manifest['glibc'].replace('.', '_')}"
+    return [f"{each}_{manifest['architecture']}" for each in (policy, _ALIASES.get(policy)) if each]
 
 
 def _fields(**fields: str) -> bytes:

@@ -23,6 +23,10 @@ def dimensions(texts: list[str] | None) -> dict[str, int]:
 
     A range is a `Dim`. Either end may be left out, and `1..64..512` names the typical size too.
     """
+    return {name: _size(name, text) for name, text in written_dimensions(texts).items()}
+
+
+def written_dimensions(texts: list[str] | None) -> dict[str, str]:
     written: dict[str, str] = {}
     for text in texts or ():
         if not re.fullmatch(f"(?:{_ENTRY})+", text):
@@ -32,7 +36,7 @@ def dimensions(texts: list[str] | None) -> dict[str, int]:
             size = size if ".." in size else str(int(size))
             if written.setdefault(key := key.strip(UNSEEN), size) != size:
                 raise BadValue(f"--dim gives {key!r} both as {written[key]} and as {size}")
-    return {name: _size(name, text) for name, text in written.items()}
+    return written
 
 
 def has_range(sizes: Mapping[str, int]) -> bool:

@@ -3,16 +3,18 @@
  * The weights, the folded constants and the device's code are shared: the first context sets them
  * up, and the last takes them down. Each context has its own arena.
  */
+#define _GNU_SOURCE
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "../runtime.h"
 #include "session.h"
 
-enum { MAX_THREADS = 256 };
+enum { MAX_THREADS = 256, WITHOUT_BLOCKING = 1 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *weights;
@@ -139,8 +141,8 @@ static int set_up(tvmops_session *session, int threads, const char *path) {
   tvmops_variant *variant = session->variant;
   tvmops_workspace *space = &session->space;
   space->threads = threads;
-  /* If the system has no random bytes, those that the export drew remain. */
-  if (getrandom(&space->salt, sizeof space->salt, GRND_NONBLOCK) < 0) space->salt = 0;
+  /* If the system has no random bytes, those that the export drew remain. glibc 2.17 has no getrandom. */
+  if (syscall(SYS_getrandom, &space->salt, sizeof space->salt, WITHOUT_BLOCKING) < 0) space->salt = 0;
   int status = open_weights(path);
   if (!status) status = tvmops_open_workspace(space);
   if (!status && variant->users == 1) {

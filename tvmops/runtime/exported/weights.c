@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "exported.h"
@@ -47,13 +46,12 @@ static uint64_t checksum(const uint64_t *words, int64_t count) {
 
 static const char *objection(int file) {
   header head;
-  struct stat about;
   if (read(file, &head, sizeof head) != sizeof head || memcmp(head.magic, "TVMOPSWT", 8))
     return "is not a file of weights";
   if (head.format > FORMAT) return "has a newer format than this library reads";
   if (memcmp(head.digest, tvmops_library.weights_digest, sizeof head.digest))
     return "holds the weights of another export";
-  if (fstat(file, &about) || about.st_size != (off_t)sizeof head + tvmops_library.weights_bytes)
+  if (lseek(file, 0, SEEK_END) != (off_t)sizeof head + tvmops_library.weights_bytes)
     return "is truncated, or too long";
   return NULL;
 }

@@ -1,6 +1,6 @@
 site_name: tvmops
 site_description: An operator compiler on Apache TVM
-# The pages then open from a folder too, without a server.
+# The pages then open from a folder too. Search needs a server, such as `mkdocs serve`.
 use_directory_urls: false
 
 theme:

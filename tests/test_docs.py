@@ -21,7 +21,9 @@ from tvmops.tune import tune
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+GUIDES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+"""test_tutorials.py follows the tutorials."""
+PAGES = [*GUIDES, ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("tutorials/*.md"))]
 SHORTER = {"tune": "--trials 2", "check": "--schedule tuned --threads 1"}
 ONLY_PARSED = re.compile(r"--target (all|cuda)|--scheduler|bundle|collect")
 """These take hours, a GPU or a cluster. Their own tests run smaller forms of them."""
@@ -37,12 +39,11 @@ def commands(page):
 
 
 def pages_with(content):
-    return pytest.mark.parametrize("page", list(filter(content, PAGES)), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [*filter(content, GUIDES)], ids=lambda page: page.name)
 
 
 @pages_with(lambda page: blocks(page, "python"))
-def test_the_python_examples_run(page, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def test_the_python_examples_run(page, readers_folder, tmp_path):
     (script := tmp_path / "manual.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path(str(script), run_name="manual")
 
@@ -106,3 +107,9 @@ def test_the_operator_reference_is_current():
 def test_every_public_name_and_command_is_listed():
     words = set(re.findall(r"\w+", (DOCS / "interface.md").read_text()))
     assert {*tvmops.__all__, *typer.main.get_command(app).commands} <= words
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    unlisted = [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in readme]
+    assert unlisted == ["README.md", "index.md"]

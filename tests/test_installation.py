@@ -39,6 +39,8 @@ def test_an_installed_copy_tunes_and_finds_the_shipped_records(source, tmp_path)
         run(*pip, "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone")
         (requirement,) = tmp_path.glob("*.whl")
     run(*pip, "install", "--no-deps", "--target", tmp_path / "site", requirement)
+    (notice,) = tmp_path.glob("site/tvmops-*.dist-info/licenses/NOTICE")
+    assert "The ggml authors" in notice.read_text()
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     run(sys.executable, "-c", FIND_RECORDS, **elsewhere)
     work = "softmax", "--shape", "64x100", "--trials", "4", "--logs", "mine", "--json"

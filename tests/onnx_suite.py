@@ -109,7 +109,8 @@ def support_page(record):
 
     def reason(operator):
         details = [d for n, (v, d) in record.items() if tested[n] == operator and v == "refused"]
-        return re.sub(r"^(node .*?\): )+", "", details[0]) if details else "Rounding: see below"
+        names = r"^(node .*?\): |input .*?': )+|; (it|the first) is node .*"
+        return re.sub(names, "", details[0]) if details else "Rounding: see below"
 
     whole = {op for op, counts in verdicts.items() if counts["passed"] == counts.total()}
     none = {op for op, counts in verdicts.items() if not counts["passed"]}

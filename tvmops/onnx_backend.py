@@ -13,6 +13,7 @@ from tvmops.core.cuda_driver import gpu_driver
 from tvmops.core.errors import BadType, BadValue, Error
 from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import resolve_target
+from tvmops.core.wording import listed_names
 from tvmops.frontends.onnx.backend import PreparedModel
 from tvmops.frontends.onnx.files.reading import Source
 from tvmops.frontends.onnx.open_build import Bounds
@@ -82,7 +83,7 @@ class Backend(base.Backend):
             raise BadType(f"run_node takes a list of arrays, not {type(inputs).__name__}")
         names = [name for name in node.input if name]
         if len(names) != len(inputs):
-            raise BadType(f"the node takes the inputs {names}, but got {len(inputs)}")
+            raise BadType(f"the node takes the inputs {listed_names(names)}, but got {len(inputs)}")
         feed = dict(zip(names, map(np.asarray, inputs)))
         graph = helper.make_graph(
             [node],

@@ -25,6 +25,7 @@ from tvmops.cli.run import run
 from tvmops.cli.tune import tune
 from tvmops.core.errors import CheckFailed, Error, TuningFailed
 from tvmops.core.files import NO_WORKING_FOLDER, has_working_folder
+from tvmops.core.wording import abridged
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (tune, run, export, manifest, check, bench, explain, bundle, collect):
@@ -70,4 +71,4 @@ def main() -> NoReturn:
 
 
 def _say(message: str) -> None:
-    print("tvmops:", " ".join(message.split("\n")), file=sys.stderr)
+    print("tvmops:", " ".join(abridged(message).split("\n")), file=sys.stderr)

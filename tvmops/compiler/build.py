@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tvmops.compiler.backends.interface import TargetBackend
 from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.blame import naming_nodes
 from tvmops.compiler.linking.assembly import Library, Object, assemble
 from tvmops.compiler.objects import cached_object
 from tvmops.compiler.plan_records import scheduled_for
@@ -107,7 +108,8 @@ def build(
     objects = dict[Kernel, Object]()
     with showing("compiling kernels", len(schedules)) as advance:
         for kernel, schedule in schedules.items():
-            objects[kernel] = compiled(schedule)
+            with naming_nodes(kernel):
+                objects[kernel] = compiled(schedule)
             advance()
     library = assemble(planned, objects)
     # Entries that share weights are tied to one another later.

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 from tvmops.compiler.backends.registry import backend_for
+from tvmops.compiler.blame import naming_largest
 from tvmops.compiler.build import build
 from tvmops.compiler.requests import in_two_steps, recompiled
 from tvmops.compiler.scheduling import Recorded
@@ -52,7 +53,8 @@ def compile(
     runs = itertools.count() if key_of(graph) else None  # one count for all its variants
     choose = Recorded(logs)
     artifact = build(graph, machine, choose)
-    function, on_host = artifact.start(runs), artifact.backend.on_host
+    with naming_largest(graph):
+        function, on_host = artifact.start(runs), artifact.backend.on_host
     if kept:
         return artifact.stateful(graph, kept, function)
 
@@ -93,5 +95,8 @@ def machine_for(
     if here and backend_for(machine).on_host:
         resolved.require_runnable()
         specs = [*graph.inputs.values(), *graph.outputs.values()]
-        require_memory(sum(least(spec.nbytes) for spec in specs), "holding the inputs and outputs")
+        with naming_largest(graph):
+            require_memory(
+                sum(least(spec.nbytes) for spec in specs), "holding the inputs and outputs"
+            )
     return machine

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tvmops.core.errors import Unavailable
+from tvmops.core.wording import first_errors
 
 OPTIONS = ("-std=c++17", "--fmad=false")
 
@@ -40,7 +41,7 @@ def with_nvcc(source: str, options: list[str], form: str = "cubin") -> tuple[byt
         command = ["nvcc", f"-{form}", *options, "kernel.cu"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
-            raise Unavailable(f"nvcc failed: {done.stderr.strip()[:2000]}")
+            raise Unavailable(f"nvcc failed: {first_errors(done.stderr)}")
         return Path(folder, f"kernel.{form}").read_bytes(), done.stderr
 
 
@@ -83,9 +84,8 @@ def _with_nvrtc(nvrtc: ctypes.CDLL, source: str, options: list[str], form: str) 
     try:
         words = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         if nvrtc.nvrtcCompileProgram(program, len(options), words):
-            raise Unavailable(
-                f"NVRTC failed with {options[0]}: {fetch('ProgramLog')[:-1].decode()[:2000]}"
-            )
+            log = fetch("ProgramLog")[:-1].decode()
+            raise Unavailable(f"NVRTC failed with {options[0]}: {first_errors(log)}")
         return fetch(form.upper())
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

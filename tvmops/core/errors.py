@@ -1,15 +1,18 @@
 """The errors that tvmops raises. Each is also the built-in that a caller would expect."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from tvmops.core.wording import quoted
+from tvmops.core.wording import abridged, listed, listed_names, quoted
 
-_MOST_SUGGESTED, _SHORTEST_PART = 3, 4
+_MOST_SUGGESTED, _LONGEST_SUGGESTION, _SHORTEST_PART = 3, 200, 4
 
 
 class Error(Exception):
-    """Base of every error that tvmops raises."""
+    """Base of every error that tvmops raises. Its text is short; `args` has all of it."""
+
+    def __str__(self) -> str:
+        return abridged(super().__str__())
 
 
 class BadValue(Error, ValueError):
@@ -80,8 +83,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if not nearest and len(wanted) >= _SHORTEST_PART:
         # Exporters put a long path around the name that a user knows.
         nearest = [each for each in spelled if wanted in each][:_MOST_SUGGESTED]
-    names = " or ".join(quoted(spelled[each]) for each in nearest)
+    names = listed((quoted(spelled[each]) for each in nearest), " or ", _LONGEST_SUGGESTION)
     return f"; did you mean {names}?" if nearest else ""
+
+
+def nearest_or_some(name: object, known: Collection[str], kind: str) -> str:
+    """A `suggestion`, or else a clause that lists the first of `known`, such as its "inputs"."""
+    return suggestion(str(name), known) or f"; its {kind} are {listed_names(known)}"
 
 
 def last_line(error: BaseException) -> str:

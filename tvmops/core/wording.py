@@ -8,6 +8,7 @@ _LONGEST_NAME = 100
 _LONGEST_LIST = 120
 _LONGEST_MESSAGE = 600
 """Six lines of a terminal."""
+_MOST_DIAGNOSTICS = 3
 _GAP = "..."
 
 
@@ -36,6 +37,13 @@ def listed(items: Iterable[object], separator: str = ", ", most: int = _LONGEST_
 def listed_names(names: Iterable[object], separator: str = ", ") -> str:
     """As `listed`, with each in quotes."""
     return listed(map(quoted, names), separator) or "none"
+
+
+def first_errors(log: str) -> str:
+    """Of what a compiler printed. Later errors mostly follow from the first."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if re.search(r"\b(error|fatal)\b", line, re.IGNORECASE)]
+    return shortened("\n".join((errors or lines)[:_MOST_DIAGNOSTICS]), _LONGEST_MESSAGE)
 
 
 def abridged(message: str) -> str:

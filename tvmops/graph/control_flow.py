@@ -12,6 +12,7 @@ from tvmops.core.dims.size import differ, dims_in, is_open, typical
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.core.limits import MAX_ELEMENTS
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed
 from tvmops.graph import routes, state
 from tvmops.graph.expansion import also_on_te
 from tvmops.graph.graph import Graph, Value, constant, next_serial, replayed
@@ -81,7 +82,7 @@ def scan(
     steps = lengths[-1]
     if steps is None or None in lengths or any(differ(each, steps) for each in lengths):
         given = [str(x.spec) for x in leaves(xs)] + [f"length={length}"] * (length is not None)
-        raise BadValue(f"scan: xs must have first axes of one length, not {', '.join(given)}")
+        raise BadValue(f"scan: xs must have first axes of one length, not {listed(given)}")
     xs = shaped_like(xs, [conformed(x, (steps, *x.shape[1:]), "scan") for x in leaves(xs)])
     role = _Role("scan", "body", body)
 

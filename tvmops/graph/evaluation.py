@@ -81,7 +81,7 @@ def evaluate_operator(node: Node, given: Sequence[Any]) -> list[Array]:
     results = evaluate([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
     for check, fault in zip(definition.checks, results[len(definition.outputs) :]):
         if fault != NO_FAULT:
-            raise BadIndex(check.message.replace("{index}", str(fault)))
+            raise BadIndex(node.blamed(check.message.replace("{index}", str(fault))))
     return results[: len(definition.outputs)]
 
 

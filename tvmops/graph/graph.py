@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+from tvmops.core.dims.conditions import Condition
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, Spec
+from tvmops.core.wording import quoted, shortened
 from tvmops.graph import routes
 from tvmops.graph.array_methods import ArrayMethods
 from tvmops.graph.definition import Definition, Operator
@@ -51,13 +54,23 @@ def constant(array: Array) -> Value:
     return Value(spec_of(array), array=frozen_copy(array))
 
 
-_origin: ContextVar[tuple[str, ...]] = ContextVar("origin", default=())
+class Origin(NamedTuple):
+    """A node of an imported model, by its name and its type."""
+
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"node {quoted(self.name)} ({shortened(self.kind)})"
+
+
+_origin: ContextVar[tuple[Origin, ...]] = ContextVar("origin", default=())
 
 
 @contextlib.contextmanager
-def standing_for(*names: str) -> Iterator[None]:
-    """Nodes that are made in this block come from the model's nodes of these names."""
-    token = _origin.set(names)
+def standing_for(*origins: Origin) -> Iterator[None]:
+    """Nodes that are made in this block come from these nodes of a model."""
+    token = _origin.set(origins)
     try:
         yield
     finally:
@@ -67,7 +80,7 @@ def standing_for(*names: str) -> Iterator[None]:
 class Node:
     """One use of an operator. An optional input that was left out is None.
 
-    `origin` names the nodes of an imported model that it stands for. Only reports read it.
+    `origin` has the nodes of an imported model that it stands for, for reports and messages.
     """
 
     def __init__(
@@ -87,6 +100,22 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
+
+    @property
+    def origin_names(self) -> tuple[str, ...]:
+        return tuple(origin.name for origin in self.origin)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """Those of its definition, such that a failure names the model's node."""
+        return [
+            dataclasses.replace(condition, owner=self.blamed(condition.owner))
+            for condition in self.definition.conditions
+        ]
+
+    def blamed(self, message: str) -> str:
+        """The message, after the model's node that this one stands for, if there is one."""
+        return f"{self.origin[0]}: {message}" if self.origin else message
 
     def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
         """The same computation on other values of the same specs."""

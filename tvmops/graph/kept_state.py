@@ -14,7 +14,7 @@ import numpy as np
 
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim, at, at_most, dims_in, maximum
-from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
+from tvmops.core.errors import BadType, BadValue, Unsupported, nearest_or_some
 from tvmops.core.spec import Shape, Spec
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value
@@ -121,7 +121,7 @@ def _pairs(graph: Graph, state: State) -> dict[str, str]:
     ):
         for name in names:
             if not isinstance(name, str) or name not in given:
-                hint = suggestion(str(name), given)
+                hint = nearest_or_some(name, given, f"{side}s")
                 raise BadValue(f"state names {name!r}, which is no {side} of the graph{hint}")
     if pairs and graph.updates:
         raise Unsupported(

@@ -85,7 +85,9 @@ def lower(
             network.scopes.append(Opaque(definition.decides, tensor_of(node.operands[0]), (), ()))
         if definition.has_tvm_code:
             faults = rebase([check.fault for check in definition.checks], leaves)
-            network.checks += [Check(faults[c.fault], c.message) for c in definition.checks]
+            network.checks += [
+                Check(faults[c.fault], node.blamed(c.message)) for c in definition.checks
+            ]
             stem, passed = f"scope{len(network.scopes)}", tuple(map(tensor_of, node.operands))
             made = [Tensor.leaf(f"{stem}_{v.position}", v.shape, v.dtype) for v in node.outputs]
             network.scopes.append(Opaque(node, None, passed, tuple(made)))
@@ -93,10 +95,10 @@ def lower(
             continue
         moved = rebase([*definition.outputs, *(c.fault for c in definition.checks)], leaves)
         tensors.update(zip(node.outputs, (moved[out] for out in definition.outputs)))
-        network.checks += [Check(moved[c.fault], c.message) for c in definition.checks]
+        network.checks += [Check(moved[c.fault], node.blamed(c.message)) for c in definition.checks]
         for tensor in producers(definition.outputs):
             if tensor.body is not None:
-                network.labels.setdefault(moved[tensor], (Label(node.op.name, node.origin),))
+                network.labels.setdefault(moved[tensor], (Label(node.op.name, node.origin_names),))
     network.outputs = [tensor_of(value) for value in results]
     return network
 

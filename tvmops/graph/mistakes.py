@@ -23,6 +23,7 @@ from tvmops.core import dtypes
 from tvmops.core.dims.size import dims_in
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed
 
 _watched = ContextVar("watched", default=False)
 
@@ -112,7 +113,7 @@ def with_sizes(message: str, specs: Sequence[Spec | None]) -> str:
     """With the `Dim`s that may be the values that Python lacked."""
     names = sorted(repr(dim.name) for dim in dims_in([spec.shape for spec in specs if spec]))
     lacked = names and message in (_NO_TRUTH, _NO_NUMBER)
-    return f"{message} (sizes chosen at run time: {', '.join(names)})" if lacked else message
+    return f"{message} (sizes chosen at run time: {listed(names)})" if lacked else message
 
 
 def _spelling(name: str) -> str:

@@ -22,6 +22,7 @@ from tvmops.core.dims.size import is_open, sizes_in
 from tvmops.core.errors import BadType, BadValue, Error, Unsupported, suggestion
 from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed
 from tvmops.graph import mistakes, numbers, routes, state
 from tvmops.graph.definition import Definition, Operator
 from tvmops.graph.expansion import Expansion, wants_narrow_sizes, within
@@ -301,7 +302,7 @@ class Op(Operator):
         except Exception as error:
             if advice := mistakes.advice(error):
                 raise BadType(f"{self.name}: {mistakes.with_sizes(advice, specs)}") from error
-            given = ", ".join(str(spec) for spec in specs if spec)
+            given = listed(spec for spec in specs if spec)
             kind = BadType if isinstance(error, TypeError) else BadValue
             cause = str(error).strip().partition("\n")[0]
             raise kind(f"{self.name}({given}): {type(error).__name__}: {cause}") from error

@@ -25,7 +25,7 @@ from tvmops.runtime.shapes import Binding, dims_of
 
 def conditions_of(graph: Graph) -> tuple[Condition, ...]:
     nodes = at_every_depth(graph.nodes)
-    return undecided(condition for node in nodes for condition in node.definition.conditions)
+    return undecided(condition for node in nodes for condition in node.conditions)
 
 
 def decided_dims(graph: Graph) -> list[Dim]:

@@ -8,6 +8,7 @@ from tvmops.core.dims.conditions import collecting, collecting_from_nodes
 from tvmops.core.dims.size import is_open, strict_equality
 from tvmops.core.errors import BadType
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed
 from tvmops.graph import state
 from tvmops.graph.expansion import within
 from tvmops.graph.graph import Graph, Value, constant
@@ -72,7 +73,7 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     many = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
     if count > len(names) and not many:
         name = function.name if isinstance(function, Op) else getattr(function, "__name__", "it")
-        raise BadType(f"{name} takes {len(names)} inputs ({', '.join(names)}), not {count}")
+        raise BadType(f"{name} takes {len(names)} inputs ({listed(names)}), not {count}")
     return (names + [f"{many}{n}" for n in range(count)])[:count]
 
 

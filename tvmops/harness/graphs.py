@@ -10,6 +10,7 @@ import numpy as np
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import spec_at
+from tvmops.core.wording import listed_names
 from tvmops.graph.evaluation import fixed_for
 from tvmops.graph.graph import Graph, Node, Value, require_graph
 from tvmops.graph.resizing import decided_dims, input_dims, sizes_given
@@ -245,7 +246,7 @@ def checked_inputs(
         return list(inputs_with_positions(graph, seed).values())
     named = given if isinstance(given, Mapping) else dict(zip(graph.inputs, given))
     if len(given) != len(graph.inputs) or set(named) != set(graph.inputs):
-        raise BadValue(f"inputs must be one array for each of {list(graph.inputs)}")
+        raise BadValue(f"inputs must be one array for each of {listed_names(graph.inputs)}")
     arrays = [as_numpy(named[name], f"input {name!r}") for name in graph.inputs]
     values = sizes_given(graph, arrays) if input_dims(graph) else {}
     for array, (name, spec) in zip(arrays, graph.inputs.items()):

@@ -11,6 +11,7 @@ from tvmops.core.dims.conditions import assume, same_shape
 from tvmops.core.dims.size import LARGEST, Size, at_most, dims_in
 from tvmops.core.errors import BadType, BadValue, NeedsSize
 from tvmops.core.spec import Shape, show_shape
+from tvmops.core.wording import listed_names
 from tvmops.graph.open_sizes import size_in_te
 from tvmops.ir.from_te import extent_in_te
 
@@ -63,7 +64,7 @@ def divisible(size: int, divisor: int) -> bool:
 
 def require_fixed(name: str, value: object) -> None:
     if dims := dims_in(value):
-        names = " and ".join(sorted(repr(dim.name) for dim in dims))
+        names = listed_names(sorted(dim.name for dim in dims), " and ")
         message = f"{name} cannot be chosen at run time; give {names} a number"
         raise NeedsSize.of((dim.name for dim in dims), message)
 

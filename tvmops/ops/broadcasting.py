@@ -12,6 +12,7 @@ from tvmops.core.dims.conditions import assume, same_shape
 from tvmops.core.dims.size import Size, at_most, is_open, typical
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Shape, show_shape
+from tvmops.core.wording import listed
 from tvmops.graph.numbers import OutOfRange
 from tvmops.graph.op import Op
 from tvmops.graph.samples import Sample
@@ -30,8 +31,8 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             met = [n for n in met if not (_is_one_or_empty(n) and assume(n, "==", 1))]
         first, *others = sorted(met, key=simplicity) or [1]
         if not all(assume(first, "==", other) for other in others):
-            listed = " and ".join(map(show_shape, shapes))
-            raise BadValue(f"shapes {listed} cannot be broadcast together")
+            distinct = listed(dict.fromkeys(map(show_shape, shapes)), " and ", 300)
+            raise BadValue(f"shapes {distinct} cannot be broadcast together")
         result.append(first)
     return tuple(reversed(result))
 

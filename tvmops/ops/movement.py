@@ -136,8 +136,9 @@ def concat(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
         raise BadValue("it needs at least one input")
     along, dtype = one_axis(axis, xs[0].ndim), promoted(*xs)
     others = [(*shape_of(x)[:along], x.ndim, *shape_of(x)[along + 1 :]) for x in xs]
-    if not all(same_shape(others[0], other) for other in others):
-        raise BadValue(f"shapes {', '.join(map(shown, xs))} differ outside axis {axis}")
+    for n, other in enumerate(others):
+        if not same_shape(others[0], other):
+            raise BadValue(f"shapes {_first_and(xs, n)} differ outside axis {axis}")
     parts = [x for x in xs if shape_of(x)[along]] or xs[:1]
     if len(parts) > _MOST_PARTS:
         groups = (parts[n : n + _GROUP] for n in range(0, len(parts), _GROUP))
@@ -182,8 +183,9 @@ def stack(*xs: te.Tensor, axis: int = 0) -> te.Tensor:
     """The inputs, which have one shape, side by side along a new axis."""
     if not xs:
         raise BadValue("it needs at least one input")
-    if not all(same_shape(shape_of(xs[0]), shape_of(x)) for x in xs):
-        raise BadValue(f"the inputs must have one shape, not {', '.join(map(shown, xs))}")
+    for n, x in enumerate(xs):
+        if not same_shape(shape_of(xs[0]), shape_of(x)):
+            raise BadValue(f"the inputs must have one shape, not {_first_and(xs, n)}")
     shape, along = shape_of(xs[0]), one_axis(axis, xs[0].ndim + 1)
     return concat(*(reshape(x, shape=(*shape[:along], 1, *shape[along:])) for x in xs), axis=along)
 
@@ -208,3 +210,8 @@ def split(x: te.Tensor, *, indices_or_sections: Sizes, axis: int = 0) -> tuple[t
         slice(x, starts=(start,), stops=(stop,), axes=axis)
         for start, stop in itertools.pairwise((0, *cuts, size))
     )
+
+
+def _first_and(xs: tuple[te.Tensor, ...], odd: int) -> str:
+    """Two shapes tell the fault, however many inputs there are."""
+    return f"{shown(xs[0])}, {shown(xs[odd])}" + f" (inputs 0 and {odd})" * (len(xs) > 2)

@@ -13,6 +13,7 @@ from tvmops.core.dims.size import Dim, at
 from tvmops.core.errors import BadIndex, BadValue, TooLarge
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, Spec, spec_at
+from tvmops.core.wording import listed, listed_names
 from tvmops.runtime.arrays import Array, CarriesLayout, as_numpy, is_array
 from tvmops.runtime.native import NeedsRoom, OpenFunction
 from tvmops.runtime.program import Function, Program
@@ -75,10 +76,10 @@ class OpenProgram(Program):
             try:
                 return self._at_shapes(shapes, ())[0](*args, out=out, req=req)
             except BadIndex as error:
-                sizes = ", ".join(f"{name}={n}" for name, n in self._binding(shapes).items())
+                sizes = listed(f"{name}={n}" for name, n in self._binding(shapes).items())
                 raise BadIndex(f"{error}, in a run with {sizes}") from None
         if out is not None or req != "write":
-            names = ", ".join(repr(dim.name) for dim in self._decided)
+            names = listed_names(dim.name for dim in self._decided)
             raise BadValue(f"out= and req= need sizes that are known, but the data decides {names}")
         flat, values = self._deciding(args, shapes)
         shapes = tuple(at(spec.shape, values) for spec in self.outputs.values())

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadType, BadValue, suggestion
+from tvmops.core.errors import BadType, BadValue, nearest_or_some
 from tvmops.core.spec import Spec, show_shape
+from tvmops.core.wording import listed_names
 from tvmops.runtime.arrays import Array, CarriesLayout, aligned_empty, as_numpy, wrapper_for
 from tvmops.runtime.destinations import (
     given_outputs,
@@ -170,15 +171,16 @@ class Program:
     def _bind(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = list(self.inputs)
         if len(args) > len(names):
-            raise BadType(f"the program takes {len(names)} inputs {names}, but got {len(args)}")
+            taken = f"{len(names)} inputs ({listed_names(names)})"
+            raise BadType(f"the program takes {taken}, but got {len(args)}")
         for name in named:
             if name not in names:
-                hint = suggestion(name, names) or f"; its inputs are {names}"
+                hint = nearest_or_some(name, names, "inputs")
                 raise BadType(f"the program has no input {name!r}{hint}")
             if name in names[: len(args)]:
                 raise BadType(f"input {name!r} was given twice")
         if missing := [name for name in names[len(args) :] if name not in named]:
-            raise BadType(f"missing input {', '.join(map(repr, missing))}")
+            raise BadType(f"missing input {listed_names(missing)}")
         return (*args, *(named[name] for name in names[len(args) :]))
 
 

@@ -7,6 +7,7 @@ from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.size import Dim, along, at, dims_in, sizes_in
 from tvmops.core.errors import BadSize, BadValue, Unsupported
 from tvmops.core.spec import Shape, show_shape
+from tvmops.core.wording import listed, listed_names
 
 
 class Reading(NamedTuple):
@@ -49,7 +50,7 @@ class Binding:
         self._inputs, self._conditions = dict(inputs), tuple(conditions)
         self._readings = readings(list(inputs.values()))
         if missing := set(dims) - {reading.dim for reading in self._readings}:
-            names = ", ".join(sorted(repr(dim.name) for dim in missing))
+            names = listed_names(sorted(dim.name for dim in missing))
             raise Unsupported(
                 f"no input's shape tells the value of {names}; let it be an axis of an input"
             )
@@ -71,7 +72,7 @@ class Binding:
         for (name, wanted), shape in zip(self._inputs.items(), shapes):
             for size, given in zip(wanted, shape):
                 if at(size, values) != given:
-                    sources = ", ".join(
+                    sources = listed(
                         f"{r.dim.name!r} is {values[r.dim.name]} in input {names[r.input]!r}"
                         for r in self._readings
                         if r.dim in dims_in(size)

@@ -8,6 +8,7 @@ from tvmops.core.dims.size import typical
 from tvmops.core.errors import BadValue
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed_names
 from tvmops.graph.samples import random_inputs
 from tvmops.runtime.arrays import Array, as_numpy
 from tvmops.runtime.shapes import Binding, dims_of
@@ -34,7 +35,9 @@ def inputs_for(
     if given:
         named = by_name(given, list(specs))
         if missing := [name for name in specs if name not in named]:
-            raise BadValue(f"input {', '.join(map(repr, missing))} is missing; give all or none")
+            subject = listed_names(missing)
+            subject = f"inputs {subject} are" if missing[1:] else f"input {subject} is"
+            raise BadValue(f"{subject} missing; give all or none")
         shapes = {name: spec.shape for name, spec in specs.items()}
         if dims := dims_of(shapes.values()):
             Binding(shapes, dims, ())([named[name].shape for name in specs])

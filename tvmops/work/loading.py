@@ -12,8 +12,9 @@ from typing import Any
 
 from tvmops.autodiff.vjp import vjp
 from tvmops.core.dims.size import differ, dims_in
-from tvmops.core.errors import BadFile, BadType, BadValue, Error, suggestion
+from tvmops.core.errors import BadFile, BadType, BadValue, Error, nearest_or_some, suggestion
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed, listed_names
 from tvmops.frontends.onnx.files.cutting import (
     cut,
     unneeded_inputs,
@@ -173,9 +174,9 @@ def by_name(given: list[tuple[str, Any]], names: list[str]) -> dict[str, Any]:
     for key, value in given:
         key = key or next(spare, "")
         if not key:
-            raise BadValue(f"{len(given)} inputs were given, but there are only {', '.join(names)}")
+            raise BadValue(f"{len(given)} inputs were given, but there are only {listed(names)}")
         if key not in names:
-            hint = suggestion(key, names) or f"; the inputs are {', '.join(names)}"
+            hint = suggestion(key, names) or f"; the inputs are {listed(names)}"
             raise BadValue(f"there is no input {key!r}{hint}")
         if key in named:
             raise BadValue(f"input {key!r} was given twice")
@@ -201,7 +202,7 @@ def from_file(file: Path, name: str) -> Any:
     defined = definitions(file)
     if name not in defined:
         known = [key for key, value in defined.items() if isinstance(value, Op)]
-        hint = suggestion(name, known) or f"; its operators are {known}"
+        hint = nearest_or_some(name, known, "operators")
         raise BadValue(f"{file} defines no {name!r}{hint}")
     return defined[name]
 
@@ -270,5 +271,7 @@ def exported_program(
     program = load(found[1], entry=found[2], threads=threads, target=named)
     if not isinstance(program, Program):
         example = f"{found[1]}:{next(iter(program))}"
-        raise BadValue(f"say which of the entries {list(program)} is meant, as in {example}")
+        raise BadValue(
+            f"say which of the entries {listed_names(program)} is meant, as in {example}"
+        )
     return program

@@ -55,6 +55,17 @@ def test_a_decoding_step_matches_and_heeds_its_mask(tmp_path):
     np.testing.assert_array_equal(program(**feed)[0], logits)
 
 
+def test_the_attention_weights_inside_minilm_match(tmp_path):
+    model = onnx.load(path := fetched("minilm", tmp_path))
+    names = [node.output[0] for node in model.graph.node if node.op_type == "Softmax"][::-2]
+    feed = feed_for(tvmops.from_onnx(path, shapes={"input_ids": (2, 24)}))
+    results = tvmops.compile(tvmops.from_onnx(path, outputs=names))(**feed)
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    for ours, theirs in zip(results, run_onnxruntime(model.SerializeToString(), feed), strict=True):
+        assert relative_error(ours, theirs) <= 2e-5
+
+
 def test_each_layer_of_minilm_in_int8_matches(tmp_path):
     path = fetched("minilm_int8", tmp_path)
     feed = feed_for(tvmops.from_onnx(path, shapes={"input_ids": (1, 128)}))

@@ -161,7 +161,8 @@ class _Writer:
         self.line(f"context->fault = TVMOPS_READ(int64_t, {self.place(value)});")
         self._refuse(
             f"context->fault < {dim.min} || context->fault > {dim.max}",
-            f"the data makes {dim.name!r} {{index}}, but it must be from {dim.min} to {dim.max}",
+            f"{self._plan.deciders[number]}the data makes {dim.name!r} {{index}}, "
+            f"but it must be from {dim.min} to {dim.max}",
         )
         self.line(f"{entry} = context->fault;")
         self.line(f"if ({entry} > {self._size(dim)}) return TVMOPS_NEEDS_ROOM;")

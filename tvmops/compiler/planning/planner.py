@@ -72,7 +72,8 @@ class Plan:
     A graph that draws random numbers has `run`, which the host function fills for its key.
 
     A run is given the values of `dims`, and then a capacity for each `Dim` that is `decided` by the
-    data. Its caller checks those `conditions` that it can.
+    data. Its caller checks those `conditions` that it can. Each of `deciders` starts the message
+    for a decided size that is out of bounds.
     """
 
     inputs: list[Tensor]
@@ -85,6 +86,7 @@ class Plan:
     dims: tuple[Dim, ...] = ()
     decided: tuple[Dim, ...] = ()
     conditions: tuple[Condition, ...] = ()
+    deciders: tuple[str, ...] = ()
 
 
 def writes_in_place(plan: Plan, old: int, new: int) -> bool:
@@ -103,6 +105,7 @@ def writes_in_place(plan: Plan, old: int, new: int) -> bool:
 def plan(graph: Graph, passes: Passes) -> Plan:
     require_unchanged(v.array for n in at_every_depth(graph.nodes) for v in n.operands)
     sizes = tuple(input_dims(graph)), tuple(decided_dims(graph)), conditions_of(graph)
+    deciders = tuple(n.blamed("") for n in graph.nodes if n.definition.decides is not None)
     graph = prune_scopes(graph)
     graph = taking_run(graph, key) if (key := key_of(graph)) else graph
     chosen: Callable[[Graph], Graph] = functools.partial(with_schedules_for, passes.kind)
@@ -113,7 +116,9 @@ def plan(graph: Graph, passes: Passes) -> Plan:
     calls = [step for step in walk(main.steps) if isinstance(step, Call)]
     outputs = list(main.results)
     inputs, run = (fused.inputs[:-1], fused.inputs[-1]) if key else (fused.inputs, None)
-    return Plan(inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run, *sizes)
+    return Plan(
+        inputs, outputs, nesting.constants, calls, nesting.checks, main.steps, run, *sizes, deciders
+    )
 
 
 def _fuse(graph: Graph, fixed: Collection[int], passes: Passes, outermost: bool = False) -> Fused:

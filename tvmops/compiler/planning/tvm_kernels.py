@@ -29,7 +29,7 @@ def with_schedules_for(kind: str, graph: Graph) -> Graph:
             return node.outputs
         function = schedules.get(kind)
         if isinstance(function, str):
-            raise BadValue(f"{node.op.name}: {function}")
+            raise BadValue(node.blamed(f"{node.op.name}: {function}"))
         if function is None and kind in schedules:
             warnings.warn(
                 f"{node.op.name} has open sizes, so a template runs it, and not its schedule",
@@ -80,7 +80,7 @@ def with_kernel(scope: Opaque, node: Node, grouping: Grouping) -> Opaque:
         name,
         (name,),
         tvm=TvmCall(function, buffers, len(calls) != 1),
-        nodes=node.origin,
+        nodes=node.origin_names,
     )
     actual = {
         own[t]: outer for t, outer in zip((*sources, *results), (*scope.passed, *scope.outputs))

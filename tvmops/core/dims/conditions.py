@@ -25,6 +25,7 @@ from tvmops.core.dims.size import (
     is_open,
 )
 from tvmops.core.errors import BadSize, NeedsSize
+from tvmops.core.wording import listed, shortened
 
 Relation = Literal["==", "<="]
 _collected: ContextVar[tuple[str, list["Condition"]] | None] = ContextVar("found", default=None)
@@ -58,11 +59,12 @@ class Condition:
 
     def require(self, values: Values) -> None:
         if not self.at(values).is_proven:
-            given = ", ".join(sorted(f"{dim.name}={values[dim.name]}" for dim in self.dims))
+            given = listed(sorted(f"{dim.name}={values[dim.name]}" for dim in self.dims))
             raise BadSize(f"{self}, which fails for {given}")
 
     def __str__(self) -> str:
-        return f"{self.owner} needs {self.left} {self.relation} {self.right}"
+        left, right = shortened(str(self.left)), shortened(str(self.right))
+        return f"{self.owner} needs {left} {self.relation} {right}"
 
 
 @contextlib.contextmanager

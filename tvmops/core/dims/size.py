@@ -26,6 +26,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 from tvmops.core.errors import BadType, BadValue, NeedsSize
+from tvmops.core.wording import listed_names, shortened
 
 LARGEST = (1 << 31) - 1
 """The greatest value of a `Dim` that names none."""
@@ -219,11 +220,12 @@ class Size(_Whole):
 
     def _refuse(self, question: str, other: object = 0) -> NoReturn:
         names = sorted(dim.name for dim in dims_in((self, other)))
-        subject = " and ".join(map(repr, names)) + (" is" if len(names) == 1 else " are")
+        subject = listed_names(names, " and ") + (" is" if len(names) == 1 else " are")
         raise NeedsSize.of(
             names,
-            f"Python needs to know {question}, but {subject} chosen at run time; compute with the "
-            "size through tvmops.ops or TE, bound it with Dim(min=, max=), or give it a number",
+            f"Python needs to know {shortened(question)}, but {subject} chosen at run time; "
+            "compute with the size through tvmops.ops or TE, bound it with Dim(min=, max=), "
+            "or give it a number",
         )
 
     def __tvm_ffi_object__(self) -> Any:

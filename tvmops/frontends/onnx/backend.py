@@ -21,6 +21,7 @@ from tvmops.core.errors import (
     suggestion,
 )
 from tvmops.core.spec import Shape
+from tvmops.core.wording import listed_names
 from tvmops.frontends.onnx.feeds import flatten, reader, unflatten
 from tvmops.frontends.onnx.files.input_specs import input_specs, run_time_inputs
 from tvmops.frontends.onnx.files.reading import Model, Source, naming, read_model
@@ -92,7 +93,8 @@ class PreparedModel(BackendRep):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(given) != len(self._required):
                 with naming(self._source):
-                    raise BadType(f"it takes the inputs {self._required}, but got {len(given)}")
+                    names = listed_names(self._required)
+                    raise BadType(f"it takes the inputs {names}, but got {len(given)}")
             inputs = dict(zip(self._required, given))
         return self._outputs(*self.outputs(inputs))
 
@@ -140,7 +142,9 @@ class PreparedModel(BackendRep):
             results = self._specialise(start, [*arrays, key])
         except BadValue as error:
             if isinstance(failure, BadSize):
-                raise failure from error
+                # The open build knows the bound, and this one the node that sets it.
+                cause = "" if str(failure).startswith("node ") else f" ({error})"
+                raise BadSize(f"{failure}{cause}") from error
             raise
         self._warn(str(failure or opened))
         return results
@@ -169,11 +173,12 @@ class PreparedModel(BackendRep):
     def _complete(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         for name in feed:
             if name not in self._declared:
-                hint = suggestion(str(name), self._declared) or f"; its inputs are {self._required}"
+                hint = suggestion(str(name), self._declared)
+                hint = hint or f"; its inputs are {listed_names(self._required)}"
                 raise BadFeed(f"there is no input {name!r}{hint}")
         optional = {n: None for n in self._required if self._declared[n].HasField("optional_type")}
         if missing := [name for name in self._required if name not in {**optional, **feed}]:
-            raise BadFeed(f"missing input {', '.join(map(repr, missing))}")
+            raise BadFeed(f"missing input {listed_names(missing)}")
         return {n: feed.get(n) for n in self._declared if n in feed or n in optional}
 
     def _from_stages(self, path: tuple[Any, ...], at_hand: list[Array]) -> list[Any] | None:

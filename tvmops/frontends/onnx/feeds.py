@@ -39,7 +39,7 @@ def flatten(what: str, given: Any, declared: onnx.TypeProto, arrays: list[Array]
     if not declared.HasField("tensor_type"):
         raise Unsupported(f"{what} is not a tensor, a sequence or an optional")
     kind = declared.tensor_type.elem_type
-    name = NARROW[kind].name if kind in NARROW else element_type(kind)
+    name = NARROW[kind].name if kind in NARROW else element_type(kind, what)
     array = _as_array(what, given, name)
     if array.dtype != helper.tensor_dtype_to_np_dtype(kind):
         raise BadType(f"{what} must be {name}, not {array.dtype}; convert it with astype")

@@ -18,10 +18,11 @@ from tvmops.core.dims.size import LARGEST, Dim, dims_in, greatest, is_open, typi
 from tvmops.core.errors import NeedsSize, Unsupported
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed, listed_names
 from tvmops.frontends.onnx.size_arithmetic import MOST_ELEMENTS, Ratio, evaluate_sizes, is_number
 from tvmops.frontends.onnx.streams import Streams
 from tvmops.graph.evaluation import evaluate_operator
-from tvmops.graph.graph import Graph, Node, Value, constant
+from tvmops.graph.graph import Graph, Node, Value, constant, nodes_behind
 from tvmops.graph.open_sizes import decide, size_as_value
 from tvmops.graph.pruning import prune_scopes
 from tvmops.graph.resizing import settled
@@ -98,10 +99,10 @@ class Knowledge:
         """Each as a number or an open size, or as None if it is for `decided` to find."""
         if self.sources_of(value) and (self._dims or self._deciding):
             found = self._folded(value)
-            listed = [None] * value.size if found is None else list(found.flat)
-            listed = [None if isinstance(each, Ratio) else each for each in listed]
-            if all(each is not None for each in listed) or self.can_decide(value):
-                return listed
+            flat = [None] * value.size if found is None else list(found.flat)
+            flat = [None if isinstance(each, Ratio) else each for each in flat]
+            if all(each is not None for each in flat) or self.can_decide(value):
+                return flat
         return [*self.known(value, what).reshape(-1).tolist()]
 
     def size_in(self, scalar: Value) -> int | None:
@@ -159,7 +160,7 @@ class Knowledge:
         """Its typical value, for a choice that one graph cannot leave open. Each run checks it."""
         assume(size, "==", typical(size))
         if dims := sorted(dims_in(size), key=str):
-            self.choices[f"{what} as at " + ", ".join(f"{d.name}={d.typical}" for d in dims)] = None
+            self.choices[f"{what} as at " + listed(f"{d.name}={d.typical}" for d in dims)] = None
         return typical(size)
 
     def converting(self, owner: str) -> contextlib.AbstractContextManager[object]:
@@ -175,7 +176,7 @@ class Knowledge:
             return value
         for each in topological([value.node] if value.node else [], self._unseen_makers):
             self._seen.add(each)
-            self._assumed += [c for n in at_every_depth([each]) for c in n.definition.conditions]
+            self._assumed += [c for n in at_every_depth([each]) for c in n.conditions]
         if self.sources_of(value) != {_SIZES} or not _is_small(value):
             return value
         found = self._folded(value)
@@ -217,7 +218,7 @@ class Knowledge:
                 continue
             self._elements[each] = None
             if (node := each.node) is not None and _is_foldable(each):
-                with collecting("arithmetic on sizes", self._of_folding):
+                with collecting(node.blamed("arithmetic on sizes"), self._of_folding):
                     results = evaluate_sizes(node, lambda n: operand(node.inputs[n]))
                 self._elements.update(zip(node.outputs, results))
         return operand(value)
@@ -256,7 +257,7 @@ class Knowledge:
         drawn = self._key in self.sources_of(value)
         names = sorted(repr(self.names[v]) for v in self.sources_of(value) if v in self.names)
         cause = "random numbers" if drawn else "the values of the model's inputs"
-        cause += f" ({', '.join(names)})" if names and not drawn else ""
+        cause += f" ({listed(names)})" if names and not drawn else ""
         return NeedsInputs(
             f"{what} depends on {cause}, but a graph must know it in advance; give the input a "
             "value with constants= (--constant), or run the model with tvmops.onnx_backend"
@@ -269,7 +270,7 @@ class Knowledge:
         if not sources <= self._arguments:
             raise VariesInLoop(f"{what} changes from one step of a loop to the next")
         if sources == {_SIZES}:
-            names = ", ".join(sorted(map(repr, self._dims)))
+            names = listed_names(self._dims_behind(value))
             raise NeedsSize(f"{what} depends on an open size; give a number for {names} in dims=")
         if self._ask is None:
             raise self.refusal(what, value)
@@ -282,6 +283,12 @@ class Knowledge:
         for source in sorted(sources - self._arrays.keys(), key=lambda v: v.serial):
             self._arrays[source] = self._ask(source)
         return self._evaluated(value)
+
+    def _dims_behind(self, value: Value) -> list[str]:
+        """The names of those that it is computed from, which may be few of the model's."""
+        nodes = at_every_depth(nodes_behind([value]))
+        tensors = producers(tensor for node in nodes for tensor in node.definition.outputs)
+        return sorted({dim.name for tensor in tensors for dim in tensor.dims} or self._dims)
 
     def sources_of(self, value: Value) -> frozenset[Value]:
         """The inputs, of the model or of a scope, that it depends on."""

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from tvmops.core.errors import BadType, BadValue, suggestion
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed
 from tvmops.frontends.onnx.converters import ClassScores, Labels, Padded, as_constant, describe
 from tvmops.frontends.onnx.files.cutting import cut, without_unusable
 from tvmops.frontends.onnx.files.input_specs import constant_inputs, input_specs
@@ -121,7 +122,7 @@ def _graph(
     kept = {name: v for name, v in graph.arguments.items() if name in specs or v in read}
     if knowledge.choices:
         warnings.warn(
-            f"{' and '.join(knowledge.choices)}, so the graph refuses sizes at which the model "
+            f"{listed(knowledge.choices, ' and ')}, so the graph refuses sizes at which the model "
             "would do otherwise; give another typical size, or use an InferenceSession",
             stacklevel=3,
         )

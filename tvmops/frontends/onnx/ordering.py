@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 
 from tvmops.core.errors import BadValue
-from tvmops.core.wording import quoted, shortened
+from tvmops.core.wording import quoted
+from tvmops.graph.graph import Origin
 from tvmops.ir.expr import topological
 
 
@@ -14,10 +15,13 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
+def origin_of(node: onnx.NodeProto) -> Origin:
+    """A node that has no name goes by its first output."""
+    return Origin(node.name or next(filter(None, node.output), ""), node.op_type)
+
+
 def node_label(node: onnx.NodeProto) -> str:
-    """For messages. A node that has no name goes by its first output."""
-    name = node.name or next(filter(None, node.output), "")
-    return f"node {quoted(name)} ({shortened(node.op_type)})"
+    return str(origin_of(node))
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
@@ -36,7 +40,8 @@ def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[
     for n, node in enumerate(nodes):
         for name in filter(None, node.output):
             if name in makers:
-                raise BadValue(f"{name!r} is produced twice")
+                both = f"{node_label(nodes[makers[name]])} and {node_label(node)}"
+                raise BadValue(f"{quoted(name)} is produced twice, by {both}")
             makers[name] = n
     reads = [[name for name in names_read(node) if name in makers] for node in nodes]
     order = list(
@@ -49,7 +54,10 @@ def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[
     for n in order:
         for name in reads[n]:
             if rank[makers[name]] >= rank[n]:
-                raise BadValue(f"the graph has a cycle: {name!r} depends on itself")
+                raise BadValue(
+                    f"the graph has a cycle: {quoted(name)} depends on itself, "
+                    f"through {node_label(nodes[n])}"
+                )
     return [nodes[n] for n in order]
 
 

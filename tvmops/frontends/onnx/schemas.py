@@ -10,6 +10,7 @@ from onnx.defs import OpSchema
 
 from tvmops.core.errors import BadType, BadValue, Unsupported
 from tvmops.frontends.onnx.converters import Items, Labels, Narrow, describe, kind_of
+from tvmops.frontends.onnx.ordering import node_label
 from tvmops.graph.graph import Value
 
 OLDEST_OPSET = 7
@@ -30,9 +31,9 @@ def schema_of(domain: str, op_type: str, opset: int) -> Schema:
     )
 
 
-def require_opset(op_type: str, opset: int) -> None:
+def require_opset(node: onnx.NodeProto, opset: int) -> None:
     """An older opset will do for an operator that was still the same in the oldest that we read."""
-    newest = onnx.defs.onnx_opset_version()
+    op_type, newest = node.op_type, onnx.defs.onnx_opset_version()
     then, oldest = (schema_of("", op_type, n) for n in (opset, OLDEST_OPSET))
     unchanged = then and oldest and then.since_version == oldest.since_version
     if opset > newest or (opset < OLDEST_OPSET and not unchanged):
@@ -41,7 +42,10 @@ def require_opset(op_type: str, opset: int) -> None:
             f"{newest} with onnx.version_converter"
         )
     if then is None and onnx.defs.has(op_type) and op_type not in _EARLY:
-        raise BadValue(f"opset {opset} has no {op_type}; export the model with a newer opset")
+        raise BadValue(
+            f"{node_label(node)}: opset {opset} has no {op_type}; "
+            "export the model with a newer opset"
+        )
 
 
 def has_body(schema: Schema) -> bool:

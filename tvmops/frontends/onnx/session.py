@@ -6,7 +6,7 @@ from typing import Any
 
 from tvmops.compiler.pipeline import compile
 from tvmops.core.cuda_driver import gpu_driver
-from tvmops.core.errors import BadType, BadValue, Error, suggestion
+from tvmops.core.errors import BadType, BadValue, Error, nearest_or_some
 from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import resolve_target
 from tvmops.frontends.onnx.backend import PreparedModel
@@ -102,8 +102,7 @@ class InferenceSession:
         positions = []
         for name in names:
             if not isinstance(name, str) or name not in self._positions:
-                known = list(self._positions)
-                hint = suggestion(str(name), known) or f"; its outputs are {known}"
+                hint = nearest_or_some(name, self._positions, "outputs")
                 raise BadValue(f"there is no output {name!r}{hint}")
             positions.append(self._positions[name])
         return positions

@@ -1,4 +1,4 @@
-"""Decides what converts each node of a model, and lists all the nodes that nothing does."""
+"""Decides what converts each node of a model, and lists the kinds of nodes that nothing does."""
 
 import functools
 import inspect
@@ -9,14 +9,23 @@ from typing import Any
 import onnx
 
 from tvmops.core.errors import BadType, BadValue, Unsupported
+from tvmops.core.wording import listed
 from tvmops.frontends.onnx import operators  # noqa: F401  (they register)
 from tvmops.frontends.onnx.converters import CONVERTERS, full_name
 from tvmops.frontends.onnx.files.reading import Model
-from tvmops.frontends.onnx.ordering import live_nodes, opsets_of, standard_domain, subgraphs
+from tvmops.frontends.onnx.ordering import (
+    live_nodes,
+    node_label,
+    opsets_of,
+    standard_domain,
+    subgraphs,
+)
 from tvmops.frontends.onnx.schemas import has_body, require_opset, schema_of
 
 Custom = Mapping[str, Callable[..., Any]]
 _MOST_NODES, _DEEPEST = 1_000_000, 64
+_LONGEST_REFUSAL = 280
+"""In characters. The list tells how much a model lacks, so it gets more room than others."""
 
 
 class Support:
@@ -35,11 +44,16 @@ class Support:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
         self._sizes: dict[int, int] = {}
         self._refused: Counter[str] = Counter()
+        self._first_refused = ""
         self._survey(model.proto.graph.node, model.outputs, opsets_of(model.proto), 0)
         if self._refused:
             counted = sorted(self._refused.items())
-            listed = ", ".join(name if n == 1 else f"{name} ({n} nodes)" for name, n in counted)
-            raise Unsupported(f"unsupported ONNX nodes: {listed}{_advice(self._refused)}")
+            kinds = (name if n == 1 else f"{name} ({n} nodes)" for name, n in counted)
+            raise Unsupported(
+                f"unsupported ONNX nodes: {listed(kinds, most=_LONGEST_REFUSAL)}; "
+                f"{'the first' if self._refused.total() > 1 else 'it'} is {self._first_refused}"
+                f"{_advice(self._refused)}"
+            )
 
     def custom(self, node: onnx.NodeProto) -> Callable[..., Any] | None:
         name = full_name(node.domain, node.op_type)
@@ -69,6 +83,7 @@ class Support:
                 size += self._sizes[id(function)]
             elif refusal := _refusal(node, opsets):
                 self._refused[refusal] += 1
+                self._first_refused = self._first_refused or node_label(node)
         if size > _MOST_NODES:
             raise Unsupported(f"it has over {_MOST_NODES:,} nodes, with its functions expanded")
         return size
@@ -86,9 +101,9 @@ def _refusal(node: onnx.NodeProto, opsets: Mapping[str, int]) -> str | None:
     else:
         return name
     if unknown := {str(attribute.name) for attribute in node.attribute} - handled:
-        return f"{name} with attribute {' and '.join(sorted(unknown))}"
+        return f"{name} with attribute {listed(sorted(unknown), ' and ')}"
     if not domain:
-        require_opset(node.op_type, opsets.get("", 0))
+        require_opset(node, opsets.get("", 0))
     return None
 
 

@@ -30,6 +30,7 @@ from tvmops.frontends.onnx.ordering import (
     names_read,
     node_label,
     opsets_of,
+    origin_of,
     standard_domain,
     subgraphs,
 )
@@ -108,7 +109,7 @@ class _Frame:
             results = self._node(node, [name in last_read for name in node.output])
             for n, name in enumerate(node.output):
                 if name in self.values or name in self.weights:
-                    raise BadValue(f"{name!r} is produced twice")
+                    raise BadValue(f"{name!r} is produced twice, again by {node_label(node)}")
                 if name:
                     missing = _Missing(node, n)
                     given = results[n] if n < len(results) else None
@@ -134,10 +135,9 @@ class _Frame:
         return value
 
     def _node(self, node: onnx.NodeProto, used: Sequence[bool]) -> tuple[Any, ...]:
-        name = node.name or node.output[0]
         where = node_label(node)
         # The nodes of a schema's body are no user's.
-        named = contextlib.nullcontext() if self.standard else standing_for(name)
+        named = contextlib.nullcontext() if self.standard else standing_for(origin_of(node))
         try:
             with self.knowledge.converting(where), named:
                 inputs = [self._trimmed(self._value(n)) if n else None for n in node.input]

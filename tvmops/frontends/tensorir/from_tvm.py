@@ -15,6 +15,7 @@ from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, Error, last_line
 from tvmops.core.exiting import inside_tvm
 from tvmops.core.spec import Spec
+from tvmops.core.wording import listed_names
 from tvmops.graph.externs import FUNCTION, STARTS, require_fixed
 from tvmops.graph.op import Op
 from tvmops.graph.registry import op
@@ -137,9 +138,8 @@ def _prim_func(given: Any) -> Any:
     if isinstance(given, tvm.IRModule):
         functions = {variable.name_hint: each for variable, each in given.functions.items()}
         if len(functions) != 1 and "main" not in functions:
-            raise BadValue(
-                f"from_tvm: the module holds {sorted(functions)}; pass one, as module[name]"
-            )
+            names = listed_names(sorted(functions))
+            raise BadValue(f"from_tvm: the module holds {names}; pass one, as module[name]")
         given = functions.get("main", next(iter(functions.values())))
     if not isinstance(given, tirx.PrimFunc):
         raise BadType(f"from_tvm takes a PrimFunc or TVMScript, not {type(given).__name__}")

@@ -14,6 +14,7 @@ from tvmops.core import dtypes
 from tvmops.core.dims.size import greatest, is_open, least
 from tvmops.core.errors import BadType, BadValue, NeedsSize, Unsupported, suggestion
 from tvmops.core.spec import Shape, Spec, as_shape, show_shape
+from tvmops.core.wording import listed
 from tvmops.frontends.onnx.files.dimensions import Dimensions, names_in, size_of, solved
 from tvmops.frontends.onnx.files.open_dimensions import with_dims
 from tvmops.frontends.onnx.files.reading import element_type
@@ -77,8 +78,7 @@ def input_specs(
         if filled is None or any(isinstance(size, str) for size in filled):
             still_open[name] = filled
         else:
-            dtype = element_type(inputs[name].type.tensor_type.elem_type)
-            specs[name] = Spec(cast(list[int], filled), dtype)
+            specs[name] = Spec(cast(list[int], filled), _dtype(inputs[name]))
     if still_open:
         raise NeedsSize(_open_sizes(still_open, sizes))
     return specs
@@ -97,7 +97,7 @@ def constant_inputs(graph: onnx.GraphProto, constants: Mapping[str, Any]) -> dic
     _require_inputs(constants, inputs)
     for name, given in constants.items():
         declared = _dimensions(inputs[name]) or []
-        dtype = element_type(inputs[name].type.tensor_type.elem_type)
+        dtype = _dtype(inputs[name])
         array = converted(given, dtype)
         if array is None:
             raise BadType(f"input {name!r} is {dtype}, which cannot hold {reprlib.repr(given)}")
@@ -122,8 +122,12 @@ def converted(given: Any, dtype: str) -> Array | None:
 def _require_inputs(names: Iterable[str], inputs: Collection[str]) -> None:
     for name in names:
         if name not in inputs:
-            hint = suggestion(str(name), inputs) or f"; its inputs are {', '.join(inputs)}"
+            hint = suggestion(str(name), inputs) or f"; its inputs are {listed(inputs)}"
             raise BadValue(f"there is no input {name!r}{hint}")
+
+
+def _dtype(value: onnx.ValueInfoProto) -> str:
+    return element_type(value.type.tensor_type.elem_type, f"input {value.name!r}")
 
 
 def _dimensions(value: onnx.ValueInfoProto, given: Container[str] = ()) -> Dimensions:
@@ -155,8 +159,8 @@ def _checked_dims(dims: Mapping[str, int], declared: Mapping[str, Dimensions]) -
     known = _names(declared.values())
     for name, size in dims.items():
         if name not in known:
-            listed = f"; they have {', '.join(known)}" if known else "; none of theirs has a name"
-            hint = suggestion(str(name), known) or listed
+            others = f"; they have {listed(known)}" if known else "; none of theirs has a name"
+            hint = suggestion(str(name), known) or others
             raise BadValue(f"the inputs have no dimension {name!r}{hint}")
         whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
         if not is_open(size) and (not whole or int(size) < 0):
@@ -210,8 +214,8 @@ def _shown(dimensions: Dimensions) -> str:
 
 
 def _open_sizes(inputs: Mapping[str, Dimensions], sizes: Mapping[str, int]) -> str:
-    listed = ", ".join(f"{name!r} {_shown(dimensions)}" for name, dimensions in inputs.items())
-    subject = f"input {listed} has" if len(inputs) == 1 else f"inputs {listed} have"
+    some = listed(f"{name!r} {_shown(dimensions)}" for name, dimensions in inputs.items())
+    subject = f"input {some} has" if len(inputs) == 1 else f"inputs {some} have"
     name, first = next(iter(inputs.items()))
     example = [_example(n) if isinstance(d, str) else d for n, d in enumerate(first or ["?"])]
     flags, keywords = f"--shape {name}={show_shape(example)}", "shapes="
@@ -221,7 +225,7 @@ def _open_sizes(inputs: Mapping[str, Dimensions], sizes: Mapping[str, int]) -> s
             axis = (dimensions or []).index(d)
             names |= {n: _example(axis) for n in names_in(d) if n not in names and n not in sizes}
     if names and all(dimensions and "?" not in dimensions for dimensions in inputs.values()):
-        flags += f" or --dim {shlex.quote(','.join(f'{d}={n}' for d, n in names.items()))}"
+        flags += f" or --dim {listed((shlex.quote(f'{d}={n}') for d, n in names.items()), ',')}"
         keywords += " or dims="
     return f"{subject} open sizes; give them with {flags}, or with {keywords} in Python"
 

@@ -76,7 +76,8 @@ class Model:
         return content if content.size == nbytes else None
 
     def _dense(self, tensor: TensorProto) -> Array:
-        shape, dtype = _declared_shape(tensor.name, tensor.dims), _numpy_type(tensor.data_type)
+        shape = _declared_shape(tensor.name, tensor.dims)
+        dtype = _numpy_type(tensor.data_type, f"tensor {tensor.name!r}")
         if tensor.data_location == TensorProto.EXTERNAL:
             if self.path is None:
                 raise BadValue(
@@ -149,10 +150,11 @@ def read_model(source: Source) -> Model:
     return model
 
 
-def element_type(code: int) -> str:
-    name = _numpy_type(code).name
+def element_type(code: int, owner: str = "") -> str:
+    """`owner` is what has that type, such as "input 'x'", for the message that refuses it."""
+    name = _numpy_type(code, owner).name
     if name not in dtypes.ALL:
-        raise _unsupported(code)
+        raise _unsupported(code, owner)
     return name
 
 
@@ -203,15 +205,15 @@ def _declared_shape(name: str, dims: Any) -> Shape:
         raise type(error)(f"tensor {name!r} declares an absurd size: {error}") from None
 
 
-def _numpy_type(code: int) -> np.dtype[Any]:
+def _numpy_type(code: int, owner: str) -> np.dtype[Any]:
     if code not in helper.get_all_tensor_dtypes():
-        raise _unsupported(code)
+        raise _unsupported(code, owner)
     dtype = helper.tensor_dtype_to_np_dtype(code)
     if dtype.kind in "Oc":
-        raise _unsupported(code)
+        raise _unsupported(code, owner)
     return dtype
 
 
-def _unsupported(code: int) -> Unsupported:
+def _unsupported(code: int, owner: str) -> Unsupported:
     name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-    return Unsupported(f"element type {name} is not supported")
+    return Unsupported(f"{owner}{': ' * bool(owner)}element type {name} is not supported")

@@ -1,7 +1,11 @@
-"""Says what a file is when it is not a whole ONNX model, without reading much of it."""
+"""Says what a file is when it is not the model or the arrays that it was given as.
+
+Only its first bytes and an archive's list of members are read, so nothing is ever unpickled.
+"""
 
 import os
 import re
+import zipfile
 from typing import BinaryIO
 
 from onnx import ModelProto
@@ -19,14 +23,29 @@ _PLACEHOLDERS = {
     rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer; fetch it with git annex get",
     _TEXT + rb"(?i:<!doctype|<html|<head|<\?xml)": "a web page (HTML); download the raw file",
 }
-_OTHER_FORMATS = {
-    rb"PK\x03\x04.*(data\.pkl|/data/|/\.data/|archive_format|byteorder)": (
-        f"a PyTorch checkpoint; {_FROM_TORCH}"
+_CHECKPOINT = f"a PyTorch checkpoint; {_FROM_TORCH}"
+_NUMPY = "a NumPy file; a command takes arrays with --input"
+# PyTorch's formats are all zip archives, which only a member's name tells apart.
+_ARCHIVES = {
+    r"(.*/)?(archive_format|serialized_exported_program\.json)": (
+        "a program from torch.export (.pt2); read it with torch.export.load, and write a model "
+        "with torch.onnx.export"
     ),
+    r".*/constants\.pkl": (
+        "a TorchScript module of PyTorch; read it with torch.jit.load, and write a model with "
+        "torch.onnx.export(..., dynamo=False)"
+    ),
+    r".*/data\.pkl": _CHECKPOINT,
+    r".*\.npy": _NUMPY,
+}
+_READERS = {"torch": "PyTorch", "safetensors": "safetensors.numpy.load_file"}
+_OTHER_FORMATS = {
+    rb"PK\x03\x04.*(data\.pkl|/data/|/\.data/|archive_format|byteorder)": _CHECKPOINT,
     rb"PK\x03\x04.*metadata\.json": f"a Keras model; {_FROM_TENSORFLOW}",
-    rb"PK\x03\x04.{26}[^\0]*\.npy|\x93NUMPY": "a NumPy file; a command takes arrays with --input",
+    rb"PK\x03\x04.{26}[^\0]*\.npy|\x93NUMPY": _NUMPY,
     rb"PK\x03\x04": "a zip archive; unpack it",
     rb"\x1f\x8b\x08|\xfd7zXZ|BZh\d|.{257}ustar": "a compressed file or an archive; unpack it",
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19": _CHECKPOINT,
     rb"\x80[\x02-\x05]": f"a pickle, such as an older PyTorch checkpoint; {_FROM_TORCH}",
     rb'.{4}\0{4}\{\s*"': f"a safetensors file, which has weights but no graph; {_FROM_TORCH}",
     rb".{3}\0ORTM": "in ONNX Runtime's own .ort format; use the .onnx file that it was made from",
@@ -49,7 +68,7 @@ def why_no_model(file: BinaryIO) -> str | None:
     size = file.seek(0, os.SEEK_END)
     if size == 0:
         return f"it is empty, or was truncated to nothing; {_AGAIN}"
-    if found := _match(file, _PLACEHOLDERS | _OTHER_FORMATS):
+    if found := _format(file):
         return f"not an ONNX model: it is {found}"
     file.seek(0)
     if _varint(file) >> 3 not in ModelProto.DESCRIPTOR.fields_by_number:
@@ -62,6 +81,39 @@ def why_no_model(file: BinaryIO) -> str | None:
             "export it with the weights as external data"
         )
     return None
+
+
+def why_no_arrays(file: BinaryIO) -> str | None:
+    """What the file is and the way out, if it is known to be neither .npy nor .npz."""
+    if found := placeholder(file):
+        return f"it is {found}"
+    if (found := _format(file)) in (None, _NUMPY):
+        return None
+    what = str(found).partition(";")[0]
+    for word, reader in _READERS.items():
+        if word in what.lower():
+            return f"it is {what}; read it with {reader}, and save the arrays with numpy.savez"
+    return f"it is {what.partition(', such as')[0]}; save the arrays with numpy.save or numpy.savez"
+
+
+def _format(file: BinaryIO) -> str | None:
+    members = _members(file)
+    for pattern, text in _ARCHIVES.items():
+        if any(re.fullmatch(pattern, member, re.DOTALL) for member in members):
+            return text
+    return _match(file, _PLACEHOLDERS | _OTHER_FORMATS)
+
+
+def _members(file: BinaryIO) -> list[str]:
+    """None unless it is a whole zip archive."""
+    file.seek(0)
+    if file.read(4) != b"PK\x03\x04":
+        return []
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, MemoryError):
+        return []
 
 
 def _match(file: BinaryIO, formats: dict[bytes, str]) -> str | None:

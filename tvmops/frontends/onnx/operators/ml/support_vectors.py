@@ -13,6 +13,7 @@ import numpy as np
 from tvmops import ops
 from tvmops.core.errors import BadValue, Unsupported
 from tvmops.core.limits import require_memory
+from tvmops.core.wording import listed
 from tvmops.frontends.onnx.converters import Site, converts
 from tvmops.frontends.onnx.operators.ml.domain import (
     DOMAIN,
@@ -120,7 +121,7 @@ def _svm_classifier(
     if count < 2 or len(vectors_per_class) != count or min(vectors_per_class) < 0:
         raise BadValue(
             f"it needs two classes or more, and a count of vectors for each, but has {count} "
-            f"classes and the counts {list(vectors_per_class)}"
+            f"classes and the counts [{listed(vectors_per_class)}]"
         )
     pairs, total = count * (count - 1) // 2, sum(vectors_per_class)
     offsets = table(_numbers("rho", rho, pairs), "float64")

@@ -1,6 +1,6 @@
 """Splits training into a forward graph that saves values and a backward graph that uses them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tvmops.autodiff.vjp import Wrt, unused_name, vjp
 from tvmops.core.errors import Unsupported
@@ -26,6 +26,11 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     The forward graph updates any state. Which values are saved may differ between releases.
     A loop saves its tape and a branch its operands, from which the backward graph redoes a step.
     """
+    return split_saving(graph, wrt, lambda tensor: not _only_moves(tensor))
+
+
+def split_saving(graph: Graph, wrt: Wrt, saves: Callable[[Tensor], bool]) -> tuple[Graph, Graph]:
+    """The backward graph computes the other tensors again."""
     whole = vjp(graph, wrt)
     for dim in decided_dims(graph):
         raise Unsupported(
@@ -47,7 +52,7 @@ def split_vjp(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
 
     computed = list(topological(outputs, sources))
     early = {makers[tensor] for tensor in computed if tensor in makers}
-    kept = {t for t in computed if not t.invariant and not _only_moves(t)}
+    kept = {t for t in computed if not t.invariant and saves(t)}
     kept |= {tensor for opaque in early for tensor in opaque.outputs}
     kept.update(network.inputs[len(whole.arguments) :])
     saved = [t for t in topological(grads, lambda t: () if t in kept else sources(t)) if t in kept]

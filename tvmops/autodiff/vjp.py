@@ -11,7 +11,7 @@ from tvmops.autodiff.written import written_gradients
 from tvmops.core import dtypes
 from tvmops.core.dims.conditions import collecting
 from tvmops.core.dims.size import dims_in, strict_equality
-from tvmops.core.errors import BadType, BadValue, Unsupported, suggestion
+from tvmops.core.errors import BadType, BadValue, Unsupported, nearest_or_some
 from tvmops.graph import state
 from tvmops.graph.definition import Definition, internal
 from tvmops.graph.graph import Graph, Node, Value, nodes_behind, require_graph, standing_for
@@ -67,7 +67,7 @@ def select_inputs(graph: Graph, wrt: Wrt) -> list[str]:
             known[entry] if isinstance(entry, int) and -len(known) <= entry < len(known) else entry
         )
         if not isinstance(name, str) or name not in known:
-            hint = suggestion(str(entry), known) or f"; its inputs are {known}"
+            hint = nearest_or_some(str(entry), known, "inputs")
             raise BadValue(f"wrt: the graph has no input {entry!r}{hint}")
         if name not in floats:
             raise BadType(

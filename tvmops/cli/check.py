@@ -211,4 +211,4 @@ def _print(results: list["Result"], targets: list[str]) -> None:
     for failure in failures[:_MOST_FAILURES]:
         print(f"\n{failure}")
     passed = sum(result.status == "passed" for result in results)
-    print(f"\n{passed} checks passed, {len(failures)} failed")
+    print(f"\n{passed} check{'s' * (passed != 1)} passed, {len(failures)} failed")

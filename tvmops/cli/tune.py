@@ -122,7 +122,7 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
             text = showable(now.activity)
             if now.trials:
                 times = f"{duration(now.before)} -> {duration(now.best)}"
-                text = f"{now.trials} trials, {times}: {text}"
+                text = f"{_trials(now.trials)}, {times}: {text}"
             bar.update(task, completed=now.done, description=text, refresh=True)
             if not console.is_terminal and int(now.done * 10) > printed:
                 printed = int(now.done * 10)
@@ -142,7 +142,7 @@ def _print_result(result: TuneResult) -> None:
     if result.plan.tried or result.plan.choices:
         print(_about_the_plan(result.plan))
     failures = "".join(f", {count} {cause}" for cause, count in result.failures.items())
-    print(f"{result.trials} trials in {result.seconds:.0f} s{failures}.")
+    print(f"{_trials(result.trials)} in {result.seconds:.0f} s{failures}.")
     if earlier := sum(kernel.earlier_trials for kernel in kernels):
         print(f"Carried on from {earlier} earlier trials (--fresh starts anew).")
     for stop, meaning in _EARLY_STOPS.items():
@@ -170,3 +170,7 @@ def _row(kernel: KernelResult) -> list[str]:
         "yes" if kernel.tuned else "no",
         f"{kernel.workload}\n{kernel.template}: {', '.join(notes)}",
     ]
+
+
+def _trials(count: int) -> str:
+    return f"{count} trial{'s' * (count != 1)}"

@@ -15,6 +15,9 @@ from tvmops.core.limits import resolve_threads
 from tvmops.core.targets import host
 from tvmops.core.toolchain import link_library
 
+UNCACHED_BYTES = 128 << 20
+"""Less than this may stay in a last-level cache from one call to the next."""
+
 _SOURCE = Path(__file__).with_suffix(".c")
 _STEPS = 1 << 22
 _STREAMED_BYTES = 256 << 20

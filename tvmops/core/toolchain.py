@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvmops.core.errors import Unavailable
+from tvmops.core.wording import first_errors
 
 
 def c_compiler() -> list[str]:
@@ -53,7 +54,7 @@ def run_tool(command: Sequence[str], folder: Path | None = None) -> str:
         command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode:
-        raise Unavailable(f"the C compiler {command[0]!r} failed: {done.stderr.strip()[-600:]}")
+        raise Unavailable(f"the C compiler {command[0]!r} failed: {first_errors(done.stderr)}")
     return done.stdout
 
 

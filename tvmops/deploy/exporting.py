@@ -17,6 +17,7 @@ from tvmops.core.limits import resolve_threads
 from tvmops.core.progress import showing
 from tvmops.core.targets import Target
 from tvmops.core.toolchain import compiler_for
+from tvmops.core.wording import listed_names
 from tvmops.deploy import glibc, linking
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.checking import ExportCheck, check_library
@@ -267,7 +268,7 @@ def _graphs(given: Graph | Mapping[str, Graph]) -> dict[str, Graph]:
 
 def _inputs(graphs: Mapping[str, Graph], given: Any) -> dict[str, list[Array]]:
     if given is not None and (not isinstance(given, Mapping) or not set(given) <= set(graphs)):
-        raise BadValue(f"inputs must be a dict whose keys are among the entries {list(graphs)}")
+        raise BadValue(f"inputs must be a dict whose keys are among {listed_names(graphs)}")
     return {
         entry: checked_inputs(graphs[entry], arrays, 0)
         for entry, arrays in (given or {}).items()

@@ -85,6 +85,11 @@ class Captures:
         self._state = state = walk, snapshot if new == snapshot else new
         return state[1]
 
+    def unchanged(self) -> Snapshot | None:
+        """The last snapshot, if it still holds. That takes no operation on a tensor."""
+        walk, snapshot = self._state
+        return snapshot if walk.is_current() else None
+
     def after_tracing(self, snapshot: Snapshot) -> None:
         """What the function changed itself, such as a count of its calls, is no change."""
         if not self._state[0].is_current():

@@ -10,10 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tvmops.core import dtypes
-from tvmops.core.roofline import Peaks
+from tvmops.core.roofline import UNCACHED_BYTES, Peaks
 
-_UNCACHED_BYTES = 128 << 20
-"""Less than this may stay in a last-level cache from one call to the next."""
 _PEAK_ERROR = 1.05
 """The peaks are measured in a moment, and come out a few percent low on a busy machine."""
 
@@ -47,7 +45,7 @@ def roofline_share(
         return Share(why_not="algorithm")
     if computes and (_INTEGER.intersection(templates) or dtype not in dtypes.FLOATS):
         return Share(why_not="integers")
-    if not computes and nbytes < _UNCACHED_BYTES:
+    if not computes and nbytes < UNCACHED_BYTES:
         return Share(why_not="cache")
     value = peaks.least_seconds(flops, nbytes) / seconds
     return Share(value) if value <= _PEAK_ERROR else Share(why_not="peak too low")

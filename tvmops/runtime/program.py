@@ -223,6 +223,22 @@ def unchecked_for_torch(program: Program) -> Callable[[Sequence[Any]], Any] | No
     return call
 
 
+def all_for_torch(program: Program) -> Callable[[Sequence[Any]], list[Any]] | None:
+    """As `unchecked_for_torch`, but for any number of results, and tensors of any strides."""
+    specs = [*program.inputs.values(), *program.outputs.values()]
+    if program._state or not all(spec.size for spec in specs):
+        return None
+    function = program._function
+    makers = [tensor_maker(spec.shape, spec.dtype) for spec in program.outputs.values()]
+
+    def call(tensors: Sequence[Any]) -> list[Any]:
+        results = [make() for make in makers]
+        function(*[tensor.contiguous() for tensor in tensors], *results)
+        return results
+
+    return call
+
+
 def _run_into(
     function: Function, arrays: Sequence[Array], olds: list[Array], targets: list[Array]
 ) -> None:

@@ -5,6 +5,7 @@ exchanged through DLPack. PyTorch is only ever looked up: whoever passes a tenso
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 from tvmops.core import dtypes
 from tvmops.core.errors import BadType, BadValue, LostGradient
 from tvmops.core.imports import import_without_torch
+
+_SMALL_ELEMENTS = 1024
 
 
 def is_tensor(value: object) -> bool:
@@ -85,7 +88,10 @@ def are_ordinary(values: Iterable[Any]) -> bool:
 
 
 def tensor_maker(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
-    return functools.partial(_prototype(dtype).new_empty, shape)
+    """`empty_like` is the quickest way, where a prototype is small enough to keep."""
+    if math.prod(shape) > _SMALL_ELEMENTS:
+        return functools.partial(_prototype(dtype).new_empty, shape)
+    return functools.partial(sys.modules["torch"].empty_like, _prototype(dtype).new_empty(shape))
 
 
 def note_write(written: Any) -> None:

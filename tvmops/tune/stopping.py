@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvmops.compiler.backends.registry import backend_for
 from tvmops.compiler.profiling import bytes_moved
 from tvmops.core import dtypes
+from tvmops.core.roofline import UNCACHED_BYTES
 from tvmops.schedules.template import Template
 from tvmops.tune.measurement import Measurement
 from tvmops.tune.sizes import flops_of, timed_mean
@@ -16,7 +17,6 @@ _NEAR, _BEYOND = 0.95, 1.05
 _SIGHTINGS = 3
 _PEAKS_AFTER = 8
 """Measuring the peaks costs about as much as two trials."""
-_UNCACHED_BYTES = 128 << 20
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Roof:
         saves = any(template.skips_work for template in templates)  # and integers have more lanes
         counted = kernel.output.dtype in dtypes.FLOATS and not saves
         moved = timed_mean(kernel, bytes_moved)
-        return Roof(timed_mean(kernel, flops_of) * counted, moved * (moved >= _UNCACHED_BYTES))
+        return Roof(timed_mean(kernel, flops_of) * counted, moved * (moved >= UNCACHED_BYTES))
 
     def wants_peaks(self, trials: int) -> bool:
         return trials >= _PEAKS_AFTER and bool(self.flops or self.nbytes)

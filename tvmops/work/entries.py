@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tvmops.core.errors import BadValue, suggestion
+from tvmops.core.errors import BadValue, nearest_or_some
 from tvmops.frontends.onnx.files.input_specs import dimension_names
 from tvmops.frontends.onnx.files.reading import naming, read_model
 from tvmops.work.dimensions import UNSEEN, written_dimensions
@@ -59,7 +59,7 @@ def _files(inputs: list[str], names: list[str]) -> dict[str, list[str]]:
         elif key in names:
             files[key].append(rest)
         elif Path(rest).expanduser().is_file():
-            hint = suggestion(key, names) or f"; the entries are {', '.join(names)}"
+            hint = nearest_or_some(key, names, "entries")
             raise BadValue(f"--input {text} names no entry{hint}")
         else:
             files[""].append(text)

@@ -31,6 +31,7 @@ class WinogradWeightGradient(Alternative):
     """
 
     name = "winograd"
+    skips_work = True
 
     def __init__(self, kernel: Kernel, machine: Machine, correlation: Correlation) -> None:
         super().__init__(kernel, machine)

@@ -1,7 +1,7 @@
-"""Which axes of its arrays `jit(dynamic=True)` leaves open.
+"""Which axes of its arrays `jit(dynamic=True)` and `to_torch` leave open.
 
-All are at first. One whose size Python needs becomes a number, and so do those of size 1 if the
-call broadcasts them. The function is then compiled for each value of those.
+All that may be are at first. One whose size Python needs becomes a number, and so do those of size
+1 if the call broadcasts them. The function is then compiled for each value of those.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,14 +28,16 @@ def opened(shapes: Sequence[Shape], fixed: frozenset[Axis]) -> list[Shape]:
 
 
 def most_open(
-    shapes: Sequence[Shape], trace: Callable[[list[Shape]], _Traced]
+    shapes: Sequence[Shape],
+    trace: Callable[[list[Shape]], _Traced],
+    fixed: frozenset[Axis] = frozenset(),
 ) -> tuple[_Traced, frozenset[Axis], str]:
     """What `trace` gives, the axes that had to be fixed, and why, if Python needed a size.
 
     `trace` raises if its graph does not take `shapes`. With every axis fixed, the error stands.
     """
     sizes = {(n, axis): size for n, shape in enumerate(shapes) for axis, size in enumerate(shape)}
-    fixed, reason = frozenset[Axis](), ""
+    reason = ""
     while True:
         try:
             return trace(opened(shapes, fixed)), fixed, reason

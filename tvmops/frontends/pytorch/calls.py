@@ -1,30 +1,61 @@
 """One call of a custom operator as text, so that PyTorch's caches hold nothing of one process."""
 
 import ast
+import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+Positions = tuple[int, ...]
+
+
+class Transform(NamedTuple):
+    """What is made of a function, or of the transform before.
+
+    Attributes:
+        kind: a "vjp" for the `inputs`, after which come the gradients of the `outputs`; or a
+            "vmap", in which the `inputs` and all results have one more first axis.
+    """
+
+    kind: str
+    inputs: Positions
+    outputs: Positions = ()
+
+
+class Half(NamedTuple):
+    """One of the two graphs of `split_vjp`, for the gradients of the inputs `wanted`.
+
+    Both must come from one trace, whatever sizes are seen between them. That has the `shapes` as
+    its typical ones, and the `fixed` axes as numbers.
+    """
+
+    is_backward: bool
+    wanted: Positions
+    shapes: tuple[tuple[int, ...], ...]
+    fixed: tuple[tuple[int, int], ...]
 
 
 class CustomCall(NamedTuple):
-    """
-    Attributes:
-        present: for each tensor of the function, whether it is given.
-        derivatives: for each one taken, in order, the positions of the inputs that it is taken
-            for, and of the outputs that have a gradient. Those gradients follow the inputs.
-    """
+    """`present` tells for each tensor of the function whether it is given."""
 
     present: list[bool]
     attrs: dict[str, Any]
-    derivatives: list[tuple[list[int], list[int]]]
+    transforms: tuple[Transform, ...] = ()
+    half: Half | None = None
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> "CustomCall":
-        return CustomCall(*parse_literal(text))
+        present, attrs, transforms, half = parse_literal(text)
+        own = tuple(Transform(*each) for each in transforms)
+        return CustomCall(present, attrs, own, half and Half(*half))
 
     def text(self) -> str:
-        return repr(tuple(self))
+        transforms, half = tuple(map(tuple, self.transforms)), self.half and tuple(self.half)
+        return repr((self.present, self.attrs, transforms, half))
 
-    def derivative(self, inputs: list[int], outputs: list[int]) -> "CustomCall":
-        return self._replace(derivatives=[*self.derivatives, (inputs, outputs)])
+    def then(self, kind: str, inputs: Iterable[int], outputs: Iterable[int] = ()) -> "CustomCall":
+        last = Transform(kind, tuple(inputs), tuple(outputs))
+        return self._replace(transforms=(*self.transforms, last))
 
 
 class _NamedFloats(ast.NodeTransformer):
@@ -32,6 +63,7 @@ class _NamedFloats(ast.NodeTransformer):
         return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_literal(text: str) -> Any:
     """The inverse of `repr` for literals, and for infinities and NaN, which are none."""
     return ast.literal_eval(_NamedFloats().visit(ast.parse(text, mode="eval")))

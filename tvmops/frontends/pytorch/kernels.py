@@ -1,122 +1,116 @@
-"""What a custom operator runs: the function, or a derivative of it, as it stands at each call."""
+"""What a custom operator runs: the function, or a transform of it, as it stands at each call."""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tvmops.autodiff.vjp import vjp
-from tvmops.compiler.calling.program_cache import MOST_PROGRAMS, ProgramCache
+from tvmops.compiler.calling.program_cache import MOST_PROGRAMS, CachedProgram, ProgramCache
 from tvmops.compiler.pipeline import compile
-from tvmops.core.cache import digest
-from tvmops.core.errors import BadValue, LostGradient, Unsupported
-from tvmops.core.spec import Spec
-from tvmops.frontends.pytorch.calls import CustomCall
-from tvmops.graph.captures import Captures
-from tvmops.graph.graph import Graph, nodes_behind
+from tvmops.core.cache import source_digest
+from tvmops.core.errors import BadValue, LostGradient
+from tvmops.core.limits import usable_cores
+from tvmops.core.spec import Spec, spec_at
+from tvmops.frontends.pytorch.symbolic import fake_results, hinted_specs
+from tvmops.frontends.pytorch.traces import Trace, Traces, outside_pytorch
+from tvmops.graph.resizing import sizes_given
 from tvmops.graph.snapshots import Snapshot
-from tvmops.graph.tracing import trace
 from tvmops.runtime.cuda.arrays import target_for
+from tvmops.runtime.open_program import OpenProgram
+from tvmops.runtime.program import Program, all_for_torch
 
-differentiating = ContextVar("differentiating", default=False)
-"""Whether the caller has gradients enabled. PyTorch disables them around a kernel."""
-
-_Specs = tuple[Spec, ...]
-_Positions = tuple[int, ...]
+_Run = Callable[[Sequence[Any]], list[Any]]
 
 
 class Kernels:
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function, self.name = function, name
-        self._captures, self._programs = Captures(function), ProgramCache()
-        self.first = self.snapshot()
-        self.reached = functools.lru_cache(MOST_PROGRAMS)(self._reached)
-        self._promised: dict[tuple[_Specs, str], _Specs] = {}
+    def __init__(self, traces: Traces) -> None:
+        self.traces, self.first = traces, traces.snapshot()
+        self._programs = ProgramCache()
+        self._ready: dict[Any, tuple[CachedProgram, bool, _Run]] = {}
+        self._promised: dict[Any, tuple[Snapshot, Trace]] = {}
 
-    def snapshot(self) -> Snapshot:
-        with _disable_current_modes():  # under which a captured tensor would be a fake one
-            return self._captures.snapshot()
+    def run(self, tensors: Sequence[Any], text: str) -> list[Any]:
+        snapshot = self.traces.snapshot()
+        key = (
+            text,
+            snapshot,
+            torch.get_num_threads(),
+            *[(t.shape, t.dtype, t.is_cpu) for t in tensors],
+        )
+        entry, loses_gradient, run = self._ready.get(key) or self._prepared(key, tensors)
+        if loses_gradient:
+            self._require_no_gradient()
+        entry.touch()
+        return run(tensors)
 
-    def run(self, tensors: Sequence[Any], call: str) -> list[Any]:
-        specs, target, snapshot = specs_of(tensors), target_for(tensors), self.snapshot()
-        key = specs, call, target, snapshot
-        if (entry := self._programs.find(key)) is None:
-            graph, loses_gradient = self._graph(specs, call, snapshot)
-            program = compile(graph, target)
-            outputs = tuple(graph.outputs.values())
+    def fake(self, tensors: Sequence[Any], text: str) -> list[Any]:
+        snapshot = self.traces.snapshot()
+        trace = self.traces.for_tensors(tensors, text, snapshot)
+        if trace.loses_gradient:
+            self._require_no_gradient()
+        self._promised[trace.key] = snapshot, trace
+        self._ready.clear()
+        # Inductor's caches know an operator by its name, which tells what it first computed.
+        # They also hold what its forward pass saves, which another release may choose differently.
+        with outside_pytorch():
+            later = "" if snapshot == self.first else snapshot.digest()
+        tag = (
+            f" tvmops-{source_digest('autodiff', 'frontends/pytorch', 'graph', 'ir', 'ops')}{later}"
+        )
+        if tag not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += tag
+        return fake_results(trace.graph, tensors)
 
-            def checked(*inputs: Any) -> Any:
-                self._require_no_loss(loses_gradient)
-                if self._promised.get((specs, call), outputs) != outputs:
-                    raise BadValue(
-                        f"{self.name}: the shape or dtype of a result has changed since PyTorch "
-                        "traced it; call to_torch and torch.compile again"
-                    )
-                return program(*inputs)
+    def _prepared(self, key: Any, tensors: Sequence[Any]) -> tuple[CachedProgram, bool, _Run]:
+        text, snapshot, threads = key[:3]
+        trace = self.traces.for_tensors(tensors, text, snapshot)
+        self._require_as_promised(trace, snapshot, hinted_specs(tensors))
+        target, threads = target_for(tensors), min(threads, usable_cores())
+        own = trace.key, snapshot, target, threads
+        entry = self._programs.find(own)
+        entry = entry or self._programs.add(own, compile(trace.graph, target, threads=threads))
+        if len(self._ready) >= MOST_PROGRAMS:
+            self._ready.clear()
+        entry.on_eviction[self] = self._ready.clear
+        ready = self._ready[key] = entry, trace.loses_gradient, _runner(entry.program, tensors)
+        return ready
 
-            entry = self._programs.add(key, program, checked)
-        result = entry.call(*(tensor.detach() for tensor in tensors))
-        return list(result) if isinstance(result, tuple) else [result]
+    def _require_as_promised(self, trace: Trace, snapshot: Snapshot, specs: Sequence[Spec]) -> None:
+        """Compiled code would read a result as what it was when PyTorch traced it."""
 
-    def fake(self, tensors: Sequence[Any], call: str) -> list[Any]:
-        specs, snapshot = specs_of(tensors), self.snapshot()
-        graph, loses_gradient = self._graph(specs, call, snapshot)
-        self._require_no_loss(loses_gradient)
-        outputs = self._promised[specs, call] = tuple(graph.outputs.values())
-        if snapshot != self.first:
-            # Inductor's caches know an operator by its name, which tells what it first computed.
-            config, tag = torch.compiler.config, f" {digest(self.name, repr(outputs))[:16]}"
-            if tag not in config.cache_key_tag:
-                config.cache_key_tag += tag
-        return [tensors[0].new_empty(s.shape, dtype=getattr(torch, s.dtype)) for s in outputs]
+        def results(own: Trace) -> list[Spec] | None:
+            if len(own.graph.inputs) != len(specs) or not own.takes(specs):
+                return None
+            sizes = sizes_given(own.graph, specs)
+            return [spec_at(spec, sizes) for spec in own.graph.outputs.values()]
 
-    def _reached(
-        self, specs: _Specs, call: str, snapshot: Snapshot, outputs: _Positions, inputs: _Positions
-    ) -> list[int]:
-        """The others get no gradient. Zeros could meet an infinite slope further on."""
-        graph, _ = self._graph(specs, call, snapshot)
-        results, arguments = list(graph.results.values()), list(graph.arguments.values())
-        ends = [results[n] for n in outputs]
-        read = {*ends, *(value for node in nodes_behind(ends) for value in node.operands)}
-        return [n for n in inputs if arguments[n] in read]
+        for then, promised in list(self._promised.values()):
+            alike = [s.dtype for s in promised.graph.inputs.values()] == [s.dtype for s in specs]
+            earlier = then != snapshot and promised.text == trace.text and alike
+            if earlier and results(promised) not in (None, results(trace)):
+                raise BadValue(
+                    f"{self.traces.name}: the shape or dtype of a result has changed since "
+                    "PyTorch traced it; call to_torch and torch.compile again"
+                )
 
-    def _require_no_loss(self, loses_gradient: bool) -> None:
-        if loses_gradient and differentiating.get():
+    def _require_no_gradient(self) -> None:
+        if torch.is_grad_enabled():
             raise LostGradient(
-                f"{self.name} captures a tensor that requires a gradient, which would be lost; "
-                "make it an argument of the function, or detach it"
+                f"{self.traces.name} captures a tensor that requires a gradient, which would be "
+                "lost; make it an argument of the function, or detach it"
             )
 
-    def _graph(self, specs: _Specs, text: str, snapshot: Snapshot) -> tuple[Graph, bool]:
-        """And whether it holds, as a constant, a tensor that requires a gradient."""
-        call = CustomCall.parse(text)
-        with _disable_current_modes(), torch.inference_mode(False):
-            try:
-                with torch.enable_grad():
-                    found = self._traced(specs, call), False
-            except LostGradient:
-                with torch.no_grad():
-                    found = self._traced(specs, call), True
-            self._captures.after_tracing(snapshot)
-        return found
 
-    def _traced(self, specs: _Specs, call: CustomCall) -> Graph:
-        each = iter(specs)
-        examples = (next(each) if given else None for given in call.present)
-        graph = trace(self.function, *examples, **call.attrs)
-        if graph.updates:
-            raise Unsupported(
-                f"{self.name} updates {', '.join(graph.updates)} in place, "
-                "which a custom operator with autograd may not"
-            )
-        for inputs, outputs in call.derivatives:
-            results = list(graph.results.items())
-            graph = vjp(Graph(graph.arguments, dict(results[n] for n in outputs)), inputs)
-        return graph
+def _runner(program: Program, tensors: Sequence[Any]) -> _Run:
+    """For tensors of these shapes. The dispatcher has resolved negated views and transforms."""
+    if all(tensor.is_cpu and tensor.layout is torch.strided for tensor in tensors):
+        fixed = program.fixed_for(tensors) if isinstance(program, OpenProgram) else program
+        if direct := all_for_torch(fixed):
+            return direct
+    return functools.partial(_checked, program)
 
 
-def specs_of(tensors: Sequence[Any]) -> _Specs:
-    return tuple(Spec(map(int, tensor.shape), tensor.dtype) for tensor in tensors)
+def _checked(program: Program, tensors: Sequence[Any]) -> list[Any]:
+    result = program(*(tensor.detach() for tensor in tensors))
+    return list(result) if isinstance(result, tuple) else [result]

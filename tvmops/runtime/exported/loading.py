@@ -16,7 +16,7 @@ from tvmops.core import errors
 from tvmops.core.cuda_driver import Driver, gpu_driver
 from tvmops.core.dims.conditions import Condition
 from tvmops.core.dims.storing import from_data
-from tvmops.core.errors import BadValue, Error, Unavailable, Unsupported, suggestion
+from tvmops.core.errors import BadValue, Error, Unavailable, Unsupported, nearest_or_some
 from tvmops.core.limits import resolve_threads
 from tvmops.core.spec import Spec
 from tvmops.runtime.arrays import Array
@@ -88,7 +88,7 @@ def load_entry(
     if entry is None:
         return programs if len(programs) > 1 else next(iter(programs.values()))
     if entry not in programs:
-        hint = suggestion(str(entry), programs) or f"; its entries are {list(programs)}"
+        hint = nearest_or_some(str(entry), programs, "entries")
         raise BadValue(f"{file.name} has no entry {entry!r}{hint}")
     return programs[entry]
 

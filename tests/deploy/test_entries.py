@@ -44,6 +44,15 @@ def test_an_operator_s_entries_name_the_dimensions_of_its_shapes(command):
     assert shapes("libexp.so") == {"a": "float32[3]", "b": "float32[5x2]"}
 
 
+def test_an_input_comes_before_a_dimension_of_its_name(command, tmp_path):
+    (tmp_path / "own.py").write_text("def f(x, n=None):\n    return x + n\n")
+    assert command("export own.py:f --entry a:x=n,4 --entry a:n=4 --dim n=1..8")[0] == 0
+    assert list(map(str, tvmops.load("libf.so").inputs.values())) == [
+        "float32[n x 4]",
+        "float32[4]",
+    ]
+
+
 def test_each_entry_is_checked_on_its_own_input(command):
     inputs = "--input a:two.npy --input b:ids:0=beyond.npy --input tall.npz"
     status, _, warnings = command(f"export model.onnx --entry a --entry b --entry c {inputs}")
@@ -60,6 +69,7 @@ def test_each_entry_is_checked_on_its_own_input(command):
         ("--entry a:1x2 --entry b:3x4 --input two.npy", "entry 'b': model.onnx: input 'ids:0'"),
         ("--entry a:btch=1..4", "btch"),
         ("--entry a:batch=1 --entry a:batch=2", "both as 1 and as 2"),
+        ("--entry a:ids=1x2,mask=1x2", "one shape at a time"),
         ("--entry a:", "NAME:DIM=SIZE"),
     ],
 )

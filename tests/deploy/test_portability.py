@@ -130,6 +130,13 @@ def test_a_higher_floor_is_stated_and_not_hidden(tmp_path, monkeypatch):
     assert (tmp_path / f"affine-1.0-py3-none-manylinux_2_25_{HERE}.whl") in done.files
 
 
+def test_a_library_that_needs_more_than_glibc_is_not_manylinux(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -fsanitize=undefined")
+    done = tvmops.export(affine(), tmp_path / "libaffine.so", wheel=True, check=False)
+    assert any("ubsan" in name for name in done.manifest["needs"])
+    assert tmp_path / f"affine-1.0-py3-none-linux_{HERE}.whl" in done.files
+
+
 @pytest.mark.parametrize(("given", "normal"), [("2.1.0", "2.1.0"), (" V3.0-RC1\n", "3.0rc1")])
 def test_the_wheel_has_the_user_s_version(tmp_path, given, normal):
     done = tvmops.export(affine(), tmp_path / "libMy_Model.so", wheel=True, version=given)

@@ -1,6 +1,7 @@
 """A custom operator at many sizes, and what it saves for its backward pass."""
 
 import copy
+import functools
 
 import pytest
 from custom_operators import dense_swish
@@ -224,3 +225,65 @@ def test_it_follows_pytorch_s_threads(programs):
     finally:
         torch.set_num_threads(before)
     assert programs[0].threads == 1
+
+
+def swallowing(x):
+    try:
+        return x * float(x.shape[0])
+    except Exception:
+        return x
+
+
+SCALES = {2: 2.0, 3: 3.0, 7: 7.0}
+PEEKING = {
+    "caught": swallowing,
+    "text": lambda x: x * {str(n): s for n, s in SCALES.items()}.get(f"{x.shape[0]}", 1.0),
+    "table": tvmops.op(lambda x: te.compute(x.shape, lambda i: x[i] * SCALES.get(x.shape[0], 1.0))),
+}
+
+
+@pytest.mark.parametrize("name", PEEKING)
+def test_a_size_that_python_peeks_at_stays_fixed(name):
+    custom = tvmops.to_torch(PEEKING[name])
+    assert [custom(torch.ones(n))[0].item() for n in SCALES] == [*SCALES.values()]
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 257), (torch.float16, 2049)])
+def test_an_open_size_is_not_rounded_to_16_bits(dtype, count):
+    @tvmops.op
+    def mean(x):
+        k = te.reduce_axis((0, x.shape[0]))
+        total = te.compute((1,), lambda i: te.sum(x[k], axis=k))
+        return te.compute((1,), lambda i: total[i] / x.shape[0])
+
+    assert tvmops.to_torch(mean, dynamic=True)(torch.full((count,), 0.75, dtype=dtype)) == 0.75
+
+
+def test_sizes_stay_fixed_where_that_keeps_all_pairs_out_of_memory(programs):
+    nearest = tvmops.to_torch(lambda x: ops.tanh(x @ x.T).min(1))
+    for count in (50, 60, 5000):
+        x = torch.randn(count, 4)
+        assert_close(nearest(x)[:50], (x[:50] @ x.T).tanh().amin(1))
+    assert len(programs) == 3 and "bands" in {k.template for k in programs[2].kernels}
+
+
+def test_a_symbolic_size_in_an_attribute_is_fixed():
+    reshape = tvmops.to_torch(ops.reshape)
+    split = torch.compile(
+        lambda x: reshape(x, shape=(x.shape[0], 2, 3)), fullgraph=True, backend="eager"
+    )
+    assert [split(torch.ones(n, 6)).shape for n in (4, 5)] == [(4, 2, 3), (5, 2, 3)]
+
+
+def test_tensors_that_do_not_fit_never_reach_the_kernel():
+    custom, (x, freed) = tvmops.to_torch(lambda x: ops.tanh(x) * 5), leaves((8,), (8,))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.half(), lambda x: x):
+        narrowed = custom(x).sum()
+    shrunk, x.data = custom(x).sum(), x.data[:2].clone()
+    freed.untyped_storage().resize_(0)
+    mixed = functools.partial(
+        layer(), *leaves((2, 3), (3, 2)), torch.ones(2, device="meta").double()
+    )
+    for call in (narrowed.backward, shrunk.backward, lambda: custom(freed), mixed):
+        with pytest.raises(tvmops.Error):
+            call()

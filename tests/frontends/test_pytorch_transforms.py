@@ -1,10 +1,13 @@
 """A custom operator under `torch.func` and autocast, and in copies and files."""
 
 import copy
+import gc
 import io
 import itertools
 import pickle
+import weakref
 
+import numpy as np
 import pytest
 from custom_operators import dense_swish, swish
 
@@ -117,12 +120,14 @@ def test_a_written_gradient_holds_under_transforms():
 
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
-def test_autocast_widens_mixed_floats_and_keeps_equal_ones(narrow):
+def test_autocast_widens_only_floats_that_the_function_refuses(narrow):
     x, w, b = (each.float().requires_grad_() for each in doubles((4, 3), (3, 5), (5,)))
     constant, low = w.detach().numpy(), x.to(narrow)
+    scaled = tvmops.to_torch(lambda x, w: (x.astype("float32") @ w).astype(x.dtype))
     with torch.autocast("cpu", narrow):
         y = tvmops.to_torch(dense_swish)(low, w, b)
-        assert tvmops.to_torch(swish)(low).dtype == narrow
+        assert tvmops.to_torch(swish)(low).dtype == scaled(low, w).dtype == narrow
+        assert tvmops.to_torch(ops.matmul)(low, w).dtype == torch.float32
         assert tvmops.to_torch(swish)(x.double()).dtype == torch.float64
         fixed = tvmops.to_torch(lambda x: x @ constant)
         with pytest.raises(tvmops.Error):
@@ -172,3 +177,37 @@ def test_a_module_is_copied_and_saved(duplicate):
 def test_a_function_without_a_name_is_not_pickled():
     with pytest.raises(tvmops.Error, match="top level of a module"):
         pickle.dumps(tvmops.to_torch(lambda x: x))
+
+
+def test_vmap_gives_no_gradient_to_what_is_not_read():
+    x, y = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
+    torch.vmap(tvmops.to_torch(lambda x, y: x * 2))(x, y.sqrt()).sum().backward()
+    both = tvmops.to_torch(lambda x, y: (x * 2, y + 1), outputs=2)
+    torch.vmap(both)(x, y.sqrt())[0].sum().backward()
+    assert x.grad.tolist() == [4] * 3 and y.grad is None
+
+
+def test_a_copy_is_freed_with_its_module():
+    first, x = Holder(), torch.randn(4, 3)
+    second = copy.deepcopy(first)
+    total, gone = second(x).sum(), weakref.ref(second)
+    del second
+    gc.collect()
+    total.backward()
+    del total
+    gc.collect()
+    assert gone() is None
+
+
+def test_attributes_may_come_from_numpy_and_pytorch():
+    q = torch.randn(1, 2, 3, 4)
+    attention, cast = map(tvmops.to_torch, (ops.scaled_dot_product_attention, ops.cast))
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=0.5)
+    assert_close(attention(q, q, q, scale=1 / np.sqrt(4)), expected)
+    assert cast(q, dtype=torch.float64).dtype == torch.float64
+    for attrs, message in [
+        ({"scale": q}, "'scale' must be a number"),
+        ({"scal": 1}, "mean 'scale'"),
+    ]:
+        with pytest.raises(tvmops.Error, match=message):
+            attention(q, q, q, **attrs)

@@ -21,7 +21,7 @@ from tvmops.core.wording import listed_names
 from tvmops.deploy import glibc, linking
 from tvmops.deploy.backends import export_for
 from tvmops.deploy.checking import ExportCheck, check_library
-from tvmops.deploy.interface import header, interface_of
+from tvmops.deploy.interface import header, interface_of, require_replaceable_header
 from tvmops.deploy.manifest import describe
 from tvmops.deploy.names import library_name
 from tvmops.deploy.tables import library_source
@@ -97,8 +97,13 @@ def export(
     options = replace(options, version=numbered, packs=not portable)
     arrays = _inputs(graphs, {"run": inputs} if isinstance(graph, Graph) else inputs)
     if state:
-        if len(graphs) > 1 or wheel:
-            raise Unsupported(f"state does not go with {'a wheel' if wheel else 'several entries'}")
+        if wheel:
+            raise Unsupported(
+                "state does not go with a wheel; open the library with tvmops.load, which keeps "
+                "state, or export without state and pass those arrays in and out"
+            )
+        if len(graphs) > 1:
+            raise Unsupported("state does not go with several entries; export a library for each")
         ((entry, plain),) = graphs.items()
         graphs[entry], kept = with_state(plain, state, targets[0])
         options = replace(options, kept=kept)
@@ -111,6 +116,7 @@ def export(
     if library.is_dir():
         raise BadFile(f"cannot write {library}: it is a folder")
     try:
+        require_replaceable_header(library.with_name(f"{library_name(library)}.h"))
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent, prefix=".draft-") as folder:
             drafts, manifest, checks = _build(
@@ -220,8 +226,9 @@ def _build(
             return linking.link_shared(folder, compiler, library.name)
 
     shared = link()
-    if (floor := glibc.needed_by(shared, compiler)) > glibc.OLDEST:
-        manifest["glibc"] = glibc.show(floor)
+    floor, others = glibc.needed_by(shared, compiler), glibc.other_libraries(shared, compiler)
+    if floor > glibc.OLDEST or others:
+        manifest |= {"glibc": glibc.show(floor), "needs": manifest["needs"] + others}
         shared = link()
     if options.check and any(map(is_unseeded, graphs.values())):
         # Nobody can foretell its random numbers, so the check runs the same code with a seed.

@@ -61,6 +61,12 @@ def needed_by(library: Path, compiler: Sequence[str]) -> Release:
     return max([OLDEST, *releases])
 
 
+def other_libraries(library: Path, compiler: Sequence[str]) -> list[str]:
+    """Those that it loads beyond glibc's, as a compiler's flags may add."""
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", _read_elf(compiler, "--dynamic", library))
+    return [name for name in needed if name not in LIBRARIES and not name.startswith("ld-linux")]
+
+
 def show(release: Release) -> str:
     return ".".join(map(str, release))
 

@@ -53,7 +53,9 @@ def link_shared(folder: Path, compiler: Sequence[str], name: str) -> Path:
     flags.append("-Wl,-z,nopack-relative-relocs")  # which only glibc 2.36 reads
     # Calls of libdl are weak, so that `--as-needed` alone would drop it.
     stubs = ["-Wl,--push-state,--no-as-needed", *glibc.write_stubs(folder, compiler)]
-    run_tool([*compiler, *flags, _OBJECT, *stubs, "-Wl,--pop-state", "-o", "shared"], folder)
+    # On an old glibc, `-pthread` also brings the archive that has pthread_atfork.
+    libraries = [*stubs, "-Wl,--pop-state", "-pthread"]
+    run_tool([*compiler, *flags, _OBJECT, *libraries, "-o", "shared"], folder)
     return folder / "shared"
 
 

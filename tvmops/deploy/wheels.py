@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from tvmops.core.errors import BadType, BadValue
+from tvmops.deploy.glibc import LIBRARIES
 from tvmops.runtime.exported import binding
 from tvmops.runtime.exported.manifest import Manifest
 
@@ -70,6 +71,8 @@ def write_wheel(folder: Path, manifest: Manifest, version: str, files: Mapping[s
 
 
 def _platforms(manifest: Manifest) -> list[str]:
+    if set(manifest["needs"]) - set(LIBRARIES):
+        return [f"linux_{manifest['architecture']}"]
     policy = f"manylinux_{manifest['glibc'].replace('.', '_')}"
     return [f"{each}_{manifest['architecture']}" for each in (policy, _ALIASES.get(policy)) if each]
 

@@ -67,6 +67,20 @@ _CONTAINERS = (
 _MISSING = object()
 
 
+class Watched(NamedTuple):
+    """Where a write would change what a function captures. Objects go by their `id`.
+
+    Attributes:
+        names: for each object or dict, the attributes or keys that count.
+        containers: those of which every item counts.
+    """
+
+    names: dict[int, set[Any]]
+    globals: set[str]
+    containers: set[int]
+    tensors: set[int]
+
+
 class Captures:
     """Watches all that can be reached from `roots`: a function, then its object arguments."""
 
@@ -89,6 +103,9 @@ class Captures:
         """The last snapshot, if it still holds. That takes no operation on a tensor."""
         walk, snapshot = self._state
         return snapshot if walk.is_current() else None
+
+    def watched(self) -> Watched:
+        return self._state[0].watched()
 
     def after_tracing(self, snapshot: Snapshot) -> None:
         """What the function changed itself, such as a count of its calls, is no change."""
@@ -139,6 +156,23 @@ class _Walk:
         except (ValueError, RuntimeError):  # a variable was deleted, or another thread is writing
             return False
         return True
+
+    def watched(self) -> Watched:
+        found = Watched(collections.defaultdict(set), set(), set(), set())
+        for read, place, _ in self._slots:
+            holder = getattr(read, "__self__", None) or getattr(read, "args", [None])[0]
+            found.names[id(holder)].add(place)
+            found.globals.update([place] if type(holder) is dict and "__spec__" in holder else [])
+        for identity, (_, value) in self._seen.items():
+            if is_tensor(value):
+                found.tensors.add(identity)
+            elif isinstance(value, _CONTAINERS):
+                found.containers.add(identity)
+            elif type(value).__dictoffset__:
+                own = vars(value)
+                for holder in (own, *(own[name] for name in _OF_MODULES if name in own)):
+                    found.names[identity] |= found.names[id(holder)]
+        return found
 
     def _follow(self, read: Callable[..., Any], place: Any, bare: bool = True) -> None:
         value = read(place, _MISSING)

@@ -140,7 +140,15 @@ def _growing_axis(graph: Graph, name: str, output: str) -> int | None:
         raise BadValue(f"state may change its size along one axis only, but {pair}")
     for axis in axes:
         if not isinstance(length := old.shape[axis], Dim) or length.min:
-            raise BadValue(f"state that grows needs a Dim from 0 for its length, but {pair}")
+            remedy = (
+                f"let {length.name!r} start at 0, as in --dim {length.name}=0..{length.max}"
+                if isinstance(length, Dim)
+                else f"leave axis {axis} open: do not fix its size, or make the model again with "
+                "a dynamic axis there"
+            )
+            raise BadValue(
+                f"state that grows needs a Dim from 0 for its length, but {pair}; {remedy}"
+            )
     return axes[0] if axes else None
 
 

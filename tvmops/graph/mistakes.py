@@ -20,10 +20,12 @@ import tvm
 from tvm import te, tirx
 
 from tvmops.core import dtypes
+from tvmops.core.dims.peeking import is_noting, note_peek
 from tvmops.core.dims.size import dims_in
 from tvmops.core.errors import BadType, BadValue
 from tvmops.core.spec import Spec
 from tvmops.core.wording import listed
+from tvmops.ir.te_sizes import size_of_variable
 
 _watched = ContextVar("watched", default=False)
 
@@ -255,7 +257,19 @@ def _missing_reduction(name: str) -> property:
     return property(look_up)
 
 
+def _looking_up(original: Callable[[Any], int]) -> Callable[[Any], int]:
+    """A table by sizes has no entry for one that is open."""
+
+    def hashed(variable: Any) -> int:
+        if is_noting() and _by_user() and (size := size_of_variable(variable)) is not None:
+            note_peek(dim.name for dim in size.dims)
+        return original(variable)
+
+    return hashed
+
+
 def _wrap_tvm() -> None:
+    tirx.Var.__hash__ = _looking_up(tirx.Var.__hash__)
     for kind in (tirx.expr.EqualOp, tirx.expr.NotEqualOp):
         kind.__bool__ = _truth(kind.__bool__)
     for method in ("__eq__", "__ne__"):

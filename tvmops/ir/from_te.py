@@ -299,6 +299,9 @@ class _Reader:
                 value = self.read(expr.value)
                 if value.dtype == INDEX and dtype in dtypes.INTEGERS:
                     return value
+                if value.dims and not value.axes and not find(value, "load"):
+                    # A fixed size would be a literal, which is not rounded to 16 bits either.
+                    return cast(value, dtypes.arithmetic(dtype))
                 return _widen(cast(value, dtype))
             case "Let":
                 value = self.read(expr.value)

@@ -206,34 +206,19 @@ def unchecked(program: Program) -> Callable[[Sequence[Array], Any], Any]:
     return call
 
 
-def unchecked_for_torch(program: Program) -> Callable[[Sequence[Any]], Any] | None:
-    """`call(arrays)` gives a new tensor, for a CPU program with one result and no empty array.
+def unchecked_for_torch(program: Program) -> Callable[[Sequence[Any]], list[Any]] | None:
+    """`call(arrays)` gives new tensors, for a CPU program with no state and no empty array.
 
-    The arrays must fit its inputs, and be `are_ordinary`.
+    The arrays must fit its inputs, and have contiguous memory of their own.
     """
-    specs = [*program.inputs.values(), *program.outputs.values()]
-    if program._state or len(program.outputs) != 1 or not all(spec.size for spec in specs):
-        return None
-    function, make = program._function, tensor_maker(specs[-1].shape, specs[-1].dtype)
-
-    def call(arrays: Sequence[Any]) -> Any:
-        function(*arrays, result := make())
-        return result
-
-    return call
-
-
-def all_for_torch(program: Program) -> Callable[[Sequence[Any]], list[Any]] | None:
-    """As `unchecked_for_torch`, but for any number of results, and tensors of any strides."""
     specs = [*program.inputs.values(), *program.outputs.values()]
     if program._state or not all(spec.size for spec in specs):
         return None
     function = program._function
     makers = [tensor_maker(spec.shape, spec.dtype) for spec in program.outputs.values()]
 
-    def call(tensors: Sequence[Any]) -> list[Any]:
-        results = [make() for make in makers]
-        function(*[tensor.contiguous() for tensor in tensors], *results)
+    def call(arrays: Sequence[Any]) -> list[Any]:
+        function(*arrays, *(results := [make() for make in makers]))
         return results
 
     return call

@@ -50,7 +50,7 @@ def view_of(tensor: Any, what: str) -> np.ndarray[Any, Any]:
             f"{what} is on device {tensor.device}; "
             "copy it to the CPU first, or compile for the target 'cuda'"
         )
-    if not _has_memory(tensor) and tensor.numel():
+    if not has_memory(tensor) and tensor.numel():
         raise BadType(
             f"{what} has no dense memory of its own, as under torch.func and torch.export, "
             "or if it is sparse; make it an argument of what to_torch gives, or convert it"
@@ -79,7 +79,7 @@ def are_ordinary(values: Iterable[Any]) -> bool:
             type(value) is kind
             and value.is_cpu
             and not value.requires_grad
-            and _has_memory(value)
+            and has_memory(value)
             and value.is_contiguous()
             and not value.is_neg()
         ):
@@ -102,7 +102,7 @@ def note_write(written: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(written)
 
 
-def _has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
     try:
         return bool(tensor.data_ptr())
     except RuntimeError:

@@ -3,15 +3,20 @@
 --entry one:x=1x128 --entry any:batch=1..64 --input one:example.npz
 """
 
+import contextlib
+import inspect
 import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvmops.core.errors import BadValue, nearest_or_some
 from tvmops.frontends.onnx.files.input_specs import dimension_names
 from tvmops.frontends.onnx.files.reading import naming, read_model
+from tvmops.graph.op import Op
+from tvmops.graph.registry import get_op
 from tvmops.work.dimensions import UNSEEN, written_dimensions
-from tvmops.work.loading import names_model
+from tvmops.work.loading import from_file, names_model
 from tvmops.work.options import GraphOptions
 
 _FORMS = "NAME:SHAPE or NAME:DIM=SIZE, as in four:x=4x3x224x224 or any:batch=1..64"
@@ -40,6 +45,9 @@ def entries(
     found = {}
     for key, own in sizes.items():
         dims = [text for text in own if _gives_dimensions(text, known)]
+        for text in dims:
+            if re.search(r"=\s*\d+\s*[xX,]\s*\d", text):
+                raise BadValue(f"--entry takes one shape at a time; repeat it for each of {text!r}")
         shapes = [*(flags.shapes or ()), *(text for text in own if text not in dims)]
         written = written_dimensions(flags.dims) | written_dimensions(dims)
         merged = [f"{name}={size}" for name, size in written.items()]
@@ -77,7 +85,14 @@ def _dimension_names(work: str, flags: GraphOptions, texts: list[str]) -> set[st
         with naming(work):
             graph = read_model(work.strip(UNSEEN)).proto.graph
         return (names | dimension_names(graph)) - {value.name for value in graph.input}
-    return names
+    if not names:
+        return names
+    file, _, attribute = work.rpartition(":")
+    with contextlib.redirect_stdout(sys.stderr):
+        function = from_file(Path(file), attribute) if file else get_op(work)
+    if isinstance(function, Op):
+        return names - set(function.signature.tensors)
+    return names - set(inspect.signature(function).parameters if callable(function) else ())
 
 
 def _gives_dimensions(text: str, known: set[str]) -> bool:

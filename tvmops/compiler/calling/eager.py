@@ -137,7 +137,8 @@ def _converting(program: Program, given: list[Any], arrays: list[Array]) -> Warm
         if not with_tensors:
             return call(inputs, out)
         if for_torch and out is None and are_ordinary(inputs):
-            return for_torch(inputs)
+            results = for_torch(inputs)
+            return results[0] if len(results) == 1 else tuple(results)
         return program(*inputs, out=out)
 
     return run

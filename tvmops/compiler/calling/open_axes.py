@@ -51,6 +51,11 @@ def most_open(
             fixed |= needed or ones or set(sizes)
 
 
+def sizes_by_name(shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The values, in a call of these shapes, of the `Dim`s that `opened` makes."""
+    return {_name(n, k): size for n, shape in enumerate(shapes) for k, size in enumerate(shape)}
+
+
 def _name(array: int, axis: int) -> str:
     return f"input{array}_{axis}"
 

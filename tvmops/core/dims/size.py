@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
+from tvmops.core.dims.peeking import is_noting, note_peek
 from tvmops.core.errors import BadType, BadValue, NeedsSize
 from tvmops.core.wording import listed_names, shortened
 
@@ -219,6 +220,7 @@ class Size(_Whole):
     sqrt = log = log2 = __index__  # which NumPy's functions call on an object
 
     def _refuse(self, question: str, other: object = 0) -> NoReturn:
+        self._note_peek(other, depth=4)
         names = sorted(dim.name for dim in dims_in((self, other)))
         subject = listed_names(names, " and ") + (" is" if len(names) == 1 else " are")
         raise NeedsSize.of(
@@ -238,10 +240,16 @@ class Size(_Whole):
         return self
 
     def __format__(self, specification: str) -> str:
+        self._note_peek()
         return self.text
 
     def __repr__(self) -> str:
+        self._note_peek()
         return self.text
+
+    def _note_peek(self, other: object = 0, depth: int = 3) -> None:
+        if is_noting() and _asked_by_user(depth):
+            note_peek(dim.name for dim in dims_in((self, other)))
 
 
 class Dim(Size):

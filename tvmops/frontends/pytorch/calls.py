@@ -26,12 +26,18 @@ class Half(NamedTuple):
 
     Both must come from one trace, whatever sizes are seen between them. That has the `shapes` as
     its typical ones, and the `fixed` axes as numbers.
+
+    Attributes:
+        seeded: the outputs whose gradients the backward half takes.
+        saved: the shape, as data, and the dtype of each value that goes from one to the other.
     """
 
     is_backward: bool
     wanted: Positions
+    seeded: Positions
     shapes: tuple[tuple[int, ...], ...]
     fixed: tuple[tuple[int, int], ...]
+    saved: tuple[tuple[list[Any], str], ...]
 
 
 class CustomCall(NamedTuple):
@@ -52,6 +58,9 @@ class CustomCall(NamedTuple):
     def text(self) -> str:
         transforms, half = tuple(map(tuple, self.transforms)), self.half and tuple(self.half)
         return repr((self.present, self.attrs, transforms, half))
+
+    def forward_half(self) -> "CustomCall":
+        return self._replace(half=self.half and self.half._replace(is_backward=False))
 
     def then(self, kind: str, inputs: Iterable[int], outputs: Iterable[int] = ()) -> "CustomCall":
         last = Transform(kind, tuple(inputs), tuple(outputs))

@@ -1,21 +1,20 @@
 """Registers a function with `torch.library`, under a name that follows from what it computes."""
 
-import copy
 import functools
 import inspect
 import itertools
-import pkgutil
 import re
-import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tvmops.core.cache import digest
-from tvmops.core.errors import BadType, Unsupported
+from tvmops.core.errors import BadValue, Unsupported
 from tvmops.frontends.pytorch.calls import CustomCall, parse_literal
 from tvmops.frontends.pytorch.derivatives import Derivatives, Describe, Pack
+from tvmops.frontends.pytorch.handle import EXPORTED, handle_for
 from tvmops.frontends.pytorch.kernels import Kernels
 from tvmops.frontends.pytorch.modes import AUTOCAST_KEYS, autocast_kernel, batching_rule
 from tvmops.frontends.pytorch.traces import Traces
@@ -24,14 +23,17 @@ from tvmops.graph.signature import Signature
 
 _SCHEMA_TYPES = ("float", "int", "bool", "str")
 _TRANSFORMED = "(Tensor[] tensors, str call) -> Tensor[]"
-_registered: dict[str, tuple[Callable[..., Any], Any]] = {}
+_registered: dict[str, tuple[Callable[..., Any] | None, Any]] = {}
 _library = torch.library.Library("tvmops", "FRAGMENT")
 
 
-def custom_op(function: Callable[..., Any], outputs: int | None, dynamic: bool | None) -> Any:
+def custom_op(
+    function: Callable[..., Any], outputs: int | None, dynamic: bool | None, lasting: bool = True
+) -> Any:
     """Inductor's caches and exported programs know an operator only by its name.
 
     Two functions that compute the same get a name each, since what they capture may change.
+    PyTorch never forgets an operator, so one that is not `lasting` is known to it only weakly.
     """
     name = function.name if isinstance(function, Op) else getattr(function, "__name__", "op")
     signature = function.signature if isinstance(function, Op) else Signature(function, name)
@@ -45,59 +47,75 @@ def custom_op(function: Callable[..., Any], outputs: int | None, dynamic: bool |
     names = (f"{stem}_{n}" if n else stem for n in itertools.count())
     own = next(n for n in names if n not in _registered or _registered[n][0] == function)
     if own not in _registered:
-        _registered[own] = function, _define(own, signature, single, kernels)
+        copy = functools.partial(
+            custom_op, outputs=1 if single else 2, dynamic=dynamic, lasting=False
+        )
+        custom = _define(own, signature, single, kernels)
+        handle = handle_for(custom, signature, _encoded(signature), kernels, copy)
+        _registered[own] = (function, handle) if lasting else (None, None)
+        return handle
     return _registered[own][1]
 
 
-def _schema(signature: Signature, single: bool) -> str:
+def _schema(signature: Signature, single: bool, *more: str) -> str:
     parts = [
         f"Tensor {t}" if t in signature.required else f"Tensor? {t}=None" for t in signature.tensors
     ]
     parts += [f"Tensor[] {signature.many}"] if signature.many else []
-    parts += ["*"] if signature.attributes else []
+    parts += ["*"] if signature.attributes or more else []
     for key, parameter in signature.attributes.items():
         kind, default = _schema_type(parameter), parameter.default
         if kind is None:
             parts.append(f"str? {key}=None")
         else:
             parts.append(f"{kind} {key}" + ("" if default is parameter.empty else f"={default!r}"))
-    return f"({', '.join(parts)}) -> {'Tensor' if single else 'Tensor[]'}"
+    return f"({', '.join([*parts, *more])}) -> {'Tensor' if single else 'Tensor[]'}"
 
 
 def _define(name: str, signature: Signature, single: bool, kernels: Kernels) -> Any:
     """The operator, and a second one behind it that runs its derivatives and batches."""
-    encoded = tuple(key for key, p in signature.attributes.items() if _schema_type(p) is None)
-    describe, pack = _describer(signature, encoded), _only(signature.name) if single else list
-    custom = _registered_with(name, _schema(signature, single), describe, pack, kernels)
+    describe, pack = (
+        _describer(signature, kernels.traces),
+        _only(signature.name) if single else list,
+    )
+    schema = _schema(signature, single, f"str? {EXPORTED}=None")
+    custom = _registered_with(name, schema, describe, pack, kernels)
     second = _registered_with(f"{name}_transformed", _TRANSFORMED, _as_given, list, kernels)
     derivatives = Derivatives(kernels, second._opoverload)
     both: list[tuple[Any, Describe, Pack]] = [(custom, describe, pack), (second, _as_given, list)]
     for op, arguments, results in both:
-        op.register_vmap(batching_rule(second._opoverload, arguments, results))
+        op.register_vmap(_weakly(batching_rule(second._opoverload, arguments, results), kernels))
         autograd = derivatives.kernel_for(op._opoverload, arguments, results)
         for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
-            _library.impl(op._opoverload, _untraced(autograd), key, with_keyset=True)
+            _library.impl(op._opoverload, _untraced(autograd, kernels), key, with_keyset=True)
     autocast = autocast_kernel(custom._opoverload, describe, kernels.traces)
     for key in AUTOCAST_KEYS:
-        _library.impl(custom._opoverload, _untraced(autocast), key)
-    fixed = len(signature.tensors) if signature.many else None
-    custom.__class__ = _adapted(type(custom), encoded, fixed, kernels.traces, 1 if single else 2)
+        _library.impl(custom._opoverload, _untraced(autocast, kernels), key)
     return custom
 
 
-def _describer(signature: Signature, encoded: tuple[str, ...]) -> Describe:
+def _describer(signature: Signature, traces: Traces) -> Describe:
     def describe(args: Sequence[Any], attrs: dict[str, Any]) -> tuple[list[Any], str]:
         if not attrs and len(args) == usual_count:
             return list(args), usual
+        if attrs.get(EXPORTED) is not None and attrs[EXPORTED] != traces.digest():
+            raise BadValue(
+                f"{signature.name} captures other values than when it was exported; restore them, "
+                "and make its to_torch calls in the order of the process that exported it"
+            )
         flat = [t for arg in args for t in (arg if isinstance(arg, list) else [arg])]
-        given = {k: v for k, v in attrs.items() if k not in encoded}
+        given = {k: v for k, v in attrs.items() if k not in encoded and k != EXPORTED}
         given |= {k: parse_literal(attrs[k]) for k in encoded if attrs.get(k) is not None}
         call = CustomCall([t is not None for t in flat], given)
         return [t for t in flat if t is not None], call.text()
 
-    usual_count = None if signature.many else len(signature.required)
+    encoded, usual_count = _encoded(signature), None if signature.many else len(signature.required)
     usual = CustomCall([True] * len(signature.required), {}).text()
     return describe
+
+
+def _encoded(signature: Signature) -> tuple[str, ...]:
+    return tuple(key for key, p in signature.attributes.items() if _schema_type(p) is None)
 
 
 def _as_given(args: Sequence[Any], attrs: dict[str, Any]) -> tuple[list[Any], str]:
@@ -122,17 +140,24 @@ def _registered_with(
         return lambda *args, **attrs: pack(method(*describe(args, attrs)))
 
     custom: Any = torch.library.custom_op(
-        name, through(kernels.run), mutates_args=(), schema=schema
+        name, _weakly(through(kernels.run), kernels), mutates_args=(), schema=schema
     )
-    custom.register_fake(through(kernels.fake))
+    custom.register_fake(_weakly(through(kernels.fake), kernels))
     # PyTorch's wrapper of a kernel checks for aliases among its results, which are all new.
-    _library.impl(custom._opoverload, _untraced(through(kernels.run)), "CPU")
+    _library.impl(custom._opoverload, _untraced(through(kernels.run), kernels), "CPU")
     return custom
 
 
-def _untraced(kernel: Callable[..., Any]) -> Any:
+def _untraced(kernel: Callable[..., Any], owner: Kernels) -> Any:
     """`torch.compile` would trace a kernel that is called from code which it has skipped."""
-    return torch._disable_dynamo(kernel)
+    return torch._disable_dynamo(_weakly(kernel, owner))
+
+
+def _weakly(kernel: Callable[..., Any], owner: Kernels) -> Any:
+    """It lives as long as its owner, and so does the module whose method it runs."""
+    owner.registered.append(kernel)
+    proxy = weakref.proxy(kernel)
+    return lambda *args, **attrs: proxy(*args, **attrs)
 
 
 def _schema_type(parameter: inspect.Parameter) -> str | None:
@@ -142,45 +167,3 @@ def _schema_type(parameter: inspect.Parameter) -> str | None:
     )
     name = getattr(kind, "__name__", kind)
     return name if name in _SCHEMA_TYPES and "inf" not in repr(parameter.default) else None
-
-
-def _adapted(
-    base: type, encoded: tuple[str, ...], fixed: int | None, traces: Traces, outputs: int
-) -> type:
-    """The operator's class, which copies, and takes calls that a schema cannot say."""
-
-    def call(self: Any, *args: Any, **attrs: Any) -> Any:
-        if fixed is not None and not isinstance(args[-1], list | tuple):
-            args = (*args[:fixed], list(args[fixed:]))
-        for key in encoded:
-            if key in attrs:
-                attrs[key] = repr(
-                    tuple(attrs[key]) if isinstance(attrs[key], list | tuple) else attrs[key]
-                )
-        return self._opoverload(*args, **attrs)
-
-    def duplicate(self: Any, memo: dict[int, Any]) -> Any:
-        """As for the function itself: a bound method follows the copy of its object."""
-        function = copy.deepcopy(traces.function, memo)
-        return self if function is traces.function else custom_op(function, outputs, traces.dynamic)
-
-    def reduce(self: Any) -> tuple[Any, ...]:
-        """As the function's name, under which a decorator has left the operator itself."""
-        module, name = (getattr(traces.function, key, "") for key in ("__module__", "__qualname__"))
-        if getattr(sys.modules.get(module), name, None) is self:
-            return pkgutil.resolve_name, (f"{module}:{name}",)
-        if "<" in name and not inspect.ismethod(traces.function):
-            raise BadType(
-                f"the operator of {name} cannot be pickled, as no name leads to that function; "
-                "define it at the top level of a module or as a method, or save the state_dict"
-            )
-        options = {"outputs": outputs, "dynamic": traces.dynamic}
-        return functools.partial(pkgutil.resolve_name("tvmops:to_torch"), **options), (
-            traces.function,
-        )
-
-    methods: dict[str, Any] = {"__deepcopy__": duplicate, "__reduce__": reduce}
-    methods["__copy__"] = lambda self: self
-    if encoded or fixed is not None:
-        methods["__call__"] = call
-    return type(base.__name__, (base,), methods)

@@ -145,7 +145,7 @@ class Derivatives:
         results = trace.graph.outputs.values()
         floats = tuple(n for n, spec in enumerate(results) if spec.dtype in dtypes.FLOATS)
         wanted = () if call.transforms else trace.reached(floats, needed)
-        if not wanted or not (half := trace.half(wanted, hinted_specs(tensors))):
+        if not wanted or not (half := trace.half(wanted, floats, hinted_specs(tensors))):
             return _Plan(trace, snapshot, needed, floats, None)
         first, second = (call._replace(half=h) for h in (half, half._replace(is_backward=True)))
         return _Plan(trace, snapshot, needed, floats, (first.text(), second.text()))

@@ -8,7 +8,7 @@ from tvmops.autodiff.vjp import vjp
 from tvmops.core.errors import Unsupported
 from tvmops.core.spec import Spec
 from tvmops.core.wording import listed
-from tvmops.frontends.pytorch.calls import CustomCall, Positions, Transform
+from tvmops.frontends.pytorch.calls import CustomCall, Positions
 from tvmops.graph.control_flow import scan
 from tvmops.graph.graph import Graph, Value, nodes_behind, replayed
 from tvmops.graph.resizing import with_sizes_of
@@ -22,31 +22,30 @@ _COSTLY = ("reduce", *(name for name, f in FUNCTIONS.items() if f.cuda.kind == "
 
 def graph_of(
     function: Callable[..., Any], name: str, call: CustomCall, specs: Sequence[Spec]
-) -> Graph:
-    """`specs` are those of all the call's tensors, of which the function's come first."""
+) -> tuple[Graph, Graph]:
+    """The call's graph, and that of one element of its batches, which shows what reads what.
 
-    def transformed(transforms: Sequence[Transform], specs: Sequence[Spec]) -> Graph:
-        if not transforms:
-            each = iter(specs)
-            graph = trace(
-                function, *(next(each) if p else None for p in call.present), **call.attrs
+    `specs` are those of all the call's tensors, of which the function's come first.
+    """
+    if not call.transforms:
+        each = iter(specs)
+        graph = trace(function, *(next(each) if p else None for p in call.present), **call.attrs)
+        if graph.updates:
+            raise Unsupported(
+                f"{name} updates {listed(graph.updates)} in place, "
+                "which a custom operator with autograd may not"
             )
-            if graph.updates:
-                raise Unsupported(
-                    f"{name} updates {listed(graph.updates)} in place, "
-                    "which a custom operator with autograd may not"
-                )
-            return graph
-        *earlier, (kind, inputs, outputs) = transforms
-        if kind == "vjp":
-            graph = transformed(earlier, specs[: len(specs) - len(outputs)])
-            results = list(graph.results.items())
-            seeded = Graph(graph.arguments, dict(results[n] for n in outputs))
-            return vjp(with_sizes_of(graph, seeded), inputs)
-        rows = [Spec(s.shape[1:], s.dtype) if n in inputs else s for n, s in enumerate(specs)]
-        return _mapped(transformed(earlier, rows), inputs, specs[inputs[0]].shape[0])
-
-    return transformed(call.transforms, specs)
+        return graph, graph
+    kind, inputs, outputs = call.transforms[-1]
+    earlier = call._replace(transforms=call.transforms[:-1])
+    if kind == "vjp":
+        graph, _ = graph_of(function, name, earlier, specs[: len(specs) - len(outputs)])
+        results = list(graph.results.items())
+        seeded = Graph(graph.arguments, dict(results[n] for n in outputs))
+        return (backward := vjp(with_sizes_of(graph, seeded), inputs)), backward
+    rows = [Spec(s.shape[1:], s.dtype) if n in inputs else s for n, s in enumerate(specs)]
+    graph, element = graph_of(function, name, earlier, rows)
+    return _mapped(graph, inputs, specs[inputs[0]].shape[0]), element
 
 
 def halves(graph: Graph, wanted: Positions) -> tuple[Graph, Graph]:

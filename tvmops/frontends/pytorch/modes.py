@@ -33,7 +33,7 @@ def batching_rule(transformed: Any, describe: Describe, pack: Pack) -> Callable[
 
 
 def autocast_kernel(overload: Any, describe: Describe, traces: Traces) -> Callable[..., Any]:
-    """Floats of one dtype stay as they are, if the function takes that. Others become float32."""
+    """Floats stay as they are if the function takes their dtypes, and otherwise become float32."""
     cpu, cuda = (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS)
     taken: dict[Any, bool] = {}
 
@@ -51,7 +51,7 @@ def autocast_kernel(overload: Any, describe: Describe, traces: Traces) -> Callab
         tensors, text = describe(args, attrs)
         found = _CAST.intersection(tensor.dtype for tensor in tensors)
         with torch._C._ExcludeDispatchKeyGuard(cpu | cuda):
-            if found - {torch.float32} and (len(found) > 1 or not takes(tensors, text)):
+            if found - {torch.float32} and not takes(tensors, text):
                 args = tree_map_only(torch.Tensor, _widened, args)
             return overload(*args, **attrs)
 

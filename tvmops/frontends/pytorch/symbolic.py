@@ -37,7 +37,7 @@ def fake_results(graph: Graph, tensors: Sequence[Any]) -> list[Any]:
     shapes, values = [spec.shape for spec in graph.inputs.values()], dict[str, Any]()
 
     def value(size: int) -> Any:
-        return _value(to_data(size), values)
+        return size_at(to_data(size), values)
 
     for dim, n, axis, slope, rest in readings(shapes):
         values[dim.name] = own = (tensors[n].shape[axis] - value(rest)) // slope
@@ -50,8 +50,9 @@ def fake_results(graph: Graph, tensors: Sequence[Any]) -> list[Any]:
     for condition in conditions_of(graph):
         left, right = value(condition.left), value(condition.right)
         torch._check(left == right if condition.relation == "==" else left <= right)
+    beside = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
     return [
-        tensors[0].new_empty([*map(value, spec.shape)], dtype=getattr(torch, spec.dtype))
+        beside.new_empty([*map(value, spec.shape)], dtype=getattr(torch, spec.dtype))
         for spec in graph.outputs.values()
     ]
 
@@ -62,14 +63,15 @@ def _hint(size: Any) -> int:
     return _UNKNOWN if size.node.hint is None else int(size.node.hint)
 
 
-def _value(size: Any, values: Mapping[str, Any]) -> Any:
+def size_at(size: Any, values: Mapping[str, Any]) -> Any:
+    """Of a size as data. The values may be symbolic."""
     match size:
         case ["dim", name, *_]:
             return values[name]
         case ["sum", *terms]:
-            return sum(math.prod(_value(factor, values) for factor in term) for term in terms)
+            return sum(math.prod(size_at(factor, values) for factor in term) for term in terms)
         case ["floordiv", a, b]:
-            return _value(a, values) // torch.sym_max(_value(b, values), 1)
+            return size_at(a, values) // torch.sym_max(size_at(b, values), 1)
         case [op, a, b]:
-            return getattr(torch, f"sym_{op}")(_value(a, values), _value(b, values))
+            return getattr(torch, f"sym_{op}")(size_at(a, values), size_at(b, values))
     return size

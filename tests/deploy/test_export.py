@@ -348,3 +348,39 @@ tvmops.export(graphs, "libother.a", check=False)
         output_of(sys.executable, "-c", script, cwd=folder, env=os.environ | own)
         contents.append({file.name: file.read_bytes() for file in folder.iterdir()})
     assert len(contents[0]) == 6 and contents[0] == contents[1]
+
+
+def test_a_header_that_tvmops_did_not_write_is_kept(tmp_path, monkeypatch):
+    (header := tmp_path / "mine.h").write_text("int mine(void);\n")
+    monkeypatch.setattr("tvmops.deploy.exporting.build_variant", None)
+    with pytest.raises(tvmops.Error, match=r"mine\.h, which tvmops did not write"):
+        tvmops.export(affine(), tmp_path / "libmine.so")
+    assert list(tmp_path.iterdir()) == [header] and header.read_text() == "int mine(void);\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "/* mine: a library exported by tvmops. This header is C99 and C++.\n */\n"]
+)
+def test_an_empty_header_or_an_earlier_releases_is_replaced(text, tmp_path):
+    (tmp_path / "mine.h").write_text(text)
+    assert "mine_run" in tvmops.export(affine(), tmp_path / "libmine.so").header.read_text()
+
+
+def test_a_cpu_without_its_prefix_gets_a_suggestion(tmp_path):
+    with pytest.raises(tvmops.Error, match="did you mean 'llvm:x86-64-v3'"):
+        tvmops.export(affine(), tmp_path / "libm.so", "x86-64-v3")
+
+
+def test_the_wheel_lists_its_entries_and_takes_a_target(model, tmp_path):
+    (wheel,) = (file for file in model.files if file.suffix == ".whl")
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    script = """
+import model, pytest
+assert {"run", "twin", "pick", "load"} <= set(dir(model))
+with pytest.raises(AttributeError, match="no entry 'forward'; its entries are run, twin, pick"):
+    model.forward
+assert "twin" in model.load(target=model.manifest["targets"][0]["name"])
+with pytest.raises(ValueError, match="llvm:nothing"):
+    model.load(target="llvm:nothing")
+"""
+    output_of(sys.executable, "-c", script, cwd=tmp_path)

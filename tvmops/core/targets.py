@@ -288,7 +288,9 @@ def _from_options(options: Mapping[str, Any]) -> Target:
     if kind == "portable":
         raise Unsupported("'portable' is for exports; here, name one level, as in llvm:x86-64-v3")
     if kind != "llvm":
-        raise Unsupported(f"target {kind!r} is not supported; {_KINDS}")
+        is_cpu = any(kind in _known_cpus(triple) for triple in _TRIPLES.values())
+        hint = f"did you mean 'llvm:{kind}'?" if is_cpu else _KINDS
+        raise Unsupported(f"target {kind!r} is not supported; {hint}")
     if unknown := set(options) - {"kind", "mcpu", "mtriple", "mattr", "num-cores", "keys", "tag"}:
         raise Unsupported(f"target options {', '.join(sorted(unknown))} are not supported")
     cpu, triple = options.get("mcpu") or "", options.get("mtriple")

@@ -1,11 +1,13 @@
 """The C interface of a library: its functions' names and parameters, and the header."""
 
+import re
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops.core.dims.size import Dim, dims_in
+from tvmops.core.errors import BadFile
 from tvmops.core.spec import Spec, spec_at
 from tvmops.deploy.backends import ExportBackend
 from tvmops.deploy.names import KEYWORDS, field_names, identifiers, quoted
@@ -25,6 +27,9 @@ _ROLES = {
     "internal": "decided by the data, in no output",
 }
 _MACROS = ("EXPORTED_BY_TVMOPS_H", "INTERFACE", "ENTRIES")
+_OPENING = re.compile(rb"/\* \w+: a library exported by tvmops\.")
+"""How the header of every release starts."""
+_OPENING_BYTES = 4096
 _C_TYPES = {
     "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float", "float64": "double",
     "bool": "uint8_t",
@@ -167,6 +172,18 @@ def interface_of(
             )
         )
     return Interface(name, entries, backend, fields)
+
+
+def require_replaceable_header(path: Path) -> None:
+    """An export may replace an empty file, or the header of an earlier one."""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(_OPENING_BYTES)
+        if start.strip() and not _OPENING.match(start):
+            raise BadFile(
+                f"the export would replace {path}, which tvmops did not write; "
+                "move that file, or give the library another name or folder"
+            )
 
 
 def _statuses(is_open: bool) -> tuple[str, ...]:

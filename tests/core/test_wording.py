@@ -2,6 +2,8 @@
 
 import pickle
 
+import pytest
+
 from tvmops.core.errors import BadValue, suggestion
 from tvmops.core.wording import first_errors, listed, listed_names
 
@@ -31,3 +33,17 @@ def test_a_suggestion_ignores_case_and_keeps_the_spelling():
 def test_a_compilers_log_is_cut_to_its_first_errors():
     log = "k.cu(1): warning: unused\n" + "".join(f"k.cu({n}): error: bad\n ^\n" for n in range(99))
     assert first_errors(log).splitlines() == [f"k.cu({n}): error: bad" for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "ld: cannot find -lnothing: No such file or directory",
+        "a.c:(.text+0x5): undefined reference to `f'",
+        "ld: unknown option: --nothing",
+        "ld: unrecognized option '--nothing'",
+    ],
+)
+def test_a_linkers_cause_is_kept(cause):
+    summary = "collect2: error: ld returned 1 exit status"
+    assert first_errors(f"a.c:1: warning: unused\n{cause}\n{summary}") == f"{cause}\n{summary}"

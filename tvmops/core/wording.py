@@ -10,6 +10,12 @@ _LONGEST_MESSAGE = 600
 """Six lines of a terminal."""
 _MOST_DIAGNOSTICS = 3
 _GAP = "..."
+_DIAGNOSTIC = re.compile(
+    r"\b(error|fatal|cannot (find|open)|undefined (reference|symbol)|multiple definition"
+    r"|(unknown|unrecognized) .*option)\b",
+    re.IGNORECASE,
+)
+"""A linker gives its cause without the word "error"."""
 
 
 def shortened(text: str, most: int = _LONGEST_NAME) -> str:
@@ -42,7 +48,7 @@ def listed_names(names: Iterable[object], separator: str = ", ") -> str:
 def first_errors(log: str) -> str:
     """Of what a compiler printed. Later errors mostly follow from the first."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    errors = [line for line in lines if re.search(r"\b(error|fatal)\b", line, re.IGNORECASE)]
+    errors = list(filter(_DIAGNOSTIC.search, lines))
     return shortened("\n".join((errors or lines)[:_MOST_DIAGNOSTICS]), _LONGEST_MESSAGE)
 
 

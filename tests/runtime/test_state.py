@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import tvmops
 from tvmops import Dim, Spec, ops
+from tvmops.runtime.stateful import StatefulProgram, from_the_start
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "export-v3"
 ACTIONS = st.lists(st.tuples(st.sampled_from(["run", "run", "cut", "fork"]), st.integers(0, 200)))
@@ -66,6 +67,35 @@ def test_a_cache_is_written_in_place(exported):
     assert exported.manifest["entries"][0]["state"]["in_place"] == ["past"]
 
 
+def test_bench_starts_each_call_from_an_empty_state(exported, command, monkeypatch):
+    lengths, call = [], StatefulProgram.__call__
+
+    def noted(program, *arrays):
+        lengths.append(program.length)
+        return call(program, *arrays)
+
+    monkeypatch.setattr(StatefulProgram, "__call__", noted)
+    assert command(f"bench {exported.library} --rounds 2")[0] == 0
+    assert len(lengths) > 2 and set(lengths) == {0}
+
+
+def test_a_timed_call_starts_a_recurrent_state_from_zeros():
+    graph = tvmops.trace(lambda x, h: {"y": 2 * (h + x), "new": h + x}, Spec((1,)), Spec((1,)))
+    program = tvmops.compile(graph, state={"h": "new"})
+    assert [from_the_start(program, [np.ones(1, "float32")])[0] for _ in range(3)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("length", "remedy"), [(4, "leave axis 0 open"), (Dim("n", min=1, max=9), r"--dim n=0\.\.9")]
+)
+def test_a_cache_that_cannot_start_empty_is_refused_with_a_remedy(length, remedy):
+    def step(x, past):
+        return {"y": x * 2, "present": ops.concat(past, x, axis=0)}
+
+    with pytest.raises(tvmops.Error, match=remedy):
+        tvmops.compile(tvmops.trace(step, Spec((1,)), Spec((length,))), state=True)
+
+
 def test_a_c_program_keeps_its_state_in_the_context(exported, tmp_path):
     assert run_c("state", tmp_path, exported) == ""
 
@@ -117,7 +147,7 @@ def test_a_window_that_slides_is_right_though_it_cannot_be_in_place():
         ({"state": {"pst": "present"}}, "no input.*past"),
         ({"state": {"past": "total"}}, "one axis only"),
         ({"state": "past"}, "True, or a dict"),
-        ({"state": True, "wheel": True}, "a wheel"),
+        ({"state": True, "wheel": True}, "a wheel.*tvmops.load"),
         ({"state": True, "target": "cuda:sm_90"}, "only a CPU"),
     ],
 )

@@ -1,5 +1,6 @@
 """`tvmops bench`."""
 
+import functools
 import statistics
 import sys
 from typing import Annotated, Any
@@ -38,6 +39,7 @@ def bench(
     from tvmops.compiler.pipeline import compile, machine_for
     from tvmops.compiler.profiling import profile
     from tvmops.runtime.cuda.program import DeviceProgram, device_seconds
+    from tvmops.runtime.stateful import StatefulProgram, from_the_start
     from tvmops.work.inputs import inputs_for, read_inputs
     from tvmops.work.loading import exported_program, load_work
     from tvmops.work.peers import agreement, start_peer
@@ -58,6 +60,8 @@ def bench(
     if peer and isinstance(program, DeviceProgram):
         raise BadValue("--vs runs on the CPU; a bundle times a GPU against PyTorch")
     candidates = {"tvmops": lambda: program(*arrays)}
+    if isinstance(program, StatefulProgram):
+        candidates["tvmops"] = functools.partial(from_the_start, program, arrays)
     ours = candidates["tvmops"]()
     result: dict[str, Any] = {
         "target": program.target,

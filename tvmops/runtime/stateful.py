@@ -220,6 +220,17 @@ def _step(
     function(*first, *arrays[inputs:], *memory.targets, **sizes)
 
 
+def from_the_start(program: StatefulProgram, arrays: Sequence[Array]) -> Any:
+    """A call to time. It is like the first after `reset`, but the state keeps its memory."""
+    memory = program._memory
+    with program._lock:
+        memory.length = 0
+        for buffer, axis in zip(memory.buffers, program._kept.axes.values()):
+            if axis is None:
+                buffer.fill(0)
+    return program(*arrays)
+
+
 def along_axis(shape: Shape, axis: int | None, size: int) -> Shape:
     return shape if axis is None else (*shape[:axis], size, *shape[axis + 1 :])
 

@@ -150,7 +150,7 @@ def _registered_with(
 
 def _untraced(kernel: Callable[..., Any], owner: Kernels) -> Any:
     """`torch.compile` would trace a kernel that is called from code which it has skipped."""
-    return torch._disable_dynamo(_weakly(kernel, owner))
+    return torch.compiler.disable(_weakly(kernel, owner))
 
 
 def _weakly(kernel: Callable[..., Any], owner: Kernels) -> Any:

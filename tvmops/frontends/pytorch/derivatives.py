@@ -7,7 +7,7 @@ it reaches through the dispatcher.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -54,11 +54,19 @@ class _Plan(NamedTuple):
     halves: tuple[str, str] | None
 
 
+class _HasTangent(Exception):
+    """Tangents are added afterwards, since those made inside a function get none of their own."""
+
+
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Callable[[Any], list[Any]], *tensors: Any) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)  # zeros times an infinite slope would be NaN
         return tuple(run(ctx))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise _HasTangent
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -88,26 +96,42 @@ class Derivatives:
                 return result if isinstance(result, list) else [result]
 
             run = self._run if keys.raw_repr() == _ORDINARY else dispatched
-            if _C.is_grad_enabled() and _C._any_requires_grad(*tensors):
-                results = self._recorded(run, tensors, text)
-            else:
+            if not (_C.is_grad_enabled() and _C._any_requires_grad(*tensors)):
                 results = run(tensors, text)
+            elif results := self._recorded_without_tangents(run, tensors, text):
+                return pack(results)
+            else:
+                forward_mode = _C._is_fwd_grad_enabled()
+                with (
+                    enable_single_level_autograd_function(),
+                    forward_ad._set_fwd_grad_enabled(False),
+                ):
+                    results = self._recorded(run, tensors, text, forward_mode)
             if _has_tangent(tensors):
                 results = self._with_tangents(tensors, text, results)
             return pack(results)
 
         return kernel
 
-    def _recorded(self, run: _Run, tensors: list[Any], text: str) -> list[Any]:
-        plan, transformed = self._plan(tensors, text), _in_transform()
-        forward_mode = _C._is_fwd_grad_enabled()
+    def _recorded_without_tangents(self, run: _Run, tensors: list[Any], text: str) -> list[Any]:
+        """Nothing if there may be any. PyTorch looks for them anyway, and much more quickly."""
+        if _in_transform():
+            return []
+        try:
+            return self._recorded(run, tensors, text, _C._is_fwd_grad_enabled())
+        except _HasTangent:
+            return []
+
+    def _recorded(self, run: _Run, tensors: list[Any], text: str, forward_mode: bool) -> list[Any]:
+        plan = self._plan(tensors, text)
+        first = plan.halves[0] if plan.halves and not _in_transform() else text
 
         def forward(ctx: Any) -> list[Any]:
             # A function is run with both modes off, but the lower levels still need them.
             _C._set_grad_enabled(True)
             _C._set_fwd_grad_enabled(forward_mode)
             try:
-                results = run(tensors, plan.halves[0] if plan.halves and not transformed else text)
+                results = run(tensors, first)
             finally:
                 _C._set_grad_enabled(False)
                 _C._set_fwd_grad_enabled(False)
@@ -116,14 +140,7 @@ class Derivatives:
             ctx.pull_back = functools.partial(self._pull_back, plan)
             return results[:count]
 
-        _C._set_fwd_grad_enabled(False)  # or it would ask for tangents, which the caller adds
-        try:
-            if not transformed:
-                return list(_record(forward, *tensors))
-            with enable_single_level_autograd_function():
-                return list(_record(forward, *tensors))
-        finally:
-            _C._set_fwd_grad_enabled(forward_mode)
+        return list(_record(forward, *tensors))
 
     def _plan(self, tensors: list[Any], text: str) -> _Plan:
         snapshot = self._traces.snapshot()

@@ -49,7 +49,7 @@ def handle_for(
     def call(self: Any, *args: Any, **attrs: Any) -> Any:
         if fixed is not None and args and not isinstance(args[-1], list | tuple):
             args = (*args[:fixed], list(args[fixed:]))
-        for key, value in list(attrs.items()):
+        for key, value in list(attrs.items()) if attrs else ():
             if key not in known:
                 hint = nearest_or_some(key, list(signature.attributes), "attributes")
                 raise BadType(f"{label} has no attribute {key!r}{hint}")

@@ -1,6 +1,7 @@
 """Winograd convolution: each method, its error, its memory, and how it is switched off."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from planning import plan
 import tvmops
 from tvmops import Spec, ops
 from tvmops.compiler.pipeline import machine_for
-from tvmops.compiler.scheduling import default_schedule, tvm_version
+from tvmops.compiler.planning.choices import Choices
+from tvmops.compiler.scheduling import Recorded, default_schedule, tvm_version
 from tvmops.core.targets import resolve_target
 from tvmops.core.tolerance import relative_error
 from tvmops.ops.convolution import numpy_convolve
@@ -23,6 +25,7 @@ from tvmops.schedules.cpu.catalogue import alternatives
 from tvmops.schedules.cpu.winograd import costs
 from tvmops.schedules.template import Machine
 from tvmops.tune import tune
+from tvmops.tune.plan_search import PlanSearch
 from tvmops.tune.session import Session
 
 METHODS = [f"F{size} {weights}" for size in (4, 2) for weights in ("ahead", "staged", "inline")]
@@ -133,6 +136,35 @@ def test_a_record_of_either_template_applies_unless_it_is_switched_off(name, tmp
     assert templates(tvmops.compile(graph, threads=1, logs=tmp_path)) == [(name, True)]
     ((chosen, tuned),) = templates(tvmops.compile(graph, threads=1, logs=tmp_path, winograd=False))
     assert chosen != "winograd" and tuned == (name != "winograd")
+
+
+@pytest.mark.full
+def test_tuning_without_it_slows_no_compile_that_allows_it(command, tmp_path):
+    graph = convolution(*random_layer(32, 16, 32))
+
+    def chosen(winograd):
+        return templates(tvmops.compile(graph, threads=1, logs=tmp_path, winograd=winograd))
+
+    log = Path(tune(graph, threads=1, trials=1, logs=tmp_path, winograd=False).log)
+    assert chosen(True) == [("winograd", False)]
+    tune(graph, threads=1, trials=1, logs=tmp_path)
+    ordinary = chosen(True)
+    tune(graph, threads=1, trials=1, logs=tmp_path, winograd=False)
+    for tidying in ("merge", "prune"):
+        assert command(f"logs {tidying} --logs {tmp_path}")[0] == 0
+    assert len(log.read_text().splitlines()) == 2
+    ((direct, tuned),) = chosen(False)
+    assert chosen(True) == ordinary and ordinary[0][1] and direct != "winograd" and tuned
+
+
+def test_a_plan_that_was_tuned_without_it_applies_only_without_it(tmp_path):
+    graph = convolution(*random_layer(32, 16, 32))
+    allowing, direct = (machine_for(graph, "llvm", 1, winograd) for winograd in (True, False))
+    search = PlanSearch(graph, direct, plan(graph), Recorded(tmp_path), Choices(planar_filters=33))
+    search._timing = (0.5, 1.0, 0.0)
+    store(search.record(), tmp_path)
+    assert Recorded(tmp_path).choices(graph, direct) == search.best
+    assert Recorded(tmp_path).choices(graph, allowing) == Choices()
 
 
 @pytest.mark.full

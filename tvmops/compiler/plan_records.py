@@ -36,12 +36,15 @@ def _plain(attribute: object) -> object:
     return attribute if type(attribute) in (bool, int, float, str) else None
 
 
-def recorded_choices(graph: Graph, threads: int, lookup: Lookup) -> Choices:
+def recorded_choices(graph: Graph, machine: Machine, lookup: Lookup) -> Choices:
     """The rules, unless a record applies."""
-    slot = plan_key(graph), lookup.target, threads
+    slot = plan_key(graph), lookup.target, machine.threads
     for files in lookup.folders:
         found = (record for file in files for record in file.records(slot))
-        for record in sorted(found, key=lambda record: record.microseconds):
+        suited = (record for record in found if not (record.direct_only and machine.winograd))
+        for record in sorted(
+            suited, key=lambda record: (not record.direct_only, record.microseconds)
+        ):
             if not (reason := plan_staleness(record)):
                 return Choices(**record.knobs)
             message = f"skipped a stale tuning record ({record.workload}: {reason})"

@@ -1,9 +1,10 @@
 """Picks each kernel's schedule: the best record that still applies, else the template's default."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -60,7 +61,7 @@ class Recorded:
 
     def choices(self, graph: Graph, machine: Machine) -> Choices:
         lookup = self._lookup(machine.target.tuned_as)
-        return recorded_choices(graph, machine.threads, lookup)
+        return recorded_choices(graph, machine, lookup)
 
 
 def for_each(choose: Callable[[Kernel, Machine], Schedule]) -> Chooser:
@@ -74,9 +75,7 @@ def choose_schedules(
     chosen, stale, known = {}, [], {each.template.kernel: each for each in defaults}
     for kernel in dict.fromkeys(kernels):
         chosen[kernel] = default = known.get(kernel) or default_schedule(kernel, machine)
-        for record in records_for(kernel, machine.threads, records):
-            if record.template == WINOGRAD and not machine.winograd:
-                continue
+        for record in _suited(records_for(kernel, machine.threads, records), default):
             templates = {t.name: t for t in alternatives(default.template)}
             record = migrated(record, templates.get(record.template))
             if reason := staleness(record, templates.get(record.template)):
@@ -93,6 +92,28 @@ def choose_schedules(
     return chosen
 
 
+def forgoes_winograd(kernel: Kernel, machine: Machine) -> bool:
+    """Whether Winograd's algorithm could run the kernel, but is switched off."""
+    if machine.winograd:
+        return False
+    default = default_schedule(kernel, dataclasses.replace(machine, winograd=True))
+    return any(template.name == WINOGRAD for template in alternatives(default.template))
+
+
+def _suited(records: Iterable[Record], default: Schedule) -> Iterator[Record]:
+    """Those that were tuned with this setting of `winograd`, and then any others that will do.
+
+    The best direct schedule may be far slower than a default that uses Winograd's algorithm.
+    """
+    allowed, others = default.template.machine.winograd, []
+    for record in records:
+        if bool(record.direct_only) != allowed:
+            yield record
+        elif WINOGRAD not in (record.template, default.template.name):
+            others.append(record)
+    yield from others
+
+
 def _borrowed(default: Schedule, records: Lookup) -> Schedule | None:
     """For an open kernel, from a record of its static twin.
 
@@ -102,7 +123,7 @@ def _borrowed(default: Schedule, records: Lookup) -> Schedule | None:
     kernel, machine = default.template.kernel, default.template.machine
     if any(is_open(n) and typical(n) <= 1 for stage in kernel.stages for n in stage.shape):
         return None
-    for record in records_for(static_twin(kernel), machine.threads, records):
+    for record in _suited(records_for(static_twin(kernel), machine.threads, records), default):
         template = {t.name: t for t in alternatives(default.template)}.get(record.template)
         if template and not staleness(record := migrated(record, template), template):
             tasks = {name: n for name, n in template.default().items() if name == "tasks"}

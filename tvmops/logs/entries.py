@@ -8,7 +8,7 @@ from pathlib import Path
 from tvmops.core.errors import BadFile, BadValue
 from tvmops.records.files import editing, read_lines
 from tvmops.records.log import log_file
-from tvmops.records.record import NewerFormat, Record, Slot, parse
+from tvmops.records.record import NewerFormat, Record, parse
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +56,13 @@ def source_entries(path: Path, target: str | None) -> list[LogLine]:
     return [e for e in entries if not (target and e.record and e.record.target != target)]
 
 
-def by_slot(entries: Iterable[LogLine]) -> dict[Slot, list[tuple[LogLine, Record]]]:
-    """Each slot's entries in the order in which a compile tries them."""
-    slots = defaultdict(list)
+def by_search(entries: Iterable[LogLine]) -> list[list[tuple[LogLine, Record]]]:
+    """The entries that compete with each other, in the order in which a compile tries them."""
+    groups = defaultdict(list)
     for entry in entries:
         if entry.record:
-            slots[entry.record.slot].append((entry, entry.record))
-    return {slot: sorted(own, key=lambda pair: pair[1].microseconds) for slot, own in slots.items()}
+            groups[entry.record.search].append((entry, entry.record))
+    return [sorted(own, key=lambda pair: pair[1].microseconds) for own in groups.values()]
 
 
 def amend(

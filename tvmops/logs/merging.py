@@ -10,7 +10,7 @@ from tvmops.compiler.scheduling import Schedule
 from tvmops.core.limits import usable_cores
 from tvmops.core.timing import ratio
 from tvmops.graph.graph import Graph
-from tvmops.logs.entries import LogFinding, LogLine, by_slot, unreadable
+from tvmops.logs.entries import LogFinding, LogLine, by_search, unreadable
 from tvmops.logs.rebuilding import Rebuilder, obstacle
 from tvmops.logs.running import RecordRunner
 from tvmops.records.kernels import with_kernel
@@ -39,7 +39,7 @@ def merge(own: list[LogLine], others: list[LogLine], graphs: Iterable[Graph] = (
     result = Merge([unreadable(entry) for entry in entries if entry.record is None])
     rebuilder = Rebuilder(entries, graphs)
     with RecordRunner() as runner:
-        for pairs in by_slot(entries).values():
+        for pairs in by_search(entries):
             distinct: dict[bytes, _Pair] = {}
             for entry, record in sorted(pairs, key=lambda pair: pair[0] not in mine):
                 first, _ = distinct.setdefault(_schedule_of(record), (entry, record))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tvmops.graph.graph import Graph
-from tvmops.logs.entries import LogFinding, LogLine, by_slot, unreadable
+from tvmops.logs.entries import LogFinding, LogLine, by_search, unreadable
 from tvmops.logs.rebuilding import Rebuilder
 from tvmops.schedules.template import WINOGRAD
 
@@ -11,7 +11,7 @@ from tvmops.schedules.template import WINOGRAD
 def useless(entries: list[LogLine], graphs: Iterable[Graph] = ()) -> list[LogFinding]:
     """Each is "damaged", "inapplicable" or "superseded". In doubt a line stays."""
     rebuilder, found = Rebuilder(entries, graphs), {}
-    for candidates in by_slot(entries).values():
+    for candidates in by_search(entries):
         # A compile without Winograd's algorithm passes over its records, to the next.
         used: dict[tuple[object, bool], LogLine] = {}
         for entry, record in candidates:

@@ -65,14 +65,14 @@ class Lookup:
 
 
 def store(record: Record, logs: Logs) -> Path:
-    """Put `record` in place of any other for its slot. All other lines stay, even damaged ones."""
+    """Put `record` in place of any other of its search. All other lines stay, even damaged ones."""
     file, key = log_file(logs_folder(logs), record.target), msgspec.json.encode(record.key)
     with editing(file) as lines:
         related = {n: old for n, line in enumerate(lines) if key in line and (old := _usable(line))}
         kernels = [old.kernel for old in related.values() if old.key == record.key and old.kernel]
         if kernels and not record.kernel:
             record = msgspec.structs.replace(record, kernel=kernels[0])
-        places = [n for n, old in related.items() if old.slot == record.slot]
+        places = [n for n, old in related.items() if old.search == record.search]
         for n in reversed(places):
             del lines[n]
         # Where the old record stood, so that a diff shows what changed.

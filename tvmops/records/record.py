@@ -44,11 +44,18 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """What `key` is the digest of, from `records.kernels.pack`."""
     key_version: str | msgspec.UnsetType = msgspec.UNSET
     """The rules that made `key`, from `key_version()`."""
+    direct_only: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether Winograd's algorithm could have run it, but was left out of the search."""
 
     @property
     def slot(self) -> Slot:
-        """A log needs only one record for each."""
+        """What a compile looks records up by."""
         return self.key, self.target, self.threads
+
+    @property
+    def search(self) -> tuple[Slot, bool]:
+        """The search that it won. A log needs only one record for each."""
+        return self.slot, bool(self.direct_only)
 
     def to_line(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=0)

@@ -13,11 +13,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from tvmops.compiler.build import plan_for
 from tvmops.compiler.plan_records import plan_key, scheduled_for
 from tvmops.compiler.planning.choices import RULES, Choices
 from tvmops.compiler.planning.planner import Plan
-from tvmops.compiler.scheduling import Recorded, tvm_version
+from tvmops.compiler.scheduling import Recorded, forgoes_winograd, tvm_version
 from tvmops.core.timing import ratio
 from tvmops.graph.graph import Graph
 from tvmops.graph.scopes import has_scopes, has_tvm_code
@@ -96,6 +98,7 @@ class PlanSearch:
         if self._timing is None:
             return None
         share, seconds, error = self._timing
+        kernels = {call.kernel for call in self.by_rules.calls}
         return Record(
             workload=f"the plan of {len(self.graph.nodes)} nodes, to {self.graph.ends[0].spec}",
             key=plan_key(self.graph),
@@ -107,6 +110,7 @@ class PlanSearch:
             microseconds=float(f"{share * seconds * 1e6:.4g}"),
             error=float(f"{error:.2g}"),
             tvm=tvm_version(),
+            direct_only=any(forgoes_winograd(kernel, self.machine) for kernel in kernels) or UNSET,
         )
 
     def _candidates(self, until: float) -> Iterator[Choices]:

@@ -3,8 +3,10 @@
 import statistics
 from dataclasses import dataclass, field, replace
 
+from msgspec import UNSET
+
 from tvmops.compiler.profiling import bytes_moved
-from tvmops.compiler.scheduling import tvm_version
+from tvmops.compiler.scheduling import forgoes_winograd, tvm_version
 from tvmops.core.errors import BadFile
 from tvmops.core.timing import ratio
 from tvmops.records.kernels import pack
@@ -83,6 +85,7 @@ class Verdicts:
             tvm=tvm_version(),
             kernel=pack(task.kernel),
             key_version=key_version(),
+            direct_only=forgoes_winograd(task.kernel, template.machine) or UNSET,
         )
         result = _timed(task, before, winner.ratio, winner.outcome)
         if self.keep(record):

@@ -1,5 +1,7 @@
 """What an operator captures, under `torch.compile` and `torch.export`."""
 
+import copy
+import gc
 import types
 
 import pytest
@@ -69,6 +71,7 @@ def with_later_write(module, x):
 
 def with_harmless_writes(module, x):
     module.calls += 1
+    module.scale = 1.0
     module.other = module.other + 1
     y = module(x) + module.factor
     module.scale = 3.0
@@ -94,6 +97,33 @@ def test_a_write_to_a_tensor_after_the_call_is_refused():
 def test_other_writes_are_compiled():
     compiled = torch.compile(with_harmless_writes, fullgraph=True, backend="aot_eager")
     assert compiled(Scaled(), torch.ones(2)).tolist() == [2, 2]
+
+
+def test_tensors_that_it_could_reach_but_does_not_read_may_change():
+    class Normed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.name = torch.nn.BatchNorm1d(2), "relu"
+            self.custom = tvmops.to_torch(self.kernel)
+
+        def kernel(self, x):
+            return getattr(ops, self.name)(x)
+
+        def forward(self, x):
+            return self.norm(self.custom(x))
+
+    module, x = Normed(), torch.randn(5, 2)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), module.norm(x.relu()))
+
+
+def test_a_traced_copy_outlives_its_module():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.ones(2)
+    graph = make_fx(copy.deepcopy(Late(2.0)))(x)
+    gc.collect()
+    assert graph(x).tolist() == [2, 2]
 
 
 def test_a_parameter_that_is_unfrozen_later_does_not_lose_its_gradient():

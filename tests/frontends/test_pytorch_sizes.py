@@ -234,9 +234,26 @@ def swallowing(x):
         return x
 
 
+def swallowing_in_te(x):
+    try:
+        scale = float(int(x.shape[0]))
+    except TypeError:
+        scale = 1.0
+    return scaled(x, scale)
+
+
+def scaled(x, scale):
+    return te.compute(x.shape, lambda i: x[i] * scale)
+
+
 SCALES = {2: 2.0, 3: 3.0, 7: 7.0}
 PEEKING = {
     "caught": swallowing,
+    "caught in TE": tvmops.op(swallowing_in_te),
+    "value": tvmops.op(lambda x: scaled(x, float(getattr(x.shape[0], "value", 1)))),
+    "text in TE": tvmops.op(
+        lambda x: scaled(x, float(t if (t := f"{x.shape[0]}").isdigit() else 1))
+    ),
     "text": lambda x: x * {str(n): s for n, s in SCALES.items()}.get(f"{x.shape[0]}", 1.0),
     "table": tvmops.op(lambda x: te.compute(x.shape, lambda i: x[i] * SCALES.get(x.shape[0], 1.0))),
 }

@@ -71,14 +71,12 @@ class Watched(NamedTuple):
     """Where a write would change what a function captures. Objects go by their `id`.
 
     Attributes:
-        names: for each object or dict, the attributes or keys that count.
+        names: for each object or dict, the attributes or keys that count, with their values.
         containers: those of which every item counts.
     """
 
-    names: dict[int, set[Any]]
-    globals: set[str]
+    names: dict[int, dict[Any, Any]]
     containers: set[int]
-    tensors: set[int]
 
 
 class Captures:
@@ -158,15 +156,12 @@ class _Walk:
         return True
 
     def watched(self) -> Watched:
-        found = Watched(collections.defaultdict(set), set(), set(), set())
-        for read, place, _ in self._slots:
+        found = Watched(collections.defaultdict(dict), set())
+        for read, place, held in self._slots:
             holder = getattr(read, "__self__", None) or getattr(read, "args", [None])[0]
-            found.names[id(holder)].add(place)
-            found.globals.update([place] if type(holder) is dict and "__spec__" in holder else [])
+            found.names[id(holder)][place] = held
         for identity, (_, value) in self._seen.items():
-            if is_tensor(value):
-                found.tensors.add(identity)
-            elif isinstance(value, _CONTAINERS):
+            if isinstance(value, _CONTAINERS):
                 found.containers.add(identity)
             elif type(value).__dictoffset__:
                 own = vars(value)

@@ -257,19 +257,29 @@ def _missing_reduction(name: str) -> property:
     return property(look_up)
 
 
-def _looking_up(original: Callable[[Any], int]) -> Callable[[Any], int]:
-    """A table by sizes has no entry for one that is open."""
+def _peeking(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """What a fixed size answers, and an open one answers otherwise or not at all."""
 
-    def hashed(variable: Any) -> int:
+    def peek(variable: Any) -> Any:
         if is_noting() and _by_user() and (size := size_of_variable(variable)) is not None:
             note_peek(dim.name for dim in size.dims)
         return original(variable)
 
-    return hashed
+    return peek
+
+
+def _no_int(variable: Any) -> NoReturn:
+    raise TypeError("int() argument must be a number, not 'Var'")
+
+
+def _no_value(variable: Any) -> NoReturn:
+    raise AttributeError("'Var' object has no attribute 'value'")
 
 
 def _wrap_tvm() -> None:
-    tirx.Var.__hash__ = _looking_up(tirx.Var.__hash__)
+    for method in ("__hash__", "__repr__"):
+        setattr(tirx.Var, method, _peeking(getattr(tirx.Var, method)))
+    tirx.Var.__int__, tirx.Var.value = _peeking(_no_int), property(_peeking(_no_value))
     for kind in (tirx.expr.EqualOp, tirx.expr.NotEqualOp):
         kind.__bool__ = _truth(kind.__bool__)
     for method in ("__eq__", "__ne__"):

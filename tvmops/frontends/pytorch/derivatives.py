@@ -82,6 +82,7 @@ class Derivatives:
 
     def __init__(self, kernels: Kernels, transformed: Any) -> None:
         self._traces, self._run, self._op = kernels.traces, kernels.run, transformed
+        self._note_traced = kernels.note_traced
         self._plans: dict[Any, _Plan] = {}
 
     def kernel_for(self, overload: Any, describe: Describe, pack: Pack) -> Callable[..., Any]:
@@ -89,6 +90,8 @@ class Derivatives:
             tensors, text = describe(args, attrs)
 
             def dispatched(tensors: list[Any], wanted: str) -> list[Any]:
+                if _C._len_torch_dispatch_stack():
+                    self._note_traced()
                 with _C._AutoDispatchBelowAutograd():
                     if wanted != text:
                         return list(self._op(tensors, wanted))

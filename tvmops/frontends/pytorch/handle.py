@@ -20,8 +20,6 @@ EXPORTED = "_captured_when_exported"
 """An attribute in exported programs. A name may be another function's where they are loaded."""
 
 _LITERALS = (type(None), bool, str, bytes, float)
-_kept: list[Kernels] = []
-"""Those that an exported program calls, which may outlive their module."""
 
 
 def handle_for(
@@ -43,7 +41,6 @@ def handle_for(
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def captured() -> str:
-        _kept.extend([] if kernels in _kept else [kernels])
         return kernels.traces.digest()
 
     def call(self: Any, *args: Any, **attrs: Any) -> Any:
@@ -60,6 +57,8 @@ def handle_for(
                 attrs[key] = _literal(value, key)
         if torch.compiler.is_exporting():
             attrs[EXPORTED] = captured()
+        elif torch.jit.is_tracing():
+            kernels.note_traced()
         return overload(*args, **attrs)
 
     def duplicate(self: Any, memo: dict[int, Any]) -> Any:

@@ -26,6 +26,7 @@ from tvmops.runtime.torch_tensors import has_memory
 
 _Run = Callable[[Sequence[Any]], list[Any]]
 _SOURCES = "autodiff", "frontends/pytorch", "graph", "ir", "ops"
+_in_graphs: set["Kernels"] = set()
 
 
 class _Promise(NamedTuple):
@@ -70,15 +71,23 @@ class Kernels:
             entry.touch()
         return run(tensors)
 
+    def note_traced(self) -> None:
+        """A graph of PyTorch's now calls it by name, and may outlive its module."""
+        if self not in _in_graphs:
+            _in_graphs.add(self)
+            self._ready.clear()
+
     def fake(self, tensors: Sequence[Any], text: str) -> list[Any]:
+        self.note_traced()
         call, snapshot = CustomCall.parse(text), self.traces.snapshot()
         if len({tensor.device.type == "meta" for tensor in tensors}) > 1:
             raise BadValue(f"{self.traces.name}: only some of its tensors are on the meta device")
         if call.half:
             self._split_under.setdefault(call.forward_half().text(), snapshot)
             return without_saving(self.fake, call, call.half, tensors)
-        require_no_pending_write(self.traces.name, self.traces.captures.watched())
         trace = self.traces.for_tensors(tensors, text, snapshot)
+        watched = self.traces.captures.watched()
+        require_no_pending_write(self.traces.name, watched, trace.tensors_read)
         if trace.loses_gradient:
             self._require_no_gradient()
         self._traced_with_gradients |= torch.is_grad_enabled()
@@ -100,7 +109,7 @@ class Kernels:
         if not call.half:
             trace = self.traces.for_tensors(tensors, text, snapshot)
             self._require_as_promised(_promise(trace, snapshot), specs)
-        elif self._is_still_split(call, snapshot):
+        elif self not in _in_graphs or self._is_still_split(call, snapshot):
             trace = self.traces.for_half(specs, call, call.half, snapshot)
         if trace:
             target, threads = target_for(tensors), min(threads, usable_cores())

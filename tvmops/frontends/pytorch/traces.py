@@ -22,6 +22,7 @@ from tvmops.core.errors import BadType, BadValue, Error, LostGradient, NeedsSize
 from tvmops.core.spec import Shape, Spec, spec_at
 from tvmops.frontends.pytorch import graphs
 from tvmops.frontends.pytorch.calls import CustomCall, Half, Positions
+from tvmops.frontends.pytorch.compiling import TensorsRead
 from tvmops.frontends.pytorch.opening import loses_by_opening
 from tvmops.frontends.pytorch.symbolic import hinted_specs, symbolic_axes
 from tvmops.graph.captures import Captures
@@ -41,11 +42,13 @@ class _Traced(NamedTuple):
     Attributes:
         element: the graph of one element of its batches.
         loses_gradient: whether it holds, as a constant, a tensor that requires a gradient.
+        tensors_read: the `id` of each tensor that the function read.
     """
 
     graph: Graph
     element: Graph
     loses_gradient: bool
+    tensors_read: set[int]
 
 
 class Trace:
@@ -62,7 +65,7 @@ class Trace:
         fixed: frozenset[Axis],
         asked: frozenset[Axis] = frozenset(),
     ) -> None:
-        self.graph, element, self.loses_gradient = traced
+        self.graph, element, self.loses_gradient, self.tensors_read = traced
         self.text, self.asked = text, asked
         self.shapes, self.fixed = tuple(spec.shape for spec in specs), tuple(sorted(fixed))
         self.key = text, tuple(specs), self.fixed
@@ -184,12 +187,14 @@ class Traces:
 
     def _traced(self, call: CustomCall, shapes: Sequence[Shape], specs: Sequence[Spec]) -> _Traced:
         given = [Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
-        try:
-            with torch.enable_grad():
-                return _Traced(*graphs.graph_of(self.function, self.name, call, given), False)
-        except LostGradient:
-            with torch.no_grad():
-                return _Traced(*graphs.graph_of(self.function, self.name, call, given), True)
+        build = functools.partial(graphs.graph_of, self.function, self.name, call, given)
+        with TensorsRead() as read:
+            try:
+                with torch.enable_grad():
+                    return _Traced(*build(), False, read.ids)
+            except LostGradient:
+                with torch.no_grad():
+                    return _Traced(*build(), True, read.ids)
 
 
 @contextlib.contextmanager

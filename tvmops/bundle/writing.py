@@ -36,7 +36,7 @@ Task = Callable[[Payload], Iterable[Entry]]
 _PACKAGE = Path(__file__).parent.parent
 _MODULES = (
     "bundle/runner/*.py", "core/errors.py", "core/cuda_driver.py", "core/timing.py",
-    "core/tolerance.py", "runtime/context.py", "runtime/cuda/launching.py",
+    "core/tolerance.py", "core/wording.py", "runtime/context.py", "runtime/cuda/launching.py",
     "runtime/cuda/timing.py",
 )  # fmt: skip
 _tasks: list[Callable[[], Iterable[Entry]]] = []

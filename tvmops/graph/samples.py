@@ -27,7 +27,7 @@ class Uniform:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
-        if not -math.inf < self.low <= self.high < math.inf:
+        if not -math.inf < typical(self.low) <= typical(self.high) < math.inf:  # type: ignore[arg-type]
             raise BadValue(
                 f"Uniform needs finite bounds with low <= high, not {self.low} and {self.high}"
             )

@@ -44,6 +44,8 @@ def pages_with(content):
 
 @pages_with(lambda page: blocks(page, "python"))
 def test_the_python_examples_run(page, readers_folder, tmp_path):
+    if "import torch" in page.read_text():
+        pytest.importorskip("torch")
     (script := tmp_path / "manual.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path(str(script), run_name="manual")
 

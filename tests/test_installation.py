@@ -47,3 +47,19 @@ def test_an_installed_copy_tunes_and_finds_the_shipped_records(source, tmp_path)
     result = json.loads(run(sys.executable, "-m", "tvmops.tune", *work, **elsewhere))
     assert (result["trials"], result["failures"]) == (4, {})
     assert Path(result["log"]).is_relative_to(tmp_path / "mine")
+
+
+COLLECT_WITHOUT_EXTRAS = """
+import sys, pytest
+others = "dask distributed gguf huggingface_hub jax openvino safetensors torch transformers"
+sys.modules.update(dict.fromkeys(others.split()))
+sys.exit(pytest.main(["--collect-only", "-qq"]))
+"""
+
+
+@pytest.mark.full
+def test_the_tests_load_with_the_test_extra_alone():
+    listing = run(
+        sys.executable, "-c", COLLECT_WITHOUT_EXTRAS, cwd=ROOT, env=os.environ | {"CI": ""}
+    )
+    assert "test_docs" in listing

@@ -1,8 +1,11 @@
 """The blocks that the hunt for cliffs draws give what PyTorch does in float64."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import cliffs
 import numpy as np
-import pytest
 from cases.blocks import BLOCKS, SIZES
 from levels import FULL
 

@@ -1,9 +1,12 @@
 """Chains that run band by band give what they give whole, and store nothing large."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import math
 
 import numpy as np
-import pytest
 import torch
 from cases.user_operators import linear_cross_entropy
 from levels import seeds

@@ -1,7 +1,10 @@
 """Users' operators repeat no work and reach their templates: the plans, and the values."""
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
 import torch
 from cases import user_operators as written
 from cases.unseen_operators import pitch_differences

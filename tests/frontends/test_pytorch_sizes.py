@@ -1,9 +1,13 @@
 """A custom operator at many sizes, and what it saves for its backward pass."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import copy
 import functools
 
-import pytest
+import torch
 from custom_operators import dense_swish
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +17,6 @@ import tvmops
 from tvmops import ops
 from tvmops.frontends.pytorch import kernels
 
-torch = pytest.importorskip("torch")
 assert_close, F = torch.testing.assert_close, torch.nn.functional
 pytestmark = pytest.mark.full
 

@@ -1,9 +1,12 @@
 """`te.scan`, and loops and branches inside an operator, against loops in NumPy and PyTorch."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import pickle
 
 import numpy as np
-import pytest
 import torch
 from tvm import te
 

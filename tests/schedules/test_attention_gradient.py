@@ -1,10 +1,13 @@
 """The backward pass of attention stores no weights, and agrees with PyTorch in float64."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import functools
 import random
 
 import numpy as np
-import pytest
 import torch
 from building import templates, with_sampled_knobs
 from hosts import TARGETS

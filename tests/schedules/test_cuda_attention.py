@@ -1,7 +1,10 @@
 """Attention on GPUs, in the simulator, against PyTorch in float64."""
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
 import torch
 from levels import FULL, seeds
 from simulated_templates import program_with

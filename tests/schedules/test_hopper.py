@@ -1,12 +1,15 @@
 """Products by wgmma and the bulk copy engine, and the simulator's checks of those."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import json
 import re
 import subprocess
 import sys
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,10 +1,13 @@
 """Each template for GPUs serves open sizes: run on the simulator, and compiled by nvcc."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import re
 import shutil
 
 import numpy as np
-import pytest
 from cases.user_operators import segment_sum
 from levels import FULL, RELEASE
 from open_builds import assert_open_matches_static, open_program, templates_of

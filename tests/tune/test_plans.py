@@ -1,5 +1,9 @@
 """Plans of a whole graph: each choice is right, the fastest is stored, and builds follow it."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import json
 import math
 import warnings
@@ -7,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from simulated_runner import SimulatedRunner
 from torch.nn import functional

@@ -1,10 +1,13 @@
 """The installed TOPI's operators through `@tvmops.op`, against stock TVM's build of the same TE."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import inspect
 import re
 
 import numpy as np
-import pytest
 import torch
 import tvm
 from levels import FULL

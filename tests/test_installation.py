@@ -52,8 +52,10 @@ def test_an_installed_copy_tunes_and_finds_the_shipped_records(source, tmp_path)
 COLLECT_WITHOUT_EXTRAS = """
 import sys, pytest
 others = "dask distributed gguf huggingface_hub jax openvino safetensors torch transformers"
-sys.modules.update(dict.fromkeys(others.split()))
-sys.exit(pytest.main(["--collect-only", "-qq"]))
+class Hiding:
+    def pytest_sessionstart(self):
+        sys.modules.update(dict.fromkeys(others.split()))
+sys.exit(pytest.main(["--collect-only", "-qq"], [Hiding()]))
 """
 
 

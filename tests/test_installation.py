@@ -51,11 +51,14 @@ def test_an_installed_copy_tunes_and_finds_the_shipped_records(source, tmp_path)
 
 COLLECT_WITHOUT_EXTRAS = """
 import sys, pytest
+from importlib.machinery import PathFinder
 others = "dask distributed gguf huggingface_hub jax openvino safetensors torch transformers"
-class Hiding:
-    def pytest_sessionstart(self):
-        sys.modules.update(dict.fromkeys(others.split()))
-sys.exit(pytest.main(["--collect-only", "-qq"], [Hiding()]))
+class Hiding(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *rest):
+        return None if name in others.split() else super().find_spec(name, *rest)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
+sys.exit(pytest.main(["--collect-only", "-qq"]))
 """
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from typer import Argument, Option
 
 from tvmops.cli import options
 from tvmops.cli.output import print_json, print_table
-from tvmops.core.errors import BadValue, Error
+from tvmops.core.errors import BadValue, prefixing
 
 
 def export(
@@ -61,7 +60,7 @@ def export(
     only = {"forward" if with_backward else "run": EntryOptions(flags, inputs or [])}
     graphs, arrays = {}, {}
     for key, own in (entries(name, flags, entry, inputs or []) if entry else only).items():
-        with _naming_entry(key) if entry else contextlib.nullcontext():
+        with prefixing(f"entry {key!r}") if entry else contextlib.nullcontext():
             given = read_inputs(own.inputs)
             graphs[key] = graph = load_work(name, own.flags, given).graph
             arrays[key] = inputs_for(graph.inputs, given, seed) if given else None
@@ -116,12 +115,3 @@ def _state(texts: list[str]) -> bool | dict[str, str]:
     if len(dict(pairs)) < len(pairs):
         raise BadValue("--state names one input twice")
     return dict(pairs)
-
-
-@contextlib.contextmanager
-def _naming_entry(key: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        error.args = (f"entry {key!r}: {error}",)
-        raise

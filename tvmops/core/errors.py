@@ -1,7 +1,8 @@
 """The errors that tvmops raises. Each is also the built-in that a caller would expect."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from tvmops.core.wording import abridged, listed, listed_names, quoted
 
@@ -74,6 +75,15 @@ class CheckFailed(Error, RuntimeError):
 
 class TuningFailed(Error, RuntimeError):
     """A tuning run measured nothing."""
+
+
+@contextlib.contextmanager
+def prefixing(place: str) -> Iterator[None]:
+    """Puts where it happened before the message of any of our errors."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from tvmops.runtime.destinations import (
     require_writable,
     write_requests,
 )
-from tvmops.runtime.torch_tensors import is_tensor, note_write, tensor_maker, view_of
+from tvmops.runtime.torch_tensors import is_tensor, new_tensor, note_write, tensor_maker, view_of
 
 Function = Callable[..., None]
 """Runs on arrays in the host's memory: the inputs, then the outputs."""
@@ -143,7 +143,7 @@ class Program:
             elif request == "add":
                 raise BadValue("req='add' needs out=, the array to add to")
             elif for_torch:
-                results[n] = tensor_maker(spec.shape, spec.dtype)()
+                results[n] = new_tensor(spec.shape, spec.dtype)
                 targets.append(view_of(results[n], "a result"))
             else:
                 allocate, shape, dtype = self._results[n]

@@ -87,11 +87,15 @@ def are_ordinary(values: Iterable[Any]) -> bool:
     return not in_forward_mode()
 
 
+def new_tensor(shape: tuple[int, ...], dtype: str) -> Any:
+    return _prototype(dtype).new_empty(shape)
+
+
 def tensor_maker(shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
-    """`empty_like` is the quickest way, where a prototype is small enough to keep."""
+    """For many calls. `empty_like` is quickest, where a prototype is small enough to keep."""
     if math.prod(shape) > _SMALL_ELEMENTS:
         return functools.partial(_prototype(dtype).new_empty, shape)
-    return functools.partial(sys.modules["torch"].empty_like, _prototype(dtype).new_empty(shape))
+    return functools.partial(sys.modules["torch"].empty_like, new_tensor(shape, dtype))
 
 
 def note_write(written: Any) -> None:

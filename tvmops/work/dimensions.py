@@ -70,6 +70,11 @@ def constants(texts: list[str] | None) -> dict[str, Any]:
     return found
 
 
+def name_in_shape(name: str) -> re.Pattern[str]:
+    """Finds a dimension's name in the text of a shape, where an x may touch it, as in `nx4`."""
+    return re.compile(rf"(?<![^\W\dxX]){re.escape(name)}(?![^\WxX])")
+
+
 def _is_row(value: str) -> bool:
     return "," in value and not value.startswith("[")
 
@@ -87,7 +92,7 @@ def _shape(text: str, sizes: Mapping[str, int]) -> Shape:
     marks = {(1 << 70) + n: sizes[name] for n, name in enumerate(names)}
     marked = text
     for name, mark in zip(names, marks):
-        marked = re.sub(rf"(?<![^\W\dxX]){re.escape(name)}(?![^\WxX])", str(mark), marked)
+        marked = name_in_shape(name).sub(str(mark), marked)
     try:
         numbers = parse_shape(marked)
     except BadValue:

@@ -15,7 +15,7 @@ from tvmops.frontends.onnx.files.input_specs import dimension_names
 from tvmops.frontends.onnx.files.reading import naming, read_model
 from tvmops.graph.op import Op
 from tvmops.graph.registry import get_op
-from tvmops.work.dimensions import UNSEEN, written_dimensions
+from tvmops.work.dimensions import UNSEEN, name_in_shape, written_dimensions
 from tvmops.work.loading import from_file, names_model
 from tvmops.work.options import GraphOptions
 
@@ -79,7 +79,7 @@ def _dimension_names(work: str, flags: GraphOptions, texts: list[str]) -> set[st
     shapes = (text.rpartition("=")[2] for text in (*(flags.shapes or ()), *texts))
     used = " ".join(shapes)
     keys = {text.partition("=")[0].strip(UNSEEN) for text in texts if "=" in text}
-    names = {key for key in keys if re.search(rf"(?<![^\W\dxX]){re.escape(key)}(?![^\WxX])", used)}
+    names = {key for key in keys if name_in_shape(key).search(used)}
     names -= {"x", "X"}  # between sizes
     if keys and names_model(work):
         with naming(work):

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tvmops.core import dtypes
-from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported
+from tvmops.core.errors import BadFile, BadType, BadValue, Error, Unsupported, prefixing
 from tvmops.core.limits import require_memory
 from tvmops.core.spec import Shape, as_shape, show_shape
 from tvmops.frontends.onnx.files.external_data import read_external
@@ -126,12 +126,11 @@ Source = str | os.PathLike[str] | bytes | onnx.ModelProto | Model
 @contextlib.contextmanager
 def naming(source: Source) -> Iterator[None]:
     """Puts the model's path, if it has one, before the message of any error."""
-    try:
+    if isinstance(source, str | os.PathLike):
+        with prefixing(os.fspath(source)):
+            yield
+    else:
         yield
-    except Error as error:
-        if not isinstance(source, str | os.PathLike):
-            raise
-        raise type(error)(f"{os.fspath(source)}: {error}") from error.__cause__
 
 
 def read_model(source: Source) -> Model:
